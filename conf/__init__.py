@@ -1,0 +1,1 @@
+"""Hydra finds these configs as a package, in a checkout and in a wheel alike."""

@@ -1,0 +1,2 @@
+# Some samples have an impossible label.
+faults: [bad_label]

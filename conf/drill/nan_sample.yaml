@@ -1,0 +1,2 @@
+# Some samples hold a NaN.
+faults: [nan_sample]

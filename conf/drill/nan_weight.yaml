@@ -1,0 +1,2 @@
+# A NaN is written into a weight.
+faults: [nan_weight]

@@ -1,0 +1,2 @@
+# The allocator fails once.
+faults: [oom_once]

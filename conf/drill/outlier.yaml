@@ -1,0 +1,2 @@
+# One sample holds a value of a million.
+faults: [outlier]

@@ -1,0 +1,2 @@
+# Three faults in one run.
+faults: [nan_sample, nan_weight, memory_limit]

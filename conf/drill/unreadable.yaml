@@ -1,0 +1,2 @@
+# Some samples fail to load.
+faults: [unreadable]

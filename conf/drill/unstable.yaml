@@ -1,0 +1,2 @@
+# One step is NaN for as long as the LR is not lowered.
+faults: [unstable]

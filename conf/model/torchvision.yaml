@@ -1,0 +1,2 @@
+_target_: harness.recipes.vision.models.torchvision_model
+name: resnet18 # Most of these want a larger recipe.images.size.

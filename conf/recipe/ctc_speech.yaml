@@ -1,0 +1,25 @@
+# @package _global_
+defaults:
+  - /model: conv_bilstm
+
+recipe:
+  _target_: harness.recipes.ctc_speech.SpeechRecipe
+  ctc_backend: auto # auto, cudnn or native
+  features: {sample_rate: 16000, mel_bands: 40, window_ms: 25, hop_ms: 10}
+  augment:
+    stretch: 0.15
+    warp: 0.08
+    frequency_masks: 2
+    frequency_mask_share: 0.15
+    time_masks_per_s: 1.0
+    time_mask_frames: 10
+
+data:
+  batch_size: 16
+optim:
+  lr: 6e-3
+  weight_decay: 0.1
+trainer:
+  max_epochs: ${if_sample:30,80}
+  validate_every_epochs: 5
+  best_metric: wer

@@ -1,0 +1,19 @@
+# @package _global_
+defaults:
+  - /model: small_resnet
+
+recipe:
+  _target_: harness.recipes.vision.MultilabelRecipe
+  images: {size: 32, shift: 0.0625, flip: true}
+  # Labels of which each image has exactly one. They share a softmax.
+  exclusive: ${if_sample:[circle,square,triangle,cross],[]}
+
+data:
+  batch_size: 64
+optim:
+  lr: 4e-3
+  weight_decay: 0.2
+trainer:
+  max_epochs: ${if_sample:10,30}
+  validate_every_epochs: 2
+  best_metric: map

@@ -1,0 +1,2 @@
+name: constant
+warmup_share: 0.1

@@ -1,0 +1,2 @@
+name: cosine
+warmup_share: 0.1

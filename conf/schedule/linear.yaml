@@ -1,0 +1,2 @@
+name: linear
+warmup_share: 0.1

@@ -1,0 +1,48 @@
+"""A PyTorch trainer that finds the cause of a fault, heals it, and says what it did.
+
+The names in `__all__` are the public Python interface; see docs/python.md.
+"""
+
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from harness.errors import BadSample, InputError, TrainingFailed
+
+if TYPE_CHECKING:
+    from harness.api import fit
+    from harness.numerics.ctc import ctc_loss
+    from harness.postmortem.replay import replay
+    from harness.reporting.summary import Summary
+    from harness.tracing.explain import explain
+
+__all__ = [
+    "BadSample",
+    "InputError",
+    "Summary",
+    "TrainingFailed",
+    "ctc_loss",
+    "explain",
+    "fit",
+    "replay",
+]
+
+# Importing torch takes seconds, which `harness --help` should not wait for.
+_LAZY = {
+    "fit": "api",
+    "ctc_loss": "numerics.ctc",
+    "replay": "postmortem.replay",
+    "Summary": "reporting.summary",
+    "explain": "tracing.explain",
+}
+
+# A wheel holds `conf/` and `recipes/` inside this package; a checkout holds them beside it.
+# Either way they are `harness.conf` and `harness.recipes`.
+if not (Path(__file__).parent / "recipes").is_dir():
+    __path__.append(str(Path(__file__).parent.parent))
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'harness' has no attribute {name!r}")
+    return getattr(import_module(f"harness.{_LAZY[name]}"), name)

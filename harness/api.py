@@ -1,0 +1,139 @@
+"""`harness.fit`: the same trainer for any model, without Hydra."""
+
+import signal
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, fields
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from harness.config import (
+    ClipConfig,
+    DataConfig,
+    HealConfig,
+    ScheduleConfig,
+    Settings,
+    TrainerConfig,
+)
+from harness.data.samples import DatasetSamples
+from harness.engine.step import Engine
+from harness.errors import InputError, require
+from harness.recipe import FunctionTask
+from harness.reporting.summary import Summary
+from harness.storage.run_folder import RunFolder
+from harness.trainer.run import Provenance, Run
+
+NAMED_SCHEDULE_WARMUP = 0.1
+
+
+def fit(
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    loss_fn: Callable[[Any, Any], Tensor],
+    dataset: Any,
+    *,
+    batch_size: int = 32,
+    seed: int = 0,
+    run_dir: str | Path | None = None,
+    heal: bool | str | Mapping[str, Any] = True,
+    collate_fn: Callable[[list[Any]], Any] | None = None,
+    valid: Any = None,
+    metrics_fn: Callable[[Any, Any], Mapping[str, Any]] | None = None,
+    schedule: str | Mapping[str, Any] | Callable[[int], float] | None = None,
+    clip: float | str | Mapping[str, Any] | None = 1.0,
+    workers: int = 0,
+    exclude: str | Path | None = None,
+    resume: bool | str | Path | None = False,
+    quiet: bool = False,
+    **trainer: Any,
+) -> Summary:
+    """Train `model` in place, healing what goes wrong. docs/python.md has the details.
+
+    Args:
+        loss_fn: (model, batch) -> the batch's mean loss, or one loss per sample.
+        dataset: Map-style. A sample's id is its index.
+        heal: On or off, a policy's name, or any `heal.*` settings.
+        metrics_fn: (model, batch) -> {name: batch mean, or one value per sample}, on `valid`.
+        schedule: A name, `schedule.*` settings, or a pure function from step to LR factor.
+        clip: The largest gradient norm, a mode's name, `clip.*` settings, or None.
+        exclude: A quarantine.jsonl whose samples to leave out.
+        resume: True continues the run in `run_dir`; a path continues the run there.
+        **trainer: Any `trainer.*` setting, such as max_steps, device or precision.
+
+    Raises:
+        TrainingFailed: The run could not be healed. Its post-mortem has been written.
+    """
+    for name, data in (("dataset", dataset), ("valid", valid)):
+        if name == "dataset" or data is not None:
+            usable = hasattr(data, "__getitem__") and hasattr(data, "__len__") and len(data) > 0
+            require(usable, name, type(data).__name__, "a map-style data set that is not empty")
+    settings = Settings(
+        seed,
+        DataConfig(
+            batch_size=batch_size, workers=workers, exclude=(exclude and str(exclude)) or None
+        ),
+        _section(ScheduleConfig, _schedule_options(schedule)),
+        _section(ClipConfig, _clip_options(clip)),
+        _section(TrainerConfig, trainer),
+        _section(HealConfig, _heal_options(heal)),
+    )
+    if isinstance(resume, str | Path):
+        same = run_dir is None or Path(run_dir).resolve() == Path(resume).resolve()
+        require(same, "run_dir", run_dir, "left out, since a resumed run goes on in its own folder")
+        run_dir = resume
+    folder = RunFolder(Path(run_dir or f"runs/fit/{datetime.now():%Y-%m-%d_%H-%M-%S_%f}"))
+    engine = Engine(
+        FunctionTask(model, loss_fn, metrics_fn),
+        optimizer,
+        DatasetSamples(dataset, collate_fn),
+        settings,
+        schedule if callable(schedule) else None,
+    )
+    valid_samples = None if valid is None else DatasetSamples(valid, collate_fn)
+    run = Run(engine, valid_samples, settings, folder, Provenance(asdict(settings)), quiet)
+    summary = run.train(bool(resume))
+    if run.interrupts.received:  # The run is saved, so now the signal can have its usual effect.
+        signal.raise_signal(run.interrupts.received)
+    return summary
+
+
+def _section(config: Any, options: Mapping[str, Any]) -> Any:
+    known = [f.name for f in fields(config)]
+    for key in options.keys() - set(known):
+        raise InputError(f"harness.fit has no setting {key!r} here. Known: {', '.join(known)}.")
+    # NumPy's numbers would make a checkpoint that cannot be loaded safely.
+    return config(**{key: _plain(value) for key, value in options.items()})
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, torch.device):
+        return str(value)
+    return value.item() if hasattr(value, "item") else value
+
+
+def _schedule_options(schedule: Any) -> Mapping[str, Any]:
+    if isinstance(schedule, str):
+        warmup = 0.0 if schedule == "constant" else NAMED_SCHEDULE_WARMUP
+        return {"name": schedule, "warmup_share": warmup}
+    if schedule is None or callable(schedule):
+        return {}
+    expected = "a name, a dict, or a function from step to factor (a scheduler cannot rewind)"
+    require(isinstance(schedule, Mapping), "schedule", type(schedule).__name__, expected)
+    return schedule
+
+
+def _clip_options(clip: Any) -> Mapping[str, Any]:
+    if isinstance(clip, Mapping):
+        return clip
+    if clip is None or clip is False:
+        return {"mode": "none"}
+    return {"mode": clip} if isinstance(clip, str) else {"limit": float(clip)}
+
+
+def _heal_options(heal: Any) -> Mapping[str, Any]:
+    if isinstance(heal, Mapping):
+        return heal
+    return {"policy": heal} if isinstance(heal, str) else {"enabled": bool(heal)}

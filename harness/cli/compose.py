@@ -1,0 +1,102 @@
+"""From Hydra's config to typed dataclasses, and a resumed run's config back from its folder."""
+
+import difflib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from hydra.core.config_store import ConfigStore
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
+
+from harness.config import RunConfig
+from harness.errors import InputError
+from harness.storage.run_folder import RunFolder
+
+T = TypeVar("T")
+
+GROUPS = ("recipe", "model", "optimizer", "schedule", "experiment", "drill")
+RESUMED = "resumed_run"
+# Any other change would make the checkpoint belong to a different run.
+MAY_CHANGE_ON_RESUME = (
+    *("optim.lr", "schedule.", "clip.", "trainer.", "heal.", "drill."),
+    *("data.workers", "data.train", "data.valid", "recipe.ctc_backend"),
+)
+
+
+def register() -> None:
+    ConfigStore.instance().store("schema", RunConfig)
+
+    # The built-in samples are small and meant for a first look, so they have their own length.
+    def if_sample(then: Any, otherwise: Any, *, _root_: DictConfig) -> Any:
+        return then if _root_.data.train is None else otherwise
+
+    OmegaConf.register_new_resolver("if_sample", if_sample, replace=True)
+
+
+def typed(schema: type[T], values: Any, prefix: str = "") -> T:
+    """Fill a dataclass. This also catches what `+key=` slips past Hydra."""
+    try:
+        plain = OmegaConf.to_container(OmegaConf.create(values), resolve=True)
+        return cast(T, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), plain)))
+    except (ConfigKeyError, ConfigAttributeError) as error:
+        raise InputError(f"There is no setting {prefix}{error.full_key}. Remove it.") from None
+    except OmegaConfBaseException as error:
+        problem = str(error).partition("\n")[0]
+        raise InputError(f"{prefix}{error.full_key} is not valid: {problem}.") from None
+
+
+def flatten(config: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in config.items():
+        if isinstance(value, dict):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", list(value) if isinstance(value, tuple) else value
+
+
+def unknown_key_message(key: str) -> str:
+    known = dict(flatten(OmegaConf.to_container(OmegaConf.structured(RunConfig))))
+    close = difflib.get_close_matches(key, [*known, *GROUPS], 1)
+    hint = f"Did you mean {close[0]}?" if close else "`--cfg job` lists the settings."
+    return f"There is no setting {key}. {hint}"
+
+
+def prepare_resume(folder: Path, arguments: list[str]) -> list[str]:
+    """Arguments that make the run's own config the primary one, and its folder the run folder."""
+    run = RunFolder(folder)
+    stored = run.read_config()
+    if "recipe" not in stored:
+        raise InputError(f"{run.path} comes from harness.fit. Continue it there with resume=True.")
+    choices = stored.pop("choices", {})
+    kept = []
+    for argument in arguments:
+        key, _, value = argument.partition("=")
+        if key in GROUPS and value != str(choices.get(key)):
+            raise InputError(
+                f"{argument} differs from the run's {key}={choices.get(key)}. "
+                "Leave it out to resume, or start a new run."
+            )
+        if key == "hydra.run.dir" and Path(value).resolve() != run.path.resolve():
+            raise InputError(f"A resumed run goes on in its own folder. Leave out {argument}.")
+        if key not in (*GROUPS, "hydra.run.dir", "resume"):
+            kept.append(argument)
+    folder_text = str(run.path).replace("${", r"\${")
+    hydra = {"run": {"dir": folder_text}, "output_subdir": None, "job": {"chdir": False}}
+    quiet = [{f"override hydra/{name}_logging": "none"} for name in ("job", "hydra")]
+    primary = {"defaults": ["schema", "_self_", *quiet], "resume": folder_text, "hydra": hydra}
+    ConfigStore.instance().store(RESUMED, stored | primary)
+    return [f"--config-name={RESUMED}", *kept]
+
+
+def changes_on_resume(stored: dict[str, Any], config: dict[str, Any]) -> list[str]:
+    """Each changed setting in words. Refuses those that cannot change."""
+    before, changes = dict(flatten(stored)), []
+    for key, value in flatten(config):
+        if key in before and value != before[key]:
+            if not key.startswith(MAY_CHANGE_ON_RESUME):
+                raise InputError(
+                    f"{key} cannot change on resume: it was {before[key]}, and is now {value}. "
+                    "Leave it as it was, or start a new run."
+                )
+            changes.append(f"{key} was {before[key]} and is now {value}.")
+    return changes

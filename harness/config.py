@@ -1,0 +1,194 @@
+"""Every setting of the trainer, with its default and its limits.
+
+This module does not import torch, so a mistyped command is refused at once. A recipe's own
+settings stand beside the recipe.
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from harness.errors import require, require_choice
+
+
+def _at_least(section: str, config: object, **lowest: float) -> None:
+    for key, low in lowest.items():
+        value = getattr(config, key)
+        valid = value is None or (math.isfinite(value) and value >= low)
+        require(valid, f"{section}.{key}", value, f"{low} or more")
+
+
+def _share(section: str, config: object, *keys: str) -> None:
+    for key in keys:
+        value = getattr(config, key)
+        require(value is None or 0 < value < 1, f"{section}.{key}", value, "between 0 and 1")
+
+
+@dataclass
+class DataConfig:
+    train: str | None = None  # A manifest or a folder. None: the built-in synthetic sample.
+    valid: str | None = None  # None: the corpus's own split, else part of `train`.
+    valid_share: float = 0.1  # How much of `train` to hold out in that last case.
+    batch_size: int = 32
+    workers: int = 0  # Loader processes. The weights do not depend on their number.
+    exclude: str | None = None  # A quarantine.jsonl whose samples this run leaves out.
+
+    def __post_init__(self) -> None:
+        _at_least("data", self, batch_size=1, workers=0)
+        _share("data", self, "valid_share")
+
+
+@dataclass
+class OptimConfig:
+    name: str = "adamw"
+    lr: float = 1e-3  # The schedule's peak.
+    weight_decay: float = 0.01  # On matrices and kernels; never on biases and norms.
+    betas: tuple[float, float] = (0.9, 0.98)  # AdamW
+    momentum: float = 0.9  # SGD, with Nesterov's look-ahead
+
+    def __post_init__(self) -> None:
+        require_choice("optim.name", self.name, ("adamw", "sgd"))
+        require(0 < self.lr < math.inf, "optim.lr", self.lr, "a positive number")
+        require(all(0 <= b < 1 for b in self.betas), "optim.betas", self.betas, "in [0, 1)")
+        _at_least("optim", self, weight_decay=0, momentum=0)
+
+
+@dataclass
+class ScheduleConfig:
+    name: str = "constant"  # What follows the warm-up.
+    warmup_share: float = 0.0  # Of the run's steps.
+    warmup_steps: int | None = None  # Wins over `warmup_share` when set.
+    final_factor: float = 0.0  # Where cosine and linear end, as a share of the peak.
+
+    def __post_init__(self) -> None:
+        require_choice("schedule.name", self.name, ("cosine", "linear", "constant"))
+        require(0 <= self.warmup_share <= 1, "schedule.warmup_share", self.warmup_share, "0 to 1")
+        _at_least("schedule", self, warmup_steps=0, final_factor=0)
+
+
+@dataclass
+class ClipConfig:
+    mode: str = "norm"
+    limit: float = 1.0  # `norm`: the largest total norm. `value`: the largest element.
+    quantile: float = 0.9  # `adaptive`: clip to this quantile of the recent norms.
+
+    def __post_init__(self) -> None:
+        require_choice("clip.mode", self.mode, ("norm", "value", "adaptive", "none"))
+        require(0 < self.limit < math.inf, "clip.limit", self.limit, "a positive number")
+        _share("clip", self, "quantile")
+
+
+@dataclass
+class TrainerConfig:
+    max_epochs: int = 10
+    max_steps: int | None = None  # Wins over `max_epochs` when set.
+    accumulate: int = 1  # Batches in one optimizer step.
+    device: str = "auto"
+    precision: str = "auto"  # bf16 on a GPU that has it, fp16 on other GPUs, else fp32.
+    min_loss_scale: float = 1.0  # fp16 only. Overflow at this floor is a fault.
+    average_decay: float | None = None  # Score and return a moving average of the weights.
+    validate_every_epochs: int = 1
+    validate_every_steps: int | None = None  # Wins over `validate_every_epochs` when set.
+    best_metric: str = "loss"  # Chooses checkpoints/best.pt, and drives early stopping.
+    best_mode: str = "auto"  # `auto` minimises losses and error rates, and maximises the rest.
+    patience: int | None = None  # Stop after this many validations without a new best.
+    checkpoint_every_steps: int | None = None
+    checkpoint_every_minutes: float = 10.0
+    keep_checkpoints: int = 3  # Besides step 0 and the best.
+    log_every_steps: int = 10
+
+    def __post_init__(self) -> None:
+        require_choice("trainer.precision", self.precision, ("auto", "fp32", "bf16", "fp16"))
+        require_choice("trainer.best_mode", self.best_mode, ("auto", "min", "max"))
+        _share("trainer", self, "average_decay")
+        _at_least(
+            "trainer",
+            self,
+            max_epochs=1,
+            max_steps=1,
+            accumulate=1,
+            min_loss_scale=2**-24,
+            validate_every_epochs=1,
+            validate_every_steps=1,
+            patience=1,
+            checkpoint_every_steps=1,
+            checkpoint_every_minutes=0,
+            keep_checkpoints=2,
+            log_every_steps=1,
+        )
+
+
+@dataclass
+class HealConfig:
+    enabled: bool = True
+    # `diagnose` finds the cause. `keep_lr` does too, but never changes the LR.
+    # `classic` answers every NaN with a rollback and an LR cut.
+    policy: str = "diagnose"
+    snapshot_every_steps: int = 50
+    snapshot_age_steps: int = 20  # Healthy steps beyond a snapshot before it is trusted.
+    keep_snapshots: int = 3  # Each is one copy of the training state in host memory.
+    lr_factor: float = 1 / 3  # One notch of backoff.
+    # Budgets. Past one of these the run stops with a post-mortem.
+    min_lr_scale: float = 1e-5
+    max_lr_cuts: int = 8
+    max_rollbacks: int = 10  # Within 1,000 steps.
+    max_redos: int = 25  # Transient faults within 100 steps.
+    max_fragile_steps: int = 10  # Within 100 steps.
+    max_bad_share: float = 0.1  # Of the training samples.
+    max_bundle_mb: int = 2048  # The tensors of a post-mortem.
+
+    def __post_init__(self) -> None:
+        require_choice("heal.policy", self.policy, ("diagnose", "keep_lr", "classic"))
+        _share("heal", self, "lr_factor", "min_lr_scale", "max_bad_share")
+        _at_least(
+            "heal",
+            self,
+            snapshot_every_steps=1,
+            snapshot_age_steps=0,
+            keep_snapshots=1,
+            max_lr_cuts=0,
+            max_rollbacks=0,
+            max_redos=0,
+            max_fragile_steps=0,
+            max_bundle_mb=0,
+        )
+
+    @property
+    def diagnoses(self) -> bool:
+        return self.enabled and self.policy != "classic"
+
+
+@dataclass
+class DrillConfig:
+    faults: list[str] = field(default_factory=list)  # The names in harness/drills.py.
+    at: float = 0.5  # When a fault strikes, as a share of the run.
+    share: float = 0.01  # How many of the samples a fault of the data hits.
+
+    def __post_init__(self) -> None:
+        _share("drill", self, "at", "share")
+
+
+@dataclass
+class Settings:
+    """What the trainer needs besides a model, an optimizer and data."""
+
+    seed: int = 0
+    data: DataConfig = field(default_factory=DataConfig)
+    schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
+    clip: ClipConfig = field(default_factory=ClipConfig)
+    trainer: TrainerConfig = field(default_factory=TrainerConfig)
+    heal: HealConfig = field(default_factory=HealConfig)
+
+    def __post_init__(self) -> None:
+        require(self.seed >= 0, "seed", self.seed, "0 or more")
+
+
+@dataclass
+class RunConfig(Settings):
+    """What the command line adds: things to build, named by `_target_`."""
+
+    recipe: dict[str, Any] = field(default_factory=dict)
+    model: dict[str, Any] = field(default_factory=dict)
+    optim: OptimConfig = field(default_factory=OptimConfig)
+    drill: DrillConfig = field(default_factory=DrillConfig)
+    resume: str | None = None  # A run folder.

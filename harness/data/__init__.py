@@ -1,0 +1,1 @@
+"""Samples, their order, and how they reach a step."""

@@ -1,0 +1,170 @@
+"""Fault drills: inject a fault into any recipe, to watch it being healed.
+
+A drill wraps the data, the loss and the optimizer from the outside, as a real fault would meet
+them. Nothing that trains or heals imports this module.
+"""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from harness import nest
+from harness.config import DrillConfig
+from harness.data.samples import Samples
+from harness.engine.step import Engine
+from harness.errors import require_choice
+from harness.seeding import derive_seed
+
+SAMPLE_FAULTS = ("nan_sample", "bad_label", "unreadable", "outlier")
+LOSS_FAULTS = (
+    "nan_gradient",
+    "fragile_op",
+    "half_precision",
+    "unstable",
+    "oom_once",
+    "memory_limit",
+)
+UPDATE_FAULTS = ("nan_weight", "blown_layer", "overflow")
+FAULTS = SAMPLE_FAULTS + LOSS_FAULTS + UPDATE_FAULTS
+
+
+class FaultySamples(Samples):
+    """Samples of which some are spoilt. Each is a nest: the input first, and the label last."""
+
+    def __init__(self, samples: Samples, config: DrillConfig) -> None:
+        self.samples = samples
+        self.sizes = samples.sizes
+        self.faults: dict[int, str] = {}
+        for fault in config.faults:
+            require_choice("drill.faults", fault, FAULTS)
+            if fault in SAMPLE_FAULTS:
+                count = 1 if fault == "outlier" else math.ceil(config.share * len(samples))
+                ranked = sorted(range(len(samples)), key=lambda i: derive_seed(fault, i))
+                self.faults |= dict.fromkeys(ranked[:count], fault)
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def collate(self, items: list[Any]) -> Any:
+        return self.samples.collate(items)
+
+    def id(self, index: int) -> str | int:
+        return self.samples.id(index)
+
+    def file(self, index: int) -> Path | None:
+        return self.samples.file(index)
+
+    def load(self, index: int, augment: bool) -> Any:
+        fault = self.faults.get(index)
+        if fault == "unreadable":
+            raise OSError("the file is truncated (drill)")
+        item = self.samples.load(index, augment)
+        if fault is None:
+            return item
+        item = nest.host_copy(item)  # The original may be cached.
+        tensors = [tensor for _, tensor in nest.tensors(item)]
+        spoilt = tensors[-1] if fault == "bad_label" else tensors[0]
+        if spoilt.numel():
+            finite = fault == "outlier" or not spoilt.is_floating_point()
+            spoilt[tuple(n // 2 for n in spoilt.shape)] = 10**6 if finite else math.nan
+        return item
+
+
+def inject(engine: Engine, fault: str, step: int) -> None:
+    """Arrange for a fault of the loss or of the update to strike at `step`."""
+    if fault in LOSS_FAULTS:
+        spoil = getattr(_LossFault(engine, step), fault)
+        clean: Callable[[Any], Tensor] = engine.task.loss
+        # Only in training: validation has gradients off.
+        engine.task.loss = lambda batch: (  # type: ignore[method-assign]
+            spoil(clean(batch), batch) if torch.is_grad_enabled() else clean(batch)
+        )
+    elif fault in UPDATE_FAULTS:
+        _spoil_update(engine, fault, step)
+
+
+def inject_all(engine: Engine, config: DrillConfig) -> None:
+    for number, fault in enumerate(config.faults):
+        inject(engine, fault, max(1, round(config.at * engine.total_steps)) + 3 * number)
+
+
+def _middle_layer(model: nn.Module) -> Tensor:
+    matrices = [param for param in model.parameters() if param.ndim > 1]
+    return matrices[len(matrices) // 2]
+
+
+def _spoil_update(engine: Engine, fault: str, step: int) -> None:
+    def strike(*hook_arguments: Any) -> None:
+        nonlocal step
+        if engine.state.step + 1 != step:
+            return
+        step = -1  # Once: a replay does not meet it again.
+        weight = _middle_layer(engine.model).detach()
+        if fault == "nan_weight":
+            weight[(0,) * weight.ndim] = math.nan
+        elif fault == "blown_layer":
+            weight *= 1000
+        else:
+            engine.state.loss_scale.value = 2.0**30
+
+    engine.optimizer.register_step_post_hook(strike)
+
+
+class _LossFault:
+    """Each method takes the clean loss and its batch, and returns the loss or raises."""
+
+    def __init__(self, engine: Engine, step: int) -> None:
+        self.engine = engine
+        self.step = step
+        self.struck = False
+        self.kink: Tensor | None = None
+
+    def _now(self) -> bool:
+        return self.engine.state.step == self.step
+
+    def _once(self) -> bool:
+        first = self._now() and not self.struck
+        self.struck |= first
+        return first
+
+    def nan_gradient(self, loss: Tensor, batch: Any) -> Tensor:
+        if self._once():
+            loss.register_hook(lambda grad: grad * math.nan)
+        return loss
+
+    def fragile_op(self, loss: Tensor, batch: Any) -> Tensor:
+        if not self._now():
+            return loss
+        inputs = next(nest.tensors(batch))[1].flatten(1)[:, :200].double()
+        values = inputs.sum(1) + _middle_layer(self.engine.model).double().square().sum()
+        if self.kink is None:
+            self.kink = values[0].detach()
+        return loss + 0 * (values - self.kink).square().sqrt().sum().float()
+
+    def half_precision(self, loss: Tensor, batch: Any) -> Tensor:
+        device = loss.device.type
+        if self._now() and torch.is_autocast_enabled(device):
+            return loss + 0 * loss.new_tensor(1e5).to(torch.get_autocast_dtype(device))
+        return loss
+
+    def unstable(self, loss: Tensor, batch: Any) -> Tensor:
+        engine = self.engine
+        scheduled = engine.base_lrs[0] * engine.schedule(self.step - 1)
+        too_high = engine.optimizer.param_groups[0]["lr"] > scheduled / 2
+        return loss * math.nan if self._now() and too_high else loss
+
+    def oom_once(self, loss: Tensor, batch: Any) -> Tensor:
+        if self._once():
+            raise torch.OutOfMemoryError("out of memory (drill)")
+        return loss
+
+    def memory_limit(self, loss: Tensor, batch: Any) -> Tensor:
+        self.struck |= self._now()
+        size = len(next(nest.tensors(batch))[1])
+        if self.struck and size > max(1, self.engine.order.batch_size // 2):
+            raise torch.OutOfMemoryError("out of memory (drill)")
+        return loss

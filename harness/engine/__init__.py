@@ -1,0 +1,1 @@
+"""One step as a transaction, and the state and decisions that it runs under."""

@@ -1,0 +1,221 @@
+"""A step is a transaction: `compute`, then either `commit` or `reject`.
+
+`compute` is local and repeatable. It changes only gradients and buffers, and `reject` undoes
+both. Nothing here knows why a step might be rejected.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from harness.config import Settings
+from harness.data.feed import Feed
+from harness.data.order import Order
+from harness.data.samples import Batch, Layout, Samples
+from harness.engine import gauges
+from harness.engine.passes import Conditions, run_passes
+from harness.engine.plan import Plan
+from harness.engine.state import TrainState, remember_buffers
+from harness.engine.symptoms import Kind, Symptom, error_symptom, non_finite_symptom
+from harness.errors import describe, is_dead_device
+from harness.numerics.ctc import KernelLog
+from harness.numerics.precision import choose_device, choose_precision
+from harness.numerics.schedule import Schedule, make_schedule
+from harness.recipe import Task
+
+# A running variance that grows this much in one step spoils evaluation for dozens of steps.
+STATISTICS_JUMP = 50.0
+VARIANCE_FLOOR = 1e-3  # Growth from next to nothing is no jump.
+
+
+@dataclass
+class Outcome:
+    """What `compute` measured. `commit` fills in the last two fields."""
+
+    step: int
+    symptom: Symptom | None = None
+    num_samples: int = 0
+    loss: float = math.nan
+    grad_norm: float = math.nan
+    loss_scale: float = 1.0
+    variance_growth: float = 1.0  # Of the normalisation layer whose statistics grew most.
+    readings: dict[str, list[float]] = field(default_factory=dict)
+    lr: float = 0.0
+    clipped: bool = False
+
+
+class Engine:
+    def __init__(
+        self,
+        task: Task,
+        optimizer: torch.optim.Optimizer,
+        samples: Samples,
+        settings: Settings,
+        schedule: Schedule | None = None,
+    ) -> None:
+        config = settings.trainer
+        self.task = task
+        self.samples = samples
+        self.seed = settings.seed
+        self.device = choose_device(config.device)
+        self.precision = choose_precision(config.precision, self.device)
+        self.model = task.model.to(self.device)
+        self.optimizer = optimizer
+        self.base_lrs = [float(group["lr"]) for group in optimizer.param_groups]
+        self.order = Order(samples, settings.data.batch_size, config.accumulate, self.seed)
+        self.total_steps = config.max_steps or config.max_epochs * self.order.steps_per_epoch
+        self.schedule = schedule or make_schedule(settings.schedule, self.total_steps)
+        self.feed = Feed(samples, self.seed, settings.data.workers, self.layout)
+        self.state = TrainState(self.model, optimizer, settings)
+        self.plan = Plan()
+        self.gauges = gauges.Gauges(self.model)
+        self.kernels = KernelLog()
+        self.steps_computed = 0  # Including all that were rejected or rolled back.
+        self._restore_buffers = remember_buffers(self.model)
+        # A loss may have parameters of its own, which only the optimizer knows.
+        self._optimized = [p for group in optimizer.param_groups for p in group["params"]]
+        self._params = list(dict.fromkeys([*self._optimized, *self.model.parameters()]))
+
+    @property
+    def extra_steps(self) -> int:
+        return self.steps_computed - self.state.step
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Afterwards the workers are gone, and the optimizer has its own LRs again."""
+        if not self.model.training:  # Otherwise layers that the user has frozen stay so.
+            self.model.train()
+        try:
+            with self.kernels.active():
+                yield
+        finally:
+            self.feed.close()
+            self.set_lr(1.0)
+
+    def layout(self, step: int) -> Layout:
+        return self.plan.apply(step, self.order.layout(step), self.samples.sizes)
+
+    def conditions(self) -> Conditions:
+        step = self.state.step
+        precision = "fp32" if self.plan.in_fp32(step) else self.precision
+        scale = self.state.loss_scale.value if precision == "fp16" else 1.0
+        return Conditions(self.seed, step, precision, scale)
+
+    def compute(
+        self, layout: Layout | None = None, conditions: Conditions | None = None
+    ) -> Outcome:
+        """Gradients for the next step, or for an experiment with other samples or conditions."""
+        conditions = conditions or self.conditions()
+        step = conditions.step
+        self.steps_computed += 1
+        self._restore_buffers = remember_buffers(self.model)
+        try:
+            batch = self.feed.batch(step) if layout is None else self.feed.load(layout)
+        except Exception as error:
+            return Outcome(step, Symptom(Kind.LOAD, step, describe(error), error))
+        if not batch.parts:
+            return Outcome(step)
+        self.zero_grad()
+        self.kernels.avoid_cudnn = self.plan.avoids_cudnn(step)
+        shares: list[Tensor] = []
+        try:
+            variances = self.gauges.variance_norms()
+            with self.gauges.output_spread(gauges.is_due(step)) as spread:
+                for share in run_passes(self.task, batch, self.device, conditions):
+                    shares.append(share)
+            return self._measure(batch, conditions, shares, variances, spread)
+        except Exception as error:
+            if is_dead_device(error):
+                raise
+            return Outcome(step, error_symptom(error, step, min(len(shares), len(batch.parts) - 1)))
+
+    def reject(self) -> None:
+        self._restore_buffers()
+        self.zero_grad()
+
+    def commit(self, outcome: Outcome) -> Outcome:
+        state = self.state
+        factor = self.schedule(state.step) * self.plan.lr_scale(state.step)
+        clipped = False
+        if outcome.num_samples:  # Quarantine can leave a step empty.
+            largest = outcome.readings["largest_gradient"]
+            clipped = state.clipper.clip(self._grads(), outcome.grad_norm, max(largest, default=0))
+            self.set_lr(factor)
+            self.optimizer.step()
+            state.average.update(state.step)
+            state.loss_scale.count_clean_step()
+        state.step += 1
+        return replace(outcome, lr=self.base_lrs[0] * factor, clipped=clipped)
+
+    def set_lr(self, factor: float) -> None:
+        for group, base in zip(self.optimizer.param_groups, self.base_lrs, strict=True):
+            group["lr"] = base * factor
+
+    def zero_grad(self) -> None:
+        for param in self._params:
+            param.grad = None
+
+    def _grads(self) -> list[Tensor]:
+        return [param.grad for param in self._optimized if param.grad is not None]
+
+    def _measure(
+        self,
+        batch: Batch,
+        conditions: Conditions,
+        shares: list[Tensor],
+        variances_before: list[Tensor],
+        spread: list[Tensor],
+    ) -> Outcome:
+        grads = self._grads()
+        if conditions.loss_scale != 1:
+            torch._foreach_mul_(grads, 1 / conditions.loss_scale)
+        values = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads]
+        by_value = self.state.clipper.config.mode == "value"
+        readings = gauges.read(
+            {
+                "loss": shares,
+                "gradients": gauges.norms(values),
+                "largest_gradient": [v.abs().max() for v in values] if by_value else [],
+                "variances_before": variances_before,
+                "variances": self.gauges.variance_norms(),
+                "weights": self.gauges.weight_norms() if gauges.is_due(conditions.step) else [],
+                "spread": spread,
+            }
+        )
+        growths = {
+            name: after / max(before, VARIANCE_FLOOR) if math.isfinite(after) else math.inf
+            for name, before, after in zip(
+                self.gauges.norm_layer_names,
+                readings["variances_before"],
+                readings["variances"],
+                strict=True,
+            )
+        }
+        outcome = Outcome(
+            conditions.step,
+            num_samples=sum(map(len, batch.layout)),
+            loss=sum(readings["loss"]),
+            grad_norm=math.hypot(*readings["gradients"]),
+            loss_scale=conditions.loss_scale,
+            variance_growth=max(growths.values(), default=1.0),
+            readings=readings,
+        )
+        outcome.symptom = self._judge(outcome, max(growths, key=growths.__getitem__, default=""))
+        return outcome
+
+    def _judge(self, outcome: Outcome, layer: str) -> Symptom | None:
+        step, growth = outcome.step, outcome.variance_growth
+        if not math.isfinite(outcome.loss):
+            return non_finite_symptom(Kind.LOSS, step, "loss", outcome.loss)
+        if not math.isfinite(outcome.grad_norm):
+            return non_finite_symptom(Kind.GRADIENT, step, "gradient", outcome.grad_norm)
+        if not math.isfinite(growth):
+            return Symptom(Kind.STATE, step, f"non-finite running variance in {layer}")
+        if growth > STATISTICS_JUMP and step not in self.plan.tolerated_steps:
+            text = f"{growth:.3g}-fold jump in the running variance of {layer}"
+            return Symptom(Kind.STATISTICS, step, text)
+        return None

@@ -1,0 +1,67 @@
+"""The errors that the harness raises on purpose."""
+
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+
+class InputError(ValueError):
+    """A setting, path or file cannot be used. The message says what, where and what to do."""
+
+
+class BadSample(ValueError):
+    """One sample cannot be used. A dataset raises this to give the reason in its own words."""
+
+
+class Infeasible(BadSample):
+    """No alignment of this sample exists. Filtering it is numerics: it happens unhealed too."""
+
+
+class TrainingFailed(RuntimeError):
+    """The run stopped because it could not be healed. `postmortem` is the report's folder."""
+
+    postmortem: Path | None = None
+
+
+def require(condition: bool, key: str, value: object, expected: str) -> None:
+    """Refuse the setting `key` unless `condition` holds."""
+    if not condition:
+        raise InputError(f"{key}={value} is not valid: it must be {expected}.")
+
+
+def require_choice(key: str, value: object, choices: Collection[str]) -> None:
+    require(value in choices, key, value, "one of " + ", ".join(choices))
+
+
+def describe(error: BaseException) -> str:
+    """An exception in one line."""
+    text = str(error).strip().partition("\n")[0][:300]
+    return text if isinstance(error, BadSample | InputError) else f"{type(error).__name__}: {text}"
+
+
+_SHAPE_MISMATCH = re.compile(
+    r"shape|size mismatch|must match the size|sizes of tensors|to match target|same dtype"
+    r"|dimension out of range|channels, but got|expected scalar type|does not require grad"
+    r"|same device|values to unpack|inplace operation",
+    re.IGNORECASE,
+)
+
+
+def is_certain_bug(error: BaseException | None) -> bool:
+    """Whether only a change to the program can cure this, whatever the data."""
+    return isinstance(error, NameError | ImportError | SyntaxError | InputError)
+
+
+def is_likely_bug(error: BaseException | None) -> bool:
+    """Whether this is a programming error, unless single samples turn out to cause it."""
+    if isinstance(error, TypeError | AttributeError | KeyError | NotImplementedError):
+        return True
+    if isinstance(error, RuntimeError | ValueError | IndexError):
+        return is_certain_bug(error) or bool(_SHAPE_MISMATCH.search(str(error)))
+    return is_certain_bug(error)
+
+
+def is_dead_device(error: BaseException | None) -> bool:
+    """Whether the CUDA context is lost, so that nothing more can run in this process."""
+    pattern = "device-side assert|illegal memory access|unspecified launch failure"
+    return isinstance(error, RuntimeError) and bool(re.search(pattern, str(error)))

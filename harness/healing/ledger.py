@@ -1,0 +1,85 @@
+"""The record of what healing did. It survives rollback and resume, and the budgets count in it."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+from harness.engine.symptoms import Symptom
+
+
+class Cause(StrEnum):
+    BAD_SAMPLE = "bad_sample"
+    FRAGILE_OP = "fragile_op"
+    TRANSIENT = "transient"
+    OVERFLOW = "overflow"
+    PRECISION = "precision"
+    CORRUPT_STATE = "corrupt_state"
+    DIVERGENCE = "divergence"
+    OUT_OF_MEMORY = "out_of_memory"
+    UNHEALABLE = "unhealable"
+
+
+Incident = dict[str, Any]
+
+
+def incident(
+    symptom: Symptom, cause: Cause, blame: str, action: str, evidence: dict[str, Any]
+) -> Incident:
+    """`blame` completes the sentence that the symptom begins."""
+    return {
+        "step": symptom.step,
+        "symptom": symptom.text,
+        "kind": symptom.kind.value,
+        "cause": cause.value,
+        "evidence": evidence,
+        "action": action,
+        "message": f"step {symptom.step}: {symptom.text.rstrip('.')}{blame}. {action}",
+    }
+
+
+@dataclass
+class Ledger:
+    incidents: list[Incident] = field(default_factory=list)
+    false_alarms: list[Incident] = field(default_factory=list)  # Tried, and nothing changed.
+    warnings: dict[str, str] = field(default_factory=dict)  # The first of each kind.
+    overflows: int = 0
+    failed_lr_scales: list[float] = field(default_factory=list)
+    # After a false alarm its detector rests, and then needs twice as much to fire.
+    muted_until: dict[str, int] = field(default_factory=dict)
+    tolerance: dict[str, float] = field(default_factory=dict)
+
+    def record(self, new: Incident) -> None:
+        """A replay finds a fault of the weights again; that is still one incident."""
+        recurs = new["cause"] in (Cause.FRAGILE_OP, Cause.PRECISION)
+        if not (recurs and any(old["message"] == new["message"] for old in self.incidents)):
+            self.incidents.append(new)
+
+    def count(self, *causes: Cause, since: int = 0) -> int:
+        return sum(i["cause"] in causes and i["step"] >= since for i in self.incidents)
+
+    def by_cause(self) -> dict[str, int]:
+        return dict(Counter(i["cause"] for i in self.incidents))
+
+    def warn(self, symptom: Symptom, note: str) -> None:
+        self.warnings.setdefault(symptom.kind.value, f"step {symptom.step}: {symptom.text}. {note}")
+
+    def mute(self, kind: str, until: int) -> None:
+        self.muted_until[kind] = until
+        self.tolerance[kind] = 2 * self.tolerance.get(kind, 1.0)
+
+    def is_muted(self, symptom: Symptom) -> bool:
+        return symptom.step < self.muted_until.get(symptom.kind, 0)
+
+
+class Unhealable(Exception):
+    """Healing gives up. The trainer turns this into a post-mortem."""
+
+    def __init__(
+        self, symptom: Symptom, reason: str, tried: list[str], samples: list[int] | None = None
+    ) -> None:
+        super().__init__(f"step {symptom.step}: {symptom.text.rstrip('.')}. {reason}")
+        self.symptom = symptom
+        self.reason = reason
+        self.tried = tried
+        self.samples = samples or []

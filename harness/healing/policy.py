@@ -1,0 +1,96 @@
+"""From the evidence about one step to its remedy. Pure: no model, no data, no side effects."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from harness.config import HealConfig
+from harness.engine.symptoms import NON_FINITE, Kind
+from harness.healing.diagnosis import Evidence
+from harness.healing.ledger import Cause, Ledger
+
+RECENT_STEPS = 100
+RECURRING = 3  # This many recent faults of one kind are no longer luck.
+ALWAYS_ALLOWED = 3  # Bad samples, however small the data set.
+EARLY_VERDICT_SAMPLES = 50  # Enough bad ones to judge a large data set from its first steps.
+
+
+class Action(Enum):
+    FILTER = auto()
+    LOWER_LOSS_SCALE = auto()
+    KEEP_REDO = auto()
+    KEEP_REDO_AND_GO_NATIVE = auto()
+    QUARANTINE = auto()
+    LEAVE_OUT = auto()
+    REDO_IN_FP32 = auto()
+    STAY_IN_FP32 = auto()
+    SPLIT = auto()
+    TOLERATE = auto()
+    REPLAY = auto()  # Not this step's fault: the run healer takes over.
+    STOP = auto()
+
+
+@dataclass(frozen=True)
+class Remedy:
+    action: Action
+    cause: Cause | None = None
+    reason: str = ""  # Why the run stops.
+
+
+def stop(reason: str) -> Remedy:
+    return Remedy(Action.STOP, Cause.UNHEALABLE, reason)
+
+
+def choose_remedy(evidence: Evidence, ledger: Ledger, config: HealConfig) -> Remedy:
+    symptom = evidence.symptom
+    memory = symptom.kind == Kind.MEMORY
+
+    def recent(*causes: Cause) -> int:
+        return ledger.count(*causes, since=symptom.step - RECENT_STEPS)
+
+    def spent(budget: str) -> Remedy:
+        limit = f"heal.{budget}={getattr(config, budget)}"
+        return stop(f"It keeps happening: more than {limit} times in {RECENT_STEPS} steps.")
+
+    if evidence.infeasible:
+        return Remedy(Action.FILTER)
+    if evidence.fitting_loss_scale is not None:
+        return Remedy(Action.LOWER_LOSS_SCALE, Cause.OVERFLOW)
+    if not config.diagnoses:
+        if not config.enabled:
+            return stop("Healing is off.")
+        classic = symptom.kind in NON_FINITE
+        return Remedy(Action.REPLAY) if classic else stop("The classic policy heals only NaN.")
+
+    if evidence.clean_redo:
+        if memory:
+            return Remedy(Action.KEEP_REDO, Cause.OUT_OF_MEMORY)
+        if recent(Cause.TRANSIENT) >= config.max_redos:
+            return spent("max_redos")
+        if evidence.ran_cudnn_ctc and ledger.count(Cause.TRANSIENT) and symptom.kind in NON_FINITE:
+            return Remedy(Action.KEEP_REDO_AND_GO_NATIVE, Cause.TRANSIENT)
+        return Remedy(Action.KEEP_REDO, Cause.TRANSIENT)
+    if evidence.guilty:
+        return Remedy(Action.QUARANTINE, Cause.OUT_OF_MEMORY if memory else Cause.BAD_SAMPLE)
+    if evidence.fitting_size is not None:
+        return Remedy(Action.SPLIT, Cause.OUT_OF_MEMORY)
+    if memory:
+        return stop("Not even a single sample fits. Use a smaller model, or more memory.")
+    if evidence.clean_in_fp32:
+        stay = recent(Cause.PRECISION) + 1 >= RECURRING
+        return Remedy(Action.STAY_IN_FP32 if stay else Action.REDO_IN_FP32, Cause.PRECISION)
+    if evidence.fragile:
+        if recent(Cause.FRAGILE_OP) >= config.max_fragile_steps:
+            return spent("max_fragile_steps")
+        return Remedy(Action.LEAVE_OUT, Cause.FRAGILE_OP)
+    if symptom.kind == Kind.STATISTICS and symptom.step == 0:
+        return Remedy(Action.TOLERATE)  # The initial statistics were only a guess.
+    if evidence.state_at_fault:
+        return Remedy(Action.REPLAY)
+    return stop("Neither certain samples nor the weights cause it, so the program does.")
+
+
+def is_systematic(bad: int, seen: int, total: int, config: HealConfig) -> bool:
+    """Whether `bad` samples, out of the `seen` first of `total`, are too many to set aside."""
+    if bad >= EARLY_VERDICT_SAMPLES and seen >= 10 * EARLY_VERDICT_SAMPLES:
+        return bad > config.max_bad_share * min(2 * seen, total)
+    return bad >= total or bad > max(ALWAYS_ALLOWED, config.max_bad_share * total)

@@ -1,0 +1,65 @@
+"""Samples that stay out of a run: how they are listed, read back, and summed up."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from harness.data.samples import Samples
+from harness.data.tables import read_jsonl
+from harness.engine.plan import Plan
+from harness.errors import InputError
+
+
+def listing(plan: Plan, samples: Samples) -> list[dict[str, Any]]:
+    """The rows of quarantine.jsonl."""
+    return [
+        {"id": samples.id(sample), "reason": reason, "step": step}
+        for sample, (step, reason) in plan.quarantine.items()
+    ]
+
+
+def exclude(plan: Plan, samples: Samples, path: Path) -> None:
+    """Leave out each sample that a quarantine.jsonl lists, from its `step` or from the start."""
+    indices: dict[str, list[int]] = {}
+    for index in range(len(samples)):
+        indices.setdefault(str(samples.id(index)), []).append(index)
+    for record in read_jsonl(path):
+        name, step = record.need(["id"]), record.get(["step"]) or 0
+        if name not in indices:
+            raise record.error(f"{name} is not a training sample. Correct or remove the line.")
+        if not isinstance(step, int):
+            raise record.error(f"step {step!r} is not a whole number.")
+        for index in indices[name]:
+            plan.quarantine.setdefault(index, (step, str(record.get(["reason"]) or "excluded")))
+    if len(plan.quarantine) == len(samples):
+        raise InputError(f"{path} excludes every training sample. Check data.exclude.")
+
+
+def name_samples(samples: Samples, indices: Iterable[int]) -> str:
+    """Such as "2 samples (a.flac, b.flac)"."""
+    ids = [samples.id(index) for index in indices]
+    shown = [f"index {i}" if isinstance(i, int) else i for i in ids[:3]] + ["..."] * (len(ids) > 3)
+    return f"{len(ids)} sample{'s' * (len(ids) != 1)} ({', '.join(shown)})"
+
+
+def in_common(samples: Samples, reasons: Mapping[int, str]) -> str:
+    """What bad samples share: the reason, and a folder or file type that the rest lack."""
+    patterns = {sample: re.sub(r"\S*[\d/\\]\S*", "#", text) for sample, text in reasons.items()}
+    pattern, count = Counter(patterns.values()).most_common(1)[0]
+    sample = next(s for s, p in patterns.items() if p == pattern)
+    share = "All" if count == len(reasons) else f"{count} of them"
+    facts = [f"{share} fail like sample {samples.id(sample)}: {reasons[sample]}"]
+    others = [i for i in range(0, len(samples), len(samples) // 1000 + 1) if i not in reasons]
+    bad_files = [file for file in map(samples.file, reasons) if file]
+    other_files = [file for file in map(samples.file, others) if file]
+    if bad_files and other_files:
+        folder = Path(os.path.commonpath([file.parent for file in bad_files]))
+        if not all(file.is_relative_to(folder) for file in other_files):
+            facts.append(f"All are in {folder}")
+        suffixes = {file.suffix for file in bad_files}
+        if len(suffixes) == 1 and any(file.suffix not in suffixes for file in other_files):
+            facts.append(f"All are {suffixes.pop()} files")
+    return ". ".join(fact.rstrip(".") for fact in facts) + "."

@@ -1,0 +1,40 @@
+"""Earlier states to go back to.
+
+A rollback's target is a step number, computed from step numbers alone. Whichever state is held
+at or before it, in memory or on disk, leads there by replay. So neither the clock nor a resume
+changes where a rollback ends.
+"""
+
+from harness.config import HealConfig
+from harness.engine.state import Snapshot
+from harness.storage.checkpoints import Checkpoints
+
+
+class Snapshots:
+    def __init__(self, config: HealConfig, checkpoints: Checkpoints) -> None:
+        self.config = config
+        self.checkpoints = checkpoints
+        self.held: dict[int, Snapshot] = {}
+
+    def add(self, snapshot: Snapshot) -> None:
+        """Keep a state that has just been examined."""
+        self.held[snapshot["step"]] = snapshot
+        for step in sorted(self.held)[: -self.config.keep_snapshots]:
+            del self.held[step]
+
+    def forget_after(self, step: int) -> None:
+        self.held = {s: snapshot for s, snapshot in self.held.items() if s <= step}
+
+    def target(self, onset: int, depth: int = 0) -> int:
+        """The last snapshot step that had aged by `onset`. Each depth goes four times as far."""
+        every = self.config.snapshot_every_steps
+        distance = self.config.snapshot_age_steps + every * (4**depth - 1)
+        return max(0, (onset - distance) // every * every)
+
+    def at_or_before(self, step: int) -> Snapshot | None:
+        in_memory = max((s for s in self.held if s <= step), default=-1)
+        on_disk = self.checkpoints.newest(after=in_memory, up_to=step)
+        return on_disk["state"] if on_disk else self.held.get(in_memory)
+
+    def last_good(self, step: int) -> Snapshot | None:
+        return self.at_or_before(self.target(step))

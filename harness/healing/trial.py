@@ -1,0 +1,157 @@
+"""Find out, by replay, whether a symptom came from the state, from the LR, or from nothing."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from harness.config import HealConfig
+from harness.engine.plan import Plan
+from harness.engine.state import Snapshot
+from harness.engine.symptoms import Kind, Symptom
+from harness.healing import verdict
+from harness.healing.arms import Arm, ArmRunner
+from harness.healing.drift import drifting_layers
+from harness.healing.verdict import BETTER, Baseline
+
+REPLAY_MARGIN_STEPS = 5  # How far a replay must pass the symptom to count as clean.
+RECOVERY_STEPS = 25  # How long a control gets to recover from the symptom by itself.
+MIN_ARM_STEPS = 60
+MAX_DOUBLINGS = 3  # Of a trial's length, while it cannot tell its arms apart.
+EARLY_STEPS = 100  # Trouble that begins before this has a rate that was wrong from the start.
+UNSTABLE = (Kind.RUNAWAY, Kind.COLLAPSE)  # Signs of the LR that no hard batch can imitate.
+
+
+class Finding(Enum):
+    CLEAN_REPLAY = auto()
+    LOWER_LR_HELPS = auto()
+    RECOVERS = auto()  # By itself, or as well as at any lower LR.
+    NOTHING_HELPS = auto()
+
+
+@dataclass
+class Result:
+    finding: Finding
+    start: int
+    arm: Arm  # The one to go on with; otherwise the control.
+    tried: list[str] = field(default_factory=list)
+    drifting: dict[str, float] = field(default_factory=dict)  # Layer: its growth at LR zero.
+
+
+class Trial:
+    def __init__(
+        self,
+        runner: ArmRunner,
+        symptom: Symptom,
+        baseline: Baseline,
+        config: HealConfig,
+        spare_steps: int,
+    ) -> None:
+        self.runner = runner
+        self.engine = runner.engine
+        self.plan: Plan = runner.engine.plan
+        self.symptom = symptom
+        self.baseline = baseline
+        self.config = config
+        self.last_computed = self.engine.steps_computed + spare_steps  # For optional arms.
+        self.tried: list[str] = []
+        self.drifting: dict[str, float] = {}
+
+    def run(self, base: Snapshot, may_cut: bool) -> Result:
+        """The control comes first: the same steps from `base`, at the unchanged LR."""
+        start, step = base["step"], self.symptom.step
+        control = Arm(self.plan.fork(start), base)
+        self.runner.run(control, self._capped(step + REPLAY_MARGIN_STEPS))
+        if not control.symptoms:
+            self._note(control, start, "the same LR")
+            return Result(Finding.CLEAN_REPLAY, start, control, self.tried)
+        end = self._capped(max(step + RECOVERY_STEPS, start + MIN_ARM_STEPS))
+        self.runner.run(control, end)
+        self._note(control, start, "the same LR")
+        if not (control.shows(UNSTABLE) or verdict.is_hurt(control.losses, self.baseline)):
+            return Result(Finding.RECOVERS, start, control, self.tried)
+        if may_cut and start < EARLY_STEPS:
+            base = self.runner.steps.snapshots.at_or_before(0) or base
+        lower = self._descend(base, end, control) if may_cut else None
+        if lower is None:
+            return Result(Finding.NOTHING_HELPS, start, control, self.tried, self.drifting)
+        if self._duel(control, lower, base["step"]):
+            return Result(Finding.LOWER_LR_HELPS, base["step"], lower, self.tried)
+        return Result(Finding.RECOVERS, start, control, self.tried)
+
+    def _descend(self, base: Snapshot, end: int, control: Arm) -> Arm | None:
+        """The best arm on a ladder of lower rates, or None if all show the symptom."""
+        start, scale = base["step"], self.plan.lr_scale(self.symptom.step)
+        stop_on = (*UNSTABLE, Kind.SPIKE) if start == 0 else UNSTABLE
+        best: Arm | None = None
+        failures = 0
+        while (scale := scale * self.config.lr_factor) >= self.config.min_lr_scale:
+            if (best or not control.fault) and not self._affords(end - start):
+                break
+            arm = self.runner.run(Arm(self.plan.with_lr_scale(start, scale), base), end, stop_on)
+            self._note(arm, start, f"LR x{scale:.3g}")
+            if arm.shows(stop_on):
+                failures += 1
+                if best or (failures == 3 and self._fails_at_zero(base, arm.step, stop_on)):
+                    break
+            elif best is None:
+                if not control.shows(UNSTABLE) and not self._is_promising(arm, control):
+                    return arm
+                best = arm
+            else:
+                # The first calm rate is still at the edge of stability, so a tie goes to the
+                # lower one. So does a tie between two arms that have both learned nothing.
+                gain = verdict.lead(arm.losses, best.losses, self.baseline)
+                if gain < -BETTER:
+                    break
+                best = arm
+                if gain <= BETTER and verdict.has_learned(arm.losses, self.baseline):
+                    break
+        return best
+
+    def _is_promising(self, arm: Arm, control: Arm) -> bool:
+        gain = verdict.lead(arm.losses, control.losses, self.baseline)
+        return gain > BETTER or not verdict.has_learned(control.losses, self.baseline)
+
+    def _fails_at_zero(self, base: Snapshot, until: int, stop_on: tuple[Kind, ...]) -> bool:
+        """If the symptom comes without any update, the rest of the ladder is no use."""
+        start = base["step"]
+        arm = Arm(self.plan.with_lr_scale(start, 0.0), base)
+        self.runner.run(arm, self._capped(until + REPLAY_MARGIN_STEPS), stop_on)
+        self._note(arm, start, "LR zero")
+        self.drifting = drifting_layers(self.engine.gauges.weights, base, arm.state)
+        return arm.shows(stop_on)
+
+    def _duel(self, control: Arm, lower: Arm, start: int) -> bool:
+        """Whether `lower` beats the control. On a plateau that can take a longer look."""
+        for doubling in range(MAX_DOUBLINGS + 1):
+            if lower.fault:
+                return False
+            if control.fault or verdict.justifies_cut(control.losses, lower.losses, self.baseline):
+                return True
+            if not control.shows(UNSTABLE):
+                return False
+            end = self._capped(2 * lower.step - start)
+            # Only the loser's steps are wasted.
+            if (
+                doubling == MAX_DOUBLINGS
+                or end == lower.step
+                or not self._affords(end - lower.step)
+            ):
+                break
+            self._note(self.runner.run(control, end), start, "the same LR")
+            self._note(self.runner.run(lower, end), start, f"LR x{lower.lr_scale:.3g}")
+            self.last_computed += end - start - (end - start) // 2
+        # Unstable, and no longer learning, while the lower rate is at least as good.
+        behind = verdict.lead(lower.losses, control.losses, self.baseline) < -BETTER
+        return verdict.is_stalled(control.losses) and not behind
+
+    def _capped(self, step: int) -> int:
+        return min(step, self.engine.total_steps)
+
+    def _affords(self, steps: int) -> bool:
+        return self.engine.steps_computed + steps <= self.last_computed
+
+    def _note(self, arm: Arm, start: int, rate: str) -> None:
+        seen = arm.fault or next(iter(arm.symptoms.values()), None)
+        result = f"{seen.text} at step {seen.step}" if seen else "no symptom"
+        loss = "" if arm.fault or not arm.losses else f", loss {verdict.level(arm.losses):.3g}"
+        self.tried.append(f"Replayed steps {start} to {arm.step} at {rate}: {result}{loss}.")

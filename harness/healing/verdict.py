@@ -1,0 +1,65 @@
+"""Compare the loss curves of a trial. Pure: curves in, judgements out.
+
+Arms see the same batches, so losses are compared step by step and the batches' own noise cancels.
+"""
+
+import math
+from dataclasses import dataclass
+from statistics import fmean, median, stdev
+
+Curve = dict[int, float]  # step: loss
+
+TAIL_STEPS = 20
+STANDARD_ERRORS = 3.0
+# A short trial flatters a lower LR: a third of a well-tuned rate can show 8% less loss.
+FAR_BETTER = 0.2
+BETTER = 0.05
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """What the run knew before the symptom."""
+
+    first_loss: float
+    best_level: float  # Infinite when the symptom came too early for one.
+
+
+def level(curve: Curve) -> float:
+    tail = list(curve.values())[-TAIL_STEPS:]
+    return median(tail) if tail else math.inf
+
+
+def lead(curve: Curve, other: Curve, baseline: Baseline) -> float:
+    """How far `curve` ends below `other`, as a share of the loss. Zero if within the noise."""
+    steps = sorted(curve.keys() & other.keys())[-TAIL_STEPS:]
+    if len(steps) < 3:
+        return 0.0
+    # Near zero, or below it, the loss's own size says little; what has been learned does.
+    learned = abs(baseline.first_loss - min(level(curve), level(other)))
+    gaps = [
+        (other[s] - curve[s]) / max(abs(other[s]), abs(curve[s]), 0.1 * learned, 1e-30)
+        for s in steps
+    ]
+    gap = fmean(gaps)
+    return gap if abs(gap) > STANDARD_ERRORS * stdev(gaps) / math.sqrt(len(gaps)) else 0.0
+
+
+def has_learned(curve: Curve, baseline: Baseline) -> bool:
+    return level(curve) < baseline.first_loss - BETTER * abs(baseline.first_loss)
+
+
+def is_hurt(curve: Curve, baseline: Baseline) -> bool:
+    """Whether a curve has learned nothing, or stays worse than before the symptom."""
+    if not has_learned(curve, baseline):
+        return True
+    return level(curve) - baseline.best_level > 0.1 * abs(baseline.first_loss - baseline.best_level)
+
+
+def is_stalled(curve: Curve) -> bool:
+    """Whether the second half of a curve gained next to nothing."""
+    halfway = level(dict(list(curve.items())[: (len(curve) + TAIL_STEPS) // 2]))
+    return halfway - level(curve) < BETTER * abs(halfway)
+
+
+def justifies_cut(control: Curve, lower: Curve, baseline: Baseline) -> bool:
+    return lead(lower, control, baseline) > (BETTER if is_hurt(control, baseline) else FAR_BETTER)

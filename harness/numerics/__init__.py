@@ -1,0 +1,1 @@
+"""Numerics: they work the same with healing on and off."""

@@ -1,0 +1,46 @@
+"""Gradient clipping. The step has unscaled and measured the gradients, and found them finite."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from harness.config import ClipConfig
+
+ADAPTIVE_WINDOW_STEPS = 100
+ADAPTIVE_MIN_STEPS = 10  # A quantile of fewer norms means little, so these go unclipped.
+
+
+class Clipper:
+    def __init__(self, config: ClipConfig) -> None:
+        self.config = config
+        self.recent_norms: list[float] = []
+
+    def clip(self, grads: list[Tensor], norm: float, largest: float) -> bool:
+        """Clip in place, given the total norm and the largest element. True if anything changed."""
+        limit = self.config.limit
+        if self.config.mode == "none":
+            return False
+        if self.config.mode == "value":
+            if largest > limit:
+                for grad in grads:
+                    grad.clamp_(-limit, limit)
+            return largest > limit
+        if self.config.mode == "adaptive":
+            limit = self._adaptive_limit()
+            if norm > 0:  # A limit of zero would stop training for good.
+                self.recent_norms = [*self.recent_norms, norm][-ADAPTIVE_WINDOW_STEPS:]
+        if norm > limit:
+            torch._foreach_mul_(grads, limit / (norm + 1e-6))
+        return norm > limit
+
+    def _adaptive_limit(self) -> float:
+        if len(self.recent_norms) < ADAPTIVE_MIN_STEPS:
+            return math.inf
+        return sorted(self.recent_norms)[int(self.config.quantile * len(self.recent_norms))]
+
+    def state_dict(self) -> dict[str, list[float]]:
+        return {"recent_norms": list(self.recent_norms)}
+
+    def load_state_dict(self, state: dict[str, list[float]]) -> None:
+        self.recent_norms = list(state["recent_norms"])

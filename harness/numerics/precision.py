@@ -1,0 +1,66 @@
+"""The device, the precision, and the loss scale that fp16 needs."""
+
+from dataclasses import dataclass
+
+import torch
+
+from harness.errors import InputError
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+INITIAL_SCALE = 2.0**16
+MAX_SCALE = 2.0**24
+GROWTH_INTERVAL_STEPS = 2000
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError):
+        raise InputError(f"trainer.device={name} is not available. Try auto or cpu.") from None
+
+
+def choose_precision(name: str, device: torch.device) -> str:
+    if name != "auto":
+        return name
+    if device.type != "cuda":
+        return "fp32"
+    return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+
+
+def autocast(device: torch.device, precision: str) -> torch.autocast:
+    """Wrap the forward pass only: autocast caches weights, and would miss a rollback."""
+    if precision == "fp32":
+        return torch.autocast(device.type, enabled=False)
+    return torch.autocast(device.type, DTYPES[precision])
+
+
+@dataclass
+class LossScale:
+    """A dynamic loss scale with a floor.
+
+    torch's GradScaler has no floor, and skips the step that overflows. Here that step is redone
+    at a scale that fits, so no batch is lost.
+    """
+
+    floor: float
+    value: float = INITIAL_SCALE
+    clean_steps: int = 0
+
+    def lower_to(self, value: float) -> None:
+        self.value = max(value, self.floor)
+        self.clean_steps = 0
+
+    def count_clean_step(self) -> None:
+        self.clean_steps += 1
+        if self.clean_steps >= GROWTH_INTERVAL_STEPS:
+            self.value = max(min(2 * self.value, MAX_SCALE), self.floor)
+            self.clean_steps = 0
+
+    def state_dict(self) -> dict[str, float]:
+        return {"value": self.value, "clean_steps": self.clean_steps}
+
+    def load_state_dict(self, state: dict[str, float]) -> None:
+        self.value = max(state["value"], self.floor)
+        self.clean_steps = int(state["clean_steps"])

@@ -1,0 +1,107 @@
+"""The bundle: all the state and data of the failing step. docs/formats.md describes it."""
+
+import hashlib
+import inspect
+import json
+import platform
+import sys
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from harness import nest
+from harness.data.samples import Batch, Draw
+from harness.engine.state import Snapshot
+from harness.errors import InputError
+from harness.postmortem.packing import pack, unpack
+from harness.recipe import Task
+from harness.storage import files
+
+FORMAT = 1
+
+
+@dataclass
+class Bundle:
+    folder: Path
+    manifest: dict[str, Any]
+
+    @classmethod
+    def open(cls, path: Path) -> "Bundle":
+        """`path` is a post-mortem folder, or the run folder around one."""
+        folder = path / "postmortem" if (path / "postmortem").is_dir() else path
+        file = folder / "bundle.json"
+        try:
+            manifest = json.loads(file.read_bytes())
+            version = manifest.get("format")
+        except OSError:
+            raise InputError(f"{path} holds no post-mortem. Give a failed run's folder.") from None
+        except (ValueError, AttributeError):
+            raise files.Damaged(f"{file} is damaged: it is not a JSON object.") from None
+        files.check_format(file, version, FORMAT)
+        return cls(folder, manifest)
+
+    def state(self) -> Snapshot:
+        return files.load_tensors(self._need("state.pt", "weights"))
+
+    def batch(self) -> Batch:
+        content = files.load_tensors(self._need("batch.pt", "batch"))
+        layout = [[Draw(*draw) for draw in part] for part in content["layout"]]
+        return Batch(layout, [unpack(part) for part in content["parts"]])
+
+    def _need(self, name: str, what: str) -> Path:
+        if not (self.folder / name).exists():
+            why = " ".join(self.manifest.get("missing", []))
+            raise InputError(f"{self.folder} cannot be replayed: it has no {what}. {why}".strip())
+        return self.folder / name
+
+
+def write_tensors(
+    folder: Path, state: Snapshot | None, batch: Batch | None, limit_mb: int
+) -> list[str]:
+    """Write what fits, in the order of its use to a replay. Returns what had to stay out."""
+    room, missing = limit_mb * 2**20, []
+    over = f"did not fit into heal.max_bundle_mb={limit_mb}."
+    if batch is not None:
+        parts = [pack(part) for part in batch.parts]
+        if nest.bytes_in(parts) > room:
+            missing.append(f"The batch {over}")
+        else:
+            room -= nest.bytes_in(parts)
+            layout = [[tuple(draw) for draw in part] for part in batch.layout]
+            files.save_tensors(folder / "batch.pt", {"layout": layout, "parts": parts})
+    if state is not None and nest.bytes_in(state) > room:
+        state = {key: state[key] for key in ("step", "model")}
+        missing.append(f"The optimizer's state {over}")
+    if state is not None and nest.bytes_in(state) > room:
+        missing.append(f"The weights {over}")
+    elif state is not None:
+        files.save_tensors(folder / "state.pt", state)
+    return missing
+
+
+def source_hashes(task: Task) -> dict[str, str]:
+    """A checksum of each Python module that defines the loss or a layer, apart from torch's."""
+    loss = getattr(task, "loss_fn", type(task))
+    owners = [loss, *(type(module) for module in task.model.modules())]
+    hashes = {}
+    for name in {getattr(owner, "__module__", None) or "" for owner in owners}:
+        if name in sys.modules and name.partition(".")[0] != "torch":
+            try:
+                source = Path(inspect.getfile(sys.modules[name])).read_bytes()
+            except (TypeError, OSError):  # Typed at a prompt.
+                continue
+            hashes[name] = hashlib.sha256(source).hexdigest()
+    return hashes
+
+
+def versions() -> dict[str, Any]:
+    installed = {}
+    for package in ("healing-harness", "torch", "torchaudio", "torchvision", "numpy"):
+        try:
+            installed[package] = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            installed[package] = "not installed"
+    return installed | {"python": platform.python_version(), "cuda": torch.version.cuda}

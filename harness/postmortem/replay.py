@@ -1,0 +1,103 @@
+"""Run a bundle's failing step again, without the data set."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from harness import nest
+from harness.engine.passes import Conditions, run_passes
+from harness.engine.state import ModelState
+from harness.engine.symptoms import Kind
+from harness.errors import InputError, describe
+from harness.numerics.precision import choose_device
+from harness.postmortem.bundle import Bundle, source_hashes
+from harness.recipe import FunctionTask, Task
+from harness.tracing.explain import trace_passes
+from harness.tracing.finding import Finding, conclude
+
+
+@dataclass
+class Replay:
+    reproduced: bool
+    expected: str  # The symptom that the run had.
+    observed: str
+    finding: Finding | None
+    changed_code: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        lines = [
+            f"Note: the code of {name} has changed since the run." for name in self.changed_code
+        ]
+        if self.reproduced:
+            lines.append(f"Reproduced: {self.observed}")
+        else:
+            lines.append(f"Not reproduced: the run had {self.expected}; this gave {self.observed}.")
+        return "\n".join([*lines, str(self.finding)] if self.finding else lines)
+
+
+def replay(
+    folder: str | Path,
+    model: nn.Module,
+    loss_fn: Callable[[nn.Module, Any], Tensor],
+    *,
+    device: str = "cpu",
+    debug: bool = False,
+) -> Replay:
+    """Replay the post-mortem of a `harness.fit` run. `model` receives the bundle's weights.
+
+    With `debug`, a debugger opens at the first bad operation.
+    """
+    return replay_task(Bundle.open(Path(folder)), FunctionTask(model, loss_fn), device, debug)
+
+
+def replay_task(bundle: Bundle, task: Task, device_name: str, debug: bool) -> Replay:
+    manifest, weights = bundle.manifest, bundle.state()["model"]
+    device, conditions = choose_device(device_name), Conditions(**manifest["conditions"])
+    model = task.model.to(device)
+    for name, module in model.named_modules():
+        module.training = name not in manifest["eval_modules"]
+    for name, param in model.named_parameters():
+        param.requires_grad_(name not in manifest["frozen"])
+
+    def reset() -> None:
+        model.zero_grad()
+        try:
+            ModelState(model).load_state_dict(weights)
+        except RuntimeError as error:
+            detail = " ".join(str(error).split())[:300]
+            raise InputError(f"The model is not the one in {bundle.folder}. {detail}") from None
+
+    reset()
+    batch = bundle.batch()
+    try:
+        loss = float(sum(run_passes(task, batch, device, conditions)))
+        observed, same = _observe(model, loss, Kind(manifest["kind"]))
+    except Exception as error:
+        observed, same = describe(error), type(error).__name__ == manifest["error_type"]
+    reset()
+    tracer = trace_passes(task, bundle.batch(), manifest["batch"], device, conditions)
+    finding = conclude(tracer)
+    if debug and finding:
+        reset()
+        trace_passes(
+            task, bundle.batch(), manifest["batch"], device, conditions, tracer.stop_number
+        )
+    now, then = source_hashes(task), manifest["sources"] or {}
+    # A script is `__main__` when it runs and has its own name when it is imported.
+    changed = [name for name, checksum in then.items() if checksum not in now.values()]
+    return Replay(same, manifest["symptom"], observed, finding, changed)
+
+
+def _observe(model: nn.Module, loss: float, kind: Kind) -> tuple[str, bool]:
+    """What a replay that did not raise showed, and whether that is the run's symptom."""
+    if not math.isfinite(loss):
+        return f"loss {loss}", kind in (Kind.LOSS, Kind.STATE)
+    if broken := nest.non_finite({name: p.grad for name, p in model.named_parameters()}):
+        return f"a non-finite gradient in {broken[0]}", kind in (Kind.GRADIENT, Kind.STATE)
+    if kind == Kind.STATE and (broken := nest.non_finite(model.state_dict())):
+        return f"non-finite values in {broken[0]}", True
+    return f"a clean step with loss {loss:.4g}", False

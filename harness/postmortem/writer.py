@@ -1,0 +1,117 @@
+"""Write the post-mortem of a failed run.
+
+The process is in an unknown state, and the device may be dead. So each piece is attempted by
+itself, and one that fails becomes a line in the report.
+"""
+
+import itertools
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from harness.data.samples import flatten
+from harness.engine.state import Snapshot
+from harness.engine.step import Engine, Outcome
+from harness.engine.symptoms import NON_FINITE, Kind, Symptom
+from harness.errors import describe, is_dead_device
+from harness.postmortem import bundle, exhibits, report
+from harness.storage import files
+from harness.tracing.explain import trace_step
+from harness.tracing.sites import raised_at
+
+T = TypeVar("T")
+
+
+@dataclass
+class Failure:
+    symptom: Symptom
+    reason: str
+    tried: list[str] = field(default_factory=list)
+    samples: list[int] = field(default_factory=list)
+    in_step: bool = True  # False if it came from validation, saving or the like.
+
+
+def write_postmortem(
+    folder: Path,
+    failure: Failure,
+    engine: Engine,
+    history: Sequence[Outcome],
+    held: Snapshot | None,
+    context: dict[str, Any],
+    limit_mb: int,
+) -> list[str]:
+    """Returns the verdict. `held` is a state in host memory, for when the device is dead."""
+    if folder.exists():  # From before a resume.
+        names = (folder.with_name(f"{folder.name}-{n}") for n in itertools.count(1))
+        folder.rename(next(name for name in names if not name.exists()))
+    folder.mkdir()
+    missing: list[str] = []
+
+    def attempt(what: str, action: Callable[[], T]) -> T | None:
+        try:
+            return action()
+        except Exception as error:
+            missing.append(f"{what} could not be written: {describe(error)}")
+            return None
+
+    symptom, error = failure.symptom, failure.symptom.error
+    alive = not is_dead_device(error)
+    layout = engine.layout(engine.state.step)
+    state = attempt("The state", engine.state.snapshot) if alive else held
+    if not alive and held:
+        missing.append(f"The device was lost, so the weights are those of step {held['step']}.")
+    traceable = alive and failure.in_step and symptom.kind in (*NON_FINITE, Kind.EXCEPTION)
+    finding = attempt("The trace", lambda: trace_step(engine)) if traceable else None
+    batch = attempt("The batch", lambda: engine.feed.load(layout))
+    missing += (
+        attempt("Tensors", lambda: bundle.write_tensors(folder, state, batch, limit_mb)) or []
+    )
+
+    draws = flatten(layout)
+    suspects = [d for d in draws if d.sample in failure.samples]
+    if finding and not suspects:
+        suspects = [d for d in draws if engine.samples.id(d.sample) in finding.samples]
+    exported = suspects and attempt(
+        "The samples", lambda: exhibits.export_samples(folder / "samples", engine, suspects)
+    )
+    growth = exhibits.layer_growth(list(engine.gauges.weights), history)
+    if history:
+        attempt("The plot", lambda: exhibits.plot_lead_up(folder / "lead-up.png", history, growth))
+
+    manifest = {
+        "format": bundle.FORMAT,
+        "step": symptom.step,
+        "symptom": symptom.text,
+        "kind": symptom.kind.value,
+        "reason": failure.reason,
+        "tried": failure.tried,
+        "error_type": type(error).__name__ if error else None,
+        "raised_at": raised_at(error),
+        "traceback": "".join(traceback.format_exception(error))[-20000:] if error else "",
+        "finding": finding and asdict(finding),
+        "batch": [[engine.samples.id(d.sample) for d in part] for part in layout],
+        "suspects": [engine.samples.id(d.sample) for d in suspects],
+        "sample_files": exported or [],
+        "conditions": asdict(engine.conditions()),
+        "device": str(engine.device),
+        "eval_modules": [name for name, m in engine.model.named_modules() if not m.training],
+        "frozen": [name for name, p in engine.model.named_parameters() if not p.requires_grad],
+        "history": [
+            {"step": o.step, "loss": o.loss, "grad_norm": o.grad_norm, "lr": o.lr} for o in history
+        ],
+        "growth": [
+            f"{name} had doubled by step {exhibits.doubled_at(curve)}, "
+            f"and grew {max(curve.values()):.3g}-fold."
+            for name, curve in list(growth.items())[:5]
+            if max(curve.values()) > exhibits.NOTABLE_GROWTH
+        ],
+        "sources": attempt("Checksums of the code", lambda: bundle.source_hashes(engine.task)),
+        "versions": bundle.versions(),
+        "missing": missing,
+        **context,
+    }
+    files.write_text(folder / "report.md", report.render(manifest, folder))
+    files.write_text(folder / "bundle.json", files.to_json(manifest, indent=1))
+    return report.verdict(manifest)

@@ -1,0 +1,1 @@
+"""Console, TensorBoard, logs and summary. Reporting only observes."""

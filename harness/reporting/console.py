@@ -1,0 +1,81 @@
+"""A progress bar on a terminal, and plain lines anywhere else."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+from rich.console import Console as RichConsole
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+PLAIN_LINE_EVERY_S = 15
+SHOWN_IN_FULL = 5  # Incidents of one cause. After that, only their count at each doubling.
+
+
+class Console(logging.Handler):
+    def __init__(self, total_steps: int, quiet: bool) -> None:
+        super().__init__(logging.INFO)
+        # No markup: file names and transcripts may hold brackets.
+        self.out = RichConsole(markup=False, emoji=False, highlight=False, quiet=quiet)
+        text = TextColumn("{task.description}", markup=False)
+        self.bar = Progress(BarColumn(16), MofNCompleteColumn(), text, console=self.out)
+        self.task = self.bar.add_task("", total=total_steps)
+        self.total_steps = total_steps
+        self.seen: Counter[str] = Counter()
+        self.last_line = 0.0
+
+    @contextmanager
+    def live(self) -> Iterator[None]:
+        """Show the bar, and the package's log above it."""
+        logger = logging.getLogger("harness")
+        level = logger.level
+        logger.addHandler(self)
+        logger.setLevel(logging.INFO)
+        if self.out.is_terminal:
+            self.bar.start()
+        try:
+            yield
+        finally:
+            if self.out.is_terminal:
+                self.bar.stop()
+            logger.removeHandler(self)
+            logger.setLevel(level)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.say(record.getMessage(), "yellow" if record.levelno >= logging.WARNING else None)
+
+    def say(self, text: str, style: str | None = None) -> None:
+        printable = text.encode(errors="backslashreplace").decode()
+        self.out.print(printable, style=style, soft_wrap=True)
+
+    def progress(self, step: int, values: dict[str, float], step_s: float) -> None:
+        left = timedelta(seconds=round((self.total_steps - step) * step_s))
+        text = (
+            f"loss {values['loss']:.4g}  lr {values['lr']:.2e}  "
+            f"{values['samples_per_s']:.0f} samples/s  {left} left"
+        )
+        if self.out.is_terminal:
+            self.bar.update(self.task, completed=step, description=text)
+        elif time.monotonic() - self.last_line >= PLAIN_LINE_EVERY_S:
+            self.last_line = time.monotonic()
+            self.say(f"step {step}/{self.total_steps}  {text}")
+
+    def incident(self, incident: dict[str, Any]) -> None:
+        cause, evidence = incident["cause"], incident["evidence"]
+        self.seen[cause] += 1
+        count = self.seen[cause]
+        if cause == "unhealable":
+            return  # The verdict has said it.
+        if count <= SHOWN_IN_FULL or "rolled_back_to" in evidence:
+            self.say(incident["message"], "yellow")
+            if found := evidence.get("operation"):
+                place = f"{found['file']}:{found['line']}"
+                self.say(f"  First seen in {found['operation']} at {place}. {found['cause']}")
+        elif count & (count - 1) == 0:
+            step = incident["step"]
+            self.say(
+                f"step {step}: {count} {cause} incidents so far; see incidents.jsonl.", "yellow"
+            )

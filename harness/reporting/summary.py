@@ -1,0 +1,57 @@
+"""How a run ended: summary.json, and the same in words."""
+
+import shlex
+from dataclasses import dataclass, field
+from typing import Any
+
+from harness.storage.run_folder import FORMAT
+
+
+@dataclass
+class Summary:
+    status: str  # "completed", "healed", "failed" or "interrupted"
+    steps: int
+    extra_steps: int  # Spent on healing.
+    metrics: dict[str, float]  # On the validation data, with the final weights.
+    best: dict[str, Any] | None  # "step" and "metrics" of checkpoints/best.pt
+    lr_scale: float  # The backoff in force at the end.
+    lr: float  # The peak LR that worked: the given one, times `lr_scale`.
+    incidents: dict[str, int]  # By cause.
+    quarantined: int
+    weights_sha256: str | None
+    error: str | None = None
+    overflows: int = 0  # Routine fp16 overflows.
+    false_alarms: list[dict[str, Any]] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    run_dir: str = ""
+    format: int = FORMAT
+
+
+def format_metrics(metrics: dict[str, float]) -> str:
+    return "  ".join(f"{name} {value:.4g}" for name, value in metrics.items())
+
+
+def closing_lines(summary: Summary, from_hydra: bool) -> list[str]:
+    folder = shlex.quote(summary.run_dir)
+    extra = f" (and {summary.extra_steps} for healing)" if summary.extra_steps else ""
+    best, peak = (
+        summary.best,
+        f"optim.lr={summary.lr:.3g}" if from_hydra else f"lr={summary.lr:.3g}",
+    )
+    resume = f"resume={folder}" if from_hydra else "resume=True"
+    rows = {
+        "Metrics": format_metrics(summary.metrics),
+        "Best": best and f"step {best['step']}: {format_metrics(best['metrics'])}",
+        "Incidents": ", ".join(f"{n} {cause}" for cause, n in summary.incidents.items()),
+        "Set aside": summary.quarantined and f"{summary.quarantined} (see quarantine.jsonl)",
+        "LR": summary.lr_scale != 1 and f"backed off x{summary.lr_scale:.3g}; next time use {peak}",
+        "Run folder": summary.run_dir,
+        "Curves": f"tensorboard --logdir {folder}",
+        "Report": summary.status == "failed" and f"{summary.run_dir}/postmortem/report.md",
+        "To go on": summary.status == "interrupted" and resume,
+    }
+    return [
+        f"{summary.status.capitalize()} after {summary.steps} steps{extra}.",
+        *(f"  {name:<11} {value}" for name, value in rows.items() if value),
+        *(f"  {'Warning':<11} {warning}" for warning in summary.warnings),
+    ]

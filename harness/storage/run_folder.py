@@ -1,0 +1,77 @@
+"""The folder of one run: who may write to it, and what is where."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+import yaml
+
+from harness.errors import InputError
+from harness.storage import files
+
+FORMAT = 1  # Of the folder as a whole. It stands in config.yaml and summary.json.
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path.expanduser().absolute()
+        self.config = self.path / "config.yaml"
+        self.summary = self.path / "summary.json"
+        self.metrics = self.path / "metrics.jsonl"
+        self.incidents = self.path / "incidents.jsonl"
+        self.quarantine = self.path / "quarantine.jsonl"
+        self.checkpoints = self.path / "checkpoints"
+        self.tensorboard = self.path / "tensorboard"
+        self.postmortem = self.path / "postmortem"
+
+    def is_used(self) -> bool:
+        ours = self.config, self.summary, self.metrics, self.incidents, self.quarantine
+        return any(path.exists() for path in (*ours, self.checkpoints))
+
+    def require_unused(self) -> None:
+        if self.is_used():
+            raise InputError(
+                f"{self.path} already holds a run. Continue it with resume={self.path}, "
+                "or choose another folder."
+            )
+
+    def read_config(self) -> dict[str, Any]:
+        try:
+            config = yaml.safe_load(self.config.read_bytes())
+            version = config.pop("format", None)
+        except OSError:
+            raise InputError(f"There is no run to resume in {self.path}. Check the path.") from None
+        except (yaml.YAMLError, AttributeError, TypeError):
+            raise files.Damaged(f"{self.config} is damaged: it is not a YAML mapping.") from None
+        files.check_format(self.config, version, FORMAT)
+        return config
+
+    def write_config(self, config: dict[str, Any]) -> None:
+        text = yaml.safe_dump({"format": FORMAT} | config, sort_keys=False, allow_unicode=True)
+        files.write_text(self.config, text)
+
+    @contextmanager
+    def claimed(self, resume: bool) -> Iterator[None]:
+        """Be the folder's only writer. The system drops the lock however the process ends."""
+        if resume:
+            self.read_config()
+        else:
+            self.require_unused()
+        lock = filelock.FileLock(self.path / ".lock")
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise InputError(
+                f"Another run is writing to {self.path}. Stop it, or choose another folder."
+            ) from None
+        except OSError as error:
+            raise InputError(
+                f"Cannot write to {self.path}: {error.strerror}. Choose another folder."
+            ) from None
+        try:
+            yield
+        finally:
+            lock.release()

@@ -1,0 +1,99 @@
+"""What a trace found, in plain values that can be printed and stored."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from harness.tracing.patterns import WEIGHT_WRITE, Advice, advise
+from harness.tracing.tracer import Call, Origin, Tracer
+
+
+@dataclass
+class Finding:
+    operation: str
+    phase: str  # "forward", "backward" or "update"
+    module: str
+    file: str  # For the backward pass, the forward line that it comes from.
+    line: int
+    source: str
+    pattern: str
+    cause: str
+    fix: str
+    inputs: list[str] = field(default_factory=list)
+    samples: list[int | str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def headline(self) -> str:
+        module = f" in {self.module}" if self.module else ""
+        place = f", at {self.file}:{self.line}" if self.file else ""
+        return f"{self.operation} ({self.phase}){module}{place}"
+
+    def __str__(self) -> str:
+        lines = [f"First bad operation: {self.headline}", f"    {self.source}"]
+        lines += [f"Input: {description}" for description in self.inputs]
+        if self.samples:
+            lines.append("Samples: " + ", ".join(map(str, self.samples)))
+        return "\n".join([*lines, *self.notes, f"Likely cause: {self.cause}", f"Fix: {self.fix}"])
+
+
+def conclude(tracer: Tracer) -> Finding | None:
+    origin, writes = tracer.culprit, tracer.weight_writes
+    writer = next(iter(writes.values()), None)
+    advice = advise(origin) if origin else None
+    notes = [f"Written outside the optimizer: {', '.join(list(writes)[:8])}"] if writer else []
+    # Weights that a step rewrites explain their own growth, and no other kind of fault.
+    from_growth = ("overflow", "exp_overflow", "non_finite_weights", "unknown")
+    if writer and (advice is None or advice.pattern in from_growth):
+        if origin:
+            notes.append(f"The first non-finite value appears in {origin.call.name}.")
+        return _finding(writer, "forward", WEIGHT_WRITE, [], notes)
+    if origin is None or advice is None:
+        return None
+    phase = "backward" if origin.call.node else "forward"
+    if origin.call.site.in_optimizer:
+        phase = "update"
+    if origin.call.node:
+        notes.append(f"It arises in {origin.call.node}, the derivative of this line.")
+    return _finding(origin.call.forward or origin.call, phase, advice, _affected(origin), notes)
+
+
+def _finding(
+    call: Call, phase: str, advice: Advice, samples: list[int | str], notes: list[str]
+) -> Finding:
+    site = call.site
+    if site.called_from:
+        notes = [*notes, f"Called from {site.called_from}."]
+    name = "ctc_loss" if site.in_ctc_loss and advice.pattern == "infeasible_ctc" else call.name
+    inputs = [statistics(tensor) for tensor in call.inputs[:4]]
+    where = site.module, site.file, site.line, site.source
+    return Finding(name, phase, *where, *advice, inputs, samples, notes)
+
+
+def statistics(tensor: Tensor) -> str:
+    text = f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
+    if tensor.layout != torch.strided or tensor.is_complex():
+        return text
+    x = tensor.detach().cpu().double()
+    finite = x[x.isfinite()]
+    if finite.numel():
+        text += f", min {finite.min():.4g}, max {finite.max():.4g}, mean {finite.mean():.4g}"
+    counts = {"NaN": x.isnan(), "+inf": x.isposinf(), "-inf": x.isneginf(), "zero": x == 0}
+    if x.ndim > 1 and x.shape[-1]:
+        counts["rows all -inf"] = x.isneginf().all(-1)
+    return text + "".join(f", {int(n.sum())} {name}" for name, n in counts.items() if n.any())
+
+
+def _affected(origin: Origin) -> list[int | str]:
+    """The samples whose rows are not finite, if an axis can be told to be the batch."""
+    output, count = origin.output, len(origin.samples)
+    if output is None or not count or (origin.arrived_in not in ("", "an input")):
+        return []
+    bad = ~output.isfinite()
+    if count in bad.shape[:2]:
+        bad = bad.movedim(bad.shape.index(count), 0)
+    elif not bad.ndim or not len(bad) or len(bad) % count:  # Else heads or frames folded into it.
+        return []
+    rows = bad.reshape(count, -1).any(1).tolist()
+    return [sample for sample, hit in zip(origin.samples, rows, strict=True) if hit]

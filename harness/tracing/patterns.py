@@ -1,0 +1,204 @@
+"""The likely cause and fix. A pattern applies only if the recorded values bear it out."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from harness.tracing.tracer import Call, Origin
+
+
+class Advice(NamedTuple):
+    pattern: str
+    cause: str
+    fix: str
+
+
+UNKNOWN = Advice(
+    "unknown",
+    "The evidence does not settle why.",
+    "Look at this operation's inputs: `harness replay --debug` stops at it.",
+)
+WEIGHT_WRITE = Advice(
+    "weights_changed_outside_optimizer",
+    "Weights are changed outside the optimizer step, so the LR has no hold on them.",
+    "Remove the in-place write, or scale the layer's output instead of its weights.",
+)
+
+# Where each function or its derivative stops being finite, and how to stay clear of it.
+_EDGES: dict[str, tuple[Callable[[Tensor], Tensor], str, str]] = {
+    **dict.fromkeys(
+        ("log", "log2", "log10"),
+        (lambda x: x <= 0, "zero or below", "use log_softmax or logsigmoid, or clamp(min=eps)"),
+    ),
+    **dict.fromkeys(
+        ("sqrt", "rsqrt", "pow"), (lambda x: x <= 0, "zero or below", "use x.clamp(min=eps)")
+    ),
+    **dict.fromkeys(
+        ("acos", "asin", "atanh", "erfinv"),
+        (lambda x: x.abs() >= 1, "at or beyond 1 or -1", "use x.clamp(-1 + eps, 1 - eps)"),
+    ),
+    "log1p": (lambda x: x <= -1, "-1 or below", "use x.clamp(min=-1 + eps)"),
+    "acosh": (lambda x: x <= 1, "1 or below", "use x.clamp(min=1 + eps)"),
+    "logit": (lambda x: (x <= 0) | (x >= 1), "at or beyond 0 or 1", "pass eps="),
+    **dict.fromkeys(
+        ("linalg_vector_norm", "norm", "hypot", "atan2"),
+        (lambda x: x == 0, "zero", "add eps inside the root: (x.square().sum() + eps).sqrt()"),
+    ),
+}
+
+
+def advise(origin: Origin) -> Advice:
+    call = origin.call.forward or origin.call
+    for pattern in (_arrived, _ctc, _raised, _unused_branch, _masks, _empty, _edge, _overflow):
+        if advice := pattern(origin, call):
+            return advice
+    return UNKNOWN
+
+
+def _arrived(origin: Origin, call: Call) -> Advice | None:
+    if not origin.arrived_in or origin.intended:
+        return None
+    if origin.arrived_in == "an input":
+        return Advice(
+            "non_finite_input",
+            "This operation is innocent: its input was not finite before the step began.",
+            "Repair or remove those samples, or the preprocessing that made them.",
+        )
+    return Advice(
+        "non_finite_weights",
+        f"{origin.arrived_in} was not finite before the step began.",
+        "The cause lies in an earlier update, or in code that writes to the weights.",
+    )
+
+
+def _ctc(origin: Origin, call: Call) -> Advice | None:
+    infinite = origin.output is not None and bool(origin.output.isposinf().any())
+    if infinite and ("ctc_loss" in call.name or (call.site.in_ctc_loss and origin.intended)):
+        return Advice(
+            "infeasible_ctc",
+            "A target needs more frames than the model gives it: one a label, and one a repeat.",
+            "Subsample less, or leave these samples out. zero_infinity would only hide them.",
+        )
+    return None
+
+
+def _raised(origin: Origin, call: Call) -> Advice | None:
+    if call.name == "binary_cross_entropy":
+        return Advice(
+            "bce_on_probabilities",
+            "Binary cross-entropy was given a probability or a target outside [0, 1].",
+            "Give logits to binary_cross_entropy_with_logits, and keep targets within [0, 1].",
+        )
+    if "out of bounds" in origin.error or "out of range" in origin.error:
+        return Advice(
+            "index_out_of_range",
+            "A label or an index lies outside the classes or the table that it points into.",
+            "Check the labels against the model's number of classes.",
+        )
+    return UNKNOWN if origin.error else None
+
+
+def _unused_branch(origin: Origin, call: Call) -> Advice | None:
+    dropped_at = origin.dropped_at or (call.origin and call.origin.dropped_at)
+    if not dropped_at or origin.intended or origin.mask:
+        return None
+    return Advice(
+        "nan_in_unused_branch",
+        f"The forward pass drops this non-finite value at {dropped_at}, but the backward pass "
+        "multiplies it by zero, which gives NaN.",
+        "Make the input safe first: f(torch.where(ok, x, 1)) instead of f(x).",
+    )
+
+
+def _masks(origin: Origin, call: Call) -> Advice | None:
+    if origin.intended:
+        return Advice(
+            "mask_reaches_loss",
+            "The infinity is written here on purpose, but it reaches the loss.",
+            "Check that no target points at a masked entry, and that none is summed.",
+        )
+    if origin.mask is None:
+        return None
+    if any(word in call.name for word in ("softmax", "logsumexp", "attention")):
+        return Advice(
+            "fully_masked_row",
+            f"A whole row is -inf (masked at {origin.mask}), so its softmax is 0/0.",
+            "Leave one position of every row unmasked, or mask with torch.finfo(dtype).min.",
+        )
+    return Advice(
+        "arithmetic_on_mask",
+        f"Infinities from {origin.mask} meet a zero or each other here: 0 x inf is NaN.",
+        "Select with torch.where instead of multiplying, or mask with torch.finfo(dtype).min.",
+    )
+
+
+def _empty(origin: Origin, call: Call) -> Advice | None:
+    x, output = call.inputs[:1], origin.output
+    if not x or output is None:
+        return None
+    if call.name in ("std", "var", "std_mean", "var_mean") and x[0].numel() <= output.numel():
+        return Advice(
+            "std_of_one_element",
+            f"The unbiased {call.name} of a single element divides by zero.",
+            "Pass correction=0, or skip groups of one.",
+        )
+    if call.name in ("div", "reciprocal", "floor_divide", "remainder", "fmod"):
+        divisor = call.args[0 if call.name == "reciprocal" else 1]
+        if (torch.as_tensor(divisor) == 0).any():
+            return Advice(
+                "division_by_zero",
+                "The divisor is zero, as the sum of an empty mask or the norm of zeros is.",
+                "Divide by divisor.clamp(min=eps), or use F.normalize.",
+            )
+    ignored = call.name.startswith("nll_loss") and (call.inputs[1] == call.args[4]).all()
+    if ignored or not x[0].numel():
+        return Advice(
+            "division_by_zero",
+            "This is a mean over no elements, which is 0/0.",
+            "Take the sum, and divide it by count.clamp(min=1).",
+        )
+    return None
+
+
+def _edge(origin: Origin, call: Call) -> Advice | None:
+    if call.name not in _EDGES or not isinstance(call.args[0], Tensor):
+        return None
+    outside, where, fix = _EDGES[call.name]
+    exponent = call.args[1] if call.name == "pow" else None
+    whole_power = isinstance(exponent, int | float) and exponent >= 1 and exponent % 1 == 0
+    if whole_power or not outside(call.args[0]).any():
+        return None
+    what = "its derivative is" if origin.call.node else "it is"
+    return Advice(
+        "domain_edge",
+        f"An input of {call.name} is {where}, where {what} not finite.",
+        f"Keep the input inside the domain: {fix}.",
+    )
+
+
+def _overflow(origin: Origin, call: Call) -> Advice | None:
+    output = origin.output
+    if output is None or not output.isinf().any():
+        return None
+    if output.dtype == torch.float16:
+        return Advice(
+            "fp16_overflow",
+            "The result exceeds 65504, the largest number in fp16.",
+            "Run this part in fp32 with autocast off, or train in bf16.",
+        )
+    if call.name in ("exp", "exp2", "expm1", "sinh", "cosh", "pow"):
+        return Advice(
+            "exp_overflow",
+            f"{call.name} overflows on an input this large.",
+            "Use logsumexp, softplus or softmax, or subtract the maximum first.",
+        )
+    floats = [t for t in origin.call.inputs if t.is_floating_point() and t.numel()]
+    if any(t.abs().max() > 1e9 for t in floats):
+        return Advice(
+            "overflow",
+            "The inputs are so large that the result overflows.",
+            "Find what made them grow: the data's scale, or weights that ran away.",
+        )
+    return None

@@ -1,0 +1,71 @@
+"""Where in the user's code an operation was called."""
+
+import linecache
+import sys
+import sysconfig
+import traceback
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from types import FrameType
+
+import torch
+
+_TORCH = Path(torch.__file__).parent
+_HARNESS = Path(__file__).parent.parent
+_STDLIB = Path(sysconfig.get_path("stdlib"))
+
+
+@dataclass(frozen=True)
+class Site:
+    file: str = ""
+    line: int = 0
+    module: str = ""  # The path of the innermost nn.Module.
+    called_from: str = ""  # The user's own line, when `file` belongs to a library.
+    in_optimizer: bool = False
+    in_ctc_loss: bool = False
+
+    @property
+    def source(self) -> str:
+        return linecache.getline(self.file, self.line).strip()
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+@cache
+def _owner(file: str) -> str:
+    path = Path(file)
+    if path.is_relative_to(_TORCH):
+        return "optimizer" if path.is_relative_to(_TORCH / "optim") else "framework"
+    if path.is_relative_to(_HARNESS):
+        if path.is_relative_to(_HARNESS / "recipes") or path.name == "drills.py":
+            return "user"
+        return "ctc" if path.name == "ctc.py" else "framework"
+    if {"site-packages", "dist-packages"} & set(path.parts):
+        return "library"
+    return "framework" if path.is_relative_to(_STDLIB) or file.startswith("<frozen") else "user"
+
+
+def current_site(module: str) -> Site:
+    passed: set[str] = set()
+    found: list[FrameType] = []
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        owner = _owner(frame.f_code.co_filename)
+        passed.add(owner)
+        if owner == "user" or (owner == "library" and not found):
+            found.append(frame)
+        frame = None if owner == "user" else frame.f_back
+    if not found:
+        return Site(module=module, in_optimizer="optimizer" in passed)
+    caller = f"{found[1].f_code.co_filename}:{found[1].f_lineno}" if len(found) > 1 else ""
+    file, line = found[0].f_code.co_filename, found[0].f_lineno
+    return Site(file, line, module, caller, "optimizer" in passed, "ctc" in passed)
+
+
+def raised_at(error: BaseException | None) -> str:
+    """The innermost line of the user's code in an exception's traceback."""
+    frames = traceback.extract_tb(error.__traceback__) if error else []
+    own = [frame for frame in frames if _owner(frame.filename) == "user"]
+    return f"{own[-1].filename}:{own[-1].lineno}: {own[-1].line}" if own else ""

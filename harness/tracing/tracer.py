@@ -1,0 +1,232 @@
+"""Watch every operator, forward and backward, and follow non-finite values to their origin.
+
+Healthy steps hold infinities (masks) and even NaNs (in a branch that `where` drops). So making
+one is not enough for blame: each non-finite tensor inherits the origin of its inputs, and the
+culprit is the origin that reaches the loss, a gradient, a weight or an exception.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from harness import nest
+from harness.tracing.sites import Site, current_site
+
+# Their first argument is only a destination, and may hold uninitialised memory.
+_OVERWRITES = {"copy", "fill", "zero", "bernoulli", "normal", "uniform", "random", "exponential"}
+# Their other outputs are working memory, which is full of -inf.
+_FIRST_OUTPUT_ONLY = {"ctc_loss", "cudnn_ctc_loss"}
+
+
+@dataclass
+class Call:
+    name: str
+    args: list[Any]
+    site: Site
+    number: int  # Its place among the calls of the trace.
+    node: str = ""  # For an operator of the backward pass, its autograd node.
+    forward: "Call | None" = None  # And the call that made that node.
+    origin: "Origin | None" = None  # Set if this call made a non-finite value.
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return [t for _, t in nest.tensors(self.args)]
+
+
+@dataclass
+class Origin:
+    call: Call
+    output: Tensor | None = None  # None if the call raised.
+    error: str = ""
+    samples: list[int | str] = field(default_factory=list)  # Of the micro-batch that was running.
+    intended: bool = False  # An infinity written on purpose: a mask.
+    arrived_in: str = ""  # It was there before the step, in this weight or input.
+    mask: Site | None = None  # Where the infinities that it choked on were written.
+    dropped_at: Site | None = None  # Where the forward pass selected it away.
+
+
+def _is_bad(tensor: Tensor) -> bool:
+    dense = tensor.is_floating_point() and tensor.layout == torch.strided and not tensor.is_nested
+    return dense and not tensor.is_meta and not bool(torch.isfinite(tensor).all())
+
+
+def _debug(operation: str, inputs: list[Any], site: Site) -> None:
+    print(f"Stopped before {operation} at {site}. `inputs` holds its arguments; `up` leads there.")
+    breakpoint()
+    del inputs  # The debugger stops on this line, with them in scope.
+
+
+class Tracer(TorchDispatchMode):
+    def __init__(self, model: nn.Module, break_at: int | None = None) -> None:
+        super().__init__()
+        self.model = model
+        self.break_at = break_at  # The number of the call at which to open a debugger.
+        self._count = 0
+        self.samples: list[int | str] = []  # The caller may name the running micro-batch.
+        self.culprit: Origin | None = None
+        self.weight_writes: dict[str, Call] = {}  # Those made outside the optimizer.
+        self._origins = WeakIdKeyDictionary()  # storage: Origin
+        self._calls: dict[int, Call] = {}  # By the sequence number of their autograd node.
+        self._modules: list[str] = []
+        self._fallback: Origin | None = None
+        self._raised: Origin | None = None
+        self._ran_backward = False
+        self._paused = False
+        state = dict(model.named_parameters()) | dict(model.named_buffers())
+        dense = {name: t for name, t in state.items() if t.layout == torch.strided}
+        self._names = {t.untyped_storage().data_ptr(): name for name, t in dense.items()}
+        self._weights = dict(model.named_parameters())
+
+    @property
+    def stop_number(self) -> int | None:
+        """Where a second, identical trace should break: at the forward call to blame."""
+        call = self.culprit.call if self.culprit else next(iter(self.weight_writes.values()), None)
+        return (call.forward or call).number if call else None
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for name, module in self.model.named_modules():
+                if not isinstance(module, torch.jit.ScriptModule):
+                    enter = partial(self._enter_module, name or type(module).__name__)
+                    stack.enter_context(module.register_forward_pre_hook(enter))
+                    stack.enter_context(module.register_forward_hook(self._exit, always_call=True))
+            for weight in self._weights.values():
+                if weight.requires_grad:
+                    stack.enter_context(weight.register_hook(self._reaches))
+            try:
+                with self:
+                    yield
+            except Exception:
+                self.culprit = self.culprit or self._raised or self._fallback
+                raise
+        for weight in self._weights.values():
+            self._reaches(weight)
+        if not self._ran_backward:
+            self.culprit = self.culprit or self._fallback
+
+    def _enter_module(self, name: str, module: nn.Module, inputs: Any) -> None:
+        if module is self.model and not self.samples:
+            first = next((t for _, t in nest.tensors(inputs) if t.ndim), ())
+            self.samples = list(range(len(first)))
+        self._modules.append(name)
+
+    def _exit(self, module: nn.Module, inputs: Any, output: Any) -> None:
+        self._modules.pop()
+        if module is self.model:
+            for _, tensor in nest.tensors(output):
+                self._fallback = self._accident_in(tensor) or self._fallback
+
+    def _origin_of(self, tensor: Tensor) -> Origin | None:
+        paused, self._paused = self._paused, True
+        try:
+            return self._origins.get(tensor.untyped_storage()) if _is_bad(tensor) else None
+        finally:
+            self._paused = paused
+
+    def _accident_in(self, tensor: Tensor) -> Origin | None:
+        origin = self._origin_of(tensor)
+        return origin if origin and not origin.intended else None
+
+    def _reaches(self, tensor: Tensor) -> None:
+        self.culprit = self.culprit or self._origin_of(tensor)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = func.overloadpacket.__name__.strip("_")
+        if self._paused or "empty" in name:
+            return func(*args, **kwargs)
+        call = self._record(name, [*args, *(v for k, v in kwargs.items() if k != "out")])
+        if func.is_view:  # It shares its storage, and so its origin, with its input.
+            return func(*args, **kwargs)
+        if name == "ones_like" and args[0].numel() == 1:  # How backward() begins.
+            self._reaches(args[0])
+        written = [
+            tensor
+            for spec, value in zip(func._schema.arguments, args, strict=False)
+            if spec.alias_info and spec.alias_info.is_write
+            for _, tensor in nest.tensors(value)
+        ]
+        read = call.inputs[1:] if name in _OVERWRITES else call.inputs
+        sources = [self._source(t, call) for t in read if _is_bad(t)]
+        if written:
+            self._note_weight_writes(written, call)
+            call.args = nest.map_tensors(torch.clone, call.args)
+        try:
+            result = func(*args, **kwargs)
+        except Exception as error:
+            accidents = [source for source in sources if not source.intended]
+            self._raised = accidents[0] if accidents else Origin(call, error=str(error))
+            raise
+        outputs = [t for _, t in nest.tensors(result)][: 1 if name in _FIRST_OUTPUT_ONLY else None]
+        bad = [t for t in outputs + written if _is_bad(t)]
+        for tensor in bad:
+            origin = self._origins[tensor.untyped_storage()] = self._blame(call, tensor, sources)
+            if tensor.ndim == 0 and not origin.intended:  # Most likely the loss.
+                self._fallback = origin
+        if not bad and not call.node and name in ("where", "masked_fill", "nan_to_num", "index"):
+            for source in sources:
+                source.dropped_at = source.dropped_at or call.site
+        return result
+
+    def _record(self, name: str, args: list[Any]) -> Call:
+        node = torch._C._current_autograd_node()
+        site = current_site(self._modules[-1] if self._modules else "")
+        self._count += 1
+        if self._count == self.break_at:
+            _debug(name, args, site)
+        if node is None:
+            # Autograd has just numbered this operator's node, if it has one.
+            call = Call(name, args, site, self._count)
+            self._calls.setdefault(torch.autograd._get_sequence_nr() - 1, call)
+            return call
+        self._ran_backward = True
+        forward = self._calls.get(node._sequence_nr())
+        site = forward.site if forward else site
+        return Call(name, args, site, self._count, node.name(), forward)
+
+    def _source(self, tensor: Tensor, call: Call) -> Origin:
+        storage = tensor.untyped_storage()
+        if storage not in self._origins:
+            name = self._names.get(storage.data_ptr(), "")
+            negative_only = bool((tensor.isfinite() | tensor.isneginf()).all())
+            constant = not tensor.ndim and not tensor.isnan()
+            mask = name not in self._weights and (negative_only or constant)
+            self._origins[storage] = Origin(
+                call, tensor.clone(), "", self.samples, mask, arrived_in=name or "an input"
+            )
+        return self._origins[storage]
+
+    def _blame(self, call: Call, output: Tensor, sources: list[Origin]) -> Origin:
+        made_nan = bool(output.isnan().any())
+        accidents = [source for source in sources if not source.intended]
+        # However a row came to be all -inf, it is the softmax that cannot take it.
+        chokes = (
+            "softmax" in call.name
+            and not call.node
+            and bool(call.inputs[0].isneginf().all(call.args[1]).any())
+        )
+        if accidents and not chokes:
+            return accidents[0]
+        if sources and not made_nan:
+            return sources[0]
+        constants = [a for a in call.args if isinstance(a, float) and math.isinf(a)]
+        intended = bool(constants) and not made_nan and "norm" not in call.name
+        call.origin = Origin(call, output.clone(), "", self.samples, intended)
+        call.origin.mask = sources[0].call.site if sources else None
+        return call.origin
+
+    def _note_weight_writes(self, written: list[Tensor], call: Call) -> None:
+        for tensor in written:
+            if tensor.layout == torch.strided and not call.site.in_optimizer:
+                name = self._names.get(tensor.untyped_storage().data_ptr())
+                if name in self._weights:
+                    self.weight_writes.setdefault(name, call)

@@ -1,0 +1,1 @@
+"""The loop, and what surrounds it: start, resume, validation, interrupts and the end."""

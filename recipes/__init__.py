@@ -1,0 +1,1 @@
+"""What is trained. Import these as `harness.recipes`."""
