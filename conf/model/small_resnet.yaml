@@ -1,3 +1,3 @@
 _target_: harness.recipes.vision.models.SmallResNet
-widths: [32, 64, 128] # One stage each, and each stage halves the resolution.
-depths: [0, 2, 2] # Convolutions in each stage's residual block.
+widths: [32, 96, 128] # One stage each, and each stage halves the resolution.
+depths: [0, 1, 1] # Convolutions in each stage's residual block.

@@ -83,7 +83,7 @@ class TrainState:
 
     def non_finite(self) -> list[str]:
         """The weights, buffers and optimizer state that hold a NaN or an infinity."""
-        names = {param: name for name, param in self.model.named_parameters()}
+        names: dict[Tensor, str] = {param: name for name, param in self.model.named_parameters()}
         buffers = dict(self.model.named_buffers())
         moments = {names.get(p, i): s for i, (p, s) in enumerate(self.optimizer.state.items())}
         return nest.non_finite(

@@ -43,9 +43,7 @@ class Diagnosis:
 
     def numerics_only(self) -> Evidence:
         """The experiments that also run with healing off."""
-        if isinstance(self.symptom.error, Infeasible):
-            self._reload()
-            self.evidence.guilty.clear()
+        self._reload()  # It finds infeasible samples, and names others for the post-mortem.
         self._overflow()
         return self.evidence
 

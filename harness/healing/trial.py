@@ -10,7 +10,7 @@ from harness.engine.symptoms import Kind, Symptom
 from harness.healing import verdict
 from harness.healing.arms import Arm, ArmRunner
 from harness.healing.drift import drifting_layers
-from harness.healing.verdict import BETTER, Baseline
+from harness.healing.verdict import BETTER, FAR_BETTER, Baseline
 
 REPLAY_MARGIN_STEPS = 5  # How far a replay must pass the symptom to count as clean.
 RECOVERY_STEPS = 25  # How long a control gets to recover from the symptom by itself.
@@ -95,6 +95,11 @@ class Trial:
             elif best is None:
                 if not control.shows(UNSTABLE) and not self._is_promising(arm, control):
                     return arm
+                best = arm
+            elif start > 0:
+                # Late in a run any lower rate looks better for a while, as a schedule's end does.
+                if verdict.lead(arm.losses, best.losses, self.baseline) < FAR_BETTER:
+                    break
                 best = arm
             else:
                 # The first calm rate is still at the edge of stability, so a tie goes to the

@@ -57,6 +57,8 @@ def is_hurt(curve: Curve, baseline: Baseline) -> bool:
 
 def is_stalled(curve: Curve) -> bool:
     """Whether the second half of a curve gained next to nothing."""
+    if len(curve) < 2 * TAIL_STEPS:
+        return False
     halfway = level(dict(list(curve.items())[: (len(curve) + TAIL_STEPS) // 2]))
     return halfway - level(curve) < BETTER * abs(halfway)
 

@@ -53,9 +53,11 @@ def _dead_share(engine: Engine, batch: Any) -> float | None:
 
     relus = [module for module in engine.model.modules() if isinstance(module, nn.ReLU)]
     hooks = [relu.register_forward_hook(count) for relu in relus]
+    before = engine.state.snapshot()  # A loss function may have side effects.
     try:
         engine.task.loss(batch)
     finally:
+        engine.state.restore(before)
         for hook in hooks:
             hook.remove()
     return float(torch.cat(asleep).float().mean()) if asleep else None

@@ -67,6 +67,8 @@ def plot_lead_up(
 
 def export_samples(folder: Path, engine: Engine, draws: list[Draw]) -> list[str]:
     """Copy each sample's file, and write what the model saw of it. Returns the files' names."""
+    if not draws:
+        return []
     folder.mkdir()
     for draw in draws[:MAX_SAMPLES]:
         stem, source = f"{draw.sample}", engine.samples.file(draw.sample)

@@ -73,7 +73,7 @@ def write_postmortem(
     suspects = [d for d in draws if d.sample in failure.samples]
     if finding and not suspects:
         suspects = [d for d in draws if engine.samples.id(d.sample) in finding.samples]
-    exported = suspects and attempt(
+    exported = attempt(
         "The samples", lambda: exhibits.export_samples(folder / "samples", engine, suspects)
     )
     growth = exhibits.layer_growth(list(engine.gauges.weights), history)

@@ -108,7 +108,7 @@ class Reporter:
         self._told["incidents"] = len(incidents)
         if len(self.engine.plan.quarantine) != self._told["quarantine"]:
             self._write_quarantine()
-        for kind in self.ledger.warnings.keys() - self._warned:
+        for kind in sorted(self.ledger.warnings.keys() - self._warned):
             self._warned.add(kind)
             self.console.say(self.ledger.warnings[kind], "yellow")
 

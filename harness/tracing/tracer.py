@@ -145,6 +145,9 @@ class Tracer(TorchDispatchMode):
         if self._paused or "empty" in name:
             return func(*args, **kwargs)
         call = self._record(name, [*args, *(v for k, v in kwargs.items() if k != "out")])
+        if name == "lift_fresh" and _is_bad(args[0]) and not args[0].isnan().any():
+            origin = Origin(call, args[0], "", self.samples, intended=True)  # torch.tensor([inf])
+            self._origins[args[0].untyped_storage()] = origin
         if func.is_view:  # It shares its storage, and so its origin, with its input.
             return func(*args, **kwargs)
         if name == "ones_like" and args[0].numel() == 1:  # How backward() begins.

@@ -155,10 +155,8 @@ class Run:
             warning = never_learned(
                 engine, self.monitor.loss, self.snapshots.at_or_before(step - 1)
             )
-        if warning:
-            self.ledger.warnings["never_learned"] = warning
         engine.state.average.apply()
-        return self._close("healed" if self.ledger.incidents else "completed")
+        return self._close("healed" if self.ledger.incidents else "completed", warning=warning)
 
     def _fail(self, error: Exception) -> Exception:
         """Write the post-mortem, and return what to raise. Nothing here may hide `error`."""
@@ -208,10 +206,10 @@ class Run:
         if last_good and last_good["step"] > max(self.archive.checkpoints.steps(), default=-1):
             self.archive.save(last_good)
 
-    def _close(self, status: str, error: str | None = None) -> Summary:
+    def _close(self, status: str, error: str | None = None, warning: str | None = None) -> Summary:
         engine, ledger, step = self.engine, self.ledger, self.engine.state.step
-        lr_scale = engine.plan.lr_scale(step - 1 if status in ("completed", "healed") else step)
         finished = status in ("completed", "healed")
+        lr_scale = engine.plan.lr_scale(step - finished)
         summary = Summary(
             status=status,
             steps=step,
@@ -226,7 +224,10 @@ class Run:
             error=error,
             overflows=ledger.overflows,
             false_alarms=ledger.false_alarms,
-            warnings=[*ledger.warnings.values(), *filter(None, [self.validator.warning()])],
+            warnings=[
+                *ledger.warnings.values(),
+                *filter(None, [self.validator.warning(), warning]),
+            ],
             run_dir=str(self.folder.path),
         )
         files.write_text(self.folder.summary, files.to_json(asdict(summary), indent=2))

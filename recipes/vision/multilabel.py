@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -50,10 +51,7 @@ class MultilabelRecipe(Recipe):
                 "Check the tables' spelling, and recipe.exclusive."
             )
         classes = [*self.exclusive, *sorted(found - set(self.exclusive))]
-
-        def target(labels: tuple[str, ...]) -> Tensor:
-            return torch.tensor([float(name in labels) for name in classes])
-
+        target = partial(_multi_hot, classes)
         return Corpus(
             ImageSamples(train, self.images, target),
             ImageSamples(valid, self.images, target),
@@ -80,6 +78,10 @@ class MultilabelRecipe(Recipe):
                 f"{name} lists no image that exists. Relative paths start at the table's folder."
             )
         return pictures
+
+
+def _multi_hot(classes: list[str], labels: tuple[str, ...]) -> Tensor:
+    return torch.tensor([float(name in labels) for name in classes])
 
 
 def _labels(record: Record) -> tuple[str, ...]:

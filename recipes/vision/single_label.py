@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -39,7 +40,7 @@ class VisionRecipe(Recipe):
                 f"Validation has classes that training lacks: {', '.join(sorted(unknown))}. "
                 "Give the class folders the same names."
             )
-        target = {(name,): torch.tensor(i) for i, name in enumerate(classes)}.__getitem__
+        target = partial(_class_number, {name: i for i, name in enumerate(classes)})
         return Corpus(
             ImageSamples(train, self.images, target),
             ImageSamples(valid, self.images, target),
@@ -50,6 +51,10 @@ class VisionRecipe(Recipe):
 
     def build(self, make_model: Callable[..., nn.Module], labels: Labels) -> Task:
         return VisionTask(make_model(num_classes=len(labels["classes"])), self.label_smoothing)
+
+
+def _class_number(numbers: dict[str, int], labels: tuple[str, ...]) -> Tensor:
+    return torch.tensor(numbers[labels[0]])
 
 
 def _splits(data: DataConfig) -> tuple[list[Picture], list[Picture]]:

@@ -8,7 +8,8 @@ from PIL import Image, ImageDraw
 
 from .images import Picture
 
-SHAPES = ("circle", "square", "triangle", "cross")
+# Each outline as its corners' distances from the centre, evenly spaced around it.
+SHAPES = {"circle": [1.0] * 24, "square": [1.0] * 4, "triangle": [1.0] * 3, "cross": [1, 0.35] * 4}
 TRAITS = ("hollow", "large", "red")
 COUNTS = {"train": 2000, "valid": 400}
 SIDE = 64
@@ -19,7 +20,7 @@ def pictures(split: str, with_traits: bool) -> list[Picture]:
     for number in range(COUNTS[split]):
         name = f"synthetic/{split}/{number}"
         rng = random.Random(name)
-        labels = (rng.choice(SHAPES), *(trait for trait in TRAITS if rng.random() < 0.4))
+        labels = (rng.choice(list(SHAPES)), *(trait for trait in TRAITS if rng.random() < 0.4))
         made.append(
             Picture(name, partial(_draw, name, labels), labels[: None if with_traits else 1])
         )
@@ -34,9 +35,7 @@ def _draw(name: str, labels: tuple[str, ...]) -> Image.Image:
     x, y = (rng.uniform(radius, SIDE - radius) for _ in range(2))
     bright, dim, any_level = rng.randint(170, 255), rng.randint(0, 110), rng.randint(60, 255)
     colour = (bright, dim, dim) if "red" in labels else (dim, bright, any_level)
-    # Each outline as its corners' distances from the centre, evenly spaced around it.
-    reaches = {"circle": [1] * 24, "square": [1] * 4, "triangle": [1] * 3, "cross": [1, 0.35] * 4}
-    corners, turn = reaches[labels[0]], rng.uniform(0, math.tau)
+    corners, turn = SHAPES[labels[0]], rng.uniform(0, math.tau)
     angles = [turn + math.tau * i / len(corners) for i in range(len(corners))]
     points = [
         (x + radius * reach * math.cos(angle), y + radius * reach * math.sin(angle))

@@ -1,0 +1,1 @@
+"""Every figure in the docs comes from here. Run a benchmark as `python -m benchmarks.NAME`."""

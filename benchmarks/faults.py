@@ -1,0 +1,75 @@
+"""Each fault on a vision and a speech model, and on the vision model beside the peers."""
+
+from collections import Counter
+
+from benchmarks.injection import FAULTS, FaultyData, FaultyLoss
+from benchmarks.jobs import SEEDS, Job, Result, mean_score, print_table, run_jobs
+from benchmarks.setups import SETUPS
+from benchmarks.trainers import PEERS, Problem, run_harness, run_peer
+
+MODELS = {"cnn": "Vision", "ctc_cosine": "Speech"}
+ONLY_SAMPLES = ("nan_input", "bad_label", "unreadable", "late_outlier")
+PEER_FAULTS = [fault for fault in FAULTS if fault != "fp16_overflow"]
+
+
+def _problem(name: str, fault: str, seed: int) -> Problem:
+    setup = SETUPS[name]
+    data = FaultyData(setup, fault)
+    return Problem(setup, *setup.start(seed), FaultyLoss(setup, fault, data), data, seed)
+
+
+def job(trainer: str, name: str, fault: str, seed: int) -> Result:
+    problem = _problem(name, fault, seed)
+    if trainer != "harness":
+        return run_peer(trainer, problem)
+    # A larger loss makes the initial loss scale overflow. AdamW and clipping cancel the factor.
+    if fault == "fp16_overflow":
+        unscaled = problem.loss
+        problem.loss = lambda model, batch: 64 * unscaled(model, batch)
+    result = run_harness(problem, precision="fp16" if fault == "fp16_overflow" else "fp32")
+    listed = result["quarantine_log"]
+    if fault in ONLY_SAMPLES:
+        told = run_harness(_problem(name, "none", seed), exclude=listed, heal=False)
+        result["told_sha256"] = told["weights_sha256"]
+        result["exact_quarantine"] = {row["id"] for row in listed} == problem.data.met
+    return result | {"incidents_log": None, "quarantine_log": None}
+
+
+def _harness_row(results: dict[Job, Result], name: str, fault: str) -> list[object]:
+    runs = [results["harness", name, fault, seed] for seed in SEEDS]
+    clean = [results["harness", name, "none", seed]["weights_sha256"] for seed in SEEDS]
+    same = sum(
+        run["weights_sha256"] == run.get("told_sha256", sha) and run.get("exact_quarantine", True)
+        for run, sha in zip(runs, clean, strict=True)
+    )
+    causes = sum((Counter(run["incidents"]) for run in runs), Counter[str]())
+    causes["overflow"] = sum(run["overflows"] for run in runs)
+    return [
+        FAULTS[fault],
+        mean_score(runs, spread=True),
+        f"{same}/{len(runs)}" if same else "-",
+        ", ".join(f"`{cause}`" for cause in +causes) or "-",
+        f"{min(run['lr_scale'] for run in runs):.3g}",
+        max(run["extra_steps"] for run in runs),
+    ]
+
+
+def main() -> None:
+    jobs = [("harness", name, fault, seed) for name in MODELS for fault in FAULTS for seed in SEEDS]
+    jobs += [(peer, "cnn", f, seed) for peer in PEERS for f in PEER_FAULTS for seed in SEEDS]
+    results = run_jobs("faults", job, jobs)
+    trainers = ["harness", *PEERS]
+    print_table(
+        ["Fault", *trainers],
+        (
+            [FAULTS[f], *(mean_score(results[t, "cnn", f, s] for s in SEEDS) for t in trainers)]
+            for f in PEER_FAULTS
+        ),
+    )
+    for name, title in MODELS.items():
+        header = [title, "Score", "Exact", "Recorded", "Lowest LR scale", "Most extra steps"]
+        print_table(header, (_harness_row(results, name, fault) for fault in FAULTS))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,66 @@
+"""Run benchmark jobs in parallel, keep each result as it arrives, and print tables."""
+
+import argparse
+import json
+import multiprocessing
+import os
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any
+
+import torch
+
+RESULTS = Path(__file__).parent / "results"
+SEEDS = (0, 1, 2)
+
+Job = tuple[Any, ...]
+Result = dict[str, Any]
+
+
+def run_jobs(name: str, function: Callable[..., Result], jobs: Sequence[Job]) -> dict[Job, Result]:
+    """Results that an earlier call left in results/NAME.jsonl are not computed again."""
+    parser = argparse.ArgumentParser(f"python -m benchmarks.{name}")
+    parser.add_argument("--fresh", action="store_true", help="forget earlier results")
+    parser.add_argument("--processes", type=int, default=min(4, os.cpu_count() or 1))
+    arguments = parser.parse_args()
+    RESULTS.mkdir(exist_ok=True)
+    path = RESULTS / f"{name}.jsonl"
+    if arguments.fresh or not path.exists():
+        path.write_text("")
+    done = {tuple(row["job"]): row for row in map(json.loads, path.read_text().splitlines())}
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(arguments.processes, context) as pool, path.open("a") as file:
+        futures = [pool.submit(_timed, function, job) for job in jobs if job not in done]
+        for future in as_completed(futures):
+            row = future.result()
+            done[tuple(row["job"])] = row
+            print(json.dumps(row), file=file, flush=True)
+    return done
+
+
+def _timed(function: Callable[..., Result], job: Job) -> Result:
+    torch.set_num_threads(1)
+    torch.set_flush_denormal(True)  # Dying runs would otherwise crawl.
+    start = time.monotonic()
+    return {"job": job} | function(*job) | {"seconds": round(time.monotonic() - start, 1)}
+
+
+def mean_score(results: Iterable[Result], spread: bool = False) -> str:
+    """The mean over seeds. A run that raised has no score."""
+    scores = [result["score"] for result in results]
+    finished = [score for score in scores if score is not None]
+    if not finished:
+        return "stops"
+    text = f"{fmean(finished):.1f}"
+    if spread and len(finished) > 1:
+        text += f" ± {stdev(finished):.1f}"
+    return text + f" ({len(scores) - len(finished)} stop)" * (len(finished) < len(scores))
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |")
+    print()

@@ -1,0 +1,169 @@
+"""The harness and its peers, each set up as its own documentation advises."""
+
+import contextlib
+import io
+import itertools
+import json
+import logging
+import tempfile
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import LambdaLR
+from torch.utils.data import DataLoader
+
+import harness
+from benchmarks.jobs import Result
+from benchmarks.setups import STEPS, Setup, pad_clips
+
+
+@dataclass
+class Problem:
+    setup: Setup
+    model: nn.Module
+    optimizer: torch.optim.Optimizer
+    loss: Callable[[Any, Any], Tensor]
+    data: Any
+    seed: int
+
+    def loader(self) -> DataLoader[Any]:
+        order = torch.Generator().manual_seed(self.seed)
+        return DataLoader(self.data, self.setup.batch_size, shuffle=True, generator=order)
+
+    def scheduler(self) -> LambdaLR | None:
+        return LambdaLR(self.optimizer, self.setup.schedule) if self.setup.cosine else None
+
+
+def run_harness(problem: Problem, exclude: list[Any] | None = None, **options: Any) -> Result:
+    setup = problem.setup
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "exclude.jsonl").write_text("\n".join(map(json.dumps, exclude or [])))
+        with contextlib.suppress(harness.TrainingFailed):
+            harness.fit(
+                *(problem.model, problem.optimizer, problem.loss, problem.data),
+                batch_size=setup.batch_size,
+                max_steps=STEPS,
+                seed=problem.seed,
+                run_dir=folder,
+                collate_fn=pad_clips if setup.speech else None,
+                schedule=setup.schedule,
+                clip=setup.clip,
+                exclude=folder / "exclude.jsonl" if exclude else None,
+                device="cpu",
+                quiet=True,
+                **options,
+            )
+        summary = json.loads((folder / "summary.json").read_text())
+        for log in ("quarantine", "incidents"):
+            lines = (folder / f"{log}.jsonl").read_text().splitlines()
+            summary[f"{log}_log"] = [json.loads(line) for line in lines]
+    return summary | {"score": None if summary["error"] else setup.score(problem.model)}
+
+
+def _loop(problem: Problem, skip: Callable[[Tensor, Tensor], bool]) -> None:
+    model, optimizer, scheduler = problem.model, problem.optimizer, problem.scheduler()
+    for batch in itertools.islice(problem.loader(), STEPS):
+        optimizer.zero_grad()
+        loss = problem.loss(model, batch)
+        loss.backward()
+        norm = nn.utils.clip_grad_norm_(model.parameters(), problem.setup.clip or float("inf"))
+        if not skip(loss, norm):
+            optimizer.step()
+        if scheduler:
+            scheduler.step()
+
+
+def plain(problem: Problem) -> None:
+    _loop(problem, lambda loss, norm: False)
+
+
+def skipping(problem: Problem) -> None:
+    _loop(problem, lambda loss, norm: not (loss.isfinite() and norm.isfinite()))
+
+
+def arc_training(problem: Problem) -> None:
+    import arc
+
+    controller = arc.Controller(problem.model, problem.optimizer)
+
+    def skip(loss: Tensor, norm: Tensor) -> bool:
+        action = controller.step(loss)
+        if action.unrecoverable:  # Its documentation says to stop.
+            raise RuntimeError("unrecoverable")
+        return bool(action.should_skip)
+
+    _loop(problem, skip)
+
+
+def lightning(problem: Problem) -> None:
+    import lightning as L
+
+    class Module(L.LightningModule):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = problem.model
+
+        def training_step(self, batch: Any, index: int) -> Tensor:
+            return problem.loss(self.model, batch)
+
+        def configure_optimizers(self) -> Any:
+            scheduler = problem.scheduler()
+            each_step = [{"scheduler": scheduler, "interval": "step"}] if scheduler else []
+            return [problem.optimizer], each_step
+
+    trainer = L.Trainer(
+        accelerator="cpu", max_steps=STEPS, gradient_clip_val=problem.setup.clip, barebones=True
+    )
+    trainer.fit(Module(), problem.loader())
+
+
+def speechbrain(problem: Problem) -> None:
+    import speechbrain as sb
+
+    scheduler = problem.scheduler()
+
+    class Brain(sb.Brain):
+        def compute_forward(self, batch: Any, stage: Any) -> Tensor:
+            return problem.loss(self.modules.model, batch)
+
+        def compute_objectives(self, loss: Tensor, batch: Any, stage: Any) -> Tensor:
+            return loss
+
+        def on_fit_batch_end(self, batch: Any, outputs: Any, loss: Any, should_step: bool) -> None:
+            if scheduler:
+                scheduler.step()
+
+    options = {"device": "cpu", "max_grad_norm": problem.setup.clip or float("inf")}
+    options["optimizer_step_limit"] = STEPS
+    brain = Brain({"model": problem.model}, lambda params: problem.optimizer, run_opts=options)
+    loader = problem.loader()
+    # `fit` ends its epoch only when the loader does.
+    batches = list(itertools.islice(loader.batch_sampler or (), STEPS))
+    brain.fit(range(1), DataLoader(problem.data, batch_sampler=batches), progressbar=False)
+
+
+PEERS = {
+    "plain loop": plain,
+    "skipping loop": skipping,
+    "Lightning": lightning,
+    "SpeechBrain": speechbrain,
+    "arc-training": arc_training,
+}
+
+
+def run_peer(name: str, problem: Problem) -> Result:
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
+            PEERS[name](problem)
+    except ImportError:
+        raise SystemExit("The peers are missing: pip install -e '.[peers]'") from None
+    except Exception as error:
+        return {"score": None, "error": repr(error)[:200]}
+    return {"score": problem.setup.score(problem.model)}

@@ -1,0 +1,1 @@
+"""Five real failures, rebuilt on synthetic data. Run one as `python -m examples.NAME`."""

@@ -1,0 +1,118 @@
+import os
+import signal
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from harness.cli import main
+from tests.helpers import ROOT, TINY_SPEECH, TINY_VISION, log_of, summary_of, train
+
+VISION = ["recipe=vision", *TINY_VISION, "data.batch_size=16"]
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["optim.lrr=1"], "no setting optim.lrr. Did you mean optim.lr?"),
+        (["+optim.lrr=1"], "lrr"),
+        (["+recipe.colour=red"], "no setting recipe.colour"),
+        (["+model.colour=red"], "unexpected keyword argument 'colour'"),
+        (["optim.lr=-1"], "optim.lr=-1.0 is not valid"),
+        (["optim.lr=nan"], "optim.lr=nan is not valid"),
+        (["optim.lr=fast"], "optim.lr"),
+        (["optim.lr"], "optim.lr"),
+        (["recipe=speech"], "ctc_speech"),
+        (["recipe=vision", "model=conformer"], "does not fit this recipe"),
+        (["recipe=vision", "model=torchvision", "model.name=resnet19"], "resnet18"),
+        (["recipe.ctc_backend=cudnn"], "not on a CUDA device"),
+        (["trainer.best_metric=f1"], "wer, cer, loss"),
+        (["data.train=missing.jsonl"], "missing.jsonl: No such file"),
+        (["data.train=empty.jsonl"], "empty.jsonl is empty"),
+        (["recipe=vision", "data.train=missing"], "missing is not a folder"),
+        (["model.stride=6", "recipe.features.hop_ms=40"], "Lower model.stride"),
+    ],
+)
+def test_bad_input_gets_one_line_and_leaves_nothing(overrides, message, capsys):
+    Path("empty.jsonl").write_text("\n")
+    train(*overrides, code=2)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert not Path("run").exists()
+
+
+def test_a_used_folder_is_left_as_it_is(capsys):
+    train(*VISION, "trainer.max_steps=3")
+    before = contents("run")
+    train("trainer.max_steps=3", code=2)
+    assert "already holds a run" in capsys.readouterr().err
+    for change in ("data.batch_size=4", "recipe=ctc_speech", "model.widths=[8,8]"):
+        assert main(["train", "resume=run", change]) == 2
+        assert change.split("=")[0] in capsys.readouterr().err
+    assert contents("run") == before
+
+
+@pytest.mark.parametrize(
+    ("how", "workers", "code"), [(signal.SIGTERM, 0, 75), (signal.SIGKILL, 2, -signal.SIGKILL)]
+)
+def test_a_real_process_is_stopped_and_resumed_from_its_folder_alone(how, workers, code):
+    overrides = [*TINY_SPEECH, "trainer.max_steps=130", "trainer.checkpoint_every_steps=7"]
+    overrides += ["trainer.validate_every_steps=20", "trainer.device=cpu"]
+    command = [sys.executable, "-u", ROOT / "train.py", *overrides, f"data.workers={workers}"]
+    with subprocess.Popen(
+        [*command, "hydra.run.dir=stopped"], stdout=subprocess.PIPE, start_new_session=True
+    ) as process:
+        next(line for line in process.stdout if b"validation" in line)
+        os.killpg(process.pid, how)
+        process.stdout.read()
+    assert process.returncode == code
+    assert not Path("stopped/checkpoints/step-00000130.pt").exists()
+    assert main(["train", "resume=stopped"]) == 0
+    assert summary_of("stopped")["weights_sha256"] == train(*overrides)["weights_sha256"]
+    ticks = [row["tick"] for row in log_of("stopped", "metrics")]
+    assert ticks == sorted(ticks)
+
+
+def test_resume_takes_a_new_length_and_lr(capsys):
+    overrides = [*VISION, "schedule=constant", "trainer.max_steps=10"]
+    train(*overrides)
+    assert main(["train", *overrides, "resume=run", "trainer.max_steps=20", "optim.lr=1e-4"]) == 0
+    assert "optim.lr was 0.004 and is now 0.0001." in capsys.readouterr().out
+    assert log_of("run", "metrics")[-2] | {"step": 20, "lr": 1e-4} == log_of("run", "metrics")[-2]
+
+
+def test_a_sweep_runs_every_job_and_each_equals_the_same_run_alone():
+    overrides = [*VISION, "trainer.max_steps=5", "trainer.device=cpu"]
+    assert main(["train", "-m", *overrides, "optim.lr=-1,0.1,0.01", "hydra.sweep.dir=sweep"]) == 2
+    alone = train(*overrides, "optim.lr=0.01")
+    assert summary_of("sweep/2")["weights_sha256"] == alone["weights_sha256"]
+
+
+def test_help_does_not_import_torch():
+    command = [sys.executable, "-X", "importtime", "-m", "harness", "train", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, check=True)
+    assert "recipe=ctc_speech" in result.stdout
+    assert "torch" not in result.stderr
+
+
+def test_the_wheel_trains_in_a_folder_with_its_own_conf_and_recipes(tmp_path):
+    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
+    subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
+    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall("site")
+    for name in ("conf", "recipes"):
+        Path(name).mkdir()
+        Path(name, "__init__.py").write_text("raise SystemExit('shadowed')")
+    Path("conf/config.yaml").write_text("theirs: 1")
+    script = (
+        "import harness.recipes, harness.cli; assert '/site/' in harness.recipes.__file__;"
+        "harness.cli.main(['train', 'trainer.max_steps=2', 'hydra.run.dir=run'])"
+    )
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
+    assert summary_of("run")["status"] == "completed"

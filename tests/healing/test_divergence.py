@@ -1,0 +1,83 @@
+"""Runs that die without a NaN."""
+
+import math
+import os
+import signal
+
+import pytest
+import torch
+from torch import nn
+
+from tests.helpers import Blobs, accuracy, fit, log_of, loss_fn, make_model, on_calls, summary_of
+
+SCORED = {"valid": Blobs(400, seed=1), "metrics_fn": accuracy, "max_steps": 300}
+
+
+@pytest.mark.parametrize("schedule", [None, "cosine"])
+def test_a_rate_that_is_far_too_high_is_backed_off_from_step_0(schedule, capsys):
+    tuned = fit(schedule=schedule, **SCORED)
+    healed = fit(lr=30.0, schedule=schedule, quiet=False, **SCORED)
+    (incident,) = log_of(healed, "incidents")
+    assert (incident["cause"], incident["evidence"]["rolled_back_to"]) == ("divergence", 0)
+    assert any("the same LR" in line for line in incident["evidence"]["tried"])
+    assert healed.metrics["accuracy"] > tuned.metrics["accuracy"] - 0.03
+    assert healed.extra_steps <= healed.steps
+    assert f"next time use lr={healed.lr:.3g}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("heal", [False, "keep_lr", "classic"])
+def test_without_the_right_to_cut_it_only_warns(heal):
+    run = fit(lr=30.0, heal=heal)
+    assert (run.status, run.lr_scale) == ("completed", 1)
+    assert run.warnings[0].startswith("step ")
+    assert ("keep_lr rules out" if heal == "keep_lr" else "not looked into") in run.warnings[0]
+
+
+def test_a_false_alarm_costs_only_time():
+    def run(**options):
+        def hard_patch(model, batch):
+            loss = loss_fn(model, batch)
+            return loss + 10 * (70 < model[1].num_batches_tracked < 76)
+
+        return fit(hard_patch, valid=Blobs(32), **options)
+
+    on, off = run(), run(heal=False)
+    assert (on.status, len(on.false_alarms)) == ("completed", 1)
+    assert (on.weights_sha256, on.best) == (off.weights_sha256, off.best)
+
+
+@pytest.mark.parametrize(("unstable", "final_scale"), [({150}, 1), ({150, 450}, 1 / 3)])
+def test_after_a_late_instability_the_lr_returns_unless_it_has_failed_twice(unstable, final_scale):
+    model = make_model()
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+
+    def loss(model, batch):
+        clean = loss_fn(model, batch)
+        fails = model[1].num_batches_tracked.item() in unstable
+        return clean * math.nan if fails and optimizer.param_groups[0]["lr"] > 0.009 else clean
+
+    run = fit(loss, None, model, optimizer, max_steps=900)
+    assert run.incidents == {"divergence": len(unstable)}
+    assert run.lr_scale == pytest.approx(final_scale)
+
+
+def test_an_interrupt_in_a_trial_resumes_to_the_same_weights():
+    def ctrl_c(model, batch):
+        os.kill(os.getpid(), signal.SIGINT)
+        return loss_fn(model, batch)
+
+    with pytest.raises(KeyboardInterrupt):
+        fit(on_calls({40}, ctrl_c), lr=30.0, run_dir="run")
+    assert summary_of("run")["status"] == "interrupted"
+    assert fit(lr=30.0, resume="run").weights_sha256 == fit(lr=30.0).weights_sha256
+
+
+def test_a_run_that_never_learns_says_so_with_evidence():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 4))
+    nn.init.constant_(model[0].bias, -100)
+    run = fit(model=model)
+    (warning,) = run.warnings
+    assert run.status == "completed"
+    for evidence in ("the loss went from 1.", "100% of ReLU units are dead", "an update moves"):
+        assert evidence in warning

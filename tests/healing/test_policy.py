@@ -1,0 +1,89 @@
+"""The decisions, without a model."""
+
+import pytest
+
+from harness.config import HealConfig
+from harness.engine.step import Outcome
+from harness.engine.symptoms import Kind, Symptom
+from harness.healing import verdict
+from harness.healing.detectors import LossDetector
+from harness.healing.diagnosis import Evidence
+from harness.healing.ledger import Cause, Ledger
+from harness.healing.policy import Action, choose_remedy, is_systematic
+
+NAN = Symptom(Kind.GRADIENT, 500, "NaN gradient")
+
+
+@pytest.mark.parametrize(
+    ("facts", "earlier", "action"),
+    [
+        ({"clean_redo": Outcome(500)}, [], Action.KEEP_REDO),
+        ({"clean_redo": Outcome(500), "ran_cudnn_ctc": True}, [], Action.KEEP_REDO),
+        (
+            {"clean_redo": Outcome(500), "ran_cudnn_ctc": True},
+            [(Cause.TRANSIENT, 3)],
+            Action.KEEP_REDO_AND_GO_NATIVE,
+        ),
+        ({"fitting_loss_scale": 8.0}, [], Action.LOWER_LOSS_SCALE),
+        ({"guilty": {1: "NaN"}, "fragile": [2]}, [], Action.QUARANTINE),
+        ({"fragile": [2]}, [(Cause.FRAGILE_OP, 300)] * 10, Action.LEAVE_OUT),
+        ({"fragile": [2]}, [(Cause.FRAGILE_OP, 450)] * 10, Action.STOP),
+        ({"clean_in_fp32": True}, [(Cause.PRECISION, 450)] * 2, Action.STAY_IN_FP32),
+        ({"state_at_fault": True}, [], Action.REPLAY),
+        ({}, [], Action.STOP),
+    ],
+)
+def test_remedies(facts, earlier, action):
+    ledger = Ledger([{"cause": cause, "step": step} for cause, step in earlier])
+    assert choose_remedy(Evidence(NAN, **facts), ledger, HealConfig()).action == action
+
+
+@pytest.mark.parametrize(
+    ("bad", "seen", "total", "systematic"),
+    [
+        (3, 10, 10, False),
+        (2, 2, 2, True),
+        (100, 1000, 1000, False),
+        (101, 1000, 1000, True),
+        (32, 32, 300_000, False),  # One bucket of long clips.
+        (300, 640, 300_000, True),
+    ],
+)
+def test_when_bad_samples_are_systematic(bad, seen, total, systematic):
+    assert is_systematic(bad, seen, total, HealConfig()) == systematic
+
+
+def curve(level):
+    return {step: level * (1 + 0.1 * (step % 3)) for step in range(30)}
+
+
+@pytest.mark.parametrize(
+    ("control", "lower", "best", "cut"),
+    [
+        (0.5, 0.46, 0.55, False),  # What any short trial shows.
+        (0.9, 0.5, 1.0, True),
+        (1.2, 1.1, 0.5, True),  # It stays worse than before.
+        (1.2, 1.2, 0.5, False),  # Harder batches, whatever the LR.
+        (0.002, 0.001, 0.002, False),
+    ],
+)
+def test_when_a_cut_is_justified(control, lower, best, cut):
+    baseline = verdict.Baseline(2.3, best)
+    assert verdict.justifies_cut(curve(control), curve(lower), baseline) == cut
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1, 1e6])
+@pytest.mark.parametrize(
+    ("after", "kinds"),
+    [
+        ([0.5] * 50, set()),
+        ([50.0] + [0.5] * 50, set()),
+        ([5.0] * 3, {Kind.SPIKE}),
+        ([0.5 + 0.005 * n for n in range(150)], {Kind.CLIMB}),
+    ],
+)
+def test_loss_alarms_do_not_depend_on_its_scale(scale, after, kinds):
+    losses = [0.5 + 2 * 0.9**n for n in range(100)] + after
+    detector = LossDetector()
+    seen = [a for n, loss in enumerate(losses) for a in detector.observe(n, scale * loss, {})]
+    assert {alarm.kind for alarm in seen} == kinds

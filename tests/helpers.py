@@ -1,0 +1,136 @@
+"""A tiny real problem, and ways to break it."""
+
+import json
+import random
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import harness
+from harness.cli import main
+
+ROOT = Path(__file__).parent.parent
+TINY_SPEECH = ["model.width=16", "model.layers=1", "model.channels=4", "data.batch_size=8"]
+TINY_VISION = ["model.widths=[4,8]", "model.depths=[0,1]", "recipe.images.size=12"]
+
+
+class Blobs:
+    """Four classes, augmented from all three global generators. `spoil` maps index to a fault."""
+
+    def __init__(self, size=320, spoil=None, seed=0):
+        generator = torch.Generator().manual_seed(seed)
+        self.y = torch.arange(size) % 4
+        self.x = torch.randn(size, 8, generator=generator) + 2 * F.one_hot(self.y, 8)
+        self.spoil = spoil or {}
+
+    def __len__(self):
+        return len(self.y)
+
+    def __getitem__(self, index):
+        noise = 0.1 * (torch.randn(8) + random.random() + np.random.rand())
+        item = self.x[index] + noise, self.y[index]
+        return self.spoil[index](*item) if index in self.spoil else item
+
+
+def nan_input(x, y):
+    return x.index_fill(0, torch.tensor(3), float("nan")), y
+
+
+def bad_label(x, y):
+    return x, y + 100
+
+
+def outlier(x, y):
+    return x.index_fill(0, torch.tensor(3), 1e6), y
+
+
+def wrong_shape(x, y):
+    return x[:5], y
+
+
+def unreadable(x, y):
+    raise OSError("image file is truncated")
+
+
+def make_model():
+    torch.manual_seed(0)
+    layers = nn.Linear(8, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Dropout(0.1), nn.Linear(16, 4)
+    return nn.Sequential(*layers)
+
+
+def loss_fn(model, batch):
+    return F.cross_entropy(model(batch[0]), batch[1])
+
+
+def accuracy(model, batch):
+    return {"accuracy": model(batch[0]).argmax(1) == batch[1]}
+
+
+def on_calls(calls, fault, clean=loss_fn):
+    """A loss function that is `fault(model, batch)` on the given calls, counted from 0."""
+    made = 0
+
+    def loss(model, batch):
+        nonlocal made
+        made += 1
+        return (fault if made - 1 in calls else clean)(model, batch)
+
+    return loss
+
+
+def nan_loss(model, batch):
+    return loss_fn(model, batch) * float("nan")
+
+
+def nan_gradient(model, batch):
+    loss = loss_fn(model, batch)
+    loss.register_hook(lambda grad: grad * float("nan"))
+    return loss
+
+
+def nan_weight(model, batch):
+    model[0].weight.data[0, 0] = float("nan")
+    return loss_fn(model, batch)
+
+
+def raising(error):
+    def fault(model, batch):
+        loss_fn(model, batch)  # BatchNorm has seen the batch by now.
+        raise error
+
+    return fault
+
+
+def fit(loss=loss_fn, data=None, model=None, optimizer=None, lr=1e-2, **options):
+    model = model or make_model()
+    optimizer = optimizer or torch.optim.AdamW(model.parameters(), lr)
+    defaults = {"batch_size": 16, "max_steps": 120, "device": "cpu", "quiet": True}
+    if "run_dir" not in options and not isinstance(options.get("resume"), str | Path):
+        defaults["run_dir"] = tempfile.mkdtemp(dir=".")
+    return harness.fit(model, optimizer, loss, data or Blobs(), **defaults | options)
+
+
+def strict_json(text):
+    def refuse(constant):
+        raise AssertionError(f"bare {constant} in JSON")
+
+    return json.loads(text, parse_constant=refuse)
+
+
+def log_of(run, name):
+    folder = Path(getattr(run, "run_dir", run))
+    return [strict_json(line) for line in (folder / f"{name}.jsonl").read_text().splitlines()]
+
+
+def summary_of(folder):
+    return strict_json((Path(folder) / "summary.json").read_text())
+
+
+def train(*overrides, folder="run", code=0):
+    """`harness train` in this process. Returns summary.json, if the run wrote one."""
+    assert main(["train", *overrides, f"hydra.run.dir={folder}", "trainer.device=cpu"]) == code
+    return summary_of(folder) if (Path(folder) / "summary.json").exists() else None

@@ -1,0 +1,93 @@
+"""Clipping, schedules, accumulation, averaging and precision, seen through whole steps."""
+
+import pytest
+import torch
+from torch import nn
+
+from harness.config import ClipConfig, ScheduleConfig
+from harness.numerics.clipping import Clipper
+from harness.numerics.precision import GROWTH_INTERVAL_STEPS, LossScale
+from harness.numerics.schedule import make_schedule
+from tests.helpers import fit, log_of, loss_fn, make_model
+
+
+def descend(steps=1, **options):
+    """SGD at LR 1 from zero, on a loss whose gradient is always (3, 4)."""
+    model = nn.Linear(2, 1, bias=False)
+    nn.init.zeros_(model.weight)
+    data = [torch.tensor([3.0, 4.0])] * 16
+    optimizer = torch.optim.SGD(model.parameters(), 1.0)
+    fit(lambda m, x: m(x), data, model, optimizer, max_steps=steps, **options)
+    return (-model.weight[0]).tolist()
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize(
+    ("clip", "update"),
+    [(None, [3, 4]), (1.0, [0.6, 0.8]), (10, [3, 4]), ({"mode": "value", "limit": 3.5}, [3, 3.5])],
+)
+def test_gradients_are_unscaled_and_then_clipped(precision, clip, update):
+    assert descend(clip=clip, precision=precision) == pytest.approx(update, rel=1e-5)
+
+
+def test_adaptive_clipping_follows_recent_norms():
+    clipper = Clipper(ClipConfig("adaptive", quantile=0.5))
+    assert not any(clipper.clip([torch.tensor([n])], n, n) for n in map(float, range(1, 11)))
+    grad = torch.tensor([100.0])
+    assert clipper.clip([grad], 100.0, 100.0)
+    assert grad.item() == pytest.approx(6)
+
+
+@pytest.mark.parametrize(
+    ("name", "factors"),
+    [("constant", [1, 1, 1]), ("linear", [1, 0.75, 0]), ("cosine", [1, 0.85355, 0])],
+)
+def test_schedules(name, factors):
+    schedule = make_schedule(ScheduleConfig(name, warmup_steps=4), 24)
+    assert list(map(schedule, (0, 3, 4, 9, 24))) == pytest.approx([0.25, 1, *factors], abs=1e-5)
+
+
+def test_the_average_is_what_a_run_returns():
+    # The weights are 1 and 2 gradients away. The decay starts at 1/10 and 2/11.
+    expected = 2 / 11 * 0.9 + 9 / 11 * 2
+    assert descend(2, clip=None, average_decay=0.99) == pytest.approx([3 * expected, 4 * expected])
+
+
+def test_accumulation_equals_a_larger_batch_also_when_the_last_is_short():
+    weights = []
+    for batch_size, accumulate in ((96, 1), (24, 4)):
+        torch.manual_seed(0)
+        model = nn.Linear(8, 4)
+        fit(model=model, batch_size=batch_size, accumulate=accumulate, max_steps=8)
+        weights.append(model.weight)
+    torch.testing.assert_close(*weights)
+
+
+def test_the_loss_scale_grows_and_has_a_floor():
+    scale = LossScale(floor=4, value=8)
+    scale.lower_to(1)
+    for _ in range(GROWTH_INTERVAL_STEPS):
+        assert scale.value == 4
+        scale.count_clean_step()
+    assert scale.value == 8
+
+
+def test_fp16_overflow_is_routine_and_the_same_without_healing():
+    on, off = (
+        fit(lambda m, b: 100 * loss_fn(m, b), precision="fp16", max_steps=30, heal=heal)
+        for heal in (True, False)
+    )
+    assert (on.status, on.incidents, on.extra_steps) == ("completed", {}, 0)
+    assert on.overflows > 0
+    assert on.weights_sha256 == off.weights_sha256
+    assert 1 <= log_of(on, "metrics")[-1]["loss_scale"] < 2**16
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_training_on_a_gpu(precision):
+    model = make_model()
+    run = fit(model=model, device="cuda", precision=precision)
+    assert run.status == "completed"
+    assert model[0].weight.is_cuda
+    assert log_of(run, "metrics")[-1]["loss"] < 0.8

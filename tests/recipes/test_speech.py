@@ -1,0 +1,127 @@
+import json
+import random
+from pathlib import Path
+
+import jiwer
+import numpy as np
+import pytest
+import soundfile
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from harness.recipes.ctc_speech.features import AugmentConfig, FeatureConfig, LogMel, augment
+from harness.recipes.ctc_speech.manifest import read_audio, read_manifest
+from harness.recipes.ctc_speech.models import BiLSTM, ConvBiLSTM
+from harness.recipes.ctc_speech.recipe import SAMPLE
+from harness.recipes.ctc_speech.text import Vocabulary, count_errors, normalise
+from tests.helpers import TINY_SPEECH, log_of, train
+
+SENTENCES = st.lists(st.text("abc", min_size=1, max_size=3), min_size=1, max_size=6).map(" ".join)
+
+
+def write_manifest(name, rows):
+    Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def clip(name, text="ab", seconds=0.5, **more):
+    soundfile.write(name, np.random.default_rng(0).normal(0, 0.1, int(16000 * seconds)), 16000)
+    return {"audio_filepath": name, "text": text, **more}
+
+
+@given(SENTENCES, SENTENCES)
+def test_error_rates_equal_jiwers(reference, hypothesis):
+    counts = count_errors(reference, hypothesis)
+    assert counts["word_errors"] / counts["words"] == jiwer.wer(reference, hypothesis)
+    assert counts["character_errors"] / counts["characters"] == jiwer.cer(reference, hypothesis)
+
+
+def test_greedy_decoding_and_normalisation():
+    assert Vocabulary(" ab").decode([1, 2, 2, 0, 2, 1, 0, 1, 3, 0]) == "aa b"
+    assert normalise(" CAFE\u0301\t au  lait ") == "café au lait"
+
+
+@given(st.integers(1, 60), st.integers(0, 100))
+def test_augmentation_fits_any_clip_and_leaves_the_original(frames, seed):
+    random.seed(seed)
+    features = torch.ones(frames, 8)
+    changed = augment(features, AugmentConfig(0.3, 0.2, 2, 0.5, 20, 100), 10, frames)
+    assert len(changed) >= frames
+    assert changed.shape[1] == 8
+    assert features.all()
+
+
+@pytest.mark.parametrize("samples", [1, 399, 400, 16000, 16161])
+def test_the_frame_count_is_known_from_the_duration_and_silence_is_finite(samples):
+    log_mel = LogMel(FeatureConfig(16000, 40, 25, 10))
+    features = log_mel(torch.zeros(samples))
+    assert features.shape == (log_mel.num_frames(samples / 16000), 40)
+    assert features.isfinite().all()
+
+
+def test_the_bilstm_equals_a_packed_one():
+    ours, packed = BiLSTM(6), torch.nn.LSTM(6, 3, batch_first=True, bidirectional=True)
+    backward = {f"{name}_reverse": value for name, value in ours.back.state_dict().items()}
+    packed.load_state_dict(ours.ahead.state_dict() | backward)
+    x = torch.randn(2, 7, 6)
+    torch.testing.assert_close(ours(x, torch.tensor([7, 4]))[1, :4], packed(x[1:, :4])[0][0])
+
+
+@pytest.mark.parametrize("stride", [1, 2, 3, 4, 6])
+def test_a_clips_output_does_not_depend_on_its_padding(stride):
+    model = ConvBiLSTM(9, 5, channels=2, width=8, layers=2, stride=stride, dropout=0).eval()
+    x = torch.randn(2, 40, 9)
+    alone = model(x[1:, :17], torch.tensor([17]))[0]
+    assert len(alone) == model.output_lengths(torch.tensor(17))
+    torch.testing.assert_close(model(x, torch.tensor([40, 17]))[1, : len(alone)], alone)
+
+
+def test_stereo_at_another_rate_is_mixed_down_resampled_and_cut():
+    tone = np.sin(2 * np.pi * 440 * np.arange(44100) / 44100)
+    soundfile.write("a.wav", np.stack([tone, 0 * tone], 1), 44100)
+    write_manifest("m.jsonl", [{"audio_filepath": "a.wav", "text": 7, "offset": 0.25}])
+    (entry,) = read_manifest(Path("m.jsonl"))
+    audio = read_audio(entry, 16000)
+    assert (entry.text, len(audio)) == ("7", 12000)
+    assert torch.fft.rfft(audio).abs().argmax() == 330
+    assert audio.max().item() == pytest.approx(0.5, abs=0.05)
+
+
+@pytest.mark.parametrize("heal", ["true", "false"])
+def test_infeasible_clips_are_filtered_whatever_the_manifest_says_and_count_in_validation(heal):
+    good = [clip(f"{n}.wav") for n in range(14)]
+    short, lying = clip("short.wav", "a" * 8), clip("lying.wav", "a" * 8, duration=9)
+    understated = clip("understated.wav", duration=0.01)
+    write_manifest("train.jsonl", [*good, short, lying, understated])
+    write_manifest("valid.jsonl", [good[0], short, {"audio_filepath": "gone.wav", "text": "a b c"}])
+    data = "data.train=train.jsonl", "data.valid=valid.jsonl"
+    run = train(*TINY_SPEECH, *data, "trainer.max_steps=6", f"heal.enabled={heal}")
+    assert [row["id"] for row in log_of("run", "quarantine")] == ["short.wav", "lying.wav"]
+    assert (run["status"], run["metrics"]["infeasible"]) == ("completed", 1)
+    assert run["metrics"]["wer"] >= 4 / 5
+    assert "gone.wav" in run["warnings"][0]
+
+
+def test_the_sample_is_small_synthetic_and_has_unseen_voices():
+    train_voices, valid_voices = (
+        {entry.speaker for entry in read_manifest(SAMPLE / f"{split}.jsonl")}
+        for split in ("train", "valid")
+    )
+    assert len(train_voices) > 4
+    assert not train_voices & valid_voices
+    assert sum(path.stat().st_size for path in SAMPLE.glob("synthetic-*.opus")) < 3e6
+
+
+def test_the_recipe_learns():
+    small = "model.width=64", "model.layers=1", "model.channels=8", "data.batch_size=8"
+    assert train(*small, "optim.lr=0.015", "trainer.max_steps=400")["metrics"]["cer"] < 0.5
+
+
+@pytest.mark.parametrize(
+    "choice", ["model=conformer", "optimizer=sgd", "schedule=linear", "trainer.precision=bf16"]
+)
+def test_shipped_configs_train(choice):
+    run = train("experiment=smoke", "model.width=16", "model.layers=1", "data.batch_size=4", choice)
+    first, last = (row["loss"] for row in log_of("run", "metrics")[:2])
+    assert (run["status"], run["steps"]) == ("completed", 20)
+    assert last < first
