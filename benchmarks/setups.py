@@ -155,7 +155,7 @@ SETUPS = {
     "cnn": Setup("CNN, AdamW, constant", cnn, 3e-3),
     "cnn_cosine": Setup("CNN, AdamW, cosine", cnn, 6e-3, cosine=True),
     "plain_sgd": Setup("CNN without norm, SGD, cosine", lambda: cnn(False), 0.2, True, sgd=True),
-    "ctc": Setup("CTC, AdamW, constant", speech_model, 5e-3, speech=True),
+    "ctc": Setup("CTC, AdamW, constant", speech_model, 3e-3, speech=True),
     "ctc_cosine": Setup("CTC, AdamW, cosine", speech_model, 1e-2, cosine=True, speech=True),
     # These two had no part in choosing the detectors' and the trials' thresholds.
     "transformer": Setup("Transformer, AdamW, cosine", PatchTransformer, 5e-3, cosine=True),

@@ -10,7 +10,7 @@ from harness.engine.symptoms import Kind, Symptom
 from harness.healing import verdict
 from harness.healing.arms import Arm, ArmRunner
 from harness.healing.drift import drifting_layers
-from harness.healing.verdict import BETTER, FAR_BETTER, Baseline
+from harness.healing.verdict import BETTER, FAR_BETTER, LASTING_LEAD, Baseline
 
 REPLAY_MARGIN_STEPS = 5  # How far a replay must pass the symptom to count as clean.
 RECOVERY_STEPS = 25  # How long a control gets to recover from the symptom by itself.
@@ -134,17 +134,17 @@ class Trial:
                 return True
             if not control.shows(UNSTABLE):
                 return False
-            end = self._capped(2 * lower.step - start)
-            # Only the loser's steps are wasted.
             if (
-                doubling == MAX_DOUBLINGS
-                or end == lower.step
-                or not self._affords(end - lower.step)
+                doubling
+                and verdict.lead(lower.losses, control.losses, self.baseline) > LASTING_LEAD
             ):
+                return True
+            end = self._capped(2 * lower.step - start)
+            cost = 2 * (end - lower.step)
+            if doubling == MAX_DOUBLINGS or not cost or not self._affords(cost):
                 break
             self._note(self.runner.run(control, end), start, "the same LR")
             self._note(self.runner.run(lower, end), start, f"LR x{lower.lr_scale:.3g}")
-            self.last_computed += end - start - (end - start) // 2
         # Unstable, and no longer learning, while the lower rate is at least as good.
         behind = verdict.lead(lower.losses, control.losses, self.baseline) < -BETTER
         return verdict.is_stalled(control.losses) and not behind

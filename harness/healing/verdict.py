@@ -13,6 +13,7 @@ TAIL_STEPS = 20
 STANDARD_ERRORS = 3.0
 # A short trial flatters a lower LR: a third of a well-tuned rate can show 8% less loss.
 FAR_BETTER = 0.2
+LASTING_LEAD = 0.12  # Enough against an unstable control, if it outlasts a second look.
 BETTER = 0.05
 
 
