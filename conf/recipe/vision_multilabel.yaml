@@ -9,10 +9,10 @@ recipe:
   exclusive: ${if_sample:[circle,square,triangle,cross],[]}
 
 data:
-  batch_size: 64
+  batch_size: 32
 optim:
-  lr: 4e-3
-  weight_decay: 0.2
+  lr: 3e-3
+  weight_decay: 0.3
 trainer:
   max_epochs: ${if_sample:10,30}
   validate_every_epochs: 2

@@ -18,7 +18,8 @@ from harness.engine.step import VARIANCE_FLOOR, Outcome
 from harness.engine.symptoms import Kind, Symptom
 
 LEVEL_STEPS = 20  # The loss's level is its median over this many steps.
-SPIKE_STEPS = 3  # One hard batch is no spike.
+NOISE_STEPS = 100  # Its noise is the 90th percentile of its jumps, over this many.
+SPIKE_STEPS = 5  # One or two hard batches are no spike.
 SPIKE_SHARE = 0.5  # Of all that the loss has fallen.
 CLIMB_SHARE = 0.2
 RUNAWAY_STEPS = 50
@@ -39,7 +40,7 @@ class LossDetector:
     def observe(self, step: int, loss: float, tolerance: Mapping[str, float]) -> Iterator[Symptom]:
         if not self.losses:
             self.start = loss
-        self.losses = [*self.losses, loss][-(LEVEL_STEPS + SPIKE_STEPS) :]
+        self.losses = [*self.losses, loss][-(NOISE_STEPS + SPIKE_STEPS) :]
         earlier, latest = self.losses[:-SPIKE_STEPS], median(self.losses[-SPIKE_STEPS:])
         if len(earlier) < LEVEL_STEPS:
             # No level and no noise to go by yet, so only an explosion counts.
@@ -48,15 +49,16 @@ class LossDetector:
                 text = f"loss spike from {self.start:.3g} to {latest:.3g}"
                 yield Symptom(Kind.SPIKE, step, text, onset=0)
             return
-        level = median(earlier)
-        noise = median(abs(b - a) for a, b in pairwise(earlier))
+        level = median(earlier[-LEVEL_STEPS:])
+        jumps = sorted(abs(b - a) for a, b in pairwise(earlier))
+        noise = jumps[len(jumps) * 9 // 10]
         self.best = min(self.best, level)
         # A loss that has not moved yet still has a size to compare with.
         learned = max(self.start - self.best, 0.25 * abs(self.best))
-        if latest - level > max(SPIKE_SHARE * learned, 8 * noise) * tolerance.get(Kind.SPIKE, 1):
+        if latest - level > max(SPIKE_SHARE * learned, 4 * noise) * tolerance.get(Kind.SPIKE, 1):
             text = f"loss spike from {level:.3g} to {latest:.3g}"
             yield Symptom(Kind.SPIKE, step, text, onset=step - SPIKE_STEPS)
-        allowed = max(CLIMB_SHARE * learned, 3 * noise) * tolerance.get(Kind.CLIMB, 1)
+        allowed = max(CLIMB_SHARE * learned, 1.25 * noise) * tolerance.get(Kind.CLIMB, 1)
         if level - self.best <= allowed / 4:
             self.last_near_best = step
         elif level - self.best > allowed:

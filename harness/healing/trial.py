@@ -145,9 +145,12 @@ class Trial:
                 break
             self._note(self.runner.run(control, end), start, "the same LR")
             self._note(self.runner.run(lower, end), start, f"LR x{lower.lr_scale:.3g}")
-        # Unstable, and no longer learning, while the lower rate is at least as good.
-        behind = verdict.lead(lower.losses, control.losses, self.baseline) < -BETTER
-        return verdict.is_stalled(control.losses) and not behind
+        # The control is unstable and has stopped learning, and the lower rate is ahead of it.
+        return (
+            verdict.is_stalled(control.losses)
+            and verdict.has_learned(lower.losses, self.baseline)
+            and verdict.lead(lower.losses, control.losses, self.baseline) > 0
+        )
 
     def _capped(self, step: int) -> int:
         return min(step, self.engine.total_steps)

@@ -10,8 +10,11 @@ from harness.errors import InputError, require
 
 
 def _conv(inputs: int, outputs: int, *, pool: bool = False) -> nn.Sequential:
+    conv = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
+    if inputs > 3:  # Starting as the identity speeds up the first epochs.
+        nn.init.dirac_(conv.weight.data[:inputs])
     return nn.Sequential(
-        nn.Conv2d(inputs, outputs, 3, padding=1, bias=False),
+        conv,
         # Pooling before the norm quarters the work of the two layers after it.
         nn.MaxPool2d(2, ceil_mode=True) if pool else nn.Identity(),
         nn.BatchNorm2d(outputs),
@@ -46,7 +49,7 @@ class SmallResNet(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         x = self.stages(images.contiguous(memory_format=torch.channels_last))
-        return self.head(x.mean((2, 3)))
+        return self.head(x.amax((2, 3)) / 4)
 
 
 def torchvision_model(num_classes: int, *, name: str) -> nn.Module:

@@ -83,7 +83,7 @@ def test_resume_takes_a_new_length_and_lr(capsys):
     overrides = [*VISION, "schedule=constant", "trainer.max_steps=10"]
     train(*overrides)
     assert main(["train", *overrides, "resume=run", "trainer.max_steps=20", "optim.lr=1e-4"]) == 0
-    assert "optim.lr was 0.004 and is now 0.0001." in capsys.readouterr().out
+    assert "optim.lr was 0.003 and is now 0.0001." in capsys.readouterr().out
     assert log_of("run", "metrics")[-2] | {"step": 20, "lr": 1e-4} == log_of("run", "metrics")[-2]
 
 
