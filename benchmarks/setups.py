@@ -11,17 +11,17 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from harness.recipes.ctc_speech.features import FeatureConfig, LogMel
+from harness.recipes.ctc_speech.manifest import read_audio, read_manifest
+from harness.recipes.ctc_speech.models import ConvBiLSTM
+from harness.recipes.ctc_speech.recipe import SAMPLE
+from harness.recipes.ctc_speech.text import Vocabulary, count_errors
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 import harness
 from harness.config import ScheduleConfig
 from harness.numerics.schedule import Schedule, make_schedule
-from harness.recipes.ctc_speech.features import FeatureConfig, LogMel
-from harness.recipes.ctc_speech.manifest import read_audio, read_manifest
-from harness.recipes.ctc_speech.models import ConvBiLSTM
-from harness.recipes.ctc_speech.recipe import SAMPLE
-from harness.recipes.ctc_speech.text import Vocabulary, count_errors
 
 # Where Debian's package dataset-fashion-mnist puts it.
 FASHION = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))

@@ -1,5 +1,6 @@
 """`harness.fit`: the same trainer for any model, without Hydra."""
 
+import operator
 import signal
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, fields
@@ -18,13 +19,14 @@ from harness.config import (
     Settings,
     TrainerConfig,
 )
-from harness.data.samples import DatasetSamples
+from harness.data.samples import DatasetSamples, Draw, load_part
 from harness.engine.step import Engine
 from harness.errors import InputError, require
 from harness.recipe import FunctionTask
 from harness.reporting.summary import Summary
 from harness.storage.run_folder import RunFolder
 from harness.trainer.run import Provenance, Run
+from harness.trainer.validation import evaluating
 
 NAMED_SCHEDULE_WARMUP = 0.1
 
@@ -70,6 +72,10 @@ def fit(
         if name == "dataset" or data is not None:
             usable = hasattr(data, "__getitem__") and hasattr(data, "__len__") and len(data) > 0
             require(usable, name, type(data).__name__, "a map-style data set that is not empty")
+    require(
+        not isinstance(optimizer, torch.optim.LBFGS), "optimizer", "LBFGS", "one without a closure"
+    )
+    seed, batch_size, workers = map(operator.index, (seed, batch_size, workers))
     settings = Settings(
         seed,
         DataConfig(
@@ -85,13 +91,10 @@ def fit(
         require(same, "run_dir", run_dir, "left out, since a resumed run goes on in its own folder")
         run_dir = resume
     folder = RunFolder(Path(run_dir or f"runs/fit/{datetime.now():%Y-%m-%d_%H-%M-%S_%f}"))
-    engine = Engine(
-        FunctionTask(model, loss_fn, metrics_fn),
-        optimizer,
-        DatasetSamples(dataset, collate_fn),
-        settings,
-        schedule if callable(schedule) else None,
-    )
+    task, samples = FunctionTask(model, loss_fn, metrics_fn), DatasetSamples(dataset, collate_fn)
+    if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+        _materialise(task, samples, settings)
+    engine = Engine(task, optimizer, samples, settings, schedule if callable(schedule) else None)
     valid_samples = None if valid is None else DatasetSamples(valid, collate_fn)
     run = Run(engine, valid_samples, settings, folder, Provenance(asdict(settings)), quiet)
     summary = run.train(bool(resume))
@@ -100,15 +103,23 @@ def fit(
     return summary
 
 
+def _materialise(task: FunctionTask, samples: DatasetSamples, settings: Settings) -> None:
+    """Lazy modules get their weights in their first forward pass."""
+    draws = [Draw(index, None) for index in range(min(len(samples), settings.data.batch_size))]
+    batch = load_part(samples, settings.seed, draws)
+    with torch.no_grad(), evaluating(task.model):
+        task.loss(task.to_device(batch, next(task.model.parameters()).device))
+
+
 def _section(config: Any, options: Mapping[str, Any]) -> Any:
     known = [f.name for f in fields(config)]
     for key in options.keys() - set(known):
         raise InputError(f"harness.fit has no setting {key!r} here. Known: {', '.join(known)}.")
-    # NumPy's numbers would make a checkpoint that cannot be loaded safely.
     return config(**{key: _plain(value) for key, value in options.items()})
 
 
 def _plain(value: Any) -> Any:
+    """A setting as config.yaml can hold it."""
     if isinstance(value, torch.device):
         return str(value)
     return value.item() if hasattr(value, "item") else value

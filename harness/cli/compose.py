@@ -20,7 +20,7 @@ RESUMED = "resumed_run"
 # Any other change would make the checkpoint belong to a different run.
 MAY_CHANGE_ON_RESUME = (
     *("optim.lr", "schedule.", "clip.", "trainer.", "heal.", "drill."),
-    *("data.workers", "data.train", "data.valid", "recipe.ctc_backend"),
+    *("data.workers", "data.train", "data.valid", "data.exclude", "recipe.ctc_backend"),
 )
 
 

@@ -36,7 +36,7 @@ class Gauges:
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self.weights = {n: p for n, p in model.named_parameters() if p.is_floating_point()}
-        self._norm_layers = {
+        self._norm_layers: dict[str, Any] = {
             name: module
             for name, module in model.named_modules()
             if isinstance(getattr(module, "running_var", None), Tensor)
@@ -47,7 +47,7 @@ class Gauges:
         return norms(list(self.weights.values()))
 
     def variance_norms(self) -> list[Tensor]:
-        return norms([layer.get_buffer("running_var") for layer in self._norm_layers.values()])
+        return norms([layer.running_var for layer in self._norm_layers.values()])
 
     @contextmanager
     def output_spread(self, wanted: bool = True) -> Iterator[list[Tensor]]:
@@ -62,7 +62,8 @@ class Gauges:
                 if len(rows) > 1:
                     spreads.append(rows.std(0).mean())
 
-        hook = self.model.register_forward_hook(measure) if wanted else None
+        hookable = not isinstance(self.model, torch.jit.ScriptModule)
+        hook = self.model.register_forward_hook(measure) if wanted and hookable else None
         try:
             yield spreads
         finally:

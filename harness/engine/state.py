@@ -35,15 +35,37 @@ class ModelState:
 
     def state_dict(self) -> dict[str, Any]:
         weights = self.model.state_dict()
-        others = {name: b for name, b in self.model.named_buffers() if name not in weights}
+        buffers = self.model.named_buffers(remove_duplicate=False)
+        others = {name: buffer for name, buffer in buffers if name not in weights}
         return {"weights": weights, "other_buffers": others}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        device = next(self.model.parameters(), torch.empty(0)).device
+        for prefix, module in self.model.named_modules():
+            for key, buffer in module._buffers.items():
+                name = f"{prefix}.{key}" if prefix else key
+                saved = state["weights"].get(name, state["other_buffers"].get(name))
+                if buffer is None or saved is None or saved.shape != buffer.shape:
+                    # A forward pass has filled or grown it.
+                    module._buffers[key] = None if saved is None else saved.to(device, copy=True)
+                elif name in state["other_buffers"]:
+                    buffer.detach().copy_(saved)
         self.model.load_state_dict(state["weights"])
-        for name, buffer in self.model.named_buffers():
-            saved = state["other_buffers"].get(name)
-            if saved is not None and saved.shape == buffer.shape:  # A cache may have grown.
-                buffer.detach().copy_(saved)
+
+
+class OutsideParameters:
+    """What the optimizer trains besides the model, such as a loss's own temperature."""
+
+    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        inside = set(model.parameters())
+        self.params = [p for g in optimizer.param_groups for p in g["params"] if p not in inside]
+
+    def state_dict(self) -> list[Tensor]:
+        return self.params
+
+    def load_state_dict(self, state: list[Tensor]) -> None:
+        for param, saved in zip(self.params, state, strict=True):
+            param.detach().copy_(saved)
 
 
 class TrainState:
@@ -59,6 +81,7 @@ class TrainState:
         self.average = WeightAverage(model, settings.trainer.average_decay)
         self.parts: dict[str, Stateful] = {
             "model": ModelState(model),
+            "outside_parameters": OutsideParameters(model, optimizer),
             "optimizer": optimizer,
             "loss_scale": self.loss_scale,
             "clipper": self.clipper,
@@ -89,22 +112,23 @@ class TrainState:
         return nest.non_finite(
             dict(self.model.named_parameters())
             | {name: b for name, b in buffers.items() if name not in self._born_non_finite}
-            | {"optimizer": moments, "average": self.average.state_dict()}
+            | {"optimizer": moments}
+            | {name: self.parts[name].state_dict() for name in ("outside_parameters", "average")}
         )
 
 
 def remember_buffers(model: nn.Module) -> Callable[[], None]:
     """A function that puts the buffers back. A forward pass changes them before any verdict."""
     saved = [
-        (module, name, buffer, buffer.detach().clone())
+        (module, name, buffer, None if buffer is None else buffer.detach().clone())
         for module in model.modules()
         for name, buffer in module._buffers.items()
-        if buffer is not None
     ]
 
     def restore() -> None:
         for module, name, buffer, values in saved:
-            buffer.data = values.clone()
+            if buffer is not None and values is not None:
+                buffer.data = values.clone()
             module._buffers[name] = buffer  # The module may have replaced it.
 
     return restore
@@ -115,5 +139,7 @@ def weights_sha256(model: nn.Module) -> str:
     for name, tensor in sorted(model.state_dict().items()):
         if isinstance(tensor, Tensor):
             digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
-            digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+            digest.update(
+                tensor.cpu().to_dense().contiguous().flatten().view(torch.uint8).numpy().data
+            )
     return digest.hexdigest()

@@ -21,7 +21,7 @@ from harness.engine.passes import Conditions, run_passes
 from harness.engine.plan import Plan
 from harness.engine.state import TrainState, remember_buffers
 from harness.engine.symptoms import Kind, Symptom, error_symptom, non_finite_symptom
-from harness.errors import describe, is_dead_device
+from harness.errors import InputError, describe, is_dead_device
 from harness.numerics.ctc import KernelLog
 from harness.numerics.precision import choose_device, choose_precision
 from harness.numerics.schedule import Schedule, make_schedule
@@ -141,6 +141,11 @@ class Engine:
         state = self.state
         factor = self.schedule(state.step) * self.plan.lr_scale(state.step)
         clipped = False
+        if len(self.optimizer.param_groups) != len(self.base_lrs):
+            raise InputError(
+                "A parameter group was added during the run, which a rollback could not undo. "
+                "Give the optimizer every parameter at the start, and unfreeze with requires_grad."
+            )
         if outcome.num_samples:  # Quarantine can leave a step empty.
             largest = outcome.readings["largest_gradient"]
             clipped = state.clipper.clip(self._grads(), outcome.grad_norm, max(largest, default=0))
@@ -152,7 +157,7 @@ class Engine:
         return replace(outcome, lr=self.base_lrs[0] * factor, clipped=clipped)
 
     def set_lr(self, factor: float) -> None:
-        for group, base in zip(self.optimizer.param_groups, self.base_lrs, strict=True):
+        for group, base in zip(self.optimizer.param_groups, self.base_lrs, strict=False):
             group["lr"] = base * factor
 
     def zero_grad(self) -> None:

@@ -22,6 +22,7 @@ class Arm:
     outcomes: list[Outcome] = field(default_factory=list)
     symptoms: dict[Kind, Symptom] = field(default_factory=dict)  # The first of each kind.
     incidents: list[Incident] = field(default_factory=list)
+    growth: float = 1.0  # Of the weight that has grown most since step 0.
 
     @property
     def step(self) -> int:
@@ -63,7 +64,7 @@ class ArmRunner:
                     arm.symptoms.setdefault(symptom.kind, symptom)
             if not arm.fault and (found := self.monitor.examine()):
                 arm.symptoms.setdefault(found.kind, found)
-            arm.state = engine.state.snapshot()
+            arm.state, arm.growth = engine.state.snapshot(), self.monitor.sizes.growth()
         finally:
             engine.plan = own_plan
             new = ledger.incidents[known:]

@@ -23,7 +23,7 @@ SPIKE_STEPS = 5  # One or two hard batches are no spike.
 SPIKE_SHARE = 0.5  # Of all that the loss has fallen.
 CLIMB_SHARE = 0.2
 RUNAWAY_STEPS = 50
-RUNAWAY_GROWTH = 3.0
+RUNAWAY_GAIN = 2.0  # Initial norms, gained within those steps.
 SETTLED_STEP = 20  # From here on, no tensor should change abruptly.
 WEIGHT_JOLT = 2.0
 VARIANCE_JOLT = 100.0
@@ -89,6 +89,7 @@ class SizeDetector:
         self.floors = torch.tensor(floors)
         self.jolts = torch.tensor([WEIGHT_JOLT] * len(weights) + [VARIANCE_JOLT] * len(layers))
         self.history: dict[int, Tensor] = {}  # step: norms
+        self.initial = torch.empty(0)
         self.spreads: list[float] = []
         self.widest = 0.0
 
@@ -102,9 +103,13 @@ class SizeDetector:
         self.history = {s: n for s, n in self.history.items() if s >= step - RUNAWAY_STEPS}
         self.history[step] = sizes
         since = min(self.history)
-        growth, index = (sizes / self.history[since])[: self.num_weights].max(0)
-        if growth > RUNAWAY_GROWTH * tolerance.get(Kind.RUNAWAY, 1):
-            text = f"runaway weights ({self.names[index]} grew {growth:.3g}-fold)"
+        if not len(self.initial):
+            self.initial = sizes
+        # Against the initial size, or a warm-up would inflate the weights and the yardstick alike.
+        gain, index = ((sizes - self.history[since]) / self.initial)[: self.num_weights].max(0)
+        if gain > RUNAWAY_GAIN * tolerance.get(Kind.RUNAWAY, 1):
+            growth = sizes[index] / self.initial[index]
+            text = f"runaway weights ({self.names[index]} has grown {growth:.3g}-fold)"
             yield Symptom(Kind.RUNAWAY, step, text, onset=since)
         for spread in filter(math.isfinite, readings["spread"]):
             self.spreads = [*self.spreads, spread][-3:]
@@ -112,6 +117,11 @@ class SizeDetector:
             if max(self.spreads) * tolerance.get(Kind.COLLAPSE, 1) < COLLAPSE_SHARE * self.widest:
                 onset = max(0, step - RUNAWAY_STEPS)
                 yield Symptom(Kind.COLLAPSE, step, "collapse to a constant output", onset=onset)
+
+    def growth(self) -> float:
+        if not self.history:
+            return 1.0
+        return float((self.history[max(self.history)] / self.initial)[: self.num_weights].max())
 
     def jolt(
         self, step: int, norms: list[float], tolerance: Mapping[str, float]
@@ -127,8 +137,7 @@ class SizeDetector:
             yield Symptom(Kind.JOLT, step, text, onset=last)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"history": self.history, "spreads": self.spreads, "widest": self.widest}
+        return {key: getattr(self, key) for key in ("history", "initial", "spreads", "widest")}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.history, self.spreads = dict(state["history"]), state["spreads"]
-        self.widest = state["widest"]
+        vars(self).update({key: state[key] for key in self.state_dict()})

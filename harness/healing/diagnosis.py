@@ -1,6 +1,8 @@
 """Experiments on one failing step, the cheapest first. They gather evidence and decide nothing."""
 
 import gc
+import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,6 +16,7 @@ from harness.errors import Infeasible, describe, is_certain_bug, is_likely_bug
 from harness.healing.search import SampleSearch, good_samples, non_finite_fields
 from harness.healing.snapshots import Snapshots
 
+OUTAGE_WAITS_S = (0.1, 0.5, 2, 10)
 OUTLIER_MARGIN = 10.0  # How much more than good samples an outlier must move the statistics.
 
 
@@ -24,6 +27,7 @@ class Evidence:
     infeasible: dict[int, str] = field(default_factory=dict)  # sample: reason
     guilty: dict[int, str] = field(default_factory=dict)  # They fail whatever the weights.
     fragile: list[int] = field(default_factory=list)  # They fail only here and now.
+    lone: bool = False  # The fragile sample is all that quarantine left of its batch.
     clean_redo: Outcome | None = None
     ran_cudnn_ctc: bool = False
     fitting_loss_scale: float | None = None
@@ -57,7 +61,14 @@ class Diagnosis:
             any(experiment() for experiment in experiments)
         finally:
             self.engine.state.restore(before)
-        return self.evidence
+        # A burst of glitches that ended meanwhile would make any experiment look like the cure.
+        found = self.evidence
+        if found.fitting_loss_scale is None and self.symptom.is_fault:
+            self.evidence = Evidence(self.symptom, found.tried, ran_cudnn_ctc=found.ran_cudnn_ctc)
+            if self._redo():
+                return self.evidence
+            self.engine.state.restore(before)
+        return found
 
     def _note(self, result: str) -> None:
         self.evidence.tried.append(result)
@@ -70,17 +81,32 @@ class Diagnosis:
     def _reload(self) -> bool:
         if self.symptom.kind != Kind.LOAD:
             return False
-        for draw in flatten(self.layout):
-            error = self._load_error(draw) and self._load_error(draw)
+        for draw, error in self._lasting_load_errors().items():
             if isinstance(error, Infeasible):
                 self.evidence.infeasible[draw.sample] = describe(error)
-            elif error and self._load_error(Draw(draw.sample, None)) is None:
+            elif self._load_error(Draw(draw.sample, None)) is None:
                 self.evidence.fragile.append(draw.sample)
-            elif error:
+            else:
                 self.evidence.guilty[draw.sample] = describe(error)
         found = len(self.evidence.infeasible | self.evidence.guilty) + len(self.evidence.fragile)
         self._note(f"Loaded each sample again: {found} of {len(flatten(self.layout))} failed.")
         return found > 0
+
+    def _lasting_load_errors(self) -> dict[Draw, Exception]:
+        def retry(draws: Iterable[Draw]) -> dict[Draw, Exception]:
+            return {draw: error for draw in draws if (error := self._load_error(draw))}
+
+        draws, plan = flatten(self.layout), self.engine.plan
+        failed = retry(draws)
+        # When most of a batch fails at once, and for the first time, the storage may be away.
+        is_new = self.symptom.step > 0 and len(plan.quarantine) - len(plan.screened) < len(draws)
+        for wait_s in OUTAGE_WAITS_S:
+            if is_new and sum(isinstance(e, OSError) for e in failed.values()) > max(
+                2, len(draws) / 2
+            ):
+                time.sleep(wait_s)
+                failed = retry(failed)
+        return retry(failed)
 
     def _load_error(self, draw: Draw) -> Exception | None:
         try:
@@ -115,7 +141,7 @@ class Diagnosis:
             part = layout[symptom.part or 0]
             if len(part) <= 3:  # Before a split into singles, which BatchNorm cannot take.
                 if too_large := [d.sample for d in part if not self._fits_alone(d)]:
-                    good = next(good_samples(self.engine, part, whole_batches=True))
+                    good = next(good_samples(self.engine, part))
                     if any(map(self._fits_alone, good[:3])):
                         self.evidence.guilty = dict.fromkeys(too_large, "does not fit in memory")
                     self._note(f"Ran samples one by one: {len(too_large)} did not fit.")
@@ -168,7 +194,7 @@ class Diagnosis:
 
     def _samples(self) -> bool:
         draws = flatten(self.layout)
-        for good in good_samples(self.engine, draws, not self.symptom.is_fault):
+        for good in good_samples(self.engine, draws, singles=self.symptom.is_fault):
             search = SampleSearch(self.layout, good, self._probe)
             if (baseline := search.with_only([])).symptom is None:
                 self._convict(search, baseline)
@@ -188,10 +214,10 @@ class Diagnosis:
     def _lone_sample(self, draws: list[Draw]) -> bool:
         """Quarantine can leave a batch of one, which some layers refuse whatever it holds."""
         if len(draws) == 1 < len(flatten(self.engine.order.layout(self.symptom.step))):
-            good = next(good_samples(self.engine, draws * 2, whole_batches=True))
+            good = next(good_samples(self.engine, draws * 2))
             if self._probe([draws + good]).symptom is None:
                 self._note("Ran its one remaining sample in company: clean.")
-                self.evidence.fragile = [draws[0].sample]
+                self.evidence.fragile, self.evidence.lone = [draws[0].sample], True
         return bool(self.evidence.fragile)
 
     def _convict(self, search: SampleSearch, baseline: Outcome) -> None:

@@ -58,14 +58,20 @@ class Ledger:
     def count(self, *causes: Cause, since: int = 0) -> int:
         return sum(i["cause"] in causes and i["step"] >= since for i in self.incidents)
 
+    def rollbacks(self, since: int) -> int:
+        return sum("rolled_back_to" in i["evidence"] and i["step"] >= since for i in self.incidents)
+
     def by_cause(self) -> dict[str, int]:
         return dict(Counter(i["cause"] for i in self.incidents))
 
     def warn(self, symptom: Symptom, note: str) -> None:
         self.warnings.setdefault(symptom.kind.value, f"step {symptom.step}: {symptom.text}. {note}")
 
+    def rest(self, kind: str, until: int) -> None:
+        self.muted_until[kind] = max(until, self.muted_until.get(kind, 0))
+
     def mute(self, kind: str, until: int) -> None:
-        self.muted_until[kind] = until
+        self.rest(kind, until)
         self.tolerance[kind] = 2 * self.tolerance.get(kind, 1.0)
 
     def is_muted(self, symptom: Symptom) -> bool:

@@ -5,6 +5,7 @@ from enum import Enum, auto
 
 from harness.config import HealConfig
 from harness.engine.symptoms import NON_FINITE, Kind
+from harness.errors import is_likely_bug
 from harness.healing.diagnosis import Evidence
 from harness.healing.ledger import Cause, Ledger
 
@@ -78,8 +79,8 @@ def choose_remedy(evidence: Evidence, ledger: Ledger, config: HealConfig) -> Rem
     if evidence.clean_in_fp32:
         stay = recent(Cause.PRECISION) + 1 >= RECURRING
         return Remedy(Action.STAY_IN_FP32 if stay else Action.REDO_IN_FP32, Cause.PRECISION)
-    if evidence.fragile:
-        if recent(Cause.FRAGILE_OP) >= config.max_fragile_steps:
+    if evidence.fragile and not is_likely_bug(symptom.error):
+        if recent(Cause.FRAGILE_OP) >= config.max_fragile_steps and not evidence.lone:
             return spent("max_fragile_steps")
         return Remedy(Action.LEAVE_OUT, Cause.FRAGILE_OP)
     if symptom.kind == Kind.STATISTICS and symptom.step == 0:

@@ -18,7 +18,6 @@ RECURRENCE_STEPS = 50  # A symptom this soon after a rollback means that it was 
 MAX_DEPTH = 3
 MIN_SPARE_STEPS = 300  # Trials may cost as many steps as the run has, and at least this many.
 CLIMB_BACK_STEPS = 200  # Calm steps before the LR returns, and steps that must then remain.
-ROLLBACKS = (Cause.CORRUPT_STATE, Cause.DIVERGENCE)
 
 
 class Rollback(NamedTuple):
@@ -42,9 +41,7 @@ class RunHealer:
             return None
         if not self.config.enabled:
             raise Unhealable(symptom, "Healing is off.", tried)
-        if self.ledger.count(*ROLLBACKS, since=symptom.step - BUDGET_STEPS) >= (
-            self.config.max_rollbacks
-        ):
+        if self.ledger.rollbacks(since=symptom.step - BUDGET_STEPS) >= self.config.max_rollbacks:
             limit = f"heal.max_rollbacks={self.config.max_rollbacks}"
             reason = f"Trouble keeps coming back: {limit} within {BUDGET_STEPS} steps is spent."
             raise Unhealable(symptom, reason, tried)
@@ -56,6 +53,9 @@ class RunHealer:
             return self._roll_back(symptom, result)
         if result.finding == Finding.LOWER_LR_HELPS:
             return self._back_off(symptom, result)
+        if symptom.kind == Kind.MEMORY:
+            reason = "The optimizer's update does not fit. Use a smaller model, or more memory."
+            raise Unhealable(symptom, reason, result.tried)
         if symptom.is_fault:
             raise Unhealable(symptom, self._why_nothing_helps(result), result.tried)
         self._dismiss(symptom, result)
@@ -65,22 +65,23 @@ class RunHealer:
         """Run trials from ever further back, and leave the state as it was found."""
         state, losses = self.engine.state, self.runner.monitor.loss
         found = state.snapshot()
+        memory = symptom.kind == Kind.MEMORY  # In the update, which no LR makes smaller.
         baseline = Baseline(losses.start, losses.best)
         try:
             for depth in range(self._first_depth(symptom), MAX_DEPTH + 1):
                 base = self._state_before(symptom, depth, tried)
                 trial = Trial(self.runner, symptom, baseline, self.config, self._spare_steps())
-                result = trial.run(base, may_cut=self._obstacle_to_cut() is None)
+                result = trial.run(base, may_cut=not (memory or self._obstacle_to_cut()))
                 result.tried = tried = tried + result.tried
                 hopeless = result.finding == Finding.NOTHING_HELPS and symptom.is_fault
-                if not hopeless or result.start == 0 or result.drifting:
+                if not hopeless or result.start == 0 or result.drifting or memory:
                     break
             return result
         finally:
             state.restore(found)
 
     def _first_depth(self, symptom: Symptom) -> int:
-        recent = self.ledger.count(*ROLLBACKS, since=symptom.step - RECURRENCE_STEPS)
+        recent = self.ledger.rollbacks(since=symptom.step - RECURRENCE_STEPS)
         return min(recent // 2, MAX_DEPTH)
 
     def _state_before(self, symptom: Symptom, depth: int, tried: list[str]) -> Snapshot:
@@ -116,17 +117,20 @@ class RunHealer:
     def _roll_back(self, symptom: Symptom, result: Result) -> Rollback:
         action = f"Rolled back to step {result.start}; LR unchanged."
         evidence = {"tried": result.tried, "rolled_back_to": result.start}
-        blame = ", gone on replay, so the state was corrupt"
-        self.ledger.record(incident(symptom, Cause.CORRUPT_STATE, blame, action, evidence))
+        cause, blame = Cause.CORRUPT_STATE, ", gone on replay, so the state was corrupt"
+        if symptom.kind == Kind.MEMORY:
+            cause, blame = Cause.OUT_OF_MEMORY, " in the update, gone on replay"
+        self.ledger.record(incident(symptom, cause, blame, action, evidence))
         return self._adopt(result.arm, result.start)
 
     def _back_off(self, symptom: Symptom, result: Result) -> Rollback:
         engine, arm, start = self.engine, result.arm, result.start
         failed, scale = engine.plan.lr_scale(symptom.step), arm.lr_scale
         # A trial early in a warm-up has only shown the rate that it reached to be safe.
-        ahead = range(arm.step - 1, engine.total_steps, engine.total_steps // 200 + 1)
-        peak, reached = max(map(engine.schedule, ahead)), engine.schedule(arm.step - 1)
-        if 0 < reached < peak / 2:
+        ahead = range(start, engine.total_steps, engine.total_steps // 200 + 1)
+        peak = max(map(engine.schedule, ahead))
+        reached = max(map(engine.schedule, range(start, result.judged_to)))
+        if 0 < reached < 0.9 * peak:
             scale = max(scale * reached / peak, self.config.min_lr_scale)
             base = self.snapshots.at_or_before(start)
             assert base is not None  # The trial came from it.
@@ -178,5 +182,4 @@ class RunHealer:
     def _go_on(self, symptom: Symptom, note: str) -> None:
         self.ledger.warn(symptom, note)
         self.engine.plan.tolerated_steps.add(symptom.step)
-        until = self.ledger.muted_until.get(symptom.kind.value, 0)
-        self.ledger.muted_until[symptom.kind.value] = max(until, symptom.step + 1)
+        self.ledger.rest(symptom.kind.value, symptom.step + 1)

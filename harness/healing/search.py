@@ -18,7 +18,9 @@ Probe = Callable[[Layout], Outcome]
 MAX_GUESSES = 6  # Of each size, when no step has yet shown which samples are good.
 
 
-def good_samples(engine: Engine, suspects: list[Draw], whole_batches: bool) -> Iterator[list[Draw]]:
+def good_samples(
+    engine: Engine, suspects: list[Draw], singles: bool = False
+) -> Iterator[list[Draw]]:
     """Pools of samples that are likely to be good, the likeliest first."""
     step, size = engine.state.step, len(suspects)
     taken = {draw.sample for draw in suspects} | set(engine.plan.quarantine)
@@ -35,7 +37,7 @@ def good_samples(engine: Engine, suspects: list[Draw], whole_batches: bool) -> I
     everyone = rng.sample(range(len(engine.samples)), min(len(engine.samples), 64 * size))
     others = [s for s in everyone if s not in taken] or [draw.sample for draw in suspects]
     # A few samples, repeated, are clean more often than a whole batch is.
-    for count in [size] * 2 if whole_batches else [size] + [4] * MAX_GUESSES + [1] * MAX_GUESSES:
+    for count in [size] + [4] * MAX_GUESSES + [1] * MAX_GUESSES * singles:
         yield [Draw(sample, 0) for sample in rng.sample(others, min(count, len(others)))]
 
 

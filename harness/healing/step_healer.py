@@ -6,7 +6,7 @@ from typing import Any
 from harness.config import HealConfig
 from harness.engine.step import Engine, Outcome
 from harness.engine.symptoms import Kind, Symptom, error_symptom
-from harness.errors import is_dead_device
+from harness.errors import is_dead_device, is_likely_bug
 from harness.healing import quarantine
 from harness.healing.diagnosis import Diagnosis, Evidence
 from harness.healing.ledger import Cause, Ledger, Unhealable, incident
@@ -73,7 +73,7 @@ class StepHealer:
         try:
             return self.engine.commit(outcome)
         except Exception as error:  # The update may be half done, so only a replay can help.
-            if is_dead_device(error):
+            if is_dead_device(error) or is_likely_bug(error):
                 raise
             return error_symptom(error, outcome.step)
 
@@ -102,7 +102,8 @@ class StepHealer:
                 action = "Set aside"
             case Action.LEAVE_OUT:
                 plan.left_out.setdefault(step, []).extend(culprits)
-                blame += " with these weights or this augmentation only"
+                only = " with these weights or this augmentation only"
+                blame += ", which is alone in its batch" if evidence.lone else only
                 action = "Left out of this step"
             case Action.REDO_IN_FP32:
                 plan.fp32_steps.add(step)
@@ -134,7 +135,7 @@ class StepHealer:
         if (
             remedy.cause in (Cause.BAD_SAMPLE, Cause.FRAGILE_OP, Cause.PRECISION)
             and kind in (Kind.LOSS, Kind.GRADIENT, Kind.EXCEPTION)
-            and (first or remedy.cause == Cause.FRAGILE_OP)
+            and (first or (remedy.cause == Cause.FRAGILE_OP and not evidence.lone))
             and (finding := trace_step(self.engine))
         ):
             facts["operation"] = asdict(finding)

@@ -17,6 +17,7 @@ RECOVERY_STEPS = 25  # How long a control gets to recover from the symptom by it
 MIN_ARM_STEPS = 60
 MAX_DOUBLINGS = 3  # Of a trial's length, while it cannot tell its arms apart.
 EARLY_STEPS = 100  # Trouble that begins before this has a rate that was wrong from the start.
+FAR_GROWTH = 5.0
 UNSTABLE = (Kind.RUNAWAY, Kind.COLLAPSE)  # Signs of the LR that no hard batch can imitate.
 
 
@@ -33,6 +34,7 @@ class Result:
     start: int
     arm: Arm  # The one to go on with; otherwise the control.
     tried: list[str] = field(default_factory=list)
+    judged_to: int = 0  # The step up to which the lower rates were compared with each other.
     drifting: dict[str, float] = field(default_factory=dict)  # Layer: its growth at LR zero.
 
 
@@ -57,9 +59,8 @@ class Trial:
 
     def run(self, base: Snapshot, may_cut: bool) -> Result:
         """The control comes first: the same steps from `base`, at the unchanged LR."""
-        start, step = base["step"], self.symptom.step
-        control = Arm(self.plan.fork(start), base)
-        self.runner.run(control, self._capped(step + REPLAY_MARGIN_STEPS))
+        origin, start, step = base, base["step"], self.symptom.step
+        control = self._replay(origin, step)
         if not control.symptoms:
             self._note(control, start, "the same LR")
             return Result(Finding.CLEAN_REPLAY, start, control, self.tried)
@@ -68,14 +69,31 @@ class Trial:
         self._note(control, start, "the same LR")
         if not (control.shows(UNSTABLE) or verdict.is_hurt(control.losses, self.baseline)):
             return Result(Finding.RECOVERS, start, control, self.tried)
-        if may_cut and start < EARLY_STEPS:
+        if may_cut and self._was_wrong_from_the_start(start, end):
             base = self.runner.steps.snapshots.at_or_before(0) or base
         lower = self._descend(base, end, control) if may_cut else None
         if lower is None:
-            return Result(Finding.NOTHING_HELPS, start, control, self.tried, self.drifting)
+            return Result(Finding.NOTHING_HELPS, start, control, self.tried, drifting=self.drifting)
+        if control.fault:  # A burst of glitches may simply have ended, so the control runs again.
+            again = self._replay(origin, max(step, control.step))
+            if not again.symptoms:
+                self._note(again, start, "the same LR")
+                return Result(Finding.CLEAN_REPLAY, start, again, self.tried)
         if self._duel(control, lower, base["step"]):
-            return Result(Finding.LOWER_LR_HELPS, base["step"], lower, self.tried)
+            return Result(Finding.LOWER_LR_HELPS, base["step"], lower, self.tried, judged_to=end)
         return Result(Finding.RECOVERS, start, control, self.tried)
+
+    def _replay(self, base: Snapshot, past: int) -> Arm:
+        arm = Arm(self.plan.fork(base["step"]), base)
+        return self.runner.run(arm, self._capped(past + REPLAY_MARGIN_STEPS))
+
+    def _was_wrong_from_the_start(self, start: int, end: int) -> bool:
+        """Early trouble, or trouble in a warm-up that is short enough to try from its start."""
+        warming_up = all(
+            self.engine.schedule(earlier) < self.engine.schedule(start)
+            for earlier in range(0, start, start // 20 + 1)
+        )
+        return start < EARLY_STEPS or (warming_up and self._affords(6 * end))
 
     def _descend(self, base: Snapshot, end: int, control: Arm) -> Arm | None:
         """The best arm on a ladder of lower rates, or None if all show the symptom."""
@@ -93,7 +111,7 @@ class Trial:
                 if best or (failures == 3 and self._fails_at_zero(base, arm.step, stop_on)):
                     break
             elif best is None:
-                if not control.shows(UNSTABLE) and not self._is_promising(arm, control):
+                if not self._is_promising(arm, control):
                     return arm
                 best = arm
             elif start > 0:
@@ -114,7 +132,9 @@ class Trial:
 
     def _is_promising(self, arm: Arm, control: Arm) -> bool:
         gain = verdict.lead(arm.losses, control.losses, self.baseline)
-        return gain > BETTER or not verdict.has_learned(control.losses, self.baseline)
+        if control.fault or not verdict.has_learned(control.losses, self.baseline):
+            return True
+        return gain > (-BETTER if control.shows(UNSTABLE) else BETTER)
 
     def _fails_at_zero(self, base: Snapshot, until: int, stop_on: tuple[Kind, ...]) -> bool:
         """If the symptom comes without any update, the rest of the ladder is no use."""
@@ -132,7 +152,7 @@ class Trial:
                 return False
             if control.fault or verdict.justifies_cut(control.losses, lower.losses, self.baseline):
                 return True
-            if not control.shows(UNSTABLE):
+            if not self._deserves_a_longer_look(control, lower):
                 return False
             if (
                 doubling
@@ -149,7 +169,17 @@ class Trial:
         return (
             verdict.is_stalled(control.losses)
             and verdict.has_learned(lower.losses, self.baseline)
-            and verdict.lead(lower.losses, control.losses, self.baseline) > 0
+            and verdict.lead(lower.losses, control.losses, self.baseline) > BETTER
+        )
+
+    def _deserves_a_longer_look(self, control: Arm, lower: Arm) -> bool:
+        """Not if the control keeps up, still learns, and has only grown towards its optimum."""
+        if not (control.shows(UNSTABLE) and self._is_promising(lower, control)):
+            return False
+        return (
+            verdict.lead(lower.losses, control.losses, self.baseline) > BETTER
+            or verdict.is_stalled(control.losses)
+            or control.growth > FAR_GROWTH
         )
 
     def _capped(self, step: int) -> int:

@@ -24,7 +24,8 @@ class Clipper:
         if self.config.mode == "value":
             if largest > limit:
                 for grad in grads:
-                    grad.clamp_(-limit, limit)
+                    values = grad.copy_(grad.coalesce())._values() if grad.is_sparse else grad
+                    values.clamp_(-limit, limit)
             return largest > limit
         if self.config.mode == "adaptive":
             limit = self._adaptive_limit()

@@ -81,6 +81,8 @@ def replay_task(bundle: Bundle, task: Task, device_name: str, debug: bool) -> Re
     reset()
     tracer = trace_passes(task, bundle.batch(), manifest["batch"], device, conditions)
     finding = conclude(tracer)
+    if tracer.culprit and not same and manifest["kind"] == Kind.GRADIENT:
+        observed, same = "a non-finite gradient outside the model", not observed.startswith("loss")
     if debug and finding:
         reset()
         trace_passes(
@@ -98,6 +100,10 @@ def _observe(model: nn.Module, loss: float, kind: Kind) -> tuple[str, bool]:
         return f"loss {loss}", kind in (Kind.LOSS, Kind.STATE)
     if broken := nest.non_finite({name: p.grad for name, p in model.named_parameters()}):
         return f"a non-finite gradient in {broken[0]}", kind in (Kind.GRADIENT, Kind.STATE)
-    if kind == Kind.STATE and (broken := nest.non_finite(model.state_dict())):
+    # By their norms, as in training, where values too large to square count as well.
+    norms = {
+        name: t.norm() for name, t in nest.tensors(model.state_dict()) if t.is_floating_point()
+    }
+    if kind == Kind.STATE and (broken := nest.non_finite(norms)):
         return f"non-finite values in {broken[0]}", True
     return f"a clean step with loss {loss:.4g}", False

@@ -58,13 +58,16 @@ def write_postmortem(
 
     symptom, error = failure.symptom, failure.symptom.error
     alive = not is_dead_device(error)
-    layout = engine.layout(engine.state.step)
+    in_step = failure.in_step or not alive
+    layout = engine.layout(engine.state.step) if in_step else []
+    if not in_step:
+        missing.append("The failure came from outside a training step, so there is no batch.")
     state = attempt("The state", engine.state.snapshot) if alive else held
     if not alive and held:
         missing.append(f"The device was lost, so the weights are those of step {held['step']}.")
     traceable = alive and failure.in_step and symptom.kind in (*NON_FINITE, Kind.EXCEPTION)
     finding = attempt("The trace", lambda: trace_step(engine)) if traceable else None
-    batch = attempt("The batch", lambda: engine.feed.load(layout))
+    batch = attempt("The batch", lambda: engine.feed.load(layout)) if in_step else None
     missing += (
         attempt("Tensors", lambda: bundle.write_tensors(folder, state, batch, limit_mb)) or []
     )

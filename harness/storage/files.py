@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
 import torch
 
 from harness.errors import InputError, describe
@@ -62,7 +63,16 @@ def append_jsonl(path: Path, rows: Iterable[Any]) -> None:
 
 def save_tensors(path: Path, content: dict[str, Any]) -> None:
     with replacing(path) as file:
-        torch.save(content, file)
+        torch.save(_without_numpy(content), file)
+
+
+def _without_numpy(value: Any) -> Any:
+    """NumPy's numbers get in through hyperparameters, and cannot be loaded safely."""
+    if type(value) is dict:
+        return {key: _without_numpy(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_without_numpy, value))
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def load_tensors(path: Path) -> dict[str, Any]:

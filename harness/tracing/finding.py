@@ -90,6 +90,8 @@ def _affected(origin: Origin) -> list[int | str]:
     output, count = origin.output, len(origin.samples)
     if output is None or not count or (origin.arrived_in not in ("", "an input")):
         return []
+    if origin.intended and not origin.call.site.in_ctc_loss:
+        return []  # A mask is infinite for healthy samples too.
     bad = ~output.isfinite()
     if count in bad.shape[:2]:
         bad = bad.movedim(bad.shape.index(count), 0)

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -72,7 +73,7 @@ class Tracer(TorchDispatchMode):
         self._count = 0
         self.samples: list[int | str] = []  # The caller may name the running micro-batch.
         self.culprit: Origin | None = None
-        self.weight_writes: dict[str, Call] = {}  # Those made outside the optimizer.
+        self.weight_writes: dict[str, Call] = {}  # Outside the optimizer, and growing them.
         self._origins = WeakIdKeyDictionary()  # storage: Origin
         self._calls: dict[int, Call] = {}  # By the sequence number of their autograd node.
         self._modules: list[str] = []
@@ -81,9 +82,9 @@ class Tracer(TorchDispatchMode):
         self._ran_backward = False
         self._paused = False
         state = dict(model.named_parameters()) | dict(model.named_buffers())
-        dense = {name: t for name, t in state.items() if t.layout == torch.strided}
+        dense = {k: t for k, t in state.items() if not is_lazy(t) and t.layout == torch.strided}
         self._names = {t.untyped_storage().data_ptr(): name for name, t in dense.items()}
-        self._weights = dict(model.named_parameters())
+        self._weights = {k: p for k, p in model.named_parameters() if not is_lazy(p)}
 
     @property
     def stop_number(self) -> int | None:
@@ -145,6 +146,8 @@ class Tracer(TorchDispatchMode):
         if self._paused or "empty" in name:
             return func(*args, **kwargs)
         call = self._record(name, [*args, *(v for k, v in kwargs.items() if k != "out")])
+        if "AccumulateGrad" in call.node and call.inputs:  # Also of parameters outside the model.
+            self._reaches(call.inputs[-1])
         if name == "lift_fresh" and _is_bad(args[0]) and not args[0].isnan().any():
             origin = Origin(call, args[0], "", self.samples, intended=True)  # torch.tensor([inf])
             self._origins[args[0].untyped_storage()] = origin
@@ -160,8 +163,8 @@ class Tracer(TorchDispatchMode):
         ]
         read = call.inputs[1:] if name in _OVERWRITES else call.inputs
         sources = [self._source(t, call) for t in read if _is_bad(t)]
+        weights = self._weights_among(written, call)
         if written:
-            self._note_weight_writes(written, call)
             call.args = nest.map_tensors(torch.clone, call.args)
         try:
             result = func(*args, **kwargs)
@@ -169,6 +172,10 @@ class Tracer(TorchDispatchMode):
             accidents = [source for source in sources if not source.intended]
             self._raised = accidents[0] if accidents else Origin(call, error=str(error))
             raise
+        for weight, norm in weights.items():  # Clamping or renormalising is no fault.
+            now = self._weights[weight].detach().norm()
+            if now > 1.001 * norm or not now.isfinite():
+                self.weight_writes.setdefault(weight, call)
         outputs = [t for _, t in nest.tensors(result)][: 1 if name in _FIRST_OUTPUT_ONLY else None]
         bad = [t for t in outputs + written if _is_bad(t)]
         for tensor in bad:
@@ -227,9 +234,9 @@ class Tracer(TorchDispatchMode):
         call.origin.mask = sources[0].call.site if sources else None
         return call.origin
 
-    def _note_weight_writes(self, written: list[Tensor], call: Call) -> None:
-        for tensor in written:
-            if tensor.layout == torch.strided and not call.site.in_optimizer:
-                name = self._names.get(tensor.untyped_storage().data_ptr())
-                if name in self._weights:
-                    self.weight_writes.setdefault(name, call)
+    def _weights_among(self, written: list[Tensor], call: Call) -> dict[str, Tensor]:
+        """The trainable weights that a call outside the optimizer writes to, with their norms."""
+        dense = [t for t in written if t.layout == torch.strided and not call.site.in_optimizer]
+        names = {self._names.get(tensor.untyped_storage().data_ptr(), "") for tensor in dense}
+        weights = {name: self._weights[name] for name in names & self._weights.keys()}
+        return {name: w.detach().norm() for name, w in weights.items() if w.requires_grad}

@@ -66,8 +66,12 @@ class Archive:
                     "saved. Put that back as it was, or start a new run."
                 )
         engine.state.restore(saved["state"])
+        step, screened = engine.state.step, engine.plan.quarantine
         engine.plan = Plan(**saved["plan"])
-        step = engine.state.step
+        for sample in screened.keys() - engine.plan.quarantine.keys():  # Newly excluded.
+            start, reason = screened[sample]
+            engine.plan.quarantine[sample] = max(start, step), reason
+            engine.plan.screened.add(sample)
         engine.steps_computed = step + saved["extra_steps"]
         vars(self.ledger).update(vars(Ledger(**saved["ledger"])))
         self.validator.results = saved["validations"]

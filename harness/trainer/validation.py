@@ -12,7 +12,7 @@ from torch import nn
 from harness.config import TrainerConfig
 from harness.data.samples import Draw, Samples, load_part
 from harness.engine.step import Engine
-from harness.errors import InputError, describe, is_certain_bug, is_dead_device
+from harness.errors import BadSample, InputError, describe, is_certain_bug, is_dead_device
 from harness.numerics.precision import autocast
 from harness.recipe import Row
 
@@ -55,10 +55,11 @@ class Validator:
         with torch.no_grad(), engine.state.average.applied(), evaluating(engine.model):
             batches = np.split(order, range(size, len(order), size))
             rows = [row for batch in batches for row in self._score(samples, batch.tolist())]
-        if len(self.unusable) == len(samples):
-            raise next(iter(self.unusable.values()))
+        errors = [error for error in self.unusable.values() if not isinstance(error, BadSample)]
+        if len(errors) == len(samples):  # Then it is the program that fails.
+            raise errors[0]
         metrics = engine.task.metrics(rows)
-        if self.config.best_metric not in metrics:
+        if metrics and self.config.best_metric not in metrics:
             raise InputError(
                 f"trainer.best_metric={self.config.best_metric} is not a metric of this run. "
                 f"Choose one of {', '.join(metrics)}."
@@ -73,7 +74,10 @@ class Validator:
             batch = load_part(samples, 0, [Draw(index, None) for index in indices])
             precision = "fp32" if engine.plan.in_fp32(engine.state.step) else engine.precision
             with autocast(engine.device, precision):
-                return engine.task.score(engine.task.to_device(batch, engine.device), len(indices))
+                rows = engine.task.score(engine.task.to_device(batch, engine.device), len(indices))
+            if any(math.isnan(row.get("loss", 0)) for row in rows):
+                raise BadSample("its loss is NaN")
+            return rows
         except Exception as error:
             if is_certain_bug(error) or is_dead_device(error):
                 raise

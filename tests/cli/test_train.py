@@ -31,8 +31,6 @@ def contents(folder):
         (["recipe=speech"], "ctc_speech"),
         (["recipe=vision", "model=conformer"], "does not fit this recipe"),
         (["recipe=vision", "model=torchvision", "model.name=resnet19"], "resnet18"),
-        (["recipe.ctc_backend=cudnn"], "not on a CUDA device"),
-        (["trainer.best_metric=f1"], "wer, cer, loss"),
         (["data.train=missing.jsonl"], "missing.jsonl: No such file"),
         (["data.train=empty.jsonl"], "empty.jsonl is empty"),
         (["recipe=vision", "data.train=missing"], "missing is not a folder"),
@@ -45,6 +43,16 @@ def test_bad_input_gets_one_line_and_leaves_nothing(overrides, message, capsys):
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
     assert not Path("run").exists()
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [("recipe.ctc_backend=cudnn", "not on a CUDA device"), ("trainer.best_metric=f1", "wer, cer")],
+)
+def test_a_setting_that_only_the_run_can_refute_gets_one_line_too(override, message, capsys):
+    assert train(*TINY_SPEECH, "trainer.max_steps=1", override, code=2)["status"] == "failed"
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
 
 
 def test_a_used_folder_is_left_as_it_is(capsys):

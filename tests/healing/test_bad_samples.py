@@ -106,6 +106,22 @@ def test_a_load_that_fails_once_is_no_bad_sample():
     assert (run.incidents, run.weights_sha256) == ({"transient": 1}, fit().weights_sha256)
 
 
+def test_a_storage_outage_is_waited_out():
+    loads = iter(range(10**6))
+
+    def away(x, y):
+        return helpers.unreadable(x, y) if 500 <= next(loads) < 532 else (x, y)
+
+    run = fit(data=Blobs(spoil=dict.fromkeys(range(320), away)))
+    assert (run.quarantined, run.weights_sha256) == (0, fit().weights_sha256)
+
+
+@pytest.mark.parametrize(("size", "bad"), [(320, range(0, 190, 19)), (32, [3])])
+def test_outliers_in_every_batch_are_found_from_the_first_step(size, bad):
+    run = fit(data=Blobs(size, dict.fromkeys(bad, helpers.outlier)), batch_size=64, max_steps=20)
+    assert sorted(row["id"] for row in log_of(run, "quarantine")) == list(bad)
+
+
 def test_a_sample_too_large_for_memory_is_set_aside_without_splitting_later_batches():
     def hungry(model, batch):
         if batch[0].max() > 1e5:
@@ -119,8 +135,8 @@ def test_a_sample_too_large_for_memory_is_set_aside_without_splitting_later_batc
 
 @pytest.mark.parametrize("size", [2, 3])
 def test_tiny_batches_survive_losing_samples(size):
-    bad = batch_at(5, 60, size)[:2] + batch_at(9, 60, size)[:1]
-    run = fit(data=Blobs(60, dict.fromkeys(bad, helpers.nan_input)), batch_size=size, max_steps=40)
+    bad = batch_at(5, 60, size)[:2] + batch_at(9, 60, size)[:1] + batch_at(12, 60, size)[:1]
+    run = fit(data=Blobs(60, dict.fromkeys(bad, helpers.nan_input)), batch_size=size, max_steps=120)
     assert sorted(row["id"] for row in log_of(run, "quarantine")) == sorted(bad)
 
 

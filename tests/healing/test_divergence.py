@@ -61,6 +61,21 @@ def test_after_a_late_instability_the_lr_returns_unless_it_has_failed_twice(unst
     assert run.lr_scale == pytest.approx(final_scale)
 
 
+def test_a_rate_that_a_long_warm_up_hides_is_judged_by_its_peak():
+    run = fit(lr=3.0, schedule={"warmup_steps": 400}, max_steps=1000)
+    (incident,) = log_of(run, "incidents")
+    assert incident["evidence"]["rolled_back_to"] == 0
+    assert run.lr < 0.1
+
+
+def test_weights_that_grow_to_their_optimum_cost_no_cut():
+    def run(heal):
+        torch.manual_seed(0)
+        return fit(model=nn.Linear(8, 4), lr=0.1, max_steps=600, heal=heal)
+
+    assert run(True).weights_sha256 == run(False).weights_sha256
+
+
 def test_an_interrupt_in_a_trial_resumes_to_the_same_weights():
     def ctrl_c(model, batch):
         os.kill(os.getpid(), signal.SIGINT)

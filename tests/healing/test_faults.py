@@ -105,7 +105,24 @@ def test_a_failed_update_is_rolled_back():
             raise OOM
 
     optimizer.register_step_post_hook(fail_once)
-    assert fit(model=model, optimizer=optimizer).weights_sha256 == fit().weights_sha256
+    run = fit(model=model, optimizer=optimizer)
+    assert (run.incidents, run.weights_sha256) == ({"out_of_memory": 1}, fit().weights_sha256)
+
+
+@pytest.mark.parametrize(
+    ("calls", "fault"),
+    [({30, 31, 33}, helpers.nan_loss), (range(30, 40), helpers.nan_loss), ({30, 31}, raising(OOM))],
+)
+def test_a_burst_of_glitches_blames_no_sample_and_cuts_nothing(calls, fault):
+    assert fit(on_calls(calls, fault)).weights_sha256 == fit().weights_sha256
+
+
+def test_a_bug_in_a_rare_branch_is_no_fragile_operation():
+    def rare(model, batch):
+        return model.typo if (batch[1] == 0).sum() >= 9 else loss_fn(model, batch)
+
+    with pytest.raises(AttributeError, match="typo"):
+        fit(rare, max_steps=400)
 
 
 def test_a_memory_limit_splits_batches_once_and_keeps_the_weighting():

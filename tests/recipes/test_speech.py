@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 import soundfile
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
-
 from harness.recipes.ctc_speech.features import AugmentConfig, FeatureConfig, LogMel, augment
 from harness.recipes.ctc_speech.manifest import read_audio, read_manifest
 from harness.recipes.ctc_speech.models import BiLSTM, ConvBiLSTM
 from harness.recipes.ctc_speech.recipe import SAMPLE
 from harness.recipes.ctc_speech.text import Vocabulary, count_errors, normalise
+from hypothesis import given
+from hypothesis import strategies as st
+
 from tests.helpers import TINY_SPEECH, log_of, train
 
 SENTENCES = st.lists(st.text("abc", min_size=1, max_size=3), min_size=1, max_size=6).map(" ".join)

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from harness.recipes.vision import MultilabelRecipe, VisionRecipe
+from harness.recipes.vision.images import ImageConfig, as_displayed
+from harness.recipes.vision.multilabel import MultilabelTask, average_precision
 from PIL import Image
 
 from harness import InputError
 from harness.config import DataConfig
-from harness.recipes.vision import MultilabelRecipe, VisionRecipe
-from harness.recipes.vision.images import ImageConfig, as_displayed
-from harness.recipes.vision.multilabel import MultilabelTask, average_precision
 from tests.helpers import TINY_VISION, log_of, train
 
 IMAGES = ImageConfig(8, 0, False)

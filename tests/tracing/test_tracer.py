@@ -103,6 +103,16 @@ def test_when_the_evidence_does_not_settle_it_the_finding_says_so():
     assert (finding.operation, finding.cause) == ("digamma", "The evidence does not settle why.")
 
 
+def test_a_parameter_outside_the_model_is_followed_too():
+    model, scale = nn.Linear(6, 1), torch.zeros((), requires_grad=True)
+    assert explained(model, lambda: model(inputs()).mean() + scale.sqrt()).operation == "sqrt"
+
+
+def test_renormalising_weights_is_no_fault():
+    model = nn.Embedding(4, 8, max_norm=1.0)
+    assert explained(model, lambda: model(torch.arange(4)).sum()) is None
+
+
 def test_a_step_that_skips_its_backward_pass_is_explained_too():
     model = Model(BUGS["sqrt_of_a_negative"][0])
     with harness.explain(model) as explanation:

@@ -110,6 +110,19 @@ def test_a_bad_validation_sample_is_reported():
     ]
 
 
+def test_a_nan_validation_sample_does_not_spoil_the_score():
+    run = fit(valid=Blobs(40, {7: helpers.nan_input}), max_steps=10)
+    assert run.metrics["loss"] < 2
+    assert "7 (its loss is NaN)" in run.warnings[0]
+
+
+def test_samples_can_be_excluded_on_resume():
+    fit(max_steps=10, run_dir="run")
+    Path("more.jsonl").write_text('{"id": 3}')
+    resumed = fit(resume="run", exclude="more.jsonl")
+    assert log_of(resumed, "quarantine") == [{"id": 3, "reason": "excluded", "step": 10}]
+
+
 def test_layers_frozen_by_the_user_stay_frozen():
     model = make_model()
     model[1].eval()
