@@ -157,7 +157,8 @@ def _summary(name: str, heal: bool) -> Result:
             return json.loads(Path(folder, "summary.json").read_text())
         case = CASES[name]
         torch.manual_seed(0)
-        model, options = case.model(), {"batch_size": 64, "max_steps": setups.STEPS} | case.options
+        model = case.model()
+        options: dict[str, Any] = {"batch_size": 64, "max_steps": setups.STEPS} | case.options
         optimizer = case.optimizer(model.parameters(), case.lr)
         options |= {"run_dir": folder, "heal": heal, "device": "cpu"}
         return asdict(harness.fit(model, optimizer, case.loss, case.data(), **options))

@@ -31,9 +31,9 @@ def loss_fn(model: nn.Module, clips: list[tuple[Tensor, Tensor]]) -> Tensor:
     features = pad_sequence([x for x, _ in clips])
     if features.shape[0] * features.shape[1] > MEMORY_FRAMES:
         raise torch.OutOfMemoryError("out of memory")
-    lengths = [len(x) for x, _ in clips], [len(y) for _, y in clips]
+    frames, label_counts = torch.tensor([(len(x), len(y)) for x, y in clips]).T
     labels = torch.cat([y for _, y in clips])
-    return F.ctc_loss(model(features).log_softmax(-1), labels, *map(torch.tensor, lengths))
+    return F.ctc_loss(model(features).log_softmax(-1), labels, frames, label_counts)
 
 
 def main() -> harness.Summary:

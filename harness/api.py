@@ -25,7 +25,8 @@ from harness.errors import InputError, require
 from harness.recipe import FunctionTask
 from harness.reporting.summary import Summary
 from harness.storage.run_folder import RunFolder
-from harness.trainer.run import Provenance, Run
+from harness.trainer.ending import Provenance
+from harness.trainer.run import Run
 from harness.trainer.validation import evaluating
 
 NAMED_SCHEDULE_WARMUP = 0.1

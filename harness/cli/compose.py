@@ -76,6 +76,8 @@ def prepare_resume(folder: Path, arguments: list[str]) -> list[str]:
                 f"{argument} differs from the run's {key}={choices.get(key)}. "
                 "Leave it out to resume, or start a new run."
             )
+        if key in ("--config-name", "-cn"):
+            raise InputError(f"A resumed run has its own config. Leave out {key}.")
         if key == "hydra.run.dir" and Path(value).resolve() != run.path.resolve():
             raise InputError(f"A resumed run goes on in its own folder. Leave out {argument}.")
         if key not in (*GROUPS, "hydra.run.dir", "resume"):

@@ -15,7 +15,8 @@ from harness.numerics.precision import choose_device
 from harness.reporting.summary import Summary
 from harness.seeding import seed_all
 from harness.storage.run_folder import RunFolder
-from harness.trainer.run import Provenance, Run
+from harness.trainer.ending import Provenance
+from harness.trainer.run import Run
 
 
 def run_job(config: RunConfig, path: Path, choices: dict[str, str | None]) -> Summary:

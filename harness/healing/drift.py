@@ -21,6 +21,6 @@ def drifting_layers(names: Iterable[str], before: Snapshot, after: Snapshot) -> 
 def describe_drift(ratios: dict[str, float]) -> str:
     growth = ", ".join(f"{name} x{ratio:.3g}" for name, ratio in list(ratios.items())[:4])
     return (
-        f"Weights change outside the optimizer step: with the LR at zero they still grew ({growth})"
-        ". No LR can cure that. Look for in-place writes to `.data`, or under `no_grad`."
+        "Weights change outside the optimizer step: with the LR at zero their norms still moved "
+        f"({growth}). No LR can cure that. Look for in-place writes to .data, or under no_grad."
     )

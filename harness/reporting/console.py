@@ -48,7 +48,7 @@ class Console(logging.Handler):
         self.say(record.getMessage(), "yellow" if record.levelno >= logging.WARNING else None)
 
     def say(self, text: str, style: str | None = None) -> None:
-        printable = text.encode(errors="backslashreplace").decode()
+        printable = text.encode(self.out.encoding, "backslashreplace").decode(self.out.encoding)
         self.out.print(printable, style=style, soft_wrap=True)
 
     def progress(self, step: int, values: dict[str, float], step_s: float) -> None:

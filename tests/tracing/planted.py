@@ -137,3 +137,38 @@ def a_harmless_nan_comes_first(h, model):
     shown = h.detach().log().nan_to_num(0)
     scores = h + torch.full_like(h, -math.inf)
     return scores.log_softmax(1) + shown  # here
+
+
+@planted("domain_edge", "backward")
+def handmade_layer_norm_of_a_constant_row(h, model):
+    flat = h[:, :1].expand(-1, 4)
+    centred = flat - flat.mean(1, keepdim=True)
+    spread = centred.square().mean(1, keepdim=True).sqrt()  # here
+    return centred / (spread + 1e-5)
+
+
+@planted("nan_in_unused_branch", "backward")
+def where_around_a_log_of_zero(h, model):
+    p = h.relu() + 0 * h
+    logs = torch.log(p)  # here
+    return torch.where(p > 0, logs, 0.0)
+
+
+@planted("arithmetic_on_mask", "forward")
+def entropy_of_masked_logits(h, model):
+    log_p = h.masked_fill(torch.arange(6) == 5, -math.inf).log_softmax(1)
+    p = log_p.exp()
+    return -(p * log_p).sum(1)  # here
+
+
+@planted("division_by_zero", "forward")
+def cross_entropy_with_every_target_ignored(h, model):
+    targets = torch.full((len(h),), -100)
+    return F.cross_entropy(h, targets)  # here
+
+
+@planted("fp16_overflow", "backward")
+def fp16_gradient_of_a_reciprocal(h, model):
+    small = (h.sigmoid() * 1e-3).half()
+    inverse = small.reciprocal()  # here
+    return inverse.float() * 100
