@@ -120,6 +120,7 @@ class RunHealer:
         cause, blame = Cause.CORRUPT_STATE, ", gone on replay, so the state was corrupt"
         if symptom.kind == Kind.MEMORY:
             cause, blame = Cause.OUT_OF_MEMORY, " in the update, gone on replay"
+        evidence |= self.runner.steps.trace(cause, symptom)
         self.ledger.record(incident(symptom, cause, blame, action, evidence))
         return self._adopt(result.arm, result.start)
 
@@ -143,6 +144,7 @@ class RunHealer:
             action += f" until step {back_at}"
         self.ledger.failed_lr_scales.append(failed)
         evidence = {"tried": result.tried, "rolled_back_to": start, "lr_scale": scale}
+        evidence |= self.runner.steps.trace(Cause.DIVERGENCE, symptom)
         blame = ", which returns on replay and goes away at a lower LR"
         self.ledger.record(incident(symptom, Cause.DIVERGENCE, blame, action + ".", evidence))
         return self._adopt(arm, start)

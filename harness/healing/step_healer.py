@@ -127,16 +127,15 @@ class StepHealer:
         facts: dict[str, Any] = {"tried": evidence.tried}
         if culprits:
             facts["samples"] = [self.engine.samples.id(sample) for sample in culprits]
-        # Tracing the first of each kind keeps a bug in the model from passing as bad data.
-        kind = evidence.symptom.kind
-        first = not any(
-            i["cause"] == remedy.cause and i["kind"] == kind for i in self.ledger.incidents
-        )
-        if (
-            remedy.cause in (Cause.BAD_SAMPLE, Cause.FRAGILE_OP, Cause.PRECISION)
-            and kind in (Kind.LOSS, Kind.GRADIENT, Kind.EXCEPTION)
-            and (first or (remedy.cause == Cause.FRAGILE_OP and not evidence.lone))
-            and (finding := trace_step(self.engine))
-        ):
-            facts["operation"] = asdict(finding)
+        if remedy.cause in (Cause.BAD_SAMPLE, Cause.FRAGILE_OP, Cause.PRECISION):
+            always = remedy.cause == Cause.FRAGILE_OP and not evidence.lone
+            facts |= self.trace(remedy.cause, evidence.symptom, always)
         return facts
+
+    def trace(self, cause: Cause, symptom: Symptom, always: bool = False) -> dict[str, Any]:
+        """Trace the first incident of each kind, so that a model's bug cannot pass as bad data."""
+        kind = symptom.kind
+        first = not any(i["cause"] == cause and i["kind"] == kind for i in self.ledger.incidents)
+        traceable = kind in (Kind.LOSS, Kind.GRADIENT, Kind.EXCEPTION)
+        finding = trace_step(self.engine) if traceable and (first or always) else None
+        return {"operation": asdict(finding)} if finding else {}

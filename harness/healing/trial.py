@@ -17,7 +17,7 @@ RECOVERY_STEPS = 25  # How long a control gets to recover from the symptom by it
 MIN_ARM_STEPS = 60
 MAX_DOUBLINGS = 3  # Of a trial's length, while it cannot tell its arms apart.
 EARLY_STEPS = 100  # Trouble that begins before this has a rate that was wrong from the start.
-FAR_GROWTH = 5.0
+FAR_GROWTH = 5.0  # Weights seldom have to grow this much to reach their optimum.
 UNSTABLE = (Kind.RUNAWAY, Kind.COLLAPSE)  # Signs of the LR that no hard batch can imitate.
 
 
@@ -58,6 +58,13 @@ class Trial:
         self.drifting: dict[str, float] = {}
 
     def run(self, base: Snapshot, may_cut: bool) -> Result:
+        result = self._compare(base, may_cut)
+        returned = result.arm.fault or self.symptom.kind in result.arm.symptoms
+        if result.finding in (Finding.RECOVERS, Finding.NOTHING_HELPS) and not returned:
+            result.finding = Finding.CLEAN_REPLAY  # The control only met some other alarm.
+        return result
+
+    def _compare(self, base: Snapshot, may_cut: bool) -> Result:
         """The control comes first: the same steps from `base`, at the unchanged LR."""
         origin, start, step = base, base["step"], self.symptom.step
         control = self._replay(origin, step)
@@ -116,13 +123,13 @@ class Trial:
                 best = arm
             elif start > 0:
                 # Late in a run any lower rate looks better for a while, as a schedule's end does.
-                if verdict.lead(arm.losses, best.losses, self.baseline) < FAR_BETTER:
+                if self._lead(arm, best) < FAR_BETTER:
                     break
                 best = arm
             else:
                 # The first calm rate is still at the edge of stability, so a tie goes to the
                 # lower one. So does a tie between two arms that have both learned nothing.
-                gain = verdict.lead(arm.losses, best.losses, self.baseline)
+                gain = self._lead(arm, best)
                 if gain < -BETTER:
                     break
                 best = arm
@@ -131,10 +138,9 @@ class Trial:
         return best
 
     def _is_promising(self, arm: Arm, control: Arm) -> bool:
-        gain = verdict.lead(arm.losses, control.losses, self.baseline)
         if control.fault or not verdict.has_learned(control.losses, self.baseline):
             return True
-        return gain > (-BETTER if control.shows(UNSTABLE) else BETTER)
+        return self._lead(arm, control) > (-BETTER if control.shows(UNSTABLE) else BETTER)
 
     def _fails_at_zero(self, base: Snapshot, until: int, stop_on: tuple[Kind, ...]) -> bool:
         """If the symptom comes without any update, the rest of the ladder is no use."""
@@ -154,10 +160,7 @@ class Trial:
                 return True
             if not self._deserves_a_longer_look(control, lower):
                 return False
-            if (
-                doubling
-                and verdict.lead(lower.losses, control.losses, self.baseline) > LASTING_LEAD
-            ):
+            if doubling and self._lead(lower, control) > LASTING_LEAD:
                 return True
             end = self._capped(2 * lower.step - start)
             cost = 2 * (end - lower.step)
@@ -169,7 +172,7 @@ class Trial:
         return (
             verdict.is_stalled(control.losses)
             and verdict.has_learned(lower.losses, self.baseline)
-            and verdict.lead(lower.losses, control.losses, self.baseline) > BETTER
+            and self._lead(lower, control) > BETTER
         )
 
     def _deserves_a_longer_look(self, control: Arm, lower: Arm) -> bool:
@@ -177,10 +180,13 @@ class Trial:
         if not (control.shows(UNSTABLE) and self._is_promising(lower, control)):
             return False
         return (
-            verdict.lead(lower.losses, control.losses, self.baseline) > BETTER
+            self._lead(lower, control) > BETTER
             or verdict.is_stalled(control.losses)
             or control.growth > FAR_GROWTH
         )
+
+    def _lead(self, arm: Arm, other: Arm) -> float:
+        return verdict.lead(arm.losses, other.losses, self.baseline)
 
     def _capped(self, step: int) -> int:
         return min(step, self.engine.total_steps)

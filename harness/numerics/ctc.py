@@ -188,7 +188,7 @@ def _run_kernel(
     if backend == "native":
         obstacle = "it was asked for"
     elif kernels.avoid_cudnn:
-        obstacle = "cuDNN's kept giving faults that did not reproduce"
+        obstacle = "cuDNN has been ruled out for this run"
     else:
         obstacle = cudnn_obstacle(log_probs, labels, blank)
         if not obstacle and not torch._use_cudnn_ctc_loss(

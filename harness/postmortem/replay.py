@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from harness import nest
@@ -13,6 +14,7 @@ from harness.engine.passes import Conditions, run_passes
 from harness.engine.state import ModelState
 from harness.engine.symptoms import Kind
 from harness.errors import InputError, describe
+from harness.numerics.ctc import KernelLog
 from harness.numerics.precision import choose_device
 from harness.postmortem.bundle import Bundle, source_hashes
 from harness.recipe import FunctionTask, Task
@@ -55,8 +57,15 @@ def replay(
 
 
 def replay_task(bundle: Bundle, task: Task, device_name: str, debug: bool) -> Replay:
+    device = choose_device(device_name)
+    # A run that insisted on cuDNN's CTC can still be replayed without a GPU.
+    with KernelLog(avoid_cudnn=device.type != "cuda").active():
+        return _replay(bundle, task, device, debug)
+
+
+def _replay(bundle: Bundle, task: Task, device: torch.device, debug: bool) -> Replay:
     manifest, weights = bundle.manifest, bundle.state()["model"]
-    device, conditions = choose_device(device_name), Conditions(**manifest["conditions"])
+    conditions = Conditions(**manifest["conditions"])
     model = task.model.to(device)
     for name, module in model.named_modules():
         module.training = name not in manifest["eval_modules"]

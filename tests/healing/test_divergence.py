@@ -8,7 +8,17 @@ import pytest
 import torch
 from torch import nn
 
-from tests.helpers import Blobs, accuracy, fit, log_of, loss_fn, make_model, on_calls, summary_of
+from tests.helpers import (
+    Blobs,
+    accuracy,
+    fit,
+    log_of,
+    loss_fn,
+    make_model,
+    nan_weight,
+    on_calls,
+    summary_of,
+)
 
 SCORED = {"valid": Blobs(400, seed=1), "metrics_fn": accuracy, "max_steps": 300}
 
@@ -33,15 +43,19 @@ def test_without_the_right_to_cut_it_only_warns(heal):
     assert ("keep_lr rules out" if heal == "keep_lr" else "not looked into") in run.warnings[0]
 
 
+def hard_patch(model, batch):
+    loss = loss_fn(model, batch)
+    return loss + 10 * (70 < model[1].num_batches_tracked < 76)
+
+
+def test_a_false_alarm_during_a_replay_does_not_hide_the_corruption():
+    run = fit(on_calls({69}, nan_weight, hard_patch))
+    assert run.incidents == {"corrupt_state": 1}
+    assert run.weights_sha256 == fit(hard_patch).weights_sha256
+
+
 def test_a_false_alarm_costs_only_time():
-    def run(**options):
-        def hard_patch(model, batch):
-            loss = loss_fn(model, batch)
-            return loss + 10 * (70 < model[1].num_batches_tracked < 76)
-
-        return fit(hard_patch, valid=Blobs(32), **options)
-
-    on, off = run(), run(heal=False)
+    on, off = (fit(hard_patch, valid=Blobs(32), heal=heal) for heal in (True, False))
     assert (on.status, len(on.false_alarms)) == ("completed", 1)
     assert (on.weights_sha256, on.best) == (off.weights_sha256, off.best)
 
