@@ -157,7 +157,7 @@ SETUPS = {
     "plain_sgd": Setup("CNN without norm, SGD, cosine", lambda: cnn(False), 0.2, True, sgd=True),
     "ctc": Setup("CTC, AdamW, constant", speech_model, 3e-3, speech=True),
     "ctc_cosine": Setup("CTC, AdamW, cosine", speech_model, 1e-2, cosine=True, speech=True),
-    # These two had no part in choosing the detectors' and the trials' thresholds.
+    # Held out: no threshold was chosen from how these two behave at a raised rate.
     "transformer": Setup("Transformer, AdamW, cosine", PatchTransformer, 5e-3, cosine=True),
     "unclipped_sgd": Setup("CNN, SGD, no clipping, cosine", cnn, 0.1, True, sgd=True, clip=None),
 }

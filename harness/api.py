@@ -69,13 +69,11 @@ def fit(
     Raises:
         TrainingFailed: The run could not be healed. Its post-mortem has been written.
     """
-    for name, data in (("dataset", dataset), ("valid", valid)):
-        if name == "dataset" or data is not None:
-            usable = hasattr(data, "__getitem__") and hasattr(data, "__len__") and len(data) > 0
-            require(usable, name, type(data).__name__, "a map-style data set that is not empty")
-    require(
-        not isinstance(optimizer, torch.optim.LBFGS), "optimizer", "LBFGS", "one without a closure"
-    )
+    _check_objects(model, optimizer, dataset, valid)
+    if resume is True and run_dir is None:
+        raise InputError("resume=True needs the run_dir of the run to continue.")
+    if valid is None and (metrics_fn or trainer.get("patience")):
+        raise InputError("metrics_fn and patience need validation data. Pass valid= too.")
     seed, batch_size, workers = map(operator.index, (seed, batch_size, workers))
     settings = Settings(
         seed,
@@ -102,6 +100,21 @@ def fit(
     if run.interrupts.received:  # The run is saved, so now the signal can have its usual effect.
         signal.raise_signal(run.interrupts.received)
     return summary
+
+
+def _check_objects(
+    model: nn.Module, optimizer: torch.optim.Optimizer, dataset: Any, valid: Any
+) -> None:
+    for name, data in (("dataset", dataset), ("valid", valid)):
+        if name == "dataset" or data is not None:
+            usable = hasattr(data, "__getitem__") and hasattr(data, "__len__") and len(data) > 0
+            require(usable, name, type(data).__name__, "a map-style data set that is not empty")
+    require(
+        not isinstance(optimizer, torch.optim.LBFGS), "optimizer", "LBFGS", "one without a closure"
+    )
+    optimized = {param for group in optimizer.param_groups for param in group["params"]}
+    if optimized.isdisjoint(model.parameters()):
+        raise InputError("The optimizer has none of this model's parameters. Build it anew.")
 
 
 def _materialise(task: FunctionTask, samples: DatasetSamples, settings: Settings) -> None:

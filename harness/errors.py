@@ -42,7 +42,7 @@ def describe(error: BaseException) -> str:
 _SHAPE_MISMATCH = re.compile(
     r"shape|size mismatch|must match the size|sizes of tensors|to match target|same dtype"
     r"|dimension out of range|channels, but got|expected scalar type|does not require grad"
-    r"|same device|values to unpack|inplace operation",
+    r"|equal size|same device|values to unpack|inplace operation",
     re.IGNORECASE,
 )
 

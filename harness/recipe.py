@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from harness.config import DataConfig
 from harness.data.samples import Samples
+from harness.errors import require
 from harness.nest import map_tensors
 
 Row = dict[str, Any]  # What validation found for one sample.
@@ -63,7 +64,9 @@ class FunctionTask(Task):
     def score(self, batch: Any, size: int) -> list[Row]:
         values = {"loss": self.loss(batch)}
         if self.metrics_fn:
-            values |= self.metrics_fn(self.model, batch)
+            found = self.metrics_fn(self.model, batch)
+            require(isinstance(found, Mapping), "metrics_fn(...)", found, "a dict by metric name")
+            values |= found
         means = {
             name: torch.as_tensor(v).cpu().double().mean().item() for name, v in values.items()
         }

@@ -1,11 +1,13 @@
 """From Hydra's config to typed dataclasses, and a resumed run's config back from its folder."""
 
 import difflib
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.types import Quote, QuotedString
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
@@ -16,6 +18,7 @@ from harness.storage.run_folder import RunFolder
 T = TypeVar("T")
 
 GROUPS = ("recipe", "model", "optimizer", "schedule", "experiment", "drill")
+PATH_KEYS = ("data.train", "data.valid", "data.exclude", "hydra.run.dir", "hydra.sweep.dir")
 RESUMED = "resumed_run"
 # Any other change would make the checkpoint belong to a different run.
 MAY_CHANGE_ON_RESUME = (
@@ -61,6 +64,20 @@ def unknown_key_message(key: str) -> str:
     return f"There is no setting {key}. {hint}"
 
 
+def quote_paths(arguments: list[str]) -> list[str]:
+    """Hydra's grammar has no room for `~`, accents or brackets, and people's paths do."""
+    sweep = not {"-m", "--multirun"}.isdisjoint(arguments)
+    quoted = []
+    for argument in arguments:
+        key, _, value = argument.partition("=")
+        if key in PATH_KEYS and value not in ("", "null") and value[0] not in "'\"":
+            paths = map(os.path.expanduser, value.split(",") if sweep else [value])
+            value = ",".join(QuotedString(path, Quote.single).with_quotes() for path in paths)
+            argument = f"{key}={value}"
+        quoted.append(argument)
+    return quoted
+
+
 def prepare_resume(folder: Path, arguments: list[str]) -> list[str]:
     """Arguments that make the run's own config the primary one, and its folder the run folder."""
     run = RunFolder(folder)
@@ -71,14 +88,16 @@ def prepare_resume(folder: Path, arguments: list[str]) -> list[str]:
     kept = []
     for argument in arguments:
         key, _, value = argument.partition("=")
-        if key in GROUPS and value != str(choices.get(key)):
+        if key == "schedule":
+            kept.append(f"schedule.name={value}")
+        elif key in GROUPS and value != str(choices.get(key)):
             raise InputError(
                 f"{argument} differs from the run's {key}={choices.get(key)}. "
                 "Leave it out to resume, or start a new run."
             )
         if key in ("--config-name", "-cn"):
             raise InputError(f"A resumed run has its own config. Leave out {key}.")
-        if key == "hydra.run.dir" and Path(value).resolve() != run.path.resolve():
+        if key == "hydra.run.dir" and Path(value).expanduser().resolve() != run.path.resolve():
             raise InputError(f"A resumed run goes on in its own folder. Leave out {argument}.")
         if key not in (*GROUPS, "hydra.run.dir", "resume"):
             kept.append(argument)

@@ -12,6 +12,7 @@ import hydra
 import yaml
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
+from hydra.types import RunMode
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
@@ -25,6 +26,7 @@ def train(arguments: list[str]) -> int:
     resume = [a.removeprefix("resume=") for a in arguments if a.startswith("resume=")]
     if resume and resume[-1] not in ("", "null"):
         arguments = compose.prepare_resume(Path(resume[-1].strip("'\"")), arguments)
+    arguments = compose.quote_paths(arguments)
     exit_codes: list[int] = []
 
     @hydra.main(config_path="pkg://harness.conf", config_name="config", version_base="1.3")
@@ -40,7 +42,10 @@ def train(arguments: list[str]) -> int:
 
 def _run_job(config: DictConfig) -> int:
     """One job. It never raises, so that a sweep goes on after it."""
-    runtime = HydraConfig.get().runtime
+    hydra_config = HydraConfig.get()
+    runtime = hydra_config.runtime
+    if hydra_config.mode == RunMode.MULTIRUN:
+        print(f"\nJob {hydra_config.job.num}: {' '.join(hydra_config.overrides.task)}", flush=True)
     folder = Path(runtime.output_dir)
     choices = {group: runtime.choices.get(group) for group in compose.GROUPS}
     try:

@@ -48,11 +48,17 @@ def read_text(path: Path) -> str:
         data = path.read_bytes()
         utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         return data.decode("utf-16" if utf16 else "utf-8-sig")
+    except IsADirectoryError:
+        raise InputError(
+            f"{path} is a folder. Give a file, or use recipe=vision for folders of images."
+        ) from None
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: not UTF-8 text. Save it as UTF-8.") from None
+        raise InputError(
+            f"{path}, line {line}: not UTF-8 text. Give a manifest or table, saved as UTF-8."
+        ) from None
 
 
 def read_jsonl(path: Path) -> Iterator[Record]:

@@ -87,6 +87,10 @@ def choose_remedy(evidence: Evidence, ledger: Ledger, config: HealConfig) -> Rem
         return Remedy(Action.TOLERATE)  # The initial statistics were only a guess.
     if evidence.state_at_fault:
         return Remedy(Action.REPLAY)
+    if symptom.kind == Kind.LOAD:
+        return stop("The samples load, but do not collate. Pass a collate_fn that pads them.")
+    if "more than 1 value per channel" in symptom.text:
+        return stop("BatchNorm needs two samples in a batch. Raise the batch size, or the memory.")
     return stop("Neither certain samples nor the weights cause it, so the program does.")
 
 

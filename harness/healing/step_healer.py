@@ -81,6 +81,7 @@ class StepHealer:
         engine, plan, symptom = self.engine, self.engine.plan, evidence.symptom
         step, culprits = symptom.step, list(evidence.guilty) or evidence.fragile
         blame = f" from {quarantine.name_samples(engine.samples, culprits)}" if culprits else ""
+        blame = f",{blame}" if blame and symptom.error else blame  # After a message's own words.
         facts = self._facts(remedy, evidence, culprits)
         match remedy.action:
             case Action.STOP:

@@ -18,7 +18,7 @@ def choose_device(name: str) -> torch.device:
     try:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError, ImportError):
-        raise InputError(f"trainer.device={name} is not available. Try auto or cpu.") from None
+        raise InputError(f"The device {name} is not available. Try auto or cpu.") from None
 
 
 def choose_precision(name: str, device: torch.device) -> str:

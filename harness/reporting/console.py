@@ -21,7 +21,9 @@ class Console(logging.Handler):
         # No markup: file names and transcripts may hold brackets.
         self.out = RichConsole(markup=False, emoji=False, highlight=False, quiet=quiet)
         text = TextColumn("{task.description}", markup=False)
-        self.bar = Progress(BarColumn(16), MofNCompleteColumn(), text, console=self.out)
+        self.bar = Progress(
+            BarColumn(16), MofNCompleteColumn(), text, console=self.out, transient=True
+        )
         self.task = self.bar.add_task("", total=total_steps)
         self.total_steps = total_steps
         self.seen: Counter[str] = Counter()

@@ -65,6 +65,11 @@ class Archive:
                     f"Cannot resume {self.checkpoints.folder.parent}: {name} changed since it was "
                     "saved. Put that back as it was, or start a new run."
                 )
+        if saved["state"]["step"] > engine.total_steps:
+            raise InputError(
+                f"The run is at step {saved['state']['step']}, beyond a length of "
+                f"{engine.total_steps} steps. Raise max_steps, or start a new run."
+            )
         engine.state.restore(saved["state"])
         step, screened = engine.state.step, engine.plan.quarantine
         engine.plan = Plan(**saved["plan"])
@@ -78,6 +83,8 @@ class Archive:
         self.validator.forget_after(step)
         self.best = self.checkpoints.best()
         log.info("Resuming from step %d.", step)
+        if step == engine.total_steps:
+            log.info("That is the run's whole length. Raise max_steps to train on.")
         if saved["base_lrs"] != engine.base_lrs:
             engine.plan = engine.plan.with_lr_scale(step, 1.0)
             self.ledger.failed_lr_scales.clear()

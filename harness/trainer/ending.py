@@ -6,7 +6,7 @@ from typing import Any
 
 from harness.engine.state import weights_sha256
 from harness.engine.symptoms import error_symptom
-from harness.errors import TrainingFailed, describe, is_dead_device, is_likely_bug
+from harness.errors import InputError, TrainingFailed, describe, is_dead_device, is_likely_bug
 from harness.healing.ledger import Cause, Unhealable, incident
 from harness.healing.vitals import never_learned
 from harness.postmortem.writer import Failure, write_postmortem
@@ -65,6 +65,8 @@ class Ending:
                 reason = "The device is lost to this process. Resume the run in a new one."
             failure = Failure(symptom, reason, in_step=False)
         cause = failure.symptom.error
+        if isinstance(cause, InputError):
+            failure.reason = "A setting or an argument has to change."
         record = incident(
             failure.symptom, Cause.UNHEALABLE, "", failure.reason, {"tried": failure.tried}
         )
@@ -95,7 +97,8 @@ class Ending:
         )
         failed.postmortem = self.folder.postmortem
         self.reporter.news()
-        self.reporter.console.say("\n".join(verdict), "red")
+        if not isinstance(failure.symptom.error, InputError):  # Its own message says it all.
+            self.reporter.console.say("\n".join(verdict), "red")
 
     def save_last_good(self) -> None:
         last_good = self.snapshots.last_good(self.engine.state.step)

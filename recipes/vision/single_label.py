@@ -76,6 +76,8 @@ def _splits(data: DataConfig) -> tuple[list[Picture], list[Picture]]:
 
 def read_class_folders(root: Path) -> list[Picture]:
     """Hidden files, and files that are not images, are passed over."""
+    if not root.exists():
+        raise InputError(f"{root} does not exist. Check the path.")
     if not root.is_dir():
         raise InputError(f"{root} is not a folder. Give one that has a folder for each class.")
     suffixes = {s for s, kind in Image.registered_extensions().items() if kind in Image.OPEN}

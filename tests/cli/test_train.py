@@ -33,7 +33,9 @@ def contents(folder):
         (["recipe=vision", "model=torchvision", "model.name=resnet19"], "resnet18"),
         (["data.train=missing.jsonl"], "missing.jsonl: No such file"),
         (["data.train=empty.jsonl"], "empty.jsonl is empty"),
-        (["recipe=vision", "data.train=missing"], "missing is not a folder"),
+        (["recipe=vision", "data.train=missing"], "missing does not exist"),
+        (["data.train=~/no fotós (1)"], "/no fotós (1): No such file"),
+        (["data.train=."], "use recipe=vision"),
         (["model.stride=6", "recipe.features.hop_ms=40"], "Lower model.stride"),
     ],
 )
@@ -63,6 +65,7 @@ def test_a_used_folder_is_left_as_it_is(capsys):
     for change in ("data.batch_size=4", "recipe=ctc_speech", "model.widths=[8,8]"):
         assert main(["train", "resume=run", change]) == 2
         assert change.split("=")[0] in capsys.readouterr().err
+    assert main(["train", "resume=run", "trainer.max_steps=2"]) == 2
     assert contents("run") == before
 
 
@@ -88,11 +91,13 @@ def test_a_real_process_is_stopped_and_resumed_from_its_folder_alone(how, worker
 
 
 def test_resume_takes_a_new_length_and_lr(capsys):
-    overrides = [*VISION, "schedule=constant", "trainer.max_steps=10"]
+    overrides = [*VISION, "trainer.max_steps=10"]
+    changes = ["trainer.max_steps=20", "optim.lr=1e-4", "schedule=constant"]
     train(*overrides)
-    assert main(["train", *overrides, "resume=run", "trainer.max_steps=20", "optim.lr=1e-4"]) == 0
+    assert main(["train", *overrides, "resume=run", *changes]) == 0
     assert "optim.lr was 0.003 and is now 0.0001." in capsys.readouterr().out
-    assert log_of("run", "metrics")[-2] | {"step": 20, "lr": 1e-4} == log_of("run", "metrics")[-2]
+    last = log_of("run", "metrics")[-2]
+    assert (last["step"], last["lr"]) == (20, 1e-4)
 
 
 def test_a_sweep_runs_every_job_and_each_equals_the_same_run_alone():

@@ -227,6 +227,12 @@ def test_a_programming_error_surfaces_as_it_is(bug, error, start):
     assert summary["incidents"] == {"unhealable": 1}
 
 
+def test_samples_that_do_not_collate_are_a_programming_error():
+    with pytest.raises(RuntimeError, match=r"^stack expects"):
+        fit(data=[(torch.ones(n + 1), 0) for n in range(320)], run_dir="run")
+    assert "collate_fn" in summary_of("run")["error"]
+
+
 def test_endless_glitches_spend_their_budget():
     with pytest.raises(harness.TrainingFailed, match="max_redos=25"):
         fit(on_calls(range(0, 10**6, 2), helpers.nan_loss))

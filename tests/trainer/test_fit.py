@@ -151,6 +151,9 @@ def test_tensorboard_keeps_the_curve_that_led_to_a_rollback():
         ({"device": "abacus"}, "not available"),
         ({"data": iter([1])}, "map-style"),
         ({"resume": "nowhere"}, "no run to resume"),
+        ({"optimizer": torch.optim.SGD(make_model().parameters())}, "none of this model's"),
+        ({"patience": 2}, "need validation data"),
+        ({"valid": Blobs(4), "metrics_fn": lambda model, batch: 0.5}, "a dict by metric name"),
     ],
 )
 def test_bad_arguments(options, message):
