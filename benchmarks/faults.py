@@ -29,9 +29,10 @@ def job(trainer: str, name: str, fault: str, seed: int) -> Result:
     result = run_harness(problem, precision="fp16" if fault == "fp16_overflow" else "fp32")
     listed = result["quarantine_log"]
     if fault in ONLY_SAMPLES:
-        told = run_harness(_problem(name, "none", seed), exclude=listed, heal=False)
-        result["told_sha256"] = told["weights_sha256"]
-        result["exact_quarantine"] = {row["id"] for row in listed} == problem.data.met
+        told, bad = _problem(name, "none", seed), problem.data.bad
+        result["told_sha256"] = run_harness(told, exclude=listed, heal=False)["weights_sha256"]
+        none_extra, none_missed = {row["id"] for row in listed} <= bad, not bad & told.data.loaded
+        result["exact_quarantine"] = none_extra and none_missed
     return result | {"incidents_log": None, "quarantine_log": None}
 
 

@@ -34,7 +34,7 @@ class FaultyData(torch.utils.data.Dataset[Pair]):
         self.fault = fault
         count = math.ceil(SHARES.get(fault, 0) * len(self.items))
         self.bad = set(random.Random(0).sample(range(len(self.items)), count))
-        self.met: set[int] = set()  # The bad samples that were ever loaded.
+        self.loaded: set[int] = set()
         self.strike_next = False
 
     def __len__(self) -> int:
@@ -44,10 +44,10 @@ class FaultyData(torch.utils.data.Dataset[Pair]):
         if self.strike_next:
             self.strike_next = False
             self.bad.add(index)
+        self.loaded.add(index)
         x, y = self.items[index]
         if index not in self.bad:
             return x, y
-        self.met.add(index)
         if self.fault == "unreadable":
             raise OSError("truncated file")
         if self.fault == "bad_label":

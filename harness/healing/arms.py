@@ -60,6 +60,7 @@ class ArmRunner:
         try:
             while engine.state.step < until and not arm.shows(stop_on):
                 self.poll()
+                ledger.trial_steps += 1
                 for symptom in self._step(arm):
                     arm.symptoms.setdefault(symptom.kind, symptom)
             if not arm.fault and (found := self.monitor.examine()):
@@ -74,6 +75,7 @@ class ArmRunner:
 
     def adopt(self, arm: Arm) -> None:
         """Make an arm the run itself, so that its steps need not be taken again."""
+        self.steps.ledger.trial_steps += self.engine.state.step - arm.step
         self.engine.plan = arm.plan
         self.engine.state.restore(arm.state)
         for found in arm.incidents:

@@ -44,6 +44,7 @@ class Ledger:
     false_alarms: list[Incident] = field(default_factory=list)  # Tried, and nothing changed.
     warnings: dict[str, str] = field(default_factory=dict)  # The first of each kind.
     overflows: int = 0
+    trial_steps: int = 0  # Spent on replays. The search for bad samples has its own budget.
     failed_lr_scales: list[float] = field(default_factory=list)
     # After a false alarm its detector rests, and then needs twice as much to fire.
     muted_until: dict[str, int] = field(default_factory=dict)

@@ -96,7 +96,7 @@ class RunHealer:
         return held if arm.fault else arm.state
 
     def _spare_steps(self) -> int:
-        return max(self.engine.total_steps, MIN_SPARE_STEPS) - self.engine.extra_steps
+        return max(self.engine.total_steps, MIN_SPARE_STEPS) - self.ledger.trial_steps
 
     def _obstacle_to_cut(self) -> str | None:
         config = self.config

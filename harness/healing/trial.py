@@ -53,7 +53,8 @@ class Trial:
         self.symptom = symptom
         self.baseline = baseline
         self.config = config
-        self.last_computed = self.engine.steps_computed + spare_steps  # For optional arms.
+        self.ledger = runner.steps.ledger
+        self.step_limit = self.ledger.trial_steps + spare_steps  # For optional arms.
         self.tried: list[str] = []
         self.drifting: dict[str, float] = {}
 
@@ -192,7 +193,7 @@ class Trial:
         return min(step, self.engine.total_steps)
 
     def _affords(self, steps: int) -> bool:
-        return self.engine.steps_computed + steps <= self.last_computed
+        return self.ledger.trial_steps + steps <= self.step_limit
 
     def _note(self, arm: Arm, start: int, rate: str) -> None:
         seen = arm.fault or next(iter(arm.symptoms.values()), None)

@@ -89,6 +89,17 @@ def test_an_outlier_in_the_last_steps_leaves_evaluation_intact():
     assert "running variance" in unhealed.warnings[0]
 
 
+def test_the_cost_of_bad_samples_does_not_use_up_the_trials():
+    def blow_up(model, batch):
+        model[0].weight.data *= 1000
+        return loss_fn(model, batch)
+
+    data = Blobs(640, dict.fromkeys(range(0, 640, 12), helpers.bad_label))
+    run = fit(on_calls({720}, blow_up), data, max_steps=300)
+    assert run.extra_steps > 300
+    assert run.incidents["corrupt_state"] == 1
+
+
 def test_a_high_finite_loss_convicts_no_one():
     def loud(model, batch):
         return loss_fn(model, batch) * 1000
