@@ -225,6 +225,9 @@ class Diagnosis:
         holes = {place: self._non_finite_fields(draw) for place, draw in enumerate(draws)}
         places = search.culprits([place for place, fields in holes.items() if fields])
         self._note(f"Searched among known-good samples: clean without {len(places)} of them.")
+        if self.engine.state.non_finite():  # It broke during the search, which then means nothing.
+            evidence.state_at_fault = True
+            return
         if self.symptom.is_fault:
             self._use_last_good()
         for place in places:

@@ -100,6 +100,12 @@ def test_the_cost_of_bad_samples_does_not_use_up_the_trials():
     assert run.incidents["corrupt_state"] == 1
 
 
+def test_corruption_in_the_middle_of_a_search_blames_no_innocent_sample():
+    bad = batch_at(10)[5]
+    run = fit(on_calls({14}, helpers.nan_weight), Blobs(spoil={bad: helpers.nan_input}))
+    check(run, [bad], fit)
+
+
 def test_a_high_finite_loss_convicts_no_one():
     def loud(model, batch):
         return loss_fn(model, batch) * 1000
