@@ -33,7 +33,7 @@ def run(lr: float, glitch_at: int | None) -> harness.Summary:
 
 
 def main() -> tuple[harness.Summary, harness.Summary]:
-    return run(lr=10.0, glitch_at=None), run(lr=1e-2, glitch_at=70)
+    return run(lr=10.0, glitch_at=None), run(lr=3e-3, glitch_at=70)
 
 
 if __name__ == "__main__":
