@@ -13,6 +13,6 @@ optim:
   lr: 3e-3
   weight_decay: 0.3
 trainer:
-  max_epochs: ${if_sample:10,30}
+  max_epochs: ${if_sample:10,18}
   validate_every_epochs: 2
   best_metric: accuracy
