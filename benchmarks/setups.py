@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from harness.recipes.ctc_speech.audio import read_audio
 from harness.recipes.ctc_speech.features import FeatureConfig, LogMel
-from harness.recipes.ctc_speech.manifest import read_audio, read_manifest
+from harness.recipes.ctc_speech.manifest import read_clips
 from harness.recipes.ctc_speech.models import ConvBiLSTM
 from harness.recipes.ctc_speech.recipe import SAMPLE
 from harness.recipes.ctc_speech.text import Vocabulary, count_errors
@@ -20,7 +21,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 import harness
-from harness.config import ScheduleConfig
+from harness.config import DataConfig, ScheduleConfig
 from harness.numerics.schedule import Schedule, make_schedule
 
 # Where Debian's package dataset-fashion-mnist puts it.
@@ -46,7 +47,7 @@ def digits(split: str) -> list[Pair]:
     log_mel = LogMel(FeatureConfig(16000, 24, 25, 10))
     return [
         (log_mel(read_audio(clip, 16000)), torch.tensor(DIGIT_CHARACTERS.encode(clip.text)))
-        for clip in read_manifest(SAMPLE / f"{split}.jsonl")
+        for clip in read_clips([SAMPLE / f"{split}.jsonl"], DataConfig(), str)
     ]
 
 

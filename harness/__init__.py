@@ -11,15 +11,23 @@ from harness.errors import BadSample, InputError, TrainingFailed
 
 if TYPE_CHECKING:
     from harness.api import fit
+    from harness.data.samples import Samples
+    from harness.guard import Guard
     from harness.numerics.ctc import ctc_loss
     from harness.postmortem.replay import replay
+    from harness.recipe import Corpus, Recipe, Task
     from harness.reporting.summary import Summary
     from harness.tracing.explain import explain
 
 __all__ = [
     "BadSample",
+    "Corpus",
+    "Guard",
     "InputError",
+    "Recipe",
+    "Samples",
     "Summary",
+    "Task",
     "TrainingFailed",
     "ctc_loss",
     "explain",
@@ -30,6 +38,11 @@ __all__ = [
 # Importing torch takes seconds, which `harness --help` should not wait for.
 _LAZY = {
     "fit": "api",
+    "Guard": "guard",
+    "Corpus": "recipe",
+    "Recipe": "recipe",
+    "Task": "recipe",
+    "Samples": "data.samples",
     "ctc_loss": "numerics.ctc",
     "replay": "postmortem.replay",
     "Summary": "reporting.summary",

@@ -4,12 +4,12 @@ import operator
 import signal
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, fields
-from datetime import datetime
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from harness.config import (
     ClipConfig,
@@ -20,14 +20,17 @@ from harness.config import (
     TrainerConfig,
 )
 from harness.data.samples import DatasetSamples, Draw, load_part
+from harness.engine.scoring import evaluating
 from harness.engine.step import Engine
 from harness.errors import InputError, require
-from harness.recipe import FunctionTask
+from harness.numerics.precision import choose_device
+from harness.recipe import FunctionTask, Loss
+from harness.reporting.reporter import Callback
 from harness.reporting.summary import Summary
 from harness.storage.run_folder import RunFolder
-from harness.trainer.ending import Provenance
+from harness.team import Team
+from harness.trainer.archive import Provenance
 from harness.trainer.run import Run
-from harness.trainer.validation import evaluating
 
 NAMED_SCHEDULE_WARMUP = 0.1
 
@@ -35,7 +38,7 @@ NAMED_SCHEDULE_WARMUP = 0.1
 def fit(
     model: nn.Module,
     optimizer: torch.optim.Optimizer,
-    loss_fn: Callable[[Any, Any], Tensor],
+    loss_fn: Callable[[Any, Any], Loss],
     dataset: Any,
     *,
     batch_size: int = 32,
@@ -48,67 +51,99 @@ def fit(
     schedule: str | Mapping[str, Any] | Callable[[int], float] | None = None,
     clip: float | str | Mapping[str, Any] | None = 1.0,
     workers: int = 0,
+    worker_timeout_s: float = DataConfig.worker_timeout_s,
     exclude: str | Path | None = None,
     resume: bool | str | Path | None = False,
     quiet: bool = False,
+    callback: Callback | None = None,
     **trainer: Any,
 ) -> Summary:
     """Train `model` in place, healing what goes wrong. docs/python.md has the details.
 
     Args:
-        loss_fn: (model, batch) -> the batch's mean loss, or one loss per sample.
+        loss_fn: (model, batch) -> the batch's mean loss, one loss per sample, or named terms.
         dataset: Map-style. A sample's id is its index.
         heal: On or off, a policy's name, or any `heal.*` settings.
         metrics_fn: (model, batch) -> {name: batch mean, or one value per sample}, on `valid`.
         schedule: A name, `schedule.*` settings, or a pure function from step to LR factor.
         clip: The largest gradient norm, a mode's name, `clip.*` settings, or None.
         exclude: A quarantine.jsonl whose samples to leave out.
-        resume: True continues the run in `run_dir`; a path continues the run there.
+        resume: True continues the run in `run_dir`; a path continues the run there;
+            "auto" continues the run in `run_dir` if there is one.
+        callback: (event, record), for each thing that is logged. It can only observe.
         **trainer: Any `trainer.*` setting, such as max_steps, device or precision.
 
     Raises:
         TrainingFailed: The run could not be healed. Its post-mortem has been written.
     """
-    _check_objects(model, optimizer, dataset, valid)
-    if resume is True and run_dir is None:
-        raise InputError("resume=True needs the run_dir of the run to continue.")
+    check_model(model, optimizer)
+    for name, one in [("dataset", dataset), *[("valid", valid)] * (valid is not None)]:
+        usable = hasattr(one, "__getitem__") and hasattr(one, "__len__") and len(one) > 0
+        require(usable, name, type(one).__name__, "a map-style data set that is not empty")
+    if resume in (True, "auto") and run_dir is None:
+        raise InputError(f"resume={resume!r} needs the run_dir of the run to continue.")
     if valid is None and (metrics_fn or trainer.get("patience")):
         raise InputError("metrics_fn and patience need validation data. Pass valid= too.")
-    seed, batch_size, workers = map(operator.index, (seed, batch_size, workers))
-    settings = Settings(
-        seed,
-        DataConfig(
-            batch_size=batch_size, workers=workers, exclude=(exclude and str(exclude)) or None
-        ),
-        _section(ScheduleConfig, _schedule_options(schedule)),
-        _section(ClipConfig, _clip_options(clip)),
-        _section(TrainerConfig, trainer),
-        _section(HealConfig, _heal_options(heal)),
-    )
-    if isinstance(resume, str | Path):
+    data: dict[str, Any] = {
+        "batch_size": batch_size,
+        "workers": workers,
+        "exclude": exclude and str(exclude),
+    }
+    data["worker_timeout_s"] = worker_timeout_s
+    settings = make_settings(seed, data, schedule, clip, trainer, heal)
+    if isinstance(resume, str | Path) and resume != "auto":
         same = run_dir is None or Path(run_dir).resolve() == Path(resume).resolve()
         require(same, "run_dir", run_dir, "left out, since a resumed run goes on in its own folder")
-        run_dir = resume
-    folder = RunFolder(Path(run_dir or f"runs/fit/{datetime.now():%Y-%m-%d_%H-%M-%S_%f}"))
+        run_dir, resume = resume, True
+    team = Team.join(choose_device(settings.trainer.device), settings.trainer.rank_timeout_s)
+    folder = team.from_leader(lambda: folder_for(run_dir))
+    if before := team.from_leader(lambda: folder.config_to_resume(resume)):
+        settings.processes = before["processes"]
     task, samples = FunctionTask(model, loss_fn, metrics_fn), DatasetSamples(dataset, collate_fn)
     if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
         _materialise(task, samples, settings)
-    engine = Engine(task, optimizer, samples, settings, schedule if callable(schedule) else None)
+    engine = Engine(
+        task, optimizer, samples, settings, schedule if callable(schedule) else None, team
+    )
     valid_samples = None if valid is None else DatasetSamples(valid, collate_fn)
-    run = Run(engine, valid_samples, settings, folder, Provenance(asdict(settings)), quiet)
-    summary = run.train(bool(resume))
+    shown = {
+        "lr": engine.base_lrs[0],
+        "batch_size": settings.data.batch_size,
+        "seed": settings.seed,
+    }
+    provenance = Provenance(asdict(settings), parameters=shown)
+    run = Run(engine, valid_samples, settings, folder, provenance, quiet, callback)
+    summary = run.train(bool(before) and ("auto" if resume == "auto" else True))
     if run.interrupts.received:  # The run is saved, so now the signal can have its usual effect.
         signal.raise_signal(run.interrupts.received)
     return summary
 
 
-def _check_objects(
-    model: nn.Module, optimizer: torch.optim.Optimizer, dataset: Any, valid: Any
-) -> None:
-    for name, data in (("dataset", dataset), ("valid", valid)):
-        if name == "dataset" or data is not None:
-            usable = hasattr(data, "__getitem__") and hasattr(data, "__len__") and len(data) > 0
-            require(usable, name, type(data).__name__, "a map-style data set that is not empty")
+def make_settings(
+    seed: int,
+    data: Mapping[str, Any],
+    schedule: Any,
+    clip: Any,
+    trainer: Mapping[str, Any],
+    heal: Any,
+) -> Settings:
+    return Settings(
+        operator.index(seed),
+        _section(DataConfig, data),
+        _section(ScheduleConfig, _schedule_options(schedule)),
+        _section(ClipConfig, _clip_options(clip)),
+        _section(TrainerConfig, trainer),
+        _section(HealConfig, _heal_options(heal)),
+    )
+
+
+def folder_for(run_dir: str | Path | None) -> RunFolder:
+    return RunFolder(Path(run_dir or f"runs/fit/{datetime.now():%Y-%m-%d_%H-%M-%S_%f}"))
+
+
+def check_model(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        raise InputError("Pass the model itself, without DistributedDataParallel around it.")
     require(
         not isinstance(optimizer, torch.optim.LBFGS), "optimizer", "LBFGS", "one without a closure"
     )
@@ -121,14 +156,14 @@ def _materialise(task: FunctionTask, samples: DatasetSamples, settings: Settings
     """Lazy modules get their weights in their first forward pass."""
     draws = [Draw(index, None) for index in range(min(len(samples), settings.data.batch_size))]
     batch = load_part(samples, settings.seed, draws)
-    with torch.no_grad(), evaluating(task.model):
+    with evaluating(task.model):
         task.loss(task.to_device(batch, next(task.model.parameters()).device))
 
 
 def _section(config: Any, options: Mapping[str, Any]) -> Any:
     known = [f.name for f in fields(config)]
     for key in options.keys() - set(known):
-        raise InputError(f"harness.fit has no setting {key!r} here. Known: {', '.join(known)}.")
+        raise InputError(f"There is no setting {key!r} here. Known: {', '.join(known)}.")
     return config(**{key: _plain(value) for key, value in options.items()})
 
 
@@ -136,6 +171,10 @@ def _plain(value: Any) -> Any:
     """A setting as config.yaml can hold it."""
     if isinstance(value, torch.device):
         return str(value)
+    if isinstance(value, timedelta):
+        return f"{value.total_seconds():f}s"
+    if isinstance(value, list | tuple):
+        return [getattr(item, "name", item) for item in value]  # Signals.
     return value.item() if hasattr(value, "item") else value
 
 

@@ -4,11 +4,22 @@ This module does not import torch, so a mistyped command is refused at once. A r
 settings stand beside the recipe.
 """
 
+import codecs
 import math
+import re
+import signal
 from dataclasses import dataclass, field
 from typing import Any
 
 from harness.errors import require, require_choice
+
+LOWER_IS_BETTER = ("loss", "wer", "cer", "err", "mse", "mae", "perplexity")
+
+
+def minimises(metric: str, mode: str = "auto") -> bool:
+    """Whether lower is better. In `auto` mode the metric's name says."""
+    lower = any(word.startswith(LOWER_IS_BETTER) for word in re.split("[/_]", metric.lower()))
+    return lower if mode == "auto" else mode == "min"
 
 
 def _at_least(section: str, config: object, **lowest: float) -> None:
@@ -25,17 +36,50 @@ def _share(section: str, config: object, *keys: str) -> None:
 
 
 @dataclass
+class ColumnConfig:
+    """The names of a table's columns, where they are not among the usual ones."""
+
+    path: str | None = None
+    text: str | None = None
+    label: str | None = None
+    group: str | None = None  # Such as a speaker or a patient. A split keeps each on one side.
+
+
+@dataclass
 class DataConfig:
     train: str | None = None  # A manifest or a folder. None: the built-in synthetic sample.
     valid: str | None = None  # None: the corpus's own split, else part of `train`.
     valid_share: float = 0.1  # How much of `train` to hold out in that last case.
-    batch_size: int = 32
+    batch_size: int = 32  # For each process.
+    batch_seconds: float = 320.0  # Speech: a batch's length with its padding, at most.
     workers: int = 0  # Loader processes. The weights do not depend on their number.
+    worker_timeout_s: float = 120.0  # A worker that keeps the run waiting this long is replaced.
     exclude: str | None = None  # A quarantine.jsonl whose samples this run leaves out.
+    columns: ColumnConfig = field(default_factory=ColumnConfig)
+    group_pattern: str | None = None  # A regular expression that finds the group in a path.
+    root: str | None = None  # Where a table's relative paths start.
+    encoding: str | None = None  # Of tables that are not Unicode or Windows-1252.
+    cache_dir: str | None = None  # None: healing-harness in the user's cache folder.
+    cache_gb: float = 10.0  # 0 turns the disk cache off.
 
     def __post_init__(self) -> None:
-        _at_least("data", self, batch_size=1, workers=0)
+        _at_least(
+            "data",
+            self,
+            batch_size=1,
+            batch_seconds=0.01,
+            workers=0,
+            worker_timeout_s=0.1,
+            cache_gb=0,
+        )
         _share("data", self, "valid_share")
+        try:
+            codecs.lookup(self.encoding or "utf-8")
+            re.compile(self.group_pattern or "")
+        except LookupError:
+            require(False, "data.encoding", self.encoding, "a name such as cp1251 or shift_jis")
+        except re.error:
+            require(False, "data.group_pattern", self.group_pattern, "a regular expression")
 
 
 @dataclass
@@ -44,13 +88,15 @@ class OptimConfig:
     lr: float = 1e-3  # The schedule's peak.
     weight_decay: float = 0.01  # On matrices and kernels; never on biases and norms.
     betas: tuple[float, float] = (0.9, 0.98)  # AdamW
-    momentum: float = 0.9  # SGD, with Nesterov's look-ahead
+    momentum: float = 0.9  # SGD and Muon, with Nesterov's look-ahead
+    backbone_lr_factor: float = 1.0  # The LR of all layers but the last, as a share of `lr`.
+    freeze: list[str] = field(default_factory=list)  # Layers' names or patterns, or `backbone`.
 
     def __post_init__(self) -> None:
-        require_choice("optim.name", self.name, ("adamw", "sgd"))
+        require_choice("optim.name", self.name, ("adamw", "muon", "sgd"))
         require(0 < self.lr < math.inf, "optim.lr", self.lr, "a positive number")
         require(all(0 <= b < 1 for b in self.betas), "optim.betas", self.betas, "in [0, 1)")
-        _at_least("optim", self, weight_decay=0, momentum=0)
+        _at_least("optim", self, weight_decay=0, momentum=0, backbone_lr_factor=0)
 
 
 @dataclass
@@ -82,6 +128,10 @@ class ClipConfig:
 class TrainerConfig:
     max_epochs: int = 10
     max_steps: int | None = None  # Wins over `max_epochs` when set.
+    max_time: str | None = None  # Such as 90m or 03:30:00. Then it stops, ready to be resumed.
+    stop_signals: list[str] = field(default_factory=lambda: ["SIGUSR1"])  # With SIGINT, SIGTERM.
+    rank_timeout_s: float = 600.0  # How long a process waits for the others.
+    compile: bool = False  # Train through torch.compile.
     accumulate: int = 1  # Batches in one optimizer step.
     device: str = "auto"
     precision: str = "auto"  # bf16 on a GPU that has it, fp16 on other GPUs, else fp32.
@@ -115,7 +165,24 @@ class TrainerConfig:
             checkpoint_every_minutes=0,
             keep_checkpoints=2,
             log_every_steps=1,
+            rank_timeout_s=1,
         )
+        require(self.max_seconds > 0, "trainer.max_time", self.max_time, "like 90m, 4h or 03:30:00")
+        for name in self.stop_signals:
+            known = name in signal.Signals.__members__ and name not in ("SIGKILL", "SIGSTOP")
+            require(known or name == "SIGUSR1", "trainer.stop_signals", name, "a name like SIGUSR1")
+
+    @property
+    def max_seconds(self) -> float:
+        """`max_time` as a number, or 0 if it cannot be read."""
+        if self.max_time is None:
+            return math.inf
+        text = str(self.max_time).strip().lower()
+        if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", text):  # As Slurm writes it.
+            text = "{}d{}h{}m{}s".format(*clock.groups("0"))
+        part = r"(\d+(?:\.\d+)?) *([dhms]|$) *"
+        parts = re.findall(part, text) if re.fullmatch(f"(?:{part})+", text) else []
+        return sum(float(n) * {"d": 86400, "h": 3600, "m": 60}.get(unit, 1) for n, unit in parts)
 
 
 @dataclass
@@ -135,6 +202,7 @@ class HealConfig:
     max_redos: int = 25  # Transient faults within 100 steps.
     max_fragile_steps: int = 10  # Within 100 steps.
     max_bad_share: float = 0.1  # Of the training samples.
+    max_crashes: int = 3  # Attempts in a row that die at the same step.
     max_bundle_mb: int = 2048  # The tensors of a post-mortem.
 
     def __post_init__(self) -> None:
@@ -150,6 +218,7 @@ class HealConfig:
             max_rollbacks=0,
             max_redos=0,
             max_fragile_steps=0,
+            max_crashes=1,
             max_bundle_mb=0,
         )
 
@@ -163,6 +232,7 @@ class DrillConfig:
     faults: list[str] = field(default_factory=list)  # The names in harness/drills.py.
     at: float = 0.5  # When a fault strikes, as a share of the run.
     share: float = 0.01  # How many of the samples a fault of the data hits.
+    rank: int | None = None  # The one process that it strikes. None: all.
 
     def __post_init__(self) -> None:
         _share("drill", self, "at", "share")
@@ -178,9 +248,15 @@ class Settings:
     clip: ClipConfig = field(default_factory=ClipConfig)
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
     heal: HealConfig = field(default_factory=HealConfig)
+    # The processes that a step's batch is made for. A run notes them when it starts, so that a
+    # resume on more or fewer takes the same batches.
+    processes: int | None = None
 
     def __post_init__(self) -> None:
         require(self.seed >= 0, "seed", self.seed, "0 or more")
+        require(
+            self.processes is None or self.processes > 0, "processes", self.processes, "1 or more"
+        )
 
 
 @dataclass
@@ -191,4 +267,6 @@ class RunConfig(Settings):
     model: dict[str, Any] = field(default_factory=dict)
     optim: OptimConfig = field(default_factory=OptimConfig)
     drill: DrillConfig = field(default_factory=DrillConfig)
-    resume: str | None = None  # A run folder.
+    resume: str | None = None  # A run folder, or `auto` to start or continue in hydra.run.dir.
+    init_from: str | None = None  # A run folder or checkpoint whose weights this run starts with.
+    callback: str | None = None  # A function to import, which is told all that is logged.

@@ -5,18 +5,20 @@ them. Nothing that trains or heals imports this module.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from harness import nest
 from harness.config import DrillConfig
-from harness.data.samples import Samples
+from harness.data.samples import Samples, flatten
 from harness.engine.step import Engine
-from harness.errors import require_choice
+from harness.errors import require, require_choice
+from harness.recipe import Loss, total_loss
 from harness.seeding import derive_seed
 
 SAMPLE_FAULTS = ("nan_sample", "bad_label", "unreadable", "outlier")
@@ -35,16 +37,19 @@ FAULTS = SAMPLE_FAULTS + LOSS_FAULTS + UPDATE_FAULTS
 class FaultySamples(Samples):
     """Samples of which some are spoilt. Each is a nest: the input first, and the label last."""
 
-    def __init__(self, samples: Samples, config: DrillConfig) -> None:
+    def __init__(self, samples: Samples) -> None:
         self.samples = samples
-        self.sizes = samples.sizes
+        self.sizes, self.size_limit, self.weights = (
+            samples.sizes,
+            samples.size_limit,
+            samples.weights,
+        )
         self.faults: dict[int, str] = {}
-        for fault in config.faults:
-            require_choice("drill.faults", fault, FAULTS)
-            if fault in SAMPLE_FAULTS:
-                count = 1 if fault == "outlier" else math.ceil(config.share * len(samples))
-                ranked = sorted(range(len(samples)), key=lambda i: derive_seed(fault, i))
-                self.faults |= dict.fromkeys(ranked[:count], fault)
+
+    def spoil(self, fault: str, share: float, candidates: Collection[int]) -> None:
+        count = 1 if fault == "outlier" else math.ceil(share * len(candidates))
+        ranked = sorted(candidates, key=lambda index: derive_seed(fault, index))
+        self.faults |= dict.fromkeys(ranked[:count], fault)
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -57,6 +62,15 @@ class FaultySamples(Samples):
 
     def file(self, index: int) -> Path | None:
         return self.samples.file(index)
+
+    def where(self, index: int) -> str:
+        return self.samples.where(index)
+
+    def label(self, index: int) -> str:
+        return self.samples.label(index)
+
+    def strata(self) -> np.ndarray | None:
+        return self.samples.strata()
 
     def load(self, index: int, augment: bool) -> Any:
         fault = self.faults.get(index)
@@ -78,17 +92,30 @@ def inject(engine: Engine, fault: str, step: int) -> None:
     """Arrange for a fault of the loss or of the update to strike at `step`."""
     if fault in LOSS_FAULTS:
         spoil = getattr(_LossFault(engine, step), fault)
-        clean: Callable[[Any], Tensor] = engine.task.loss
+        clean: Callable[[Any], Loss] = engine.task.loss
         # Only in training: validation has gradients off.
         engine.task.loss = lambda batch: (  # type: ignore[method-assign]
-            spoil(clean(batch), batch) if torch.is_grad_enabled() else clean(batch)
+            spoil(total_loss(clean(batch)), batch) if torch.is_grad_enabled() else clean(batch)
         )
     elif fault in UPDATE_FAULTS:
         _spoil_update(engine, fault, step)
 
 
 def inject_all(engine: Engine, config: DrillConfig) -> None:
+    """For faults of the data, the engine's samples must be FaultySamples."""
+    team, samples = engine.team, engine.samples
+    require(0 <= (config.rank or 0) < team.size, "drill.rank", config.rank, f"0 to {team.size - 1}")
     for number, fault in enumerate(config.faults):
+        require_choice("drill.faults", fault, FAULTS)
+        if config.rank not in (None, team.rank):
+            continue
+        if fault in SAMPLE_FAULTS and isinstance(samples, FaultySamples):
+            # Among those that the run will meet, however short it is.
+            steps = range(min(engine.total_steps, engine.order.steps_per_epoch))
+            layouts = map(engine.order.layout if config.rank is None else engine.dealt, steps)
+            samples.spoil(
+                fault, config.share, {d.sample for part in layouts for d in flatten(part)}
+            )
         inject(engine, fault, max(1, round(config.at * engine.total_steps)) + 3 * number)
 
 

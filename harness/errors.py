@@ -1,8 +1,14 @@
 """The errors that the harness raises on purpose."""
 
+import importlib
 import re
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
+
+EXIT_FAILED = 1
+EXIT_BAD_INPUT = 2
+EXIT_INTERRUPTED = 75  # EX_TEMPFAIL: the run is saved, and can be resumed.
 
 
 class InputError(ValueError):
@@ -16,11 +22,21 @@ class BadSample(ValueError):
 class Infeasible(BadSample):
     """No alignment of this sample exists. Filtering it is numerics: it happens unhealed too."""
 
+    PREFIX = "infeasible"  # How its message begins.
+
 
 class TrainingFailed(RuntimeError):
     """The run stopped because it could not be healed. `postmortem` is the report's folder."""
 
     postmortem: Path | None = None
+
+
+class ProcessLost(TrainingFailed):
+    """Another process of the run has died or hangs. The run can be resumed."""
+
+
+class Interrupted(BaseException):
+    """The run was asked to stop. Not an Exception, so that no diagnosis takes it for a fault."""
 
 
 def require(condition: bool, key: str, value: object, expected: str) -> None:
@@ -31,6 +47,13 @@ def require(condition: bool, key: str, value: object, expected: str) -> None:
 
 def require_choice(key: str, value: object, choices: Collection[str]) -> None:
     require(value in choices, key, value, "one of " + ", ".join(choices))
+
+
+def import_extra(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError:
+        raise InputError(f"This needs {module}: pip install 'healing-harness[{extra}]'") from None
 
 
 def describe(error: BaseException) -> str:

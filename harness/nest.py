@@ -48,13 +48,28 @@ def map_tensors(function: Callable[[Tensor], Any], nest: Any) -> Any:
 
 def host_copy(nest: Any) -> Any:
     """A copy in host memory that shares nothing with the original."""
-    return map_tensors(lambda t: t.detach().to("cpu", copy=True), nest)
+    devices = set()
+
+    def to_host(tensor: Tensor) -> Tensor:
+        if tensor.is_cuda:  # Such a copy goes to pinned memory, and all share one wait.
+            devices.add(tensor.device)
+        return tensor.detach().to("cpu", copy=True, non_blocking=tensor.is_cuda)
+
+    copied = map_tensors(to_host, nest)
+    for device in devices:
+        torch.cuda.synchronize(device)
+    return copied
 
 
 def non_finite(nest: Any) -> list[str]:
     """The paths of the tensors that hold a NaN or an infinity."""
     floats = [(p, t.detach()) for p, t in tensors(nest) if t.is_floating_point()]
     # A finite sum clears a tensor in one pass, without a mask as large as itself.
+    sums: dict[torch.device, list[Tensor]] = {}
+    for _, tensor in floats:
+        sums.setdefault(tensor.device, []).append(tensor.sum())
+    if all(torch.stack(each).isfinite().all() for each in sums.values()):  # One read for all.
+        return []
     return [p for p, t in floats if not t.sum().isfinite() and not torch.isfinite(t).all()]
 
 

@@ -1,17 +1,24 @@
 """A tiny real problem, and ways to break it."""
 
+import csv
 import json
 import random
 import tempfile
 from pathlib import Path
 
 import numpy as np
+import soundfile
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import nn
 
 import harness
 from harness.cli import main
+from harness.cli.build import build_for_training
+from harness.cli.compose import plain, typed
+from harness.cli.hydra_app import run_hydra
+from harness.config import RunConfig
 
 ROOT = Path(__file__).parent.parent
 TINY_SPEECH = ["model.width=16", "model.layers=1", "model.channels=4", "data.batch_size=8"]
@@ -119,6 +126,39 @@ def strict_json(text):
         raise AssertionError(f"bare {constant} in JSON")
 
     return json.loads(text, parse_constant=refuse)
+
+
+def table_of(path):
+    with open(path, encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def write_manifest(name, rows):
+    Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def clip(name, text="ab", seconds=0.5, rate=16000, **more):
+    """A manifest's row, with noise of its own for audio."""
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    noise = np.random.default_rng(list(name.encode())).normal(0, 0.1, int(rate * seconds))
+    soundfile.write(name, noise, rate)
+    return {"audio_filepath": name, "text": text, **more}
+
+
+def class_folders(root, count=10):
+    for colour in ("red", "blue"):
+        Path(root, colour).mkdir(parents=True)
+        for n in range(count):
+            image = Image.new("RGB", (10 + n, 12), colour)
+            image.paste((9 * n, len(str(root)) * 9, 0), (3, 3, 7, 7))
+            image.save(f"{root}/{colour}/{n}.JPG")
+
+
+def built(*overrides):
+    """The corpus and the task of a training command."""
+    configs = []
+    run_hydra(lambda config: configs.append(plain(config)), [*overrides, "hydra.run.dir=."])
+    return build_for_training(typed(RunConfig, configs[0]))
 
 
 def log_of(run, name):

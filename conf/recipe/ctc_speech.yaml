@@ -1,10 +1,17 @@
 # @package _global_
 defaults:
+  - _self_
   - /model: conv_bilstm
 
 recipe:
   _target_: harness.recipes.ctc_speech.SpeechRecipe
   ctc_backend: auto # auto, cudnn or native
+  max_seconds: 600 # A longer clip is refused.
+  text:
+    form: NFC # Or NFD, NFKC, NFKD, none. Combining marks are always kept.
+    lowercase: true
+    punctuation: true # false drops it, apart from apostrophes within words.
+    characters: null # The alphabet. null: that of the training transcripts.
   features: {sample_rate: 16000, mel_bands: 40, window_ms: 25, hop_ms: 10}
   augment:
     stretch: 0.15

@@ -1,10 +1,13 @@
 # @package _global_
 defaults:
+  - _self_
   - /model: small_resnet
 
 recipe:
   _target_: harness.recipes.vision.MultilabelRecipe
-  images: {size: 32, shift: 0.0625, flip: true}
+  images: {size: null, shift: 0.0625, flip: true, max_megapixels: 250}
+  balance: none # For uneven classes: weights or sampling.
+  mixup: 0.0
   # Labels of which each image has exactly one. They share a softmax.
   exclusive: ${if_sample:[circle,square,triangle,cross],[]}
 

@@ -2,13 +2,10 @@
 
 import argparse
 import sys
+from importlib import import_module
 from pathlib import Path
 
-from harness.errors import InputError
-
-EXIT_FAILED = 1
-EXIT_BAD_INPUT = 2
-EXIT_INTERRUPTED = 75  # EX_TEMPFAIL: the run is saved, and can be resumed.
+from harness.errors import EXIT_BAD_INPUT, EXIT_INTERRUPTED, InputError
 
 TRAIN_EXAMPLES = """examples:
   harness train recipe=ctc_speech data.train=train.jsonl data.valid=test.jsonl
@@ -28,26 +25,48 @@ def _parser() -> argparse.ArgumentParser:
         epilog=TRAIN_EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    train.add_argument("overrides", nargs="*", help="Hydra's overrides (key=value) and flags")
+    check = verbs.add_parser("check", help="read all the data, and list every problem in it")
+    for verb in (train, check):
+        verb.add_argument("overrides", nargs="*", help="Hydra's overrides (key=value) and flags")
+
+    report = verbs.add_parser("report", help="print the results of a run or a sweep")
+    report.add_argument("folder", type=Path, help="a run's or a sweep's folder")
+    evaluate = verbs.add_parser("evaluate", help="score a trained model, sample by sample")
+    predict = verbs.add_parser("predict", help="print what a trained model makes of some files")
+    export = verbs.add_parser("export", help="write a trained model for use without this package")
+    for verb in (evaluate, predict, export):
+        verb.add_argument("run", type=Path, help="a run folder, or one of its checkpoints")
+        verb.add_argument("--best", action="store_true", help="take best.pt, not the last weights")
+    evaluate.add_argument(
+        "overrides", nargs="*", help="the data (default: the run's validation data), and data.*=..."
+    )
+    evaluate.add_argument("--output", type=Path, help="default: a new folder in RUN/evaluations")
+    predict.add_argument("files", type=Path, nargs="+", help="audio or image files")
+    predict.add_argument("--log-probs", type=Path, metavar="FOLDER", help="also write .npy files")
+    export.add_argument("output", type=Path, nargs="?", help="a new folder (default: RUN/export)")
+
     replay = verbs.add_parser("replay", help="run the failing step of a post-mortem again")
     replay.add_argument("folder", type=Path, help="a failed run, or its postmortem folder")
-    replay.add_argument("--trust", action="store_true", help="import the code that it names")
     replay.add_argument("--debug", action="store_true", help="open pdb at the bad operation")
-    replay.add_argument("--device", default="cpu", help="default: cpu")
+    for verb, default in ((evaluate, "auto"), (predict, "auto"), (replay, "cpu")):
+        verb.add_argument("--device", default=default, help=f"default: {default}")
+    for verb in (evaluate, predict, export, replay):
+        verb.add_argument("--trust", action="store_true", help="import the code that the run names")
     return parser
 
 
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
+    if argv[:1] in (["train"], ["check"]) and not {"-h", "--help"} & set(argv):
+        options = {"verb": argv[0], "arguments": argv[1:]}  # These are Hydra's to parse.
+    else:
+        options = vars(_parser().parse_args(argv))
+    verb = str(options.pop("verb"))
+    module = "use" if verb in ("evaluate", "predict", "export") else verb
     try:
-        if argv[:1] == ["train"] and not {"-h", "--help"} & set(argv):
-            from harness.cli.train import train
-
-            return train(argv[1:])
-        arguments = _parser().parse_args(argv)
-        from harness.cli.replay import replay
-
-        return replay(arguments.folder, arguments.trust, arguments.debug, arguments.device)
+        return getattr(import_module(f"harness.cli.{module}"), verb)(**options)
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
         return EXIT_BAD_INPUT
+    except KeyboardInterrupt:
+        return EXIT_INTERRUPTED

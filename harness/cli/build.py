@@ -1,15 +1,21 @@
 """Build the recipe and the model that a config names by `_target_`."""
 
+import dataclasses
 import inspect
 import sys
+from importlib import resources
+from pathlib import Path
 from typing import Any
 
+import yaml
 from hydra.utils import get_object
 from torch import nn
 
-from harness.cli.compose import typed
+from harness.cli.compose import flatten, typed
+from harness.config import RunConfig
 from harness.errors import InputError, describe
-from harness.recipe import Labels, Recipe, Task
+from harness.recipe import Corpus, Labels, Recipe, Task
+from harness.seeding import seed_host
 
 
 def locate(node: dict[str, Any], key: str) -> tuple[Any, dict[str, Any]]:
@@ -22,23 +28,28 @@ def locate(node: dict[str, Any], key: str) -> tuple[Any, dict[str, Any]]:
         return get_object(target), options
     except (ImportError, ValueError) as error:
         why = describe(error.__cause__ or error)
-        raise InputError(
-            f"Cannot import {key}._target_={target} ({why}). Check the name."
-        ) from None
+        raise InputError(f"Cannot import the {key} {target} ({why}). Check the name.") from None
 
 
 def build_recipe(node: dict[str, Any]) -> Recipe:
     recipe_class, options = locate(node, "recipe")
     if not (isinstance(recipe_class, type) and issubclass(recipe_class, Recipe)):
         raise InputError(f"recipe._target_={node['_target_']} is not a Recipe. Check the name.")
+    if not dataclasses.is_dataclass(recipe_class):
+        if options:
+            raise InputError(f"{node['_target_']} has options, so it must be a @dataclass.")
+        return recipe_class()
     return typed(recipe_class, options, "recipe.")
 
 
 def build_task(recipe: Recipe, model_node: dict[str, Any], labels: Labels) -> Task:
-    constructor, options = locate(model_node, "model")
-
-    def make_model(**from_recipe: Any) -> nn.Module:
+    def make_model(**offered: Any) -> nn.Module:
+        """A model gets those of the recipe's facts that it has a parameter for."""
+        constructor, options = locate(model_node, "model")
         signature = inspect.signature(constructor)
+        from_recipe = {key: value for key, value in offered.items() if key in signature.parameters}
+        if not from_recipe and any(p.kind == p.VAR_KEYWORD for p in signature.parameters.values()):
+            from_recipe = offered
         try:
             signature.bind(**from_recipe, **options)
         except TypeError as error:
@@ -55,3 +66,35 @@ def build_task(recipe: Recipe, model_node: dict[str, Any], labels: Labels) -> Ta
         return constructor(**from_recipe, **options)
 
     return recipe.build(make_model, labels)
+
+
+def build_for_training(config: RunConfig) -> tuple[Corpus, Task]:
+    recipe = build_recipe(config.recipe)
+    corpus = recipe.read(config.data)
+    seed_host(config.seed, "initial weights")
+    task = build_task(recipe, config.model, corpus.labels)
+    for samples in filter(None, (corpus.train, corpus.valid)):
+        task.prepare(samples)
+    return corpus, task
+
+
+def require_trust(code: dict[str, Any], source: Path, trust: bool) -> None:
+    """A stored config must not choose what code runs, unless the user says that it may."""
+    if "${" in str(code):  # OmegaConf would evaluate it.
+        raise InputError(f"{source} has been altered: its config holds an interpolation.")
+    if (foreign := _targets(code) - _own_targets()) and not trust:
+        raise InputError(
+            f"This has to import and run {', '.join(sorted(foreign))}. "
+            f"If you trust that code and {source}, add --trust."
+        )
+
+
+def _targets(config: dict[str, Any]) -> set[str]:
+    return {str(value) for key, value in flatten(config) if key.endswith("_target_")}
+
+
+def _own_targets() -> set[str]:
+    """Exactly those in our configs. A prefix would let in whatever our modules import."""
+    conf = resources.files("harness.conf")
+    configs = [file for group in ("recipe", "model") for file in (conf / group).iterdir()]
+    return {target for file in configs for target in _targets(yaml.safe_load(file.read_bytes()))}

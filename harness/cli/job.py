@@ -2,55 +2,72 @@
 
 from dataclasses import asdict
 from pathlib import Path
-
-import torch
+from typing import Any
 
 from harness import drills
-from harness.cli.build import build_recipe, build_task
-from harness.cli.compose import changes_on_resume
+from harness.cli.build import build_for_training, locate
+from harness.cli.compose import changes_on_resume, flatten
 from harness.config import RunConfig
 from harness.engine.step import Engine
 from harness.numerics.optimizers import make_optimizer
 from harness.numerics.precision import choose_device
 from harness.reporting.summary import Summary
-from harness.seeding import seed_all
 from harness.storage.run_folder import RunFolder
-from harness.trainer.ending import Provenance
+from harness.team import Team
+from harness.trainer.archive import Provenance
 from harness.trainer.run import Run
+from harness.transfer import start_from
+
+HYPERPARAMETERS = ("recipe", "model", "optim.name", "optim.lr", "data.batch_size", "seed")
 
 
-def run_job(config: RunConfig, path: Path, choices: dict[str, str | None]) -> Summary:
-    folder, data = RunFolder(path), config.data
-    # Absolute, so that the run resumes from anywhere.
-    data.train, data.valid, data.exclude = (
-        name and str(Path(name).expanduser().resolve())
-        for name in (data.train, data.valid, data.exclude)
-    )
-    stored = {key: value for key, value in asdict(config).items() if key != "resume"}
-    changes: list[str] = []
-    if config.resume:
-        before = folder.read_config()
-        changes, choices = changes_on_resume(before, stored), before["choices"]
-    else:
-        folder.require_unused()
-
+def run_job(
+    config: RunConfig, path: Path, choices: dict[str, str | None], swept: dict[str, str]
+) -> Summary:
     device = choose_device(config.trainer.device)
-    recipe = build_recipe(config.recipe)
-    corpus = recipe.read(data)
-    seed_all(torch.device("cpu"), config.seed, "initial weights")
-    task = build_task(recipe, config.model, corpus.labels)
-    optimizer = make_optimizer(config.optim, task.model.to(device))
+    team = Team.join(device, config.trainer.rank_timeout_s)
+    folder = team.from_leader(lambda: RunFolder(path))  # Each has made up a timestamp of its own.
+    _make_paths_absolute(config)
+    before = team.from_leader(lambda: folder.config_to_resume(config.resume))
+    config.processes = config.processes or (before["processes"] if before else team.size)
+    stored = {key: value for key, value in asdict(config).items() if key != "resume"}
+    notes = changes_on_resume(before, stored) if before else []
+    resume: bool | str = bool(before) and ("auto" if config.resume == "auto" else True)
+    done = team.from_leader(folder.read_summary) if resume == "auto" and not notes else None
+    if done and done["status"] in ("completed", "healed"):
+        if team.leads:
+            print(f"{folder.path} has finished already.")
+        return Summary(**done)
 
+    corpus, task = build_for_training(config)
+    if config.init_from and not (resume and any(folder.checkpoints.glob("step-*.pt"))):
+        notes.append(start_from(task, Path(config.init_from)))
+    optimizer = make_optimizer(config.optim, task.model.to(device), len(task.outputs()))
     unfit = task.screen(corpus.train)
-    train = (
-        drills.FaultySamples(corpus.train, config.drill) if config.drill.faults else corpus.train
-    )
-    engine = Engine(task, optimizer, train, config)
+    train = drills.FaultySamples(corpus.train) if config.drill.faults else corpus.train
+    engine = Engine(task, optimizer, train, config, team=team)
     drills.inject_all(engine, config.drill)
+
+    choices = before["choices"] if before else choices
+    values = dict(flatten(stored)) | choices
     provenance = Provenance(
         config=stored | {"choices": choices},
         labels=corpus.labels,
         code={"recipe": config.recipe, "model": config.model},
-        description="\n".join([corpus.description, *changes]),
+        description="\n".join(filter(None, [corpus.description, *notes])),
+        parameters={key: values.get(key, swept.get(key)) for key in (*HYPERPARAMETERS, *swept)},
     )
-    return Run(engine, corpus.valid, config, folder, provenance).train(bool(config.resume), unfit)
+    callback: Any = config.callback and locate({"_target_": config.callback}, "callback")[0]
+    return Run(engine, corpus.valid, config, folder, provenance, callback=callback).train(
+        resume, unfit
+    )
+
+
+def _make_paths_absolute(config: RunConfig) -> None:
+    """So that the run resumes from anywhere."""
+    keys = [(config.data, key) for key in ("train", "valid", "exclude", "root", "cache_dir")]
+    for owner, key in [*keys, (config, "init_from")]:
+        if name := getattr(owner, key):
+            setattr(owner, key, str(Path(name).expanduser().absolute()))
+    if (name := str(config.model.get("name", ""))) and Path(name).expanduser().is_dir():
+        config.model["name"] = str(Path(name).expanduser().absolute())

@@ -1,91 +1,63 @@
-"""Batches by step number, loaded ahead in worker processes when there are any."""
+"""Batches on demand, loaded ahead in worker processes when there are any."""
 
-import itertools
-import signal
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
-import torch
-from torch.utils.data import DataLoader, Dataset
+from harness.config import DataConfig
+from harness.data.samples import Batch, Draw, Layout, Samples, flatten, load_batch, load_sample
+from harness.data.workers import WorkerError, WorkerLost, Workers
+from harness.errors import BadSample
 
-from harness.data.samples import Batch, Layout, Samples, load_batch
-from harness.errors import describe
-
-
-@dataclass
-class _Failed:
-    layout: Layout
-    message: str
-
-
-class _Jobs(Dataset[Batch | _Failed]):
-    def __init__(self, samples: Samples, seed: int) -> None:
-        self.samples = samples
-        self.seed = seed
-
-    def __getitem__(self, layout: Layout) -> Batch | _Failed:
-        try:
-            return load_batch(self.samples, self.seed, layout)
-        except Exception as error:  # Raising here would end the loader.
-            return _Failed(layout, describe(error))
-
-
-def _as_it_is(item: Any) -> Any:
-    return item
-
-
-def _leave_ctrl_c_to_the_trainer(worker: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+LOSSES_TO_CONVICT = 2  # Workers that a sample must take down by itself.
 
 
 class Feed:
-    def __init__(
-        self, samples: Samples, seed: int, workers: int, layout_at: Callable[[int], Layout]
-    ) -> None:
+    def __init__(self, samples: Samples, seed: int, config: DataConfig) -> None:
         self.samples = samples
         self.seed = seed
-        self.workers = workers
-        self.layout_at = layout_at
-        self._ahead: Iterator[Batch | _Failed] | None = None
-        self._next_step = -1
+        load = partial(load_batch, samples, seed)
+        self.workers = Workers(load, config.workers, config.worker_timeout_s)
+        self._losses: Counter[int] = Counter()
+        self._lethal: dict[int, str] = {}  # These must never be loaded in this process.
 
     def load(self, layout: Layout) -> Batch:
         """Load any samples afresh, in this process."""
+        self._refuse_lethal(layout)
         return load_batch(self.samples, self.seed, layout)
 
-    def batch(self, step: int) -> Batch:
-        layout = self.layout_at(step)
-        if not self.workers or step == self._next_step - 1:
+    def batch(self, layout: Layout, upcoming: Iterable[Layout] = ()) -> Batch:
+        if not self.workers.count:
             return self.load(layout)
-        if self._ahead is None or step != self._next_step:
-            self._ahead = self._start(step)
-        self._next_step = step + 1
+        self._refuse_lethal(layout)
         try:
-            batch = next(self._ahead)
-        except RuntimeError:  # A worker died. The next call starts new ones.
-            self._ahead = None
-            raise
-        if isinstance(batch, Batch) and batch.layout == layout:
-            return batch
-        # Either the layout changed after it was queued, or a worker failed on it. Loading it
-        # here raises a lasting error with its own traceback.
-        reloaded = self.load(layout)
-        if isinstance(batch, _Failed) and batch.layout == layout:
-            raise OSError(f"in a loader worker, {batch.message}")
-        return reloaded
+            return self.workers.result(layout, upcoming)
+        except WorkerError as error:
+            failure = error
+        self.load(layout)  # This raises a lasting error with its own type and traceback.
+        raise failure
+
+    def sample(self, draw: Draw) -> Any:
+        """One sample. A worker tries it first, in case it crashes or hangs its decoder."""
+        while self.workers.count and draw.sample not in self._lethal:
+            try:
+                with suppress(WorkerError):
+                    self.workers.result([[draw]])
+                break
+            except WorkerLost as error:
+                self.workers.close()  # So that no other job can be the cause next time.
+                self._losses[draw.sample] += 1
+                if self._losses[draw.sample] >= LOSSES_TO_CONVICT:
+                    self._lethal[draw.sample] = f"each time it was loaded, {error}"
+        self._refuse_lethal([[draw]])
+        return load_sample(self.samples, self.seed, draw)
 
     def close(self) -> None:
-        self._ahead = None
+        self.workers.close()
 
-    def _start(self, step: int) -> Iterator[Batch | _Failed]:
-        loader = DataLoader(
-            _Jobs(self.samples, self.seed),
-            batch_size=None,
-            sampler=map(self.layout_at, itertools.count(step)),
-            num_workers=self.workers,
-            collate_fn=_as_it_is,
-            worker_init_fn=_leave_ctrl_c_to_the_trainer,
-            generator=torch.Generator(),  # Or it would draw from the global one.
-        )
-        return iter(loader)
+    def _refuse_lethal(self, layout: Layout) -> None:
+        for draw in flatten(layout) if self._lethal else ():
+            if draw.sample in self._lethal:
+                raise BadSample(self._lethal[draw.sample])

@@ -5,23 +5,41 @@ import numpy as np
 from harness.data.samples import Draw, Layout, Samples
 from harness.seeding import derive_seed
 
-# Sorting by size with this much noise keeps padding low and still changes a sample's
-# batch-mates from one epoch to the next.
-SIZE_JITTER = 0.1
+# Samples within this factor of each other's size are shuffled together. That keeps padding low,
+# and still changes a sample's batch-mates from one epoch to the next.
+BUCKET_WIDTH = 1.15
 
 
 class Order:
-    def __init__(self, samples: Samples, batch_size: int, accumulate: int, seed: int) -> None:
-        self.sizes = samples.sizes
-        self.num_samples = len(samples)
+    """The batches of all processes together. `deal` gives each its part."""
+
+    def __init__(
+        self, samples: Samples, batch_size: int, accumulate: int, seed: int, processes: int = 1
+    ) -> None:
         self.batch_size = batch_size
         self.accumulate = accumulate
         self.seed = seed
-        # A last batch of one would break BatchNorm, so one random sample sits each epoch out.
-        lone = self.num_samples > batch_size > 1 and self.num_samples % batch_size == 1
-        self._per_epoch = self.num_samples - lone
-        self.steps_per_epoch = -(-self._per_epoch // (batch_size * accumulate))
-        self._epochs: dict[int, list[np.ndarray]] = {}
+        self.processes = processes  # When the run began. A resume keeps its batches.
+        self.num_samples = count = len(samples)
+        self._buckets: np.ndarray | None = None
+        self._expected: np.ndarray | None = None  # Each sample's draws in an epoch.
+        self._epochs: dict[int, tuple[np.ndarray, ...]] = {}
+        whole = batch_size * processes
+        if samples.sizes is not None:
+            buckets = (np.log(samples.sizes.clip(min=1)) / np.log(BUCKET_WIDTH)).astype(np.int16)
+            largest = np.zeros(buckets.max() + 1, np.int64)
+            np.maximum.at(largest, buckets, samples.sizes)
+            # Cut for each bucket's largest sample, so that the same cuts fit every epoch.
+            self._cuts = cut(largest[np.sort(buckets)], batch_size, samples.size_limit, processes)
+            self._buckets = buckets
+        else:
+            # A last batch of one would break BatchNorm, so one random sample sits each epoch out.
+            count -= count > whole > 1 and count % whole == 1
+            self._cuts = [*range(0, count, whole), count]
+            if samples.weights is not None:
+                self._expected = samples.weights * (self.num_samples / samples.weights.sum())
+        self.steps_per_epoch = -(-(len(self._cuts) - 1) // accumulate)
+        self.samples_per_step = count / self.steps_per_epoch
 
     def layout(self, step: int) -> Layout:
         epoch, position = divmod(step, self.steps_per_epoch)
@@ -29,19 +47,50 @@ class Order:
             # A loader runs ahead of the trainer, so two epochs can be in use.
             self._epochs = {e: b for e, b in self._epochs.items() if abs(e - epoch) == 1}
             self._epochs[epoch] = self._shuffle(epoch)
+        indices, variants, batches = self._epochs[epoch]
         first = position * self.accumulate
-        batches = self._epochs[epoch][first : first + self.accumulate]
-        return [[Draw(index, epoch) for index in batch.tolist()] for batch in batches]
+        spans = (slice(*self._cuts[b : b + 2]) for b in batches[first : first + self.accumulate])
+        return [list(map(Draw, indices[s].tolist(), variants[s].tolist())) for s in spans]
 
-    def _shuffle(self, epoch: int) -> list[np.ndarray]:
+    def deal(self, layout: Layout, rank: int, ranks: int) -> Layout:
+        """One process's part. With fewer processes than at the start, each takes several."""
+        hands = ranks * -(-self.processes // ranks)
+        mine = []
+        for part in layout:
+            count = min(hands, max(1, len(part) // min(2, self.batch_size)))  # No hand of one.
+            mine += [part[hand::count] for hand in range(rank, count, ranks)]
+        return mine
+
+    def _shuffle(self, epoch: int) -> tuple[np.ndarray, ...]:
+        """The samples in order, the augmentation of each, and the order of the batches."""
         rng = np.random.default_rng(derive_seed(self.seed, "order", epoch))
-        indices = rng.permutation(self.num_samples)[: self._per_epoch]
-        cuts = range(self.batch_size, len(indices), self.batch_size)
-        if self.sizes is None:
-            return np.split(indices, cuts)
-        jitter = rng.uniform(1 - SIZE_JITTER, 1 + SIZE_JITTER, len(indices))
-        batches = np.split(indices[np.argsort(self.sizes[indices] * jitter, kind="stable")], cuts)
-        return [batches[i] for i in rng.permutation(len(batches))]
+        indices = rng.permutation(self.num_samples)
+        variants, batches = np.broadcast_to(epoch, len(indices)), np.arange(len(self._cuts) - 1)
+        if self._buckets is not None:
+            indices = indices[np.argsort(self._buckets[indices], kind="stable")]
+            batches = rng.permutation(batches)
+        elif self._expected is not None:
+            # Evenly spaced picks give each sample its expected count, rounded up or down.
+            picks = np.arange(len(indices)) + rng.random()
+            places = np.cumsum(self._expected[indices]).searchsorted(picks).clip(max=len(picks) - 1)
+            repeat = np.arange(len(places)) - places.searchsorted(places)
+            mixed = rng.permutation(len(places))
+            # A sample that comes again within the epoch is augmented anew.
+            indices, variants = indices[places][mixed], (epoch + (repeat << 32))[mixed]
+        return indices, variants, batches
+
+
+def cut(sizes: np.ndarray, batch_size: int, limit: int | None, processes: int = 1) -> list[int]:
+    """Where batches begin and end in ascending `sizes`, so that none pads to more than `limit`."""
+    cuts, total = [0], len(sizes)
+    while (start := cuts[-1]) < total:
+        each = batch_size
+        while limit and each > 1 and each * sizes[min(start + each * processes, total) - 1] > limit:
+            each -= 1
+        cuts.append(min(start + each * processes, total))
+    if len(cuts) > 2 and total - cuts[-2] == 1 and cuts[-2] - cuts[-3] > 2:
+        cuts[-2] -= not limit or 2 * int(sizes[-1]) <= limit  # No last batch of one.
+    return cuts
 
 
 def padded_size(sizes: np.ndarray | None, draws: list[Draw]) -> int:

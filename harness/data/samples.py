@@ -1,5 +1,6 @@
 """A set of samples, and loading a batch of them reproducibly."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,13 +10,31 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import default_collate
 
+from harness import nest
+from harness.errors import BadSample
 from harness.seeding import seed_host
 
 
+class Inspection(NamedTuple):
+    """What `harness check` learns about a sample that can be used."""
+
+    digest: bytes  # Of its input. Duplicates share it.
+    remarks: Sequence[str] = ()  # Listed with the sample.
+    traits: Sequence[str] = ()  # Only counted, such as "resampled".
+
+
+def digest_of(values: np.ndarray) -> bytes:
+    return hashlib.blake2b(values.tobytes(), digest_size=12).digest()
+
+
 class Samples(ABC):
+    """A data set. Only `__len__` and `load` are needed."""
+
     # What each sample adds to a padded batch, such as its frames. With sizes, batches hold
     # samples of similar size, and a batch that runs out of memory is split by size.
     sizes: np.ndarray | None = None
+    size_limit: int | None = None  # On a batch's samples times the largest one's size.
+    weights: np.ndarray | None = None  # How often to draw each, in proportion. Not with `sizes`.
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -33,6 +52,25 @@ class Samples(ABC):
 
     def file(self, index: int) -> Path | None:
         return None
+
+    def where(self, index: int) -> str:
+        """The table and the line that list this sample, if any do."""
+        return ""
+
+    def label(self, index: int) -> str:
+        return ""
+
+    def strata(self) -> np.ndarray | None:
+        """A number for each sample. Suspects are ranked against those with the same number."""
+        return None
+
+    def inspect(self, index: int) -> Inspection:
+        """Read a sample in full, and raise if it cannot be used."""
+        item = nest.as_tensors(self.load(index, augment=False))
+        if nest.non_finite(item):
+            raise BadSample("the sample holds NaN or infinity")
+        inputs = (tensor.double().numpy() for _, tensor in nest.tensors(item))
+        return Inspection(digest_of(next(inputs, np.array(repr(item)))))
 
 
 class DatasetSamples(Samples):

@@ -1,29 +1,54 @@
 """A validation split that depends on the samples' names, and never on the run's seed."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
-from typing import TypeVar
+import hashlib
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+import numpy as np
 
 from harness.errors import InputError
-from harness.seeding import derive_seed
-
-T = TypeVar("T")
 
 
-def hold_out(
-    items: Sequence[T],
-    share: float,
-    name: Callable[[T], str],
-    stratum: Callable[[T], Hashable] = lambda item: None,
-) -> tuple[list[T], list[T]]:
-    """(train, valid). Items with one name stay together; each stratum gives the same share."""
-    strata: dict[Hashable, set[str]] = defaultdict(set)
-    for item in items:
-        strata[stratum(item)].add(name(item))
-    held: set[str] = set()
-    for names in strata.values():
-        count = min(max(1, round(share * len(names))), len(names) - 1)
-        held.update(sorted(names, key=lambda n: (derive_seed("split", n), n))[:count])
-    if not held:
-        raise InputError("data.train has too few samples to hold any out. Give data.valid too.")
-    return [i for i in items if name(i) not in held], [i for i in items if name(i) in held]
+def hold_out(groups: Iterable[str], share: float, strata: np.ndarray | None = None) -> np.ndarray:
+    """Which samples go to validation, given each one's group and its stratum's number.
+
+    A group stays on one side. Each stratum gives as near to `share` as its groups allow, and
+    never all that it has.
+    """
+    digests = (hashlib.blake2b(g.encode(errors="replace"), digest_size=7).digest() for g in groups)
+    keys = np.fromiter(map(int.from_bytes, digests), np.int64)
+    strata = np.zeros(len(keys), int) if strata is None else strata
+    left = np.bincount(strata).tolist()
+    targets = [max(1, round(share * count)) for count in left]
+    wanted = [target * (count > 1) for target, count in zip(targets, left, strict=True)]
+    missing = sum(wanted)
+    held, smallest = np.zeros(len(keys), bool), None
+    for members in _groups(keys):
+        counts = Counter(strata[members].tolist()).items()
+        if any(n >= left[s] for s, n in counts):
+            continue
+        if smallest is None or len(members) < len(smallest):
+            smallest = members
+        if sum((abs(wanted[s]) - abs(wanted[s] - n)) / targets[s] for s, n in counts) > 0:
+            held[members] = True
+            for stratum, n in counts:
+                missing -= min(n, max(0, wanted[stratum]))
+                wanted[stratum] -= n
+                left[stratum] -= n
+            if not missing:
+                break
+    if smallest is None:
+        raise InputError(
+            "data.train has too few samples or groups to hold any out. Give data.valid too."
+        )
+    if not held.any():
+        held[smallest] = True
+    return held
+
+
+def _groups(keys: np.ndarray) -> Iterator[np.ndarray]:
+    order = np.argsort(keys, kind="stable")
+    start = 0
+    for end in map(int, np.flatnonzero(np.diff(keys[order], append=-1)) + 1):
+        yield order[start:end]
+        start = end

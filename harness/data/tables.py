@@ -1,109 +1,151 @@
-"""Read JSONL, CSV and TSV files into rows that know where they came from."""
+"""Read JSONL, CSV and TSV files as rows that know where they came from.
 
-import codecs
+A row that cannot be parsed is a row too, and carries its problem: one torn line in 300,000 must
+not stop a run.
+"""
+
 import csv
-import io
+import itertools
 import json
+import re
+from collections import deque
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from harness.data.lines import MAX_LINE_CHARACTERS, read_lines
 from harness.errors import InputError
 
-DELIMITERS = ",\t;|"
-MAX_TITLE_ROWS = 20  # Rows above a header.
+DELIMITERS = "\t,;|"
+MAX_TITLE_ROWS = 50  # Rows above a header.
+MAX_CELL_LINES = 50  # Of a quoted cell with line breaks in it.
+FILE_NAME = re.compile(r"\S\.[a-z]\w{1,4}\W*$", re.IGNORECASE)
+
+Lines = Iterator[tuple[int, str]]
+
+
+def canonical(name: str) -> str:
+    """A column's name without its case, spaces and punctuation: "File Name" is filename."""
+    return re.sub(r"[\W_]+", "", name.casefold())
+
+
+@lru_cache(maxsize=256)
+def _column(header: tuple[str, ...], names: tuple[str, ...]) -> str | None:
+    columns = {canonical(column): column for column in header}
+    return next((columns[key] for key in map(canonical, names) if key in columns), None)
 
 
 @dataclass(slots=True)
 class Record:
-    """One row. Column names are trimmed; `get` finds them in any case."""
-
     path: Path
     line: int
+    header: tuple[str, ...]
     values: dict[str, Any]
+    problem: str = ""
 
-    def get(self, names: Collection[str]) -> Any:
-        """The value of the first of `names` that this row has, else None."""
-        values = {key.lower(): value for key, value in self.values.items()}
-        return next((values[name] for name in names if name in values), None)
+    def column(self, names: tuple[str, ...]) -> str | None:
+        """This row's own spelling of the first of `names` that it has."""
+        return _column(self.header, names)
 
-    def need(self, names: Collection[str]) -> str:
+    def get(self, names: tuple[str, ...]) -> Any:
+        column = _column(self.header, names)
+        return None if column is None else self.values.get(column)
+
+    def text(self, names: tuple[str, ...]) -> str | None:
         value = self.get(names)
-        if value is None or isinstance(value, dict | list):
-            raise self.error(f"no text under any of: {', '.join(names)}. Add or rename the field.")
-        return str(value)
-
-    def file(self, name: str) -> Path:
-        """A path as written in this row. A relative one starts at the table's folder."""
-        return self.path.parent / Path(name.strip().replace("\\", "/")).expanduser()
+        return None if value is None or isinstance(value, dict | list) else str(value)
 
     def error(self, problem: str) -> InputError:
         return InputError(f"{self.path}, line {self.line}: {problem}")
 
 
-def read_text(path: Path) -> str:
-    """UTF-8, or UTF-16 by its byte-order mark."""
-    try:
-        data = path.read_bytes()
-        utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return data.decode("utf-16" if utf16 else "utf-8-sig")
-    except IsADirectoryError:
-        raise InputError(
-            f"{path} is a folder. Give a file, or use recipe=vision for folders of images."
-        ) from None
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(
-            f"{path}, line {line}: not UTF-8 text. Give a manifest or table, saved as UTF-8."
-        ) from None
+def read_table(
+    path: Path, key_columns: tuple[str, ...], encoding: str | None = None
+) -> Iterator[Record]:
+    """The rows of a file. A header is the first line that names one of `key_columns`."""
+    lines: Lines = enumerate(read_lines(path, encoding), 1)
+    lines = itertools.dropwhile(lambda row: not row[1].strip(), lines)
+    top = list(itertools.islice(lines, MAX_TITLE_ROWS))
+    if not top:
+        return iter(())
+    if top[0][1].lstrip().startswith("[") and path.suffix.lower() in (".json", ".jsonl"):
+        raise InputError(f"{path} is one JSON list. Save it as JSONL, with one object a line.")
+    if top[0][1].lstrip().startswith("{") or path.suffix.lower() == ".jsonl":
+        return _json_rows(path, itertools.chain(top, lines))
+    keys = set(map(canonical, key_columns))
+    for place, (number, line) in enumerate(top):
+        for delimiter in DELIMITERS:
+            header = _cells(line, delimiter) or []
+            if len(header) > 1 and not keys.isdisjoint(map(canonical, header)):
+                named = [canonical(name) or name for name in header if name]
+                if len(set(named)) < len(named):
+                    raise InputError(f"{path}, line {number}: two columns have the same name.")
+                rest = itertools.chain(top[place + 1 :], lines)
+                return _delimited_rows(path, rest, tuple(header), delimiter, keys)
+    raise InputError(
+        f"{path} has no header with a column named {' or '.join(key_columns[:3])}. "
+        "Add one, or give the column's name in data.columns.path."
+    )
 
 
-def read_jsonl(path: Path) -> Iterator[Record]:
-    for number, line in enumerate(io.StringIO(read_text(path), newline=None), 1):
-        if not line.strip():
+def _json_rows(path: Path, lines: Lines) -> Iterator[Record]:
+    decode = json.JSONDecoder(parse_float=str, strict=False).decode  # A text of 1.50 stays so.
+    for number, line in lines:
+        if line.isspace() or not line:
             continue
         try:
-            values = json.loads(line)
+            values = decode(line)
         except (ValueError, RecursionError):
             values = None
-        if not isinstance(values, dict):
-            raise InputError(f"{path}, line {number}: not valid JSONL. Give each line one object.")
-        yield Record(path, number, {key.strip(): value for key, value in values.items()})
+        if isinstance(values, dict):
+            yield Record(path, number, tuple(values), values)
+        else:
+            yield Record(path, number, (), {}, "the line is not one JSON object")
 
 
-def read_table(path: Path, key_columns: Collection[str]) -> Iterator[Record]:
-    """Rows below the header, which is the first line that names one of `key_columns`."""
-    if path.suffix.lower() in (".jsonl", ".json"):
-        yield from read_jsonl(path)
-        return
-    lines = io.StringIO(read_text(path), newline=None).readlines()
-    start, delimiter = _find_header(path, lines, key_columns)
-    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
-    try:
-        header = [name.strip() for name in next(reader)]
-        named = [name for name in header if name]
-        if len(set(named)) < len(named):
-            raise csv.Error("two columns have the same name")
-        for cells in reader:
-            cells = [cell.strip() for cell in cells]
-            if any(cells[len(header) :]):
-                raise csv.Error(f"more cells than the header's {len(header)}")
-            if any(cells):
-                cells += [""] * (len(header) - len(cells))
-                values = {name: cell for name, cell in zip(header, cells, strict=False) if name}
-                yield Record(path, start + reader.line_num, values)
-    except csv.Error as error:
-        where = f"{path}, line {start + reader.line_num}"
-        raise InputError(f"{where}: {error}. Check the quotes and separators.") from None
+def _cells(text: str, delimiter: str) -> list[str] | None:
+    """None if its quotes are not those of CSV."""
+    if '"' not in text:
+        return [cell.strip() for cell in text.split(delimiter)]
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
+    for form in (text, re.sub(f'" +(?=[{delimiter}]|$)', '"', text)):  # Spaces after a quote.
+        try:
+            reader = csv.reader([form], delimiter=delimiter, skipinitialspace=True, strict=True)
+            return [cell.strip() for cell in next(reader)]
+        except csv.Error:
+            continue
+    return None
 
 
-def _find_header(path: Path, lines: list[str], key_columns: Collection[str]) -> tuple[int, str]:
-    for number, line in enumerate(lines[:MAX_TITLE_ROWS]):
-        for delimiter in DELIMITERS:
-            cells = [cell.strip().strip('"').strip().lower() for cell in line.split(delimiter)]
-            if len(cells) > 1 and any(cell in key_columns for cell in cells):
-                return number, delimiter
-    raise InputError(f"{path} has no header. Name one column {' or '.join(key_columns)}.")
+def _delimited_rows(
+    path: Path, lines: Lines, header: tuple[str, ...], delimiter: str, keys: Collection[str]
+) -> Iterator[Record]:
+    key = next(i for i, name in enumerate(header) if canonical(name) in keys)
+    ahead: deque[tuple[int, str]] = deque()
+
+    def with_line_breaks(text: str) -> list[str] | None:
+        """A quoted cell may go on in the next lines, but never swallows a row of its own."""
+        ahead.extend(itertools.islice(lines, MAX_CELL_LINES - len(ahead)))
+        for count, (_, line) in enumerate(ahead, 1):
+            own = line.split(delimiter)
+            if len(own) > max(1, key) and FILE_NAME.search(own[key]):
+                return None
+            if cells := _cells(text := text + line, delimiter):
+                for _ in range(count):
+                    ahead.popleft()
+                return cells
+        return None
+
+    while row := ahead.popleft() if ahead else next(lines, None):
+        number, line = row
+        # Common Voice and others write quotes as they are, unpaired ones too.
+        cells = _cells(line, delimiter) or with_line_breaks(line)
+        if cells is None or len(cells) < len(header) == line.count(delimiter) + 1 > 2:
+            cells = [cell.strip() for cell in line.split(delimiter)]
+        if any(cells) and tuple(cells) != header:
+            values = {name: cell for name, cell in zip(header, cells, strict=False) if name}
+            surplus = any(cells[len(header) :])
+            problem = f"the row has more cells than the header. Quote cells that hold {delimiter!r}"
+            yield Record(path, number, header, values, problem if surplus else "")

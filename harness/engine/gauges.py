@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from harness import nest
 
 READ_EVERY_STEPS = 5
 READ_EVERY_STEP_UNTIL = 10  # A rate that is far too high shows within the first updates.
+LAYERS_EVERY_STEPS = 50
+MAX_LAYERS = 24  # Whose gradients and updates are charted.
 
 
 def is_due(step: int) -> bool:
@@ -25,11 +28,13 @@ def norms(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def read(groups: dict[str, list[Tensor]]) -> dict[str, list[float]]:
-    """Bring groups of scalars to the host together, which on a GPU is a single sync."""
-    scalars = [scalar for group in groups.values() for scalar in group]
+    """Bring groups of scalars, or of vectors, to the host together: on a GPU, in a single sync."""
     with torch.no_grad():
-        values = iter(torch.stack(scalars).tolist() if scalars else ())
-    return {name: [next(values) for _ in group] for name, group in groups.items()}
+        flat = {
+            name: (torch.cat if g[0].ndim else torch.stack)(g) for name, g in groups.items() if g
+        }
+        values = iter(torch.cat(list(flat.values())).tolist() if flat else ())
+    return {name: list(islice(values, len(flat.get(name, ())))) for name in groups}
 
 
 class Gauges:
@@ -42,6 +47,27 @@ class Gauges:
             if isinstance(getattr(module, "running_var", None), Tensor)
         }
         self.norm_layer_names = list(self._norm_layers)
+        layers = [name for name, w in self.weights.items() if w.ndim > 1 and w.requires_grad]
+        self.layers = layers[:: -(-len(layers) // MAX_LAYERS) or 1]
+        self._layer_sizes: tuple[int, list[Tensor]] = (-1, [])
+
+    @contextmanager
+    def watching_update(self, step: int) -> Iterator[None]:
+        """Now and then, measure the update inside the block. The next step reads the result."""
+        if (step + 1) % LAYERS_EVERY_STEPS or not self.layers:
+            yield
+            return
+        weights = [self.weights[name] for name in self.layers]
+        before = [weight.detach().clone() for weight in weights]
+        dense = [w.grad if w.grad is not None and not w.grad.is_sparse else w[:0] for w in weights]
+        sizes = norms(dense) + norms(before)
+        yield
+        torch._foreach_sub_(before, [weight.detach() for weight in weights])
+        self._layer_sizes = step + 1, sizes + norms(before)
+
+    def layer_sizes(self, step: int) -> list[Tensor]:
+        """The norms of the layers' gradients, then of their weights, then of their updates."""
+        return self._layer_sizes[1] if self._layer_sizes[0] == step else []
 
     def weight_norms(self) -> list[Tensor]:
         return norms(list(self.weights.values()))

@@ -1,13 +1,14 @@
-"""A step is a transaction: `compute`, then either `commit` or `reject`.
+"""A step is a transaction: `compute`, a vote, then either `commit` or `reject`.
 
 `compute` is local and repeatable. It changes only gradients and buffers, and `reject` undoes
 both. Nothing here knows why a step might be rejected.
 """
 
+import itertools
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -15,37 +16,24 @@ from torch import Tensor
 from harness.config import Settings
 from harness.data.feed import Feed
 from harness.data.order import Order
-from harness.data.samples import Batch, Layout, Samples
+from harness.data.samples import Batch, Layout, Samples, flatten
 from harness.engine import gauges
-from harness.engine.passes import Conditions, run_passes
+from harness.engine.outcome import Outcome
+from harness.engine.passes import Conditions, Pass, run_passes
 from harness.engine.plan import Plan
 from harness.engine.state import TrainState, remember_buffers
 from harness.engine.symptoms import Kind, Symptom, error_symptom, non_finite_symptom
 from harness.errors import InputError, describe, is_dead_device
+from harness.numerics.compiling import compiled
 from harness.numerics.ctc import KernelLog
 from harness.numerics.precision import choose_device, choose_precision
 from harness.numerics.schedule import Schedule, make_schedule
 from harness.recipe import Task
+from harness.team import Team
 
 # A running variance that grows this much in one step spoils evaluation for dozens of steps.
 STATISTICS_JUMP = 50.0
 VARIANCE_FLOOR = 1e-3  # Growth from next to nothing is no jump.
-
-
-@dataclass
-class Outcome:
-    """What `compute` measured. `commit` fills in the last two fields."""
-
-    step: int
-    symptom: Symptom | None = None
-    num_samples: int = 0
-    loss: float = math.nan
-    grad_norm: float = math.nan
-    loss_scale: float = 1.0
-    variance_growth: float = 1.0  # Of the normalisation layer whose statistics grew most.
-    readings: dict[str, list[float]] = field(default_factory=dict)
-    lr: float = 0.0
-    clipped: bool = False
 
 
 class Engine:
@@ -56,20 +44,30 @@ class Engine:
         samples: Samples,
         settings: Settings,
         schedule: Schedule | None = None,
+        team: Team | None = None,
+        order: Order | None = None,
     ) -> None:
         config = settings.trainer
         self.task = task
         self.samples = samples
         self.seed = settings.seed
+        self.team = team or Team()
+        self.compiles = config.compile
         self.device = choose_device(config.device)
         self.precision = choose_precision(config.precision, self.device)
         self.model = task.model.to(self.device)
         self.optimizer = optimizer
         self.base_lrs = [float(group["lr"]) for group in optimizer.param_groups]
-        self.order = Order(samples, settings.data.batch_size, config.accumulate, self.seed)
+        self.order = order or Order(
+            samples,
+            settings.data.batch_size,
+            config.accumulate,
+            self.seed,
+            settings.processes or self.team.size,
+        )
         self.total_steps = config.max_steps or config.max_epochs * self.order.steps_per_epoch
         self.schedule = schedule or make_schedule(settings.schedule, self.total_steps)
-        self.feed = Feed(samples, self.seed, settings.data.workers, self.layout)
+        self.feed = Feed(samples, self.seed, settings.data)
         self.state = TrainState(self.model, optimizer, settings)
         self.plan = Plan()
         self.gauges = gauges.Gauges(self.model)
@@ -77,8 +75,8 @@ class Engine:
         self.steps_computed = 0  # Including all that were rejected or rolled back.
         self._restore_buffers = remember_buffers(self.model)
         # A loss may have parameters of its own, which only the optimizer knows.
-        self._optimized = [p for group in optimizer.param_groups for p in group["params"]]
-        self._params = list(dict.fromkeys([*self._optimized, *self.model.parameters()]))
+        self.optimized = [p for group in optimizer.param_groups for p in group["params"]]
+        self._params = list(dict.fromkeys([*self.optimized, *self.model.parameters()]))
 
     @property
     def extra_steps(self) -> int:
@@ -90,20 +88,25 @@ class Engine:
         if not self.model.training:  # Otherwise layers that the user has frozen stay so.
             self.model.train()
         try:
-            with self.kernels.active():
+            with self.kernels.active(), compiled(self.model) if self.compiles else nullcontext():
                 yield
         finally:
             self.feed.close()
-            self.set_lr(1.0)
+            self.restore_lrs()
 
     def layout(self, step: int) -> Layout:
-        return self.plan.apply(step, self.order.layout(step), self.samples.sizes)
+        """This process's micro-batches."""
+        return self.plan.apply(step, self.dealt(step), self.samples.sizes)
+
+    def dealt(self, step: int) -> Layout:
+        """The same before healing has taken any sample out."""
+        return self.order.deal(self.order.layout(step), self.team.rank, self.team.size)
 
     def conditions(self) -> Conditions:
         step = self.state.step
         precision = "fp32" if self.plan.in_fp32(step) else self.precision
         scale = self.state.loss_scale.value if precision == "fp16" else 1.0
-        return Conditions(self.seed, step, precision, scale)
+        return Conditions(self.seed, step, precision, scale, self.team.rank)
 
     def compute(
         self, layout: Layout | None = None, conditions: Conditions | None = None
@@ -114,24 +117,28 @@ class Engine:
         self.steps_computed += 1
         self._restore_buffers = remember_buffers(self.model)
         try:
-            batch = self.feed.batch(step) if layout is None else self.feed.load(layout)
+            if layout is None:
+                upcoming = map(self.layout, itertools.count(step + 1))
+                batch = self.feed.batch(self.layout(step), upcoming)
+            else:
+                batch = self.feed.load(layout)
         except Exception as error:
             return Outcome(step, Symptom(Kind.LOAD, step, describe(error), error))
+        self.zero_grad()
         if not batch.parts:
             return Outcome(step)
-        self.zero_grad()
         self.kernels.avoid_cudnn = self.plan.avoids_cudnn(step)
-        shares: list[Tensor] = []
+        passes: list[Pass] = []
         try:
             variances = self.gauges.variance_norms()
             with self.gauges.output_spread(gauges.is_due(step)) as spread:
-                for share in run_passes(self.task, batch, self.device, conditions):
-                    shares.append(share)
-            return self._measure(batch, conditions, shares, variances, spread)
+                for done in run_passes(self.task, batch, self.device, conditions):
+                    passes.append(done)
+            return self._measure(batch, conditions, passes, variances, spread)
         except Exception as error:
             if is_dead_device(error):
                 raise
-            return Outcome(step, error_symptom(error, step, min(len(shares), len(batch.parts) - 1)))
+            return Outcome(step, error_symptom(error, step, min(len(passes), len(batch.parts) - 1)))
 
     def reject(self) -> None:
         self._restore_buffers()
@@ -139,52 +146,65 @@ class Engine:
 
     def commit(self, outcome: Outcome) -> Outcome:
         state = self.state
-        factor = self.schedule(state.step) * self.plan.lr_scale(state.step)
         clipped = False
         if len(self.optimizer.param_groups) != len(self.base_lrs):
             raise InputError(
                 "A parameter group was added during the run, which a rollback could not undo. "
                 "Give the optimizer every parameter at the start, and unfreeze with requires_grad."
             )
+        self.set_lrs(state.step, self.plan.lr_scale(state.step))
         if outcome.num_samples:  # Quarantine can leave a step empty.
             largest = outcome.readings["largest_gradient"]
-            clipped = state.clipper.clip(self._grads(), outcome.grad_norm, max(largest, default=0))
-            self.set_lr(factor)
-            self.optimizer.step()
+            clipped = state.clipper.clip(self.grads(), outcome.grad_norm, max(largest, default=0))
+            with self.gauges.watching_update(state.step):
+                self.optimizer.step()
             state.average.update(state.step)
             state.loss_scale.count_clean_step()
         state.step += 1
-        return replace(outcome, lr=self.base_lrs[0] * factor, clipped=clipped)
+        return replace(outcome, lr=float(self.optimizer.param_groups[0]["lr"]), clipped=clipped)
 
-    def set_lr(self, factor: float) -> None:
-        for group, base in zip(self.optimizer.param_groups, self.base_lrs, strict=False):
+    def set_lrs(self, step: int, backoff: float) -> None:
+        factor = self.schedule(step) * backoff
+        for group, base in zip(self.optimizer.param_groups, self.base_lrs, strict=True):
             group["lr"] = base * factor
+
+    def restore_lrs(self) -> None:
+        for group, base in zip(self.optimizer.param_groups, self.base_lrs, strict=False):
+            group["lr"] = base
 
     def zero_grad(self) -> None:
         for param in self._params:
             param.grad = None
 
-    def _grads(self) -> list[Tensor]:
-        return [param.grad for param in self._optimized if param.grad is not None]
+    def grads(self) -> list[Tensor]:
+        return [param.grad for param in self.optimized if param.grad is not None]
+
+    def gradient_gauges(self) -> dict[str, list[Tensor]]:
+        values = [grad.coalesce().values() if grad.is_sparse else grad for grad in self.grads()]
+        by_value = self.state.clipper.config.mode == "value"
+        return {
+            "gradients": gauges.norms(values),
+            "largest_gradient": [v.abs().max() for v in values] if by_value else [],
+        }
 
     def _measure(
         self,
         batch: Batch,
         conditions: Conditions,
-        shares: list[Tensor],
+        passes: list[Pass],
         variances_before: list[Tensor],
         spread: list[Tensor],
     ) -> Outcome:
-        grads = self._grads()
         if conditions.loss_scale != 1:
-            torch._foreach_mul_(grads, 1 / conditions.loss_scale)
-        values = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads]
-        by_value = self.state.clipper.config.mode == "value"
+            torch._foreach_mul_(self.grads(), 1 / conditions.loss_scale)
+        terms = dict.fromkeys(name for one in passes for name in one.terms)
         readings = gauges.read(
             {
-                "loss": shares,
-                "gradients": gauges.norms(values),
-                "largest_gradient": [v.abs().max() for v in values] if by_value else [],
+                "loss": [one.share for one in passes],
+                "each": [one.each for one in passes if one.each is not None],
+                **{f"term {t}": [one.terms[t] for one in passes if t in one.terms] for t in terms},
+                **self.gradient_gauges(),
+                "layers": self.gauges.layer_sizes(conditions.step),
                 "variances_before": variances_before,
                 "variances": self.gauges.variance_norms(),
                 "weights": self.gauges.weight_norms() if gauges.is_due(conditions.step) else [],
@@ -202,8 +222,11 @@ class Engine:
         }
         outcome = Outcome(
             conditions.step,
-            num_samples=sum(map(len, batch.layout)),
-            loss=sum(readings["loss"]),
+            samples=[draw.sample for draw in flatten(batch.layout)],
+            loss=sum(readings.pop("loss")),
+            terms={name: sum(readings.pop(f"term {name}")) for name in terms},
+            sample_losses=readings.pop("each"),
+            without_gradient=[i for i, param in enumerate(self.optimized) if param.grad is None],
             grad_norm=math.hypot(*readings["gradients"]),
             loss_scale=conditions.loss_scale,
             variance_growth=max(growths.values(), default=1.0),

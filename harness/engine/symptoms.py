@@ -4,6 +4,7 @@ import math
 import traceback
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import Any
 
 import torch
 
@@ -18,6 +19,8 @@ class Kind(StrEnum):
     EXCEPTION = "exception"
     LOAD = "load_error"
     MEMORY = "out_of_memory"
+    REPLICAS = "replicas_differ"
+    CRASH = "crash_loop"
     # Alarms: everything is finite, and it may be nothing.
     STATISTICS = "statistics_jump"
     SPIKE = "loss_spike"
@@ -28,7 +31,7 @@ class Kind(StrEnum):
 
 
 NON_FINITE = frozenset({Kind.LOSS, Kind.GRADIENT, Kind.STATE})
-FAULTS = NON_FINITE | {Kind.EXCEPTION, Kind.LOAD, Kind.MEMORY}
+FAULTS = NON_FINITE | {Kind.EXCEPTION, Kind.LOAD, Kind.MEMORY, Kind.REPLICAS, Kind.CRASH}
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,14 @@ class Symptom:
     error: Exception | None = None
     onset: int | None = None  # When it began, if that was before `step`.
     part: int | None = None  # The micro-batch that raised.
+    rank: int | None = None  # The process that saw it, if there are several and not all did.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"error": None}  # An exception may not survive the trip to another.
+
+    @property
+    def place(self) -> str:
+        return f"step {self.step}" + ("" if self.rank is None else f", rank {self.rank}")
 
     @property
     def is_fault(self) -> bool:

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
+from harness.engine.outcome import Outcome
 from harness.engine.plan import Plan
 from harness.engine.state import Snapshot
-from harness.engine.step import Outcome
 from harness.engine.symptoms import Kind, Symptom
 from harness.healing.ledger import Cause, Incident, Unhealable
 from harness.healing.monitor import Monitor

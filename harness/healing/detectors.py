@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from harness.engine import gauges
-from harness.engine.step import VARIANCE_FLOOR, Outcome
+from harness.engine.outcome import Outcome
+from harness.engine.step import VARIANCE_FLOOR
 from harness.engine.symptoms import Kind, Symptom
 
 LEVEL_STEPS = 20  # The loss's level is its median over this many steps.

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from harness.data.order import padded_size, split_to_fit
-from harness.data.samples import Draw, Layout, flatten, load_sample
-from harness.engine.step import Engine, Outcome
+from harness.data.samples import Draw, Layout, flatten
+from harness.engine.outcome import Outcome
+from harness.engine.step import Engine
 from harness.engine.symptoms import NON_FINITE, Kind, Symptom
 from harness.errors import Infeasible, describe, is_certain_bug, is_likely_bug
 from harness.healing.search import SampleSearch, good_samples, non_finite_fields
@@ -32,8 +33,13 @@ class Evidence:
     ran_cudnn_ctc: bool = False
     fitting_loss_scale: float | None = None
     fitting_size: int | None = None
+    fitting_parts: int = 1
     clean_in_fp32: bool = False
     state_at_fault: bool = False
+
+    @property
+    def culprits(self) -> list[int]:
+        return list(self.guilty) or self.fragile
 
 
 class Diagnosis:
@@ -110,7 +116,7 @@ class Diagnosis:
 
     def _load_error(self, draw: Draw) -> Exception | None:
         try:
-            load_sample(self.engine.samples, self.engine.seed, draw)
+            self.engine.feed.sample(draw)
         except Exception as error:
             return error
         return None
@@ -154,7 +160,7 @@ class Diagnosis:
             layout = [p for whole in self.layout for p in split_to_fit(sizes, whole, limit)]
             symptom = self._probe(layout).symptom
             self._note(f"Ran it in {len(layout)} parts: {symptom.text if symptom else 'clean'}.")
-            self.evidence.fitting_size = limit
+            self.evidence.fitting_size, self.evidence.fitting_parts = limit, len(layout)
         return True
 
     def _fits_alone(self, draw: Draw) -> bool:
@@ -213,7 +219,7 @@ class Diagnosis:
 
     def _lone_sample(self, draws: list[Draw]) -> bool:
         """Quarantine can leave a batch of one, which some layers refuse whatever it holds."""
-        if len(draws) == 1 < len(flatten(self.engine.order.layout(self.symptom.step))):
+        if len(draws) == 1 < len(flatten(self.engine.dealt(self.symptom.step))):
             good = next(good_samples(self.engine, draws * 2))
             if self._probe([draws + good]).symptom is None:
                 self._note("Ran its one remaining sample in company: clean.")
@@ -256,7 +262,7 @@ class Diagnosis:
         if self.symptom.kind not in NON_FINITE:
             return []
         try:
-            return non_finite_fields(load_sample(self.engine.samples, self.engine.seed, draw))
+            return non_finite_fields(self.engine.feed.sample(draw))
         except Exception:  # The search will meet this error too.
             return []
 

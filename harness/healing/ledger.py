@@ -29,12 +29,13 @@ def incident(
     """`blame` completes the sentence that the symptom begins."""
     return {
         "step": symptom.step,
+        "rank": symptom.rank,
         "symptom": symptom.text,
         "kind": symptom.kind.value,
         "cause": cause.value,
         "evidence": evidence,
         "action": action,
-        "message": f"step {symptom.step}: {symptom.text.rstrip('.')}{blame}. {action}",
+        "message": f"{symptom.place}: {symptom.text.rstrip('.')}{blame}. {action}",
     }
 
 
@@ -85,7 +86,7 @@ class Unhealable(Exception):
     def __init__(
         self, symptom: Symptom, reason: str, tried: list[str], samples: list[int] | None = None
     ) -> None:
-        super().__init__(f"step {symptom.step}: {symptom.text.rstrip('.')}. {reason}")
+        super().__init__(f"{symptom.place}: {symptom.text.rstrip('.')}. {reason}")
         self.symptom = symptom
         self.reason = reason
         self.tried = tried

@@ -1,37 +1,61 @@
 """Runs the detectors after each step, and examines the whole state before it is relied on."""
 
+from dataclasses import replace
+
 from harness.engine import gauges
-from harness.engine.step import Engine, Outcome
+from harness.engine.agreement import Agreement
+from harness.engine.outcome import Outcome
 from harness.engine.symptoms import Kind, Symptom
 from harness.healing.detectors import LossDetector, SizeDetector
 from harness.healing.ledger import Ledger
+from harness.healing.suspects import SampleLosses
+from harness.healing.verdict import BETTER, EARLY_STEPS
 
 
 class Monitor:
-    def __init__(self, engine: Engine, ledger: Ledger) -> None:
-        self.engine = engine
+    def __init__(self, agreement: Agreement, ledger: Ledger) -> None:
+        self.agreement = agreement
+        self.engine = engine = agreement.engine
         self.ledger = ledger
         self.loss = LossDetector()
         self.sizes = SizeDetector(engine.gauges)
-        engine.state.register(loss_detector=self.loss, size_detector=self.sizes)
+        self.sample_losses = SampleLosses(len(engine.samples))
+        engine.state.register(
+            loss_detector=self.loss, size_detector=self.sizes, sample_losses=self.sample_losses
+        )
 
     def observe(self, outcome: Outcome) -> list[Symptom]:
         """Alarms after a committed step. A rejected one never gets here."""
         if not outcome.num_samples:
             return []
+        self.sample_losses.observe(outcome)
         tolerance = self.ledger.tolerance
         alarms = [
             *self.sizes.observe(outcome, tolerance),
             *self.loss.observe(outcome.step, outcome.loss, tolerance),
         ]
+        # Where there is nothing to learn, outputs that slowly become constant are the right ones.
+        learned = self.loss.best < self.loss.start - BETTER * abs(self.loss.start)
+        if not learned and outcome.step >= EARLY_STEPS:
+            alarms = [alarm for alarm in alarms if alarm.kind != Kind.COLLAPSE]
         return [alarm for alarm in alarms if not self.ledger.is_muted(alarm)]
 
     def examine(self) -> Symptom | None:
         """Check weights, buffers and optimizer state before a snapshot, evaluation or save."""
-        state, meters = self.engine.state, self.engine.gauges
+        state, meters, team = self.engine.state, self.engine.gauges, self.engine.team
+        symptom = None
         if broken := state.non_finite():
             more = f" and {len(broken) - 1} more" if len(broken) > 1 else ""
-            return Symptom(Kind.STATE, state.step, f"non-finite values in {broken[0]}{more}")
-        norms = gauges.read({"norms": meters.weight_norms() + meters.variance_norms()})["norms"]
-        jolts = self.sizes.jolt(state.step, norms, self.ledger.tolerance)
+            symptom = Symptom(Kind.STATE, state.step, f"non-finite values in {broken[0]}{more}")
+            symptom = replace(symptom, rank=team.rank if team.size > 1 else None)
+        if symptom := team.first(symptom):
+            return symptom
+        own = gauges.read({"weights": meters.weight_norms(), "variances": meters.variance_norms()})
+        norms = team.gather(own)
+        if split := self.agreement.compare(
+            state.step, dict(enumerate(n["weights"] for n in norms))
+        ):
+            return split
+        sizes = norms[0]["weights"] + norms[0]["variances"]
+        jolts = self.sizes.jolt(state.step, sizes, self.ledger.tolerance)
         return next((jolt for jolt in jolts if not self.ledger.is_muted(jolt)), None)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.data.samples import Samples
-from harness.data.tables import read_jsonl
+from harness.data.tables import read_table
 from harness.engine.plan import Plan
 from harness.errors import InputError
 
@@ -22,18 +22,23 @@ def listing(plan: Plan, samples: Samples) -> list[dict[str, Any]]:
 
 
 def exclude(plan: Plan, samples: Samples, path: Path) -> None:
-    """Leave out each sample that a quarantine.jsonl lists, from its `step` or from the start."""
+    """Leave out each sample that a table lists by `id`, from its `step` or from the start."""
+    records = list(read_table(path, ("id",)))
+    listed = {(record.text(("id",)) or "").removeprefix("'") for record in records}
     indices: dict[str, list[int]] = {}
     for index in range(len(samples)):
-        indices.setdefault(str(samples.id(index)), []).append(index)
-    for record in read_jsonl(path):
-        name, step = record.need(["id"]), record.get(["step"]) or 0
+        if (name := str(samples.id(index))).removeprefix("'") in listed:
+            indices.setdefault(name, []).append(index)
+    for record in records:
+        name, step = record.text(("id",)) or "", record.text(("step",)) or "0"
+        name = name if name in indices else name.removeprefix("'")  # As our CSV files guard it.
         if name not in indices:
-            raise record.error(f"{name} is not a training sample. Correct or remove the line.")
-        if not isinstance(step, int):
+            problem = record.problem or f"{name!r} is not a training sample's id"
+            raise record.error(f"{problem}. Correct or remove the line.")
+        if not step.isdecimal():
             raise record.error(f"step {step!r} is not a whole number.")
         for index in indices[name]:
-            plan.quarantine.setdefault(index, (step, str(record.get(["reason"]) or "excluded")))
+            plan.quarantine.setdefault(index, (int(step), record.text(("reason",)) or "excluded"))
     if len(plan.quarantine) == len(samples):
         raise InputError(f"{path} excludes every training sample. Check data.exclude.")
 

@@ -1,11 +1,12 @@
 """Act on a symptom whose cause lies in earlier steps: roll back, back off, go on, or stop."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from harness.config import HealConfig
+from harness.engine.outcome import Outcome
 from harness.engine.state import Snapshot
-from harness.engine.step import Outcome
 from harness.engine.symptoms import NON_FINITE, Kind, Symptom
+from harness.errors import Interrupted
 from harness.healing.arms import Arm, ArmRunner
 from harness.healing.detectors import RUNAWAY_STEPS
 from harness.healing.drift import describe_drift
@@ -66,7 +67,7 @@ class RunHealer:
         state, losses = self.engine.state, self.runner.monitor.loss
         found = state.snapshot()
         memory = symptom.kind == Kind.MEMORY  # In the update, which no LR makes smaller.
-        baseline = Baseline(losses.start, losses.best)
+        baseline, spent = Baseline(losses.start, losses.best), self.ledger.trial_steps
         try:
             for depth in range(self._first_depth(symptom), MAX_DEPTH + 1):
                 base = self._state_before(symptom, depth, tried)
@@ -74,9 +75,13 @@ class RunHealer:
                 result = trial.run(base, may_cut=not (memory or self._obstacle_to_cut()))
                 result.tried = tried = tried + result.tried
                 hopeless = result.finding == Finding.NOTHING_HELPS and symptom.is_fault
-                if not hopeless or result.start == 0 or result.drifting or memory:
+                at_the_start = result.start <= self.snapshots.earliest
+                if not hopeless or at_the_start or result.drifting or memory:
                     break
             return result
+        except Interrupted:  # The resumed run repeats these trials, and needs the same budget.
+            self.ledger.trial_steps = spent
+            raise
         finally:
             state.restore(found)
 
@@ -87,7 +92,7 @@ class RunHealer:
     def _state_before(self, symptom: Symptom, depth: int, tried: list[str]) -> Snapshot:
         onset = symptom.step if symptom.onset is None else symptom.onset
         target = self.snapshots.target(onset, depth)
-        held = self.snapshots.at_or_before(target)
+        held = self.snapshots.for_all(target)
         if held is None:
             raise Unhealable(symptom, "No intact state is left to roll back to.", tried)
         if held["step"] == target:
@@ -120,7 +125,7 @@ class RunHealer:
         cause, blame = Cause.CORRUPT_STATE, ", gone on replay, so the state was corrupt"
         if symptom.kind == Kind.MEMORY:
             cause, blame = Cause.OUT_OF_MEMORY, " in the update, gone on replay"
-        evidence |= self.runner.steps.trace(cause, symptom)
+        evidence |= self._trace(cause, symptom)
         self.ledger.record(incident(symptom, cause, blame, action, evidence))
         return self._adopt(result.arm, result.start)
 
@@ -133,7 +138,7 @@ class RunHealer:
         reached = max(map(engine.schedule, range(start, result.judged_to)))
         if 0 < reached < 0.9 * peak:
             scale = max(scale * reached / peak, self.config.min_lr_scale)
-            base = self.snapshots.at_or_before(start)
+            base = self.snapshots.for_all(start)
             assert base is not None  # The trial came from it.
             arm = Arm(engine.plan.with_lr_scale(start, scale), base)
         action = f"Rolled back to step {start}; LR x{scale:.3g}"
@@ -144,7 +149,7 @@ class RunHealer:
             action += f" until step {back_at}"
         self.ledger.failed_lr_scales.append(failed)
         evidence = {"tried": result.tried, "rolled_back_to": start, "lr_scale": scale}
-        evidence |= self.runner.steps.trace(Cause.DIVERGENCE, symptom)
+        evidence |= self._trace(Cause.DIVERGENCE, symptom)
         blame = ", which returns on replay and goes away at a lower LR"
         self.ledger.record(incident(symptom, Cause.DIVERGENCE, blame, action + ".", evidence))
         return self._adopt(arm, start)
@@ -162,6 +167,11 @@ class RunHealer:
         evidence = {"tried": tried, "rolled_back_to": start, "lr_scale": scale}
         self.ledger.record(incident(symptom, Cause.DIVERGENCE, ", not diagnosed", action, evidence))
         return self._adopt(Arm(plan.with_lr_scale(start, scale), base), start)
+
+    def _trace(self, cause: Cause, symptom: Symptom) -> dict[str, Any]:
+        team = self.engine.team
+        mine = team.rank == (symptom.rank or 0)
+        return team.first(self.runner.steps.trace(cause, symptom) if mine else None) or {}
 
     def _adopt(self, arm: Arm, start: int) -> Rollback:
         self.runner.adopt(arm)

@@ -10,7 +10,8 @@ from collections.abc import Callable, Collection, Iterator
 
 from harness import nest
 from harness.data.samples import Draw, Layout, flatten
-from harness.engine.step import Engine, Outcome
+from harness.engine.outcome import Outcome
+from harness.engine.step import Engine
 from harness.seeding import derive_seed
 
 Probe = Callable[[Layout], Outcome]

@@ -8,13 +8,16 @@ changes where a rollback ends.
 from harness.config import HealConfig
 from harness.engine.state import Snapshot
 from harness.storage.checkpoints import Checkpoints
+from harness.team import Team
 
 
 class Snapshots:
-    def __init__(self, config: HealConfig, checkpoints: Checkpoints) -> None:
+    def __init__(self, config: HealConfig, checkpoints: Checkpoints, team: Team) -> None:
         self.config = config
         self.checkpoints = checkpoints
+        self.team = team
         self.held: dict[int, Snapshot] = {}
+        self.earliest = 0  # The first step whose batch can still be loaded.
 
     def add(self, snapshot: Snapshot) -> None:
         """Keep a state that has just been examined."""
@@ -24,14 +27,20 @@ class Snapshots:
 
     def forget_after(self, step: int) -> None:
         self.held = {s: snapshot for s, snapshot in self.held.items() if s <= step}
+        self.checkpoints.abandon_after(step)
 
     def target(self, onset: int, depth: int = 0) -> int:
         """The last snapshot step that had aged by `onset`. Each depth goes four times as far."""
         every = self.config.snapshot_every_steps
         distance = self.config.snapshot_age_steps + every * (4**depth - 1)
-        return max(0, (onset - distance) // every * every)
+        return max(self.earliest, (onset - distance) // every * every)
+
+    def for_all(self, step: int) -> Snapshot | None:
+        """`at_or_before`, where every process asks and all must get the same state."""
+        return self.team.from_leader(lambda: self.at_or_before(step))
 
     def at_or_before(self, step: int) -> Snapshot | None:
+        step = max(step, self.earliest)
         in_memory = max((s for s in self.held if s <= step), default=-1)
         on_disk = self.checkpoints.newest(after=in_memory, up_to=step)
         return on_disk["state"] if on_disk else self.held.get(in_memory)

@@ -1,10 +1,11 @@
 """Get one step committed: compute it, and while it fails, diagnose, decide and act."""
 
-from dataclasses import asdict
-from typing import Any
+from dataclasses import asdict, replace
+from typing import Any, NamedTuple
 
 from harness.config import HealConfig
-from harness.engine.step import Engine, Outcome
+from harness.engine.agreement import Agreement
+from harness.engine.outcome import Outcome
 from harness.engine.symptoms import Kind, Symptom, error_symptom
 from harness.errors import is_dead_device, is_likely_bug
 from harness.healing import quarantine
@@ -14,12 +15,23 @@ from harness.healing.policy import Action, Remedy, choose_remedy, is_systematic
 from harness.healing.snapshots import Snapshots
 from harness.tracing.explain import trace_step
 
+KEEPS_THE_STEP = (Action.KEEP_REDO, Action.KEEP_REDO_AND_GO_NATIVE)
+
+
+class Motion(NamedTuple):
+    """What one process found wrong with its part of a step, and would have all do about it."""
+
+    remedy: Remedy
+    evidence: Evidence
+    facts: dict[str, Any]
+
 
 class StepHealer:
     def __init__(
-        self, engine: Engine, snapshots: Snapshots, ledger: Ledger, config: HealConfig
+        self, agreement: Agreement, snapshots: Snapshots, ledger: Ledger, config: HealConfig
     ) -> None:
-        self.engine = engine
+        self.agreement = agreement
+        self.engine = agreement.engine
         self.snapshots = snapshots
         self.ledger = ledger
         self.config = config
@@ -27,30 +39,59 @@ class StepHealer:
 
     def step(self, heed_alarms: bool = True) -> Outcome | Symptom:
         """The committed step, or a symptom whose cause lies before this step."""
-        self.tried = []
+        engine, self.tried = self.engine, []
         # This ends: each remedy removes samples, lowers a bounded number, or is used once.
         while True:
-            outcome = self.engine.compute()
-            symptom = outcome.symptom
-            if symptom is None or not (symptom.is_fault or heed_alarms):
-                return self._commit(outcome)
-            if not (symptom.is_fault or self.config.diagnoses):
-                if symptom.step:
-                    self.ledger.warn(symptom, "It was not looked into.")
-                return self._commit(outcome)
-            self.engine.reject()
-            computed = self.engine.steps_computed
-            diagnosis = Diagnosis(self.engine, self.snapshots, symptom)
-            evidence = diagnosis.complete() if self.config.diagnoses else diagnosis.numerics_only()
+            # Each process computes and diagnoses by itself. Then all carry out every motion.
+            votes = engine.team.gather((*self._compute(heed_alarms), engine.steps_computed))
+            outcomes, motions, counts = zip(*votes, strict=True)
+            engine.steps_computed = max(counts)
+            moved = [motion for motion in motions if motion]
+            stands = all(motion.remedy.action in KEEPS_THE_STEP for motion in moved)
+            if not stands:
+                engine.reject()
+            if symptom := self._carry_out(moved):
+                return symptom
+            if stands:
+                return self._commit(list(outcomes))
+
+    def _compute(self, heed_alarms: bool) -> tuple[Outcome, Motion | None]:
+        engine = self.engine
+        outcome = engine.compute()
+        symptom = outcome.symptom
+        if symptom is None or not (symptom.is_fault or (heed_alarms and self.config.diagnoses)):
+            return outcome, None
+        engine.reject()
+        computed = engine.steps_computed
+        diagnosis = Diagnosis(engine, self.snapshots, symptom)
+        evidence = diagnosis.complete() if self.config.diagnoses else diagnosis.numerics_only()
+        evidence.symptom = self._as_mine(evidence.symptom)
+        remedy = choose_remedy(evidence, self.ledger, self.config)
+        if remedy.action in (Action.FILTER, Action.LOWER_LOSS_SCALE):
+            engine.steps_computed = computed - 1  # Routine, and no cost of healing.
+        return evidence.clean_redo or outcome, Motion(
+            remedy, evidence, self._facts(remedy, evidence)
+        )
+
+    def _carry_out(self, motions: list[Motion]) -> Symptom | None:
+        """A stop outranks the other remedies, and those come before a replay, which costs most."""
+        replays = [motion for motion in motions if motion.remedy.action == Action.REPLAY]
+        others = [motion for motion in motions if motion.remedy.action != Action.REPLAY]
+        done: set[Any] = set()
+        for remedy, evidence, facts in sorted(others, key=lambda m: m.remedy.action != Action.STOP):
             self.tried = evidence.tried
-            remedy = choose_remedy(evidence, self.ledger, self.config)
-            if remedy.action == Action.REPLAY:
-                return evidence.symptom
-            if remedy.action in (Action.FILTER, Action.LOWER_LOSS_SCALE):
-                self.engine.steps_computed = computed - 1  # Routine, and no cost of healing.
-            self._apply(remedy, evidence)
-            if evidence.clean_redo:
-                return self._commit(evidence.clean_redo)
+            key = remedy.action, evidence.fitting_size, evidence.fitting_loss_scale
+            if evidence.culprits or evidence.infeasible or evidence.clean_redo or key not in done:
+                self._apply(remedy, evidence, facts)
+            done.add(key)
+        if replays and all(motion.remedy.action in KEEPS_THE_STEP for motion in others):
+            self.tried = replays[0].evidence.tried
+            return replays[0].evidence.symptom
+        return None
+
+    def _as_mine(self, symptom: Symptom) -> Symptom:
+        team = self.engine.team
+        return replace(symptom, rank=team.rank) if team.size > 1 else symptom
 
     def set_aside(self, reasons: dict[int, str], symptom: Symptom) -> None:
         """Quarantine samples, unless they are so many that the fault is systematic."""
@@ -59,7 +100,7 @@ class StepHealer:
         met = {s: reason for s, (_, reason) in known.items() if s not in engine.plan.screened}
         bad = met | reasons
         total = len(engine.samples) - len(engine.plan.screened)
-        seen = min(total, (symptom.step + 1) * engine.order.batch_size * engine.order.accumulate)
+        seen = min(total, round((symptom.step + 1) * engine.order.samples_per_step))
         if is_systematic(len(bad), seen, total, self.config):
             reason = (
                 f"The fault is systematic: {len(bad)} of the first {seen} samples are bad "
@@ -69,20 +110,31 @@ class StepHealer:
             raise Unhealable(symptom, reason, self.tried, list(reasons))
         known.update({sample: (symptom.step, reason) for sample, reason in reasons.items()})
 
-    def _commit(self, outcome: Outcome) -> Outcome | Symptom:
+    def _commit(self, outcomes: list[Outcome]) -> Outcome | Symptom:
+        engine = self.engine
+        for alarm in (outcome.symptom for outcome in outcomes):
+            if alarm and alarm.step and not self.config.diagnoses:
+                self.ledger.warn(alarm, "It was not looked into.")
+        result = self.agreement.merge(outcomes)
+        if isinstance(result, Symptom):
+            engine.reject()
+            return result
+        failure, step = None, engine.state.step
         try:
-            return self.engine.commit(outcome)
+            result = engine.commit(result)
         except Exception as error:  # The update may be half done, so only a replay can help.
             if is_dead_device(error) or is_likely_bug(error):
                 raise
-            return error_symptom(error, outcome.step)
+            failure = self._as_mine(error_symptom(error, step))
+        if failure := engine.team.first(failure):
+            engine.state.step = step
+        return failure or result
 
-    def _apply(self, remedy: Remedy, evidence: Evidence) -> None:
+    def _apply(self, remedy: Remedy, evidence: Evidence, facts: dict[str, Any]) -> None:
         engine, plan, symptom = self.engine, self.engine.plan, evidence.symptom
-        step, culprits = symptom.step, list(evidence.guilty) or evidence.fragile
+        step, culprits = symptom.step, evidence.culprits
         blame = f" from {quarantine.name_samples(engine.samples, culprits)}" if culprits else ""
         blame = f",{blame}" if blame and symptom.error else blame  # After a message's own words.
-        facts = self._facts(remedy, evidence, culprits)
         match remedy.action:
             case Action.STOP:
                 raise Unhealable(symptom, remedy.reason, evidence.tried, culprits)
@@ -113,10 +165,9 @@ class StepHealer:
                 plan.fp32_from = step
                 blame, action = f" in {engine.precision} only, again", "Staying in fp32"
             case Action.SPLIT:
-                plan.size_limits[step] = evidence.fitting_size or 1
-                action = (
-                    f"Split into {len(engine.layout(step))} micro-batches, as later ones will be"
-                )
+                limit = evidence.fitting_size or 1
+                plan.size_limits[step] = min(limit, plan.size_limits.get(step, limit))
+                action = f"Split into {evidence.fitting_parts} micro-batches, as later ones will be"
                 if engine.gauges.norm_layer_names:
                     action += " (BatchNorm statistics now come from each part)"
         assert remedy.cause is not None
@@ -124,10 +175,10 @@ class StepHealer:
             incident(symptom, remedy.cause, blame, f"{action}; LR unchanged.", facts)
         )
 
-    def _facts(self, remedy: Remedy, evidence: Evidence, culprits: list[int]) -> dict[str, Any]:
+    def _facts(self, remedy: Remedy, evidence: Evidence) -> dict[str, Any]:
         facts: dict[str, Any] = {"tried": evidence.tried}
-        if culprits:
-            facts["samples"] = [self.engine.samples.id(sample) for sample in culprits]
+        if evidence.culprits:
+            facts["samples"] = [self.engine.samples.id(sample) for sample in evidence.culprits]
         if remedy.cause in (Cause.BAD_SAMPLE, Cause.FRAGILE_OP, Cause.PRECISION):
             always = remedy.cause == Cause.FRAGILE_OP and not evidence.lone
             facts |= self.trace(remedy.cause, evidence.symptom, always)

@@ -10,13 +10,12 @@ from harness.engine.symptoms import Kind, Symptom
 from harness.healing import verdict
 from harness.healing.arms import Arm, ArmRunner
 from harness.healing.drift import drifting_layers
-from harness.healing.verdict import BETTER, FAR_BETTER, LASTING_LEAD, Baseline
+from harness.healing.verdict import BETTER, EARLY_STEPS, FAR_BETTER, LASTING_LEAD, Baseline
 
 REPLAY_MARGIN_STEPS = 5  # How far a replay must pass the symptom to count as clean.
 RECOVERY_STEPS = 25  # How long a control gets to recover from the symptom by itself.
 MIN_ARM_STEPS = 60
 MAX_DOUBLINGS = 3  # Of a trial's length, while it cannot tell its arms apart.
-EARLY_STEPS = 100  # Trouble that begins before this has a rate that was wrong from the start.
 FAR_GROWTH = 5.0  # Weights seldom have to grow this much to reach their optimum.
 UNSTABLE = (Kind.RUNAWAY, Kind.COLLAPSE)  # Signs of the LR that no hard batch can imitate.
 
@@ -78,7 +77,7 @@ class Trial:
         if not (control.shows(UNSTABLE) or verdict.is_hurt(control.losses, self.baseline)):
             return Result(Finding.RECOVERS, start, control, self.tried)
         if may_cut and self._was_wrong_from_the_start(start, end):
-            base = self.runner.steps.snapshots.at_or_before(0) or base
+            base = self.runner.steps.snapshots.for_all(0) or base
         lower = self._descend(base, end, control) if may_cut else None
         if lower is None:
             return Result(Finding.NOTHING_HELPS, start, control, self.tried, drifting=self.drifting)

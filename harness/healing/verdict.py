@@ -9,6 +9,7 @@ from statistics import fmean, median, stdev
 
 Curve = dict[int, float]  # step: loss
 
+EARLY_STEPS = 100  # Trouble that begins before this has a rate that was wrong from the start.
 TAIL_STEPS = 20
 STANDARD_ERRORS = 3.0
 # A short trial flatters a lower LR: a third of a well-tuned rate can show 8% less loss.

@@ -80,7 +80,7 @@ def ctc_loss(
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         # NaN in a padded frame would reach the gradient.
         padding = torch.arange(len(logits))[:, None] >= torch.tensor(frames)
-        logits = logits.masked_fill(padding[:, :, None].to(logits.device), 0)
+        logits = logits.masked_fill(padding[:, :, None].to(logits.device, non_blocking=True), 0)
         if len(keep) == len(frames):
             losses = _run_kernel(logits, labels, frames, blank, backend)
         else:
@@ -181,7 +181,7 @@ def _run_kernel(
     def arguments(dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
         # torch chooses by integer type: three int32 tensors ask for cuDNN, int64 rules it out.
         flat, input_lengths, target_lengths = (torch.tensor(c, dtype=dtype) for c in columns)
-        return flat.to(logits.device), input_lengths, target_lengths
+        return flat.to(logits.device, non_blocking=True), input_lengths, target_lengths
 
     kernels = _run_log.get(_process_log)
     obstacle: str | None

@@ -1,5 +1,6 @@
 """The device, the precision, and the loss scale that fp16 needs."""
 
+import os
 from dataclasses import dataclass
 
 import torch
@@ -15,8 +16,13 @@ GROWTH_INTERVAL_STEPS = 2000
 def choose_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cuda" and "LOCAL_RANK" in os.environ:
+        name = f"cuda:{os.environ['LOCAL_RANK']}"
     try:
-        return torch.empty(0, device=name).device
+        device = torch.empty(0, device=name).device
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        return device
     except (RuntimeError, AssertionError, ImportError):
         raise InputError(f"The device {name} is not available. Try auto or cpu.") from None
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import inspect
-import json
 import platform
 import sys
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from harness.errors import InputError
 from harness.postmortem.packing import pack, unpack
 from harness.recipe import Task
 from harness.storage import files
+from harness.storage.tensors import load_tensors, save_tensors
 
 FORMAT = 1
 
@@ -32,22 +32,16 @@ class Bundle:
     def open(cls, path: Path) -> "Bundle":
         """`path` is a post-mortem folder, or the run folder around one."""
         folder = path / "postmortem" if (path / "postmortem").is_dir() else path
-        file = folder / "bundle.json"
         try:
-            manifest = json.loads(file.read_bytes())
-            version = manifest.get("format")
+            return cls(folder, files.read_json(folder / "bundle.json", FORMAT))
         except OSError:
             raise InputError(f"{path} holds no post-mortem. Give a failed run's folder.") from None
-        except (ValueError, AttributeError):
-            raise files.Damaged(f"{file} is damaged: it is not a JSON object.") from None
-        files.check_format(file, version, FORMAT)
-        return cls(folder, manifest)
 
     def state(self) -> Snapshot:
-        return files.load_tensors(self._need("state.pt", "weights"))
+        return load_tensors(self._need("state.pt", "weights"))
 
     def batch(self) -> Batch:
-        content = files.load_tensors(self._need("batch.pt", "batch"))
+        content = load_tensors(self._need("batch.pt", "batch"))
         layout = [[Draw(*draw) for draw in part] for part in content["layout"]]
         return Batch(layout, [unpack(part) for part in content["parts"]])
 
@@ -71,14 +65,14 @@ def write_tensors(
         else:
             room -= nest.bytes_in(parts)
             layout = [[tuple(draw) for draw in part] for part in batch.layout]
-            files.save_tensors(folder / "batch.pt", {"layout": layout, "parts": parts})
+            save_tensors(folder / "batch.pt", {"layout": layout, "parts": parts})
     if state is not None and nest.bytes_in(state) > room:
         state = {key: state[key] for key in ("step", "model")}
         missing.append(f"The optimizer's state {over}")
     if state is not None and nest.bytes_in(state) > room:
         missing.append(f"The weights {over}")
     elif state is not None:
-        files.save_tensors(folder / "state.pt", state)
+        save_tensors(folder / "state.pt", state)
     return missing
 
 

@@ -9,11 +9,13 @@ from PIL import Image
 from torch import Tensor
 
 from harness import nest
-from harness.data.samples import Draw, load_sample
-from harness.engine.step import Engine, Outcome
+from harness.data.samples import Draw
+from harness.engine.outcome import Outcome
+from harness.engine.step import Engine
 from harness.errors import describe
 from harness.postmortem.packing import pack
 from harness.storage import files
+from harness.storage.tensors import save_tensors
 from harness.tracing.finding import statistics
 
 MAX_SAMPLES = 8
@@ -76,7 +78,7 @@ def export_samples(folder: Path, engine: Engine, draws: list[Draw]) -> list[str]
             shutil.copyfile(source, folder / f"{stem}-{source.name[-100:]}")
         lines = [f"sample {engine.samples.id(draw.sample)}"]
         try:
-            item = load_sample(engine.samples, engine.seed, draw)
+            item = engine.feed.sample(draw)
         except Exception as error:
             lines.append(f"It does not load: {describe(error)}")
         else:
@@ -84,7 +86,7 @@ def export_samples(folder: Path, engine: Engine, draws: list[Draw]) -> list[str]
             lines += [f"{name or 'tensor'}: {statistics(t)}" for name, t in tensors]
             lines.append(f"\n{item!r:.4000}")
             if nest.bytes_in(tensors) <= MAX_SAMPLE_BYTES:
-                files.save_tensors(folder / f"{stem}.pt", {"sample": pack(item)})
+                save_tensors(folder / f"{stem}.pt", {"sample": pack(item)})
                 if tensors:
                     _draw(folder / f"{stem}.png", tensors[0][1])
         files.write_text(folder / f"{stem}.txt", "\n".join(lines) + "\n")

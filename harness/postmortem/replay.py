@@ -83,7 +83,7 @@ def _replay(bundle: Bundle, task: Task, device: torch.device, debug: bool) -> Re
     reset()
     batch = bundle.batch()
     try:
-        loss = float(sum(run_passes(task, batch, device, conditions)))
+        loss = float(sum(one.share for one in run_passes(task, batch, device, conditions)))
         observed, same = _observe(model, loss, Kind(manifest["kind"]))
     except Exception as error:
         observed, same = describe(error), type(error).__name__ == manifest["error_type"]

@@ -16,8 +16,9 @@ def verdict(manifest: dict[str, Any]) -> list[str]:
     suspects = manifest["suspects"]
     listed = ", ".join(map(str, suspects[:5]))
     listed += f" and {len(suspects) - 5} more" if len(suspects) > 5 else ""
+    rank = "" if manifest["rank"] is None else f" on rank {manifest['rank']}"
     return [
-        f"Stopped at step {manifest['step']}: {manifest['symptom']}",
+        f"Stopped at step {manifest['step']}{rank}: {manifest['symptom']}",
         f"Why: {manifest['reason']}",
         f"Operation: {finding.headline if finding else manifest['raised_at'] or 'none found'}",
         f"Samples: {listed or 'none singled out'}",

@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from harness.data.samples import flatten
+from harness.engine.outcome import Outcome
 from harness.engine.state import Snapshot
-from harness.engine.step import Engine, Outcome
+from harness.engine.step import Engine
 from harness.engine.symptoms import NON_FINITE, Kind, Symptom
 from harness.errors import describe, is_dead_device
 from harness.postmortem import bundle, exhibits, report
@@ -46,7 +47,7 @@ def write_postmortem(
     if folder.exists():  # From before a resume.
         names = (folder.with_name(f"{folder.name}-{n}") for n in itertools.count(1))
         folder.rename(next(name for name in names if not name.exists()))
-    folder.mkdir()
+    folder.mkdir(parents=True)
     missing: list[str] = []
 
     def attempt(what: str, action: Callable[[], T]) -> T | None:
@@ -58,9 +59,13 @@ def write_postmortem(
 
     symptom, error = failure.symptom, failure.symptom.error
     alive = not is_dead_device(error)
-    in_step = failure.in_step or not alive
+    crashes = symptom.kind == Kind.CRASH
+    in_step = (failure.in_step or not alive) and not crashes
     layout = engine.layout(engine.state.step) if in_step else []
-    if not in_step:
+    if crashes:
+        layout = engine.plan.apply(symptom.step, engine.order.layout(symptom.step), None)
+        missing.append("The batch was not loaded, because that may be what ends the process.")
+    elif not in_step:
         missing.append("The failure came from outside a training step, so there is no batch.")
     state = attempt("The state", engine.state.snapshot) if alive else held
     if not alive and held:
@@ -86,6 +91,7 @@ def write_postmortem(
     manifest = {
         "format": bundle.FORMAT,
         "step": symptom.step,
+        "rank": symptom.rank,
         "symptom": symptom.text,
         "kind": symptom.kind.value,
         "reason": failure.reason,
@@ -95,7 +101,7 @@ def write_postmortem(
         "traceback": "".join(traceback.format_exception(error))[-20000:] if error else "",
         "finding": finding and asdict(finding),
         "batch": [[engine.samples.id(d.sample) for d in part] for part in layout],
-        "suspects": [engine.samples.id(d.sample) for d in suspects],
+        "suspects": [engine.samples.id(d.sample) for d in (draws if crashes else suspects)],
         "sample_files": exported or [],
         "conditions": asdict(engine.conditions()),
         "device": str(engine.device),

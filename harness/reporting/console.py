@@ -4,7 +4,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -36,13 +36,10 @@ class Console(logging.Handler):
         level = logger.level
         logger.addHandler(self)
         logger.setLevel(logging.INFO)
-        if self.out.is_terminal:
-            self.bar.start()
         try:
-            yield
+            with self.bar if self.out.is_terminal and self.total_steps else nullcontext():
+                yield
         finally:
-            if self.out.is_terminal:
-                self.bar.stop()
             logger.removeHandler(self)
             logger.setLevel(level)
 
@@ -54,6 +51,8 @@ class Console(logging.Handler):
         self.out.print(printable, style=style, soft_wrap=True)
 
     def progress(self, step: int, values: dict[str, float], step_s: float) -> None:
+        if not self.total_steps:  # The user's own loop shows its own progress.
+            return
         left = timedelta(seconds=round((self.total_steps - step) * step_s))
         text = (
             f"loss {values['loss']:.4g}  lr {values['lr']:.2e}  "

@@ -1,57 +1,78 @@
-"""Send what happens to the console, to TensorBoard and to the run's logs.
+"""Send what happens to the console, TensorBoard, the run's logs and the user's callback."""
 
-Curves are drawn against `tick`, the count of steps ever committed. It equals the step until the
-first rollback and never goes back, because TensorBoard hides the points that a rewind passes:
-the very curve that led to the rollback.
-"""
-
+import copy
+import itertools
 import json
+import math
 import time
-from collections import deque
-from collections.abc import Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
+from dataclasses import asdict
 from statistics import fmean
 from typing import Any
 
-from torch.utils.tensorboard import SummaryWriter
-
-from harness.engine.step import Engine, Outcome
+from harness.config import TrainerConfig
+from harness.data.samples import Samples
+from harness.engine.outcome import Outcome
+from harness.engine.step import Engine
+from harness.errors import describe
 from harness.healing import quarantine
 from harness.healing.ledger import Ledger
+from harness.recipe import Row
+from harness.reporting.board import Board
 from harness.reporting.console import Console
-from harness.reporting.summary import format_metrics
+from harness.reporting.summary import Summary, closing_lines, format_metrics
 from harness.storage import files
 from harness.storage.run_folder import RunFolder
 
 HISTORY_STEPS = 200  # The lead-up that a post-mortem shows.
+EXAMPLES_EVERY_S = 120  # Pictures and audio are slow to make, and large.
+
+Callback = Callable[[str, dict[str, Any]], object]
 
 
 class Reporter:
+    """Of several processes, only the leader's says anything."""
+
     def __init__(
-        self, folder: RunFolder, engine: Engine, ledger: Ledger, every_steps: int, quiet: bool
+        self,
+        folder: RunFolder,
+        engine: Engine,
+        ledger: Ledger,
+        config: TrainerConfig,
+        quiet: bool,
+        callback: Callback | None,
     ) -> None:
         self.folder = folder
         self.engine = engine
         self.ledger = ledger
-        self.every_steps = every_steps
-        self.console = Console(engine.total_steps, quiet)
+        self.every_steps = config.log_every_steps
+        self.callback = callback
+        self.speaks = engine.team.leads
+        self.console = Console(engine.total_steps, quiet or not self.speaks)
+        self.board = Board(folder.tensorboard, config.best_metric)
         self.history: deque[Outcome] = deque(maxlen=HISTORY_STEPS)
-        self.tick = 0
+        self.tick = 0  # The count of steps ever committed; see board.py.
         self._window: list[Outcome] = []
         self._window_start = (time.monotonic(), 0)
-        self._told = {"incidents": 0, "quarantine": 0}
+        self._told: Counter[str] = Counter()
         self._warned: set[str] = set()
         self._step_s = 1.0
+        self._shown_at = time.monotonic()
 
     @contextmanager
-    def writing(self) -> Iterator[None]:
+    def writing(self, parameters: Mapping[str, Any]) -> Iterator[None]:
         """Open the logs. After a resume they say what the checkpoint says, and go on from there."""
-        self.tick = self._last_tick()
+        if not self.speaks:
+            yield
+            return
+        self._cut_metrics()
         files.write_jsonl(self.folder.incidents, self.ledger.incidents)
         self._write_quarantine()
-        self._told["incidents"] = len(self.ledger.incidents)
+        self._told["incidents"] = self._told["marked"] = len(self.ledger.incidents)
         self._window_start = (time.monotonic(), self.engine.steps_computed)
-        self.board = SummaryWriter(str(self.folder.tensorboard), flush_secs=30)
+        self.board.open(self.tick, parameters)
         with closing(self.board):
             yield
 
@@ -62,22 +83,24 @@ class Reporter:
                 self.history.pop()
             self.history.append(outcome)
             self._window.append(outcome)
-        done = outcome.step + 1
-        if done % self.every_steps == 0 or done == self.engine.total_steps:
+        if self.speaks and (sizes := outcome.readings.get("layers")):
+            self.board.layers(self.engine.gauges.layers, sizes, self.tick)
+        if (outcome.step + 1) % self.every_steps == 0:
             self.flush()
 
     def flush(self) -> None:
         """Log the means since the last call."""
         window, self._window = self._window, []
-        if not window:
+        if not (window and self.speaks):
             return
         since, computed = self._window_start
         if self.engine.steps_computed > computed:  # Not so for the steps of an adopted trial.
             self._step_s = (time.monotonic() - since) / (self.engine.steps_computed - computed)
         self._window_start = (time.monotonic(), self.engine.steps_computed)
-        last = window[-1]
+        last, incidents = window[-1], len(self.ledger.incidents)
         values = {
             "loss": fmean(o.loss for o in window),
+            **{f"loss/{t}": fmean(o.terms[t] for o in window if t in o.terms) for t in last.terms},
             "lr": last.lr,
             "lr_scale": self.engine.plan.lr_scale(last.step),
             "grad_norm": fmean(o.grad_norm for o in window),
@@ -86,50 +109,89 @@ class Reporter:
             "samples_per_s": fmean(o.num_samples for o in window) / self._step_s,
         }
         self._log("train", last.step + 1, values)
-        self.board.add_scalar("train/step", last.step + 1, self.tick)
+        marks = {"step": last.step + 1, "incidents": incidents - self._told["marked"]}
+        self.board.scalars("train", marks, self.tick)
+        self._told["marked"] = incidents
         self.console.progress(last.step + 1, values, self._step_s)
 
-    def validation(self, step: int, metrics: dict[str, float]) -> None:
+    def validation(
+        self, metrics: dict[str, float], samples: Samples | None, rows: list[Row], last: bool
+    ) -> None:
+        if not self.speaks:
+            return
+        step = self.engine.state.step
         self._log("valid", step, metrics)
         self.console.say(f"step {step}: validation  {format_metrics(metrics)}")
+        if last or time.monotonic() - self._shown_at >= EXAMPLES_EVERY_S:
+            with self.board.guarded() as writer:
+                self.engine.task.show(writer, self.tick, samples, rows)
+            self._shown_at = time.monotonic()
+        self._window_start = (time.monotonic(), self.engine.steps_computed)
 
     def news(self) -> None:
         """Tell whatever healing has recorded since the last call."""
+        if not self.speaks:
+            return
         incidents = self.ledger.incidents
         for number in range(self._told["incidents"], len(incidents)):
             incident = incidents[number]
-            files.append_jsonl(self.folder.incidents, [incident])
+            with self._or_warn("incidents.jsonl"):
+                files.append_jsonl(self.folder.incidents, [incident])
             self.console.incident(incident)
             count = sum(i["cause"] == incident["cause"] for i in incidents[: number + 1])
-            self.board.add_scalar(f"incidents/{incident['cause']}", count, self.tick)
-            self.board.add_text(
-                f"incidents/{number + 1:04d}", f"    {incident['message']}", self.tick
-            )
+            self.board.incident(number + 1, incident, count, self.tick)
+            self._call("incident", incident)
         self._told["incidents"] = len(incidents)
         if len(self.engine.plan.quarantine) != self._told["quarantine"]:
-            self._write_quarantine()
+            with self._or_warn("quarantine.jsonl"):
+                self._write_quarantine()
         for kind in sorted(self.ledger.warnings.keys() - self._warned):
             self._warned.add(kind)
             self.console.say(self.ledger.warnings[kind], "yellow")
 
+    def end(self, summary: Summary, from_hydra: bool) -> None:
+        if self.speaks:
+            self.flush()
+            self.news()
+            self.board.end(summary, self.tick)
+            self._call("end", asdict(summary))
+            self.console.say("\n".join(closing_lines(summary, from_hydra)))
+
     def _log(self, split: str, step: int, values: dict[str, float]) -> None:
-        row: dict[str, Any] = {"split": split, "step": step, "tick": self.tick}
-        files.append_jsonl(self.folder.metrics, [values | row])
-        for name, value in values.items():
-            self.board.add_scalar(f"{split}/{name}", value, self.tick)
+        row = values | {"split": split, "step": step, "tick": self.tick}
+        with self._or_warn("metrics.jsonl"):
+            files.append_jsonl(self.folder.metrics, [row])
+        self.board.scalars(split, values, self.tick)
+        self._call(split, row)
+
+    def _call(self, event: str, record: Mapping[str, Any]) -> None:
+        if self.callback:
+            with self._or_warn("The callback"):
+                self.callback(event, copy.deepcopy(dict(record)))
+
+    @contextmanager
+    def _or_warn(self, what: str) -> Iterator[None]:
+        """A full disk or a tracker that is down is no reason to stop training."""
+        try:
+            yield
+        except Exception as error:
+            self.ledger.warnings.setdefault(what, f"{what} missed an entry: {describe(error)}")
 
     def _write_quarantine(self) -> None:
         rows = quarantine.listing(self.engine.plan, self.engine.samples)
-        files.write_jsonl(self.folder.quarantine, rows)
         self._told["quarantine"] = len(rows)
+        files.write_jsonl(self.folder.quarantine, rows)
 
-    def _last_tick(self) -> int:
-        """Where an earlier attempt's log ends, after cutting off a line that a kill tore."""
+    def _cut_metrics(self) -> None:
+        """Drop what an earlier attempt logged after its checkpoint, and any line that it tore."""
+
+        def tick(line: bytes) -> float:
+            try:
+                return json.loads(line)["tick"] if line.endswith(b"\n") else math.inf
+            except (ValueError, LookupError, TypeError):
+                return math.inf
+
         with self.folder.metrics.open("a+b") as file:
             file.seek(0)
-            whole, _, torn = file.read().rpartition(b"\n")
-            file.truncate(file.tell() - len(torn))
-        try:
-            return int(json.loads(whole.rpartition(b"\n")[2])["tick"])
-        except (ValueError, KeyError):
-            return self.engine.state.step
+            kept = itertools.takewhile(lambda line: tick(line) <= self.tick, file)
+            file.truncate(sum(map(len, kept)))

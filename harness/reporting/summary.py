@@ -28,7 +28,11 @@ class Summary:
 
 
 def format_metrics(metrics: dict[str, float]) -> str:
-    return "  ".join(f"{name} {value:.4g}" for name, value in metrics.items())
+    return "  ".join(
+        f"{name} {value:.4g}"
+        for name, value in metrics.items()
+        if "/" not in name and value is not None
+    )
 
 
 def closing_lines(summary: Summary, from_hydra: bool) -> list[str]:
@@ -43,6 +47,7 @@ def closing_lines(summary: Summary, from_hydra: bool) -> list[str]:
         "Metrics": format_metrics(summary.metrics),
         "Best": best and f"step {best['step']}: {format_metrics(best['metrics'])}",
         "Incidents": ", ".join(f"{n} {cause}" for cause, n in summary.incidents.items()),
+        "Error": summary.status == "interrupted" and summary.error,
         "Set aside": summary.quarantined and f"{summary.quarantined} (see quarantine.jsonl)",
         "LR": summary.lr_scale != 1 and f"backed off x{summary.lr_scale:.3g}; next time use {peak}",
         "Run folder": summary.run_dir,

@@ -1,14 +1,19 @@
-"""Disk checkpoints: atomic, verified on load, versioned and rotated."""
+"""Disk checkpoints: written in the background, atomic, verified on load, versioned and rotated."""
 
 import logging
+from collections.abc import Collection
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from harness.storage.files import Damaged, check_format, load_tensors, save_tensors
+from harness.errors import InputError, describe
+from harness.storage.files import Damaged, check_format
+from harness.storage.tensors import load_tensors, save_tensors
 
 log = logging.getLogger(__name__)
 
 FORMAT = 1
+MAX_PENDING_WRITES = 2  # A best and a step checkpoint often come together.
 
 
 def load_checkpoint(path: Path) -> dict[str, Any]:
@@ -17,47 +22,112 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
     return content
 
 
+def load_trained(path: Path, best: bool = False) -> dict[str, Any]:
+    """A checkpoint, or a run folder's last or best one, with its scored `weights` and `step`."""
+    path = path.expanduser()
+    if path.is_dir():
+        checkpoints = Checkpoints(path / "checkpoints", writable=False)
+        steps = checkpoints.steps()
+        path = checkpoints.best_path if best or not steps else checkpoints.path(steps[-1])
+    if not path.is_file():
+        raise InputError(f"There is no checkpoint {path}. Give a run folder, or a file in one.")
+    content = load_checkpoint(path)
+    if state := content.pop("state", None):
+        content |= {"weights": state["model"]["weights"] | state["average"], "step": state["step"]}
+    return content
+
+
 class Checkpoints:
-    def __init__(self, folder: Path, keep: int) -> None:
+    def __init__(self, folder: Path, keep: int = 2, writable: bool = True) -> None:
         self.folder = folder
         self.keep = keep
+        self.writable = writable
         self.best_path = folder / "best.pt"
+        self.troubles: dict[str, str] = {}  # Files that were damaged, or could not be written.
+        self.unsaved: str | None = None  # Why the latest step checkpoint is missing, if it is.
+        self._abandoned: set[int] = set()
+        self._writer = ThreadPoolExecutor(1)
+        self._pending: list[Future[None]] = []
 
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step:08d}.pt"
 
     def steps(self) -> list[int]:
-        numbers = (path.stem.removeprefix("step-") for path in self.folder.glob("step-*.pt"))
-        return sorted(int(number) for number in numbers if number.isdecimal())
+        self.wait()
+        return self._steps()
 
     def save(self, step: int, content: dict[str, Any]) -> None:
-        """Save, and only then prune: old steps, and later ones that a rollback abandoned."""
-        self._write(self.path(step), content)
-        # Step 0 stays: a rate that was wrong from the start rolls back to it.
-        kept = {0, *[s for s in self.steps() if s <= step][-self.keep :]}
-        for other in set(self.steps()) - kept:
-            self.path(other).unlink()
+        """`content` must not change afterwards."""
+        self._submit(self._save_and_prune, step, content)
 
     def save_best(self, content: dict[str, Any]) -> None:
-        self._write(self.best_path, content)
+        self._submit(self._write, self.best_path, content)
+
+    def abandon_after(self, step: int) -> None:
+        """A rollback has left these behind. They go once another has been saved."""
+        self._abandoned |= {s for s in self.steps() if s > step}
+
+    def tidy(self, kept: Collection[int]) -> None:
+        """Finish what a kill cut short. `kept` is what the newest checkpoint meant to leave."""
+        self._abandoned |= set(self.steps()) - set(kept)
+        for partial in self.folder.glob(".*.partial") if self.writable else ():
+            partial.unlink()
+
+    def wait(self, for_all_but: int = 0) -> None:
+        while len(self._pending) > for_all_but:
+            self._pending.pop(0).result()
 
     def best(self) -> dict[str, Any] | None:
         """The step and metrics of best.pt, which may be newer than any other checkpoint."""
-        try:
-            content = load_checkpoint(self.best_path)
-        except Damaged:
-            return None
-        return {key: content[key] for key in ("step", "metrics")}
+        self.wait()
+        content = self._load(self.best_path) if self.best_path.exists() else None
+        return content and {key: content[key] for key in ("step", "metrics")}
 
     def newest(self, after: int = -1, up_to: float = float("inf")) -> dict[str, Any] | None:
         """The latest intact checkpoint in a range of steps."""
-        for step in reversed([s for s in self.steps() if after < s <= up_to]):
-            try:
-                return load_checkpoint(self.path(step))
-            except Damaged as error:
-                log.warning("%s Trying the one before it.", error)
+        if after >= up_to:
+            return None
+        steps = [step for step in reversed(self.steps()) if after < step <= up_to]
+        return next(filter(None, (self._load(self.path(step)) for step in steps)), None)
+
+    def _load(self, path: Path) -> dict[str, Any] | None:
+        try:
+            return load_checkpoint(path)
+        except Damaged as error:
+            self._report(path.name, f"{error} It was passed over.")
+            return None
+
+    def _steps(self) -> list[int]:
+        numbers = (path.stem.removeprefix("step-") for path in self.folder.glob("step-*.pt"))
+        return sorted({int(number) for number in numbers if number.isdecimal()} - self._abandoned)
+
+    def _submit(self, *call: Any) -> None:
+        if self.writable:
+            self.wait(for_all_but=MAX_PENDING_WRITES - 1)
+            self._pending.append(self._writer.submit(*call))
+
+    def _save_and_prune(self, step: int, content: dict[str, Any]) -> None:
+        intact = [s for s in self._steps() if s < step and self.path(s).name not in self.troubles]
+        # Step 0 stays: a rate that was wrong from the start rolls back to it.
+        kept = sorted({0, *[*intact, step][-self.keep :]})
+        self.unsaved = self._write(self.path(step), content | {"kept": kept})
+        if not self.unsaved:
+            for other in {*self._steps(), *self._abandoned} - set(kept):
+                self.path(other).unlink(missing_ok=True)
+            self._abandoned = set()
+
+    def _write(self, path: Path, content: dict[str, Any]) -> str | None:
+        """What went wrong, if anything. A disk that is full now may not be so next time."""
+        try:
+            self.folder.mkdir(exist_ok=True)
+            save_tensors(path, {"format": FORMAT} | content)
+        except (OSError, RuntimeError) as error:  # torch wraps the OSError of a write.
+            why = describe(error.__context__ or error)
+            return self._report("write", f"{path} could not be written ({why}).")
         return None
 
-    def _write(self, path: Path, content: dict[str, Any]) -> None:
-        self.folder.mkdir(exist_ok=True)
-        save_tensors(path, {"format": FORMAT} | content)
+    def _report(self, key: str, text: str) -> str:
+        if self.troubles.get(key) != text:
+            log.warning(text)
+        self.troubles[key] = text
+        return text

@@ -1,19 +1,20 @@
 """Writes that a crash cannot tear, and JSON that any parser reads."""
 
+import csv
+import io
+import itertools
 import json
 import math
 import os
-import pickle
-import zipfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-import numpy as np
-import torch
+from harness.errors import InputError
 
-from harness.errors import InputError, describe
+FORMULA = re.compile(r"\s*[=+@-]|[\t\r]")
 
 
 class Damaged(InputError):
@@ -30,6 +31,13 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+        if os.name == "posix":  # The rename must be on disk before an older file is pruned.
+            with suppress(OSError):
+                folder = os.open(path.parent, os.O_RDONLY)
+                try:
+                    os.fsync(folder)
+                finally:
+                    os.close(folder)
     finally:
         partial.unlink(missing_ok=True)
 
@@ -57,37 +65,35 @@ def write_jsonl(path: Path, rows: Iterable[Any]) -> None:
 
 
 def append_jsonl(path: Path, rows: Iterable[Any]) -> None:
-    with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
-        file.write("".join(map(to_json, rows)))
+    """All of the rows or none, also on a full disk."""
+    data = "".join(map(to_json, rows)).encode(errors="backslashreplace")
+    with path.open("ab", buffering=0) as file:
+        size = file.tell()
+        if file.write(data) < len(data):
+            file.truncate(size)
+            raise OSError(f"no room for more of {path}")
 
 
-def save_tensors(path: Path, content: dict[str, Any]) -> None:
-    with replacing(path) as file:
-        torch.save(_without_numpy(content), file)
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """For spreadsheets: text that one would take for a formula gets an apostrophe before it."""
+
+    def cell(value: Any) -> Any:
+        return f"'{value}" if isinstance(value, str) and FORMULA.match(value) else value
+
+    text = io.StringIO()
+    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerows(map(cell, row) for row in itertools.chain([header], rows))
+    content = text.getvalue()
+    write_text(path, content if content.isascii() else f"\ufeff{content}")  # Or Excel garbles it.
 
 
-def _without_numpy(value: Any) -> Any:
-    """NumPy's numbers get in through hyperparameters, and cannot be loaded safely."""
-    if type(value) is dict:
-        return {key: _without_numpy(item) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map(_without_numpy, value))
-    return value.item() if isinstance(value, np.generic) else value
-
-
-def load_tensors(path: Path) -> dict[str, Any]:
-    """Load without running code, after checking the checksums that torch.load ignores."""
+def read_json(path: Path, supported_format: int) -> dict[str, Any]:
     try:
-        with zipfile.ZipFile(path) as archive:
-            if archive.testzip() is not None:
-                raise zipfile.BadZipFile("a checksum does not match")
-        content = torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError:
-        raise Damaged(f"{path} holds more than plain data, so it was not loaded.") from None
-    except Exception as error:  # What a torn file raises depends on where it was cut.
-        raise Damaged(f"{path} is damaged ({describe(error)}).") from None
-    if not isinstance(content, dict):
-        raise Damaged(f"{path} was not written by this program.")
+        content = json.loads(path.read_bytes())
+        version = content.get("format")
+    except (ValueError, AttributeError):
+        raise Damaged(f"{path} is damaged: it is not a JSON object.") from None
+    check_format(path, version, supported_format)
     return content
 
 

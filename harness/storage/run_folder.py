@@ -12,6 +12,7 @@ from harness.errors import InputError
 from harness.storage import files
 
 FORMAT = 1  # Of the folder as a whole. It stands in config.yaml and summary.json.
+LOCK_WAIT_S = 1.0  # The loader workers of a killed run hold its lock a moment longer.
 
 
 class RunFolder:
@@ -22,6 +23,9 @@ class RunFolder:
         self.metrics = self.path / "metrics.jsonl"
         self.incidents = self.path / "incidents.jsonl"
         self.quarantine = self.path / "quarantine.jsonl"
+        self.suspects = self.path / "suspects.csv"
+        self.job = self.path / "job.json"
+        self.crashes = self.path / ".running"
         self.checkpoints = self.path / "checkpoints"
         self.tensorboard = self.path / "tensorboard"
         self.postmortem = self.path / "postmortem"
@@ -42,11 +46,21 @@ class RunFolder:
             config = yaml.safe_load(self.config.read_bytes())
             version = config.pop("format", None)
         except OSError:
-            raise InputError(f"There is no run to resume in {self.path}. Check the path.") from None
+            raise InputError(f"There is no run in {self.path}. Check the path.") from None
         except (yaml.YAMLError, AttributeError, TypeError):
             raise files.Damaged(f"{self.config} is damaged: it is not a YAML mapping.") from None
         files.check_format(self.config, version, FORMAT)
         return config
+
+    def config_to_resume(self, resume: object) -> dict[str, Any] | None:
+        """The config of the run to continue here. None if a new one is to start."""
+        if resume and (resume != "auto" or self.config.exists()):
+            return self.read_config()
+        self.require_unused()
+        return None
+
+    def read_summary(self) -> dict[str, Any] | None:
+        return files.read_json(self.summary, FORMAT) if self.summary.exists() else None
 
     def write_config(self, config: dict[str, Any]) -> None:
         text = yaml.safe_dump({"format": FORMAT} | config, sort_keys=False, allow_unicode=True)
@@ -55,14 +69,12 @@ class RunFolder:
     @contextmanager
     def claimed(self, resume: bool) -> Iterator[None]:
         """Be the folder's only writer. The system drops the lock however the process ends."""
-        if resume:
-            self.read_config()
-        else:
-            self.require_unused()
+        check = self.read_config if resume else self.require_unused
+        check()
         lock = filelock.FileLock(self.path / ".lock")
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire(blocking=False)
+            lock.acquire(LOCK_WAIT_S)
         except filelock.Timeout:
             raise InputError(
                 f"Another run is writing to {self.path}. Stop it, or choose another folder."
@@ -72,6 +84,7 @@ class RunFolder:
                 f"Cannot write to {self.path}: {error.strerror}. Choose another folder."
             ) from None
         try:
+            check()  # Another run may have come and gone meanwhile.
             yield
         finally:
             lock.release()

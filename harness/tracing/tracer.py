@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from harness import nest
+from harness.numerics.compiling import uncompiled
 from harness.tracing.sites import Site, current_site
 
 # Their first argument is only a destination, and may hold uninitialised memory.
@@ -95,6 +96,7 @@ class Tracer(TorchDispatchMode):
     @contextmanager
     def watching(self) -> Iterator[None]:
         with ExitStack() as stack:
+            stack.enter_context(uncompiled())
             for name, module in self.model.named_modules():
                 if not isinstance(module, torch.jit.ScriptModule):
                     enter = partial(self._enter_module, name or type(module).__name__)

@@ -2,20 +2,33 @@
 
 import hashlib
 import logging
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
+from harness import nest
 from harness.engine.plan import Plan
 from harness.engine.state import Snapshot
 from harness.engine.step import Engine
 from harness.errors import InputError
 from harness.healing.ledger import Ledger
 from harness.recipe import Labels
+from harness.reporting.reporter import Reporter
 from harness.storage.checkpoints import Checkpoints
 from harness.trainer.validation import Validator
 
 log = logging.getLogger(__name__)
+
+
+@dataclass
+class Provenance:
+    """What the trainer stores about a run, without looking inside."""
+
+    config: dict[str, Any]
+    labels: Labels = field(default_factory=dict)
+    code: dict[str, Any] | None = None  # How to rebuild the task. None for `harness.fit`.
+    description: str = ""
+    parameters: dict[str, Any] = field(default_factory=dict)  # For TensorBoard's HParams.
 
 
 @dataclass
@@ -24,46 +37,56 @@ class Archive:
     engine: Engine
     ledger: Ledger
     validator: Validator
-    config: dict[str, Any]
-    labels: Labels
+    reporter: Reporter
+    provenance: Provenance
     best: dict[str, Any] | None = None
 
     def save(self, state: Snapshot) -> None:
         """`state` has been examined: an unchecked one could rotate the good ones away."""
-        self.checkpoints.save(
-            state["step"],
-            {
-                "state": state,
-                "plan": asdict(self.engine.plan),
-                "ledger": asdict(self.ledger),
-                "extra_steps": self.engine.extra_steps,
-                "base_lrs": self.engine.base_lrs,
-                "validations": self.validator.results,
-                "identity": self._identity,
-                "config": self.config,
-                "labels": self.labels,
-            },
-        )
+        content = {
+            "state": state,
+            "plan": asdict(self.engine.plan),
+            "ledger": asdict(self.ledger),
+            "extra_steps": self.engine.extra_steps,
+            "tick": self.reporter.tick - (self.engine.state.step - state["step"]),
+            "base_lrs": self.engine.base_lrs,
+            "validations": dict(self.validator.results),
+            "identity": self._identity,
+        }
+        self.checkpoints.save(state["step"], content | self._description())
 
     def save_best(self, metrics: dict[str, float]) -> None:
         """The weights that were scored, which are the averaged ones if there is an average."""
         self.best = {"step": self.engine.state.step, "metrics": metrics}
         with self.engine.state.average.applied():
-            weights = self.engine.state.parts["model"].state_dict()["weights"]
-            content = {"weights": weights, "config": self.config, "labels": self.labels}
-            self.checkpoints.save_best(content | self.best)
+            weights = nest.host_copy(self.engine.model.state_dict())
+        self.checkpoints.save_best({"weights": weights} | self._description() | self.best)
+
+    def require_saved(self) -> None:
+        self.checkpoints.wait()
+        if self.checkpoints.unsaved:
+            raise InputError(f"{self.checkpoints.unsaved} Make room, and resume the run.")
+
+    def _description(self) -> dict[str, Any]:
+        about, outputs = self.provenance, list(self.engine.task.outputs())
+        return {"config": about.config, "labels": about.labels, "outputs": outputs}
+
+    def _newest(self) -> dict[str, Any] | None:
+        saved = self.checkpoints.newest()
+        if saved is None and self.checkpoints.steps():
+            raise InputError(f"No checkpoint in {self.checkpoints.folder} is intact.")
+        return saved and saved | {"best": self.checkpoints.best()}
 
     def resume(self) -> None:
-        engine, saved = self.engine, self.checkpoints.newest()
+        engine, saved = self.engine, self.engine.team.from_leader(self._newest)
         if saved is None:
-            if self.checkpoints.steps():
-                raise InputError(f"No checkpoint in {self.checkpoints.folder} is intact.")
-            return  # It was killed before its first one.
+            return  # It was killed before its first checkpoint.
         for name, value in self._identity.items():
             if saved["identity"][name] != value:
                 raise InputError(
                     f"Cannot resume {self.checkpoints.folder.parent}: {name} changed since it was "
-                    "saved. Put that back as it was, or start a new run."
+                    f"saved ({_difference(saved['identity'][name], value)}). "
+                    "Put that back as it was, or start a new run from its weights with init_from."
                 )
         if saved["state"]["step"] > engine.total_steps:
             raise InputError(
@@ -81,7 +104,8 @@ class Archive:
         vars(self.ledger).update(vars(Ledger(**saved["ledger"])))
         self.validator.results = saved["validations"]
         self.validator.forget_after(step)
-        self.best = self.checkpoints.best()
+        self.best, self.reporter.tick = saved["best"], saved["tick"]
+        self.checkpoints.tidy(saved["kept"])
         log.info("Resuming from step %d.", step)
         if step == engine.total_steps:
             log.info("That is the run's whole length. Raise max_steps to train on.")
@@ -94,14 +118,32 @@ class Archive:
     def _identity(self) -> dict[str, Any]:
         """What a resumed run must share with the one that it continues."""
         engine, samples = self.engine, self.engine.samples
-        ids = "\n".join(str(samples.id(index)) for index in range(len(samples)))
+        ids, labels = hashlib.sha256(), hashlib.sha256()
+        for index in range(len(samples)):
+            ids.update(f"{samples.id(index)}\n".encode(errors="replace"))
+            labels.update(f"{samples.label(index)}\n".encode(errors="replace"))
         groups = [len(group["params"]) for group in engine.optimizer.param_groups]
+        order = engine.order
         return {
-            "the model": {name: list(p.shape) for name, p in engine.model.named_parameters()},
-            "the optimizer": [type(engine.optimizer).__name__, groups],
+            "the vocabulary or class list": self.provenance.labels,
+            "the model": {name: str(list(p.shape)) for name, p in engine.model.named_parameters()},
+            "the optimizer": {"type": type(engine.optimizer).__name__, "groups": str(groups)},
             "weight averaging": engine.state.average.decay is not None,
-            "the vocabulary or class list": self.labels,
-            "the training data": hashlib.sha256(ids.encode(errors="replace")).hexdigest(),
-            "the batch size": [engine.order.batch_size, engine.order.accumulate],
+            "the training data": {
+                "the number of samples": len(samples),
+                "the checksum of their names": ids.hexdigest()[:12],
+                "the checksum of their labels": labels.hexdigest()[:12],
+            },
+            "the batch size": f"{order.batch_size} x {order.accumulate} x {order.processes}",
             "the seed": engine.seed,
         }
+
+
+def _difference(was: Any, now: Any) -> str:
+    if isinstance(was, dict) and isinstance(now, dict):
+        key = next(key for key in was | now if was.get(key) != now.get(key))
+        return f"{key}: {_difference(was.get(key), now.get(key))}"
+    if isinstance(was, list) and isinstance(now, list):
+        gone, new = ([x for x in a if x not in b][:10] for a, b in ((was, now), (now, was)))
+        return f"new {new}, gone {gone}" if gone or new else "another order"
+    return f"was {was}, is {now}"

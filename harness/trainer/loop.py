@@ -1,4 +1,7 @@
-"""The one training loop: step, judge, heal, then snapshot, validate and save."""
+"""The one training loop: step, judge, heal, then snapshot, validate and save.
+
+With several processes, all run this loop in step and take each decision together.
+"""
 
 import time
 from dataclasses import dataclass, field
@@ -7,13 +10,15 @@ from enum import Flag, auto
 from harness.config import Settings
 from harness.engine.step import Engine
 from harness.engine.symptoms import Symptom
+from harness.errors import Interrupted
 from harness.healing.monitor import Monitor
 from harness.healing.run_healer import RunHealer
 from harness.healing.snapshots import Snapshots
 from harness.healing.step_healer import StepHealer
+from harness.interrupts import Interrupts
 from harness.reporting.reporter import Reporter
+from harness.storage.crashes import CrashLog
 from harness.trainer.archive import Archive
-from harness.trainer.interrupts import Interrupts
 from harness.trainer.validation import Validator
 
 
@@ -36,36 +41,29 @@ class Loop:
     archive: Archive
     reporter: Reporter
     interrupts: Interrupts
-    _seen_to: int = 0  # The step up to which periodic work is done.
+    crashes: CrashLog
+    seen_to: int = 0  # The step up to which periodic work is done.
     _saved_at: float = field(default_factory=time.monotonic)
 
     def run(self) -> None:
-        self._seen_to = self.engine.state.step
+        """Raises Interrupted, with the run saved, when it is asked to stop."""
+        self.attend()  # A resumed run may still owe a validation.
         while not self.finished():
-            # Faults that lie in the step itself, such as a bad sample, are healed in here.
-            result = self.step_healer.step()
-            if isinstance(result, Symptom):
-                self._recover(result)
-            else:
-                self.reporter.step(result)
-                if alarms := self.monitor.observe(result):
-                    self._recover(alarms[0])
-            # Nothing is snapshotted, scored or saved before it has been examined.
-            while (due := self._due()) and (symptom := self.monitor.examine()):
-                self._recover(symptom)
-            self.reporter.news()
+            self.step()
+            self.attend()
 
-            if Duty.SNAPSHOT in due and self.settings.heal.enabled:
-                self.snapshots.add(self.engine.state.snapshot())
-            if Duty.VALIDATE in due:
-                self.validate()
-            if Duty.SAVE in due or self.finished():
-                self._save()
-            if Duty.STOP in due:
-                return
-            self._seen_to = self.engine.state.step
+    def step(self) -> None:
+        self.crashes.mark(self.engine.state.step)
+        # Faults that lie in the step itself, such as a bad sample, are healed in here.
+        result = self.step_healer.step()
+        if isinstance(result, Symptom):
+            self.recover(result)
+        else:
+            self.reporter.step(result)
+            if alarms := self.monitor.observe(result):
+                self.recover(alarms[0])
 
-    def _recover(self, symptom: Symptom) -> None:
+    def recover(self, symptom: Symptom) -> None:
         rollback = self.run_healer.heal(symptom)
         if rollback is None:
             return
@@ -74,18 +72,39 @@ class Loop:
         for outcome in rollback.outcomes:
             self.reporter.step(outcome)
         self.validator.forget_after(rollback.start)
-        self._seen_to = rollback.start
-        self._save()  # This also removes the checkpoints of the steps that were abandoned.
+        self.seen_to = rollback.start
+        self.archive.save(self.engine.state.snapshot())
+
+    def attend(self) -> None:
+        """Do what is due. Nothing is snapshotted, scored or saved before it has been examined."""
+        while (due := self._due()) and (symptom := self.monitor.examine()):
+            self.recover(symptom)
+        self.reporter.news()
+        if Duty.VALIDATE in due and Duty.STOP not in due:
+            try:
+                self.validate()
+            except Interrupted:
+                due |= Duty.STOP
+        stop = Duty.STOP in due and not (self.finished() and not self.validator.is_due())
+        snapshot = Duty.SNAPSHOT in due and self.settings.heal.enabled
+        save = Duty.SAVE in due or stop or self.finished()
+        state = self.engine.state.snapshot() if snapshot or save else {}
+        if snapshot:
+            self.snapshots.add(state)
+        if save:
+            self.archive.save(state)
+            self._saved_at = time.monotonic()
+        self.seen_to = self.engine.state.step
+        if stop:
+            raise Interrupted
 
     def validate(self) -> None:
-        metrics = self.validator.run()
-        self.reporter.validation(self.engine.state.step, metrics)
-        if self.validator.beats(metrics, self.archive.best):
+        validator = self.validator
+        self.reporter.flush()
+        metrics = validator.run()
+        self.reporter.validation(metrics, validator.samples, validator.rows, self.finished())
+        if validator.beats(metrics, self.archive.best):
             self.archive.save_best(metrics)
-
-    def _save(self) -> None:
-        self.archive.save(self.engine.state.snapshot())
-        self._saved_at = time.monotonic()
 
     def finished(self) -> bool:
         return self.engine.state.step >= self.engine.total_steps or self.validator.out_of_patience()
@@ -94,16 +113,18 @@ class Loop:
         config, step = self.settings.trainer, self.engine.state.step
 
         def passed(every: int | None) -> bool:  # An adopted trial can pass several at once.
-            return every is not None and step // every > self._seen_to // every
+            return every is not None and step // every > self.seen_to // every
 
+        late = time.monotonic() - self._saved_at >= 60 * config.checkpoint_every_minutes
+        clocks = self.engine.team.gather((late, self.interrupts.requested()))
+        overdue, asked_to_stop = map(any, zip(*clocks, strict=True))
         due = Duty(0)
         if passed(self.settings.heal.snapshot_every_steps):
             due |= Duty.SNAPSHOT
-        if self.validator.samples is not None and passed(self.validator.every_steps):
+        if self.validator.is_due():
             due |= Duty.VALIDATE
-        overdue = time.monotonic() - self._saved_at >= 60 * config.checkpoint_every_minutes
         if overdue or passed(config.checkpoint_every_steps) or self.finished():
             due |= Duty.SAVE
-        if self.interrupts.received:
-            due |= Duty.SAVE | Duty.STOP
+        if asked_to_stop:
+            due |= Duty.STOP
         return due

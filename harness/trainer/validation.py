@@ -1,97 +1,73 @@
 """Score the validation data, every sample once, and keep track of the best result."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-import torch
-from torch import nn
-
-from harness.config import TrainerConfig
-from harness.data.samples import Draw, Samples, load_part
+from harness.config import Settings, minimises
+from harness.data.samples import Samples
+from harness.engine.scoring import Scorer
 from harness.engine.step import Engine
-from harness.errors import BadSample, InputError, describe, is_certain_bug, is_dead_device
-from harness.numerics.precision import autocast
+from harness.errors import InputError
 from harness.recipe import Row
-
-LOWER_IS_BETTER = ("loss", "wer", "cer", "err", "mse", "mae", "perplexity")
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode, and afterwards each layer's own mode: some may be frozen on purpose."""
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, training in modes:
-            module.training = training
 
 
 class Validator:
-    def __init__(self, engine: Engine, samples: Samples | None, config: TrainerConfig) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        samples: Samples | None,
+        settings: Settings,
+        should_stop: Callable[[], bool],
+    ) -> None:
         self.engine = engine
         self.samples = samples
-        self.config = config
+        self.data = settings.data
+        self.config = config = settings.trainer
+        self.should_stop = should_stop
         self.results: dict[int, dict[str, float]] = {}  # By step.
-        self.unusable: dict[int, Exception] = {}
+        self.rows: list[Row] = []  # Of the latest validation.
         epochs = config.validate_every_epochs * engine.order.steps_per_epoch
         self.every_steps = config.validate_every_steps or epochs
-        words = config.best_metric.lower().replace("/", "_").split("_")
-        lower = any(word.startswith(LOWER_IS_BETTER) for word in words)
-        self._sign = (
-            1 if config.best_mode == "min" or (config.best_mode == "auto" and lower) else -1
+
+    def scorer(self) -> Scorer:
+        engine = self.engine
+        precision = engine.conditions().precision
+        return Scorer(
+            engine.task, engine.device, precision, self.data, engine.team, self.should_stop
         )
 
+    def is_due(self) -> bool:
+        step, last = self.engine.state.step, max(self.results, default=0)
+        at_the_end = step == self.engine.total_steps != last
+        passed = step // self.every_steps > last // self.every_steps
+        return self.samples is not None and (passed or at_the_end)
+
     def run(self) -> dict[str, float]:
-        engine, samples = self.engine, self.samples
-        assert samples is not None
-        order = np.arange(len(samples)) if samples.sizes is None else np.argsort(samples.sizes)
-        size = engine.order.batch_size
-        self.unusable = {}
-        with torch.no_grad(), engine.state.average.applied(), evaluating(engine.model):
-            batches = np.split(order, range(size, len(order), size))
-            rows = [row for batch in batches for row in self._score(samples, batch.tolist())]
-        errors = [error for error in self.unusable.values() if not isinstance(error, BadSample)]
-        if len(errors) == len(samples):  # Then it is the program that fails.
-            raise errors[0]
-        metrics = engine.task.metrics(rows)
+        engine, scorer = self.engine, self.scorer()
+        assert self.samples is not None
+        with engine.state.average.applied():
+            self.rows = scorer.score(self.samples)
+        if scorer.errors and all("problem" in row for row in self.rows):  # The program fails.
+            raise scorer.errors[0]
+        metrics = engine.task.metrics(self.rows)
         if metrics and self.config.best_metric not in metrics:
             raise InputError(
                 f"trainer.best_metric={self.config.best_metric} is not a metric of this run. "
-                f"Choose one of {', '.join(metrics)}."
+                f"Choose one of {', '.join(list(metrics)[:8])}."
             )
         self.results[engine.state.step] = metrics
         return metrics
 
-    def _score(self, samples: Samples, indices: list[int]) -> list[Row]:
-        """A batch that fails is halved, so that one bad sample spoils no other's score."""
-        engine = self.engine
-        try:
-            batch = load_part(samples, 0, [Draw(index, None) for index in indices])
-            precision = "fp32" if engine.plan.in_fp32(engine.state.step) else engine.precision
-            with autocast(engine.device, precision):
-                rows = engine.task.score(engine.task.to_device(batch, engine.device), len(indices))
-            if any(math.isnan(row.get("loss", 0)) for row in rows):
-                raise BadSample("its loss is NaN")
-            return rows
-        except Exception as error:
-            if is_certain_bug(error) or is_dead_device(error):
-                raise
-            if len(indices) == 1:
-                self.unusable[indices[0]] = error
-                return [engine.task.score_unusable(samples, indices[0])]
-        half = len(indices) // 2
-        return self._score(samples, indices[:half]) + self._score(samples, indices[half:])
-
     def warning(self) -> str | None:
-        if not self.unusable or self.samples is None:
+        problems = {i: row["problem"] for i, row in enumerate(self.rows) if "problem" in row}
+        if not problems or self.samples is None:
             return None
-        listed = [f"{self.samples.id(i)} ({describe(e)})" for i, e in self.unusable.items()]
-        return f"{len(listed)} validation sample(s) could not be scored: {'; '.join(listed[:5])}"
+        listed = [f"{self.samples.id(index)} ({problem})" for index, problem in problems.items()]
+        return (
+            f"{len(listed)} validation sample(s) could not be scored, and count as errors: "
+            + "; ".join(listed[:5] + ["`harness check` lists the rest"] * (len(listed) > 5))
+        )
 
     def forget_after(self, step: int) -> None:
         self.results = {s: metrics for s, metrics in self.results.items() if s <= step}
@@ -99,7 +75,8 @@ class Validator:
     def rank(self, metrics: dict[str, float]) -> float:
         """Lower is better."""
         value = metrics.get(self.config.best_metric, math.nan)
-        return math.inf if math.isnan(value) else self._sign * value
+        sign = 1 if minimises(self.config.best_metric, self.config.best_mode) else -1
+        return math.inf if math.isnan(value) else sign * value
 
     def beats(self, metrics: dict[str, float], best: dict[str, Any] | None) -> bool:
         return best is None or self.rank(metrics) < self.rank(best["metrics"])

@@ -1,11 +1,11 @@
-"""Log-mel features and their augmentation."""
+"""What a model hears of a waveform, and its augmentation."""
 
 import random
 from dataclasses import dataclass
 
 import torch.nn.functional as F
 import torchaudio
-from torch import Tensor
+from torch import Tensor, nn
 
 from harness.errors import require
 
@@ -39,26 +39,65 @@ class AugmentConfig:
             require(value < 1, f"recipe.augment.{key}", value, "below 1")
 
 
-class LogMel:
-    """Waveform [samples] -> features [frames, bands], normalised over the clip."""
+class Frontend(nn.Module):
+    """Waveform [samples] -> features [frames, width]. Silence gives zeros."""
+
+    sample_rate: int
+
+    def num_frames(self, num_samples: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class LogMel(Frontend):
+    """Log-mel bands, normalised over the clip."""
 
     def __init__(self, config: FeatureConfig) -> None:
+        super().__init__()
         self.config = config
+        self.sample_rate = config.sample_rate
         self.window = round(config.sample_rate * config.window_ms / 1000)
         self.hop = round(config.sample_rate * config.hop_ms / 1000)
         self.mel = torchaudio.transforms.MelSpectrogram(
             config.sample_rate, n_fft=self.window, hop_length=self.hop, n_mels=config.mel_bands
         )
 
-    def num_frames(self, duration_s: float) -> int:
-        return max(round(duration_s * self.config.sample_rate), self.window) // self.hop + 1
+    def num_frames(self, num_samples: Tensor) -> Tensor:
+        return num_samples.clamp(min=self.window) // self.hop + 1
 
-    def __call__(self, waveform: Tensor) -> Tensor:
-        waveform = F.pad(waveform, (0, max(0, self.window - len(waveform))))
+    def forward(self, waveform: Tensor) -> Tensor:
+        waveform = _at_least(waveform, self.window)
         power = self.mel(waveform / waveform.abs().max().clamp(min=1e-8)).T
-        features = (power + 1e-6).log()
+        features = (power + 1e-6).log().double()  # So that sums do not depend on the threads.
         features = features - features.mean(0)
-        return (features / features.std().clamp(min=1e-5)).contiguous()
+        return (features / features.std().clamp(min=1e-5)).float().contiguous()
+
+
+class Waveform(Frontend):
+    """The samples themselves, for models that learn their own features."""
+
+    def __init__(self, sample_rate: int, standardise: bool) -> None:
+        super().__init__()
+        self.sample_rate = sample_rate
+        self.standardise = standardise
+
+    def num_frames(self, num_samples: Tensor) -> Tensor:
+        return num_samples.clamp(min=self.sample_rate // 20)
+
+    def forward(self, waveform: Tensor) -> Tensor:
+        x = _at_least(waveform, self.sample_rate // 20).double()
+        if self.standardise:
+            x = (x - x.mean()) / (x.var(correction=0) + 1e-7).sqrt()
+        return x.float()[:, None]
+
+
+def _at_least(waveform: Tensor, length: int) -> Tensor:
+    return F.pad(waveform, (0, length - len(waveform))) if waveform.shape[0] < length else waveform
+
+
+def spectrogram_picture(waveform: Tensor, sample_rate: int) -> Tensor:
+    """[1, bands, frames] between 0 and 1, with low frequencies at the bottom."""
+    bands = LogMel(FeatureConfig(sample_rate, 64, 32, 10))(waveform).T.flip(0)
+    return (bands[None] / 5 + 0.5).clamp(0, 1)
 
 
 def augment(features: Tensor, config: AugmentConfig, hop_ms: float, min_frames: int) -> Tensor:

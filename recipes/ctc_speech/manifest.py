@@ -1,83 +1,117 @@
-"""JSONL manifests, and the audio that they point to."""
+"""Lists of clips: manifests, tables, and the folders of Common Voice and LibriSpeech."""
 
+import itertools
 import math
-from dataclasses import dataclass
+import os
+import re
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
-import soundfile
-import torch
-import torchaudio
-from torch import Tensor
+from harness.config import DataConfig
+from harness.data.lines import read_lines
+from harness.data.packed import Packed
+from harness.data.tables import Record
+from harness.errors import InputError
 
-from harness.data.tables import Record, read_jsonl
-from harness.errors import BadSample, InputError
+from .. import listing
 
-from .text import normalise
+AUDIO_COLUMNS = ("audio_filepath", "audio", "audio_path", "audio_file", "wav", "wav_filename")
+TEXT_COLUMNS = ("text", "sentence", "transcript", "transcription", "wrd", "normalized_text")
+DURATION_COLUMNS = ("duration", "duration_s", "duration_sec", "duration_seconds")
 
-AUDIO_KEYS = ("audio_filepath", "audio", "path", "file")
-TEXT_KEYS = ("text", "sentence", "transcript")
+Normalise = Callable[[str], str]
 
 
-@dataclass(slots=True)
-class Clip:
+class Clip(NamedTuple):
     id: str  # The path as the manifest has it, with the offset if there is one.
-    file: Path
-    text: str
-    duration_s: float  # Zero if unknown.
-    offset_s: float | None  # With an offset, the clip is `duration_s` of a longer file.
-    speaker: str | None
+    file: str
+    text: str = ""
+    duration_s: float = 0.0  # As listed. Zero if unknown.
+    offset_s: float | None = None  # With an offset, the clip is `duration_s` of a longer file.
+    speaker: str = ""
+    where: str = ""
+    problem: str = ""  # Why its row cannot be used.
 
 
-def read_manifest(path: Path) -> list[Clip]:
-    clips = [_clip(record) for record in read_jsonl(path)]
-    if not clips:
-        raise InputError(f"{path} is empty. Give it a line of JSON for each clip.")
-    if not any(clip.file.exists() for clip in clips):
-        raise InputError(
-            f"None of the audio in {path} exists, such as {clips[0].file}. "
-            "Relative paths start at the manifest's folder."
-        )
-    return clips
+def own_splits(path: Path) -> tuple[list[Path], list[Path]]:
+    """What to read for training and for validation, when `path` may be a whole corpus."""
+    if not path.is_dir():
+        return [path], []
+    train, valid = listing.own_tables(path)
+    if train:
+        return [train], [valid] if valid else []
+    root = path / "LibriSpeech" if (path / "LibriSpeech").is_dir() else path
+    parts, dev = ([p for p in sorted(root.glob(f"{n}-*")) if p.is_dir()] for n in ("train", "dev"))
+    return (parts, dev) if parts else ([path], [])
 
 
-def _clip(record: Record) -> Clip:
-    name, speaker = record.need(AUDIO_KEYS), record.get(("speaker", "speaker_id"))
-    file, offset_s = record.file(name), _seconds(record, "offset")
-    duration_s = _seconds(record, "duration")
-    if not duration_s:
-        try:
-            duration_s = max(0.0, soundfile.info(file).duration - (offset_s or 0))
-        except (RuntimeError, OSError, TypeError):  # Training will meet it, and say why.
-            duration_s = 0.0
-    name += f"@{offset_s:.10g}" if offset_s else ""
-    text = normalise(record.need(TEXT_KEYS))
-    return Clip(name, file, text, duration_s, offset_s, None if speaker is None else str(speaker))
+def read_clips(sources: list[Path], data: DataConfig, normalise: Normalise) -> Packed[Clip]:
+    def read(source: Path) -> Iterator[Clip]:
+        if not source.is_dir():
+            return _table(source, data, normalise)
+        train, valid = listing.own_tables(source)
+        table = valid or train  # `own_splits` has already chosen for training.
+        return _table(table, data, normalise) if table else _librispeech(source, data, normalise)
+
+    return Packed(Clip, itertools.chain.from_iterable(map(read, sources)))
 
 
-def _seconds(record: Record, key: str) -> float | None:
-    value = record.get([key])
-    if value is None or value == "":
+def _table(path: Path, data: DataConfig, normalise: Normalise) -> Iterator[Clip]:
+    texts = listing.named(data.columns.text, TEXT_COLUMNS)
+    entries = listing.read_entries(path, AUDIO_COLUMNS, data)
+    top = list(itertools.islice(entries, listing.PROBED_ROWS))
+    listing.require_column([entry.record for entry in top], texts, "text")
+    for record, name, file, speaker, where, problem in itertools.chain(top, entries):
+        text, offset = record.text(texts), record.get(("offset",))
+        duration_s, offset_s = _seconds(record.get(DURATION_COLUMNS)), _seconds(offset)
+        if text is None:
+            problem = problem or "the row has no transcript"
+        # A duration alone can be measured, but a segment's bounds cannot.
+        elif offset not in (None, "") and (offset_s is None or _is_garbled(record)):
+            problem = problem or "its offset or duration is not a number of seconds, such as 2.5"
+        if not problem:
+            speaker = listing.group_of(name, speaker, data)
+        name += f"@{offset_s:.10g}" if offset_s else ""
+        text = normalise(text or "")
+        yield Clip(name, file, text, duration_s or 0.0, offset_s, speaker, where, problem)
+
+
+def _is_garbled(record: Record) -> bool:
+    duration = record.get(DURATION_COLUMNS)
+    return duration not in (None, "") and _seconds(duration) is None
+
+
+def _seconds(value: Any) -> float | None:
+    if value is None:
         return None
     try:
-        if 0 <= float(value) < math.inf:
-            return float(value)
-    except (TypeError, ValueError):
-        pass
-    raise record.error(f"{key} is {value!r}. Give it in seconds, such as 2.5.")
+        # 1,250 is a decimal comma: no tool writes seconds with a thousands separator.
+        number = float(str(value).replace(",", "."))
+    except ValueError:
+        return None
+    return number if 0 <= number < math.inf else None
 
 
-def read_audio(clip: Clip, sample_rate: int) -> Tensor:
-    """Mono, at `sample_rate`."""
-    if not clip.file.is_file():
-        raise BadSample(f"{clip.file} does not exist")
-    with soundfile.SoundFile(clip.file) as audio:
-        rate, frames = audio.samplerate, -1
-        if clip.offset_s is not None:
-            audio.seek(round(clip.offset_s * rate))
-            frames = round(clip.duration_s * rate)
-        channels = torch.from_numpy(audio.read(frames, dtype="float32", always_2d=True))
-    if not len(channels):
-        raise BadSample("the audio is empty")
-    if not channels.isfinite().all():
-        raise BadSample("the audio holds NaN or infinity")
-    return torchaudio.functional.resample(channels.mean(1), rate, sample_rate)
+def _librispeech(folder: Path, data: DataConfig, normalise: Normalise) -> Iterator[Clip]:
+    """SPEAKER/CHAPTER/ holds the audio, and a *.trans.txt with a line for each clip."""
+    lists = [file for file in listing.visible_files(folder) if file.endswith(".trans.txt")]
+    if not lists:
+        raise InputError(
+            f"{folder} has no train.jsonl, train.tsv, train.csv or *.trans.txt. "
+            "Give a manifest, or use recipe=vision for folders of images."
+        )
+    for file in lists:
+        parent, source = os.path.split(file)
+        audio = {os.path.splitext(name)[0]: name for name in sorted(os.listdir(parent))}
+        prefix = Path(parent).relative_to(folder.parent).as_posix()
+        for number, line in enumerate(read_lines(Path(file), data.encoding), 1):
+            if match := re.match(r"\s*(\S+)(.*)", line):
+                name = audio.get(match[1], f"{match[1]}.flac")
+                yield Clip(
+                    id=f"{prefix}/{name}",
+                    file=os.path.join(parent, name),
+                    text=normalise(match[2]),
+                    speaker=listing.group_of(f"{prefix}/{name}", name.partition("-")[0], data),
+                    where=f"{source}, line {number}",
+                )

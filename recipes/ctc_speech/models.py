@@ -13,7 +13,7 @@ from harness.errors import require
 
 def valid_frames(lengths: Tensor, num_frames: int, device: torch.device) -> Tensor:
     """[B, T] mask that is true on real frames and false on padding."""
-    return (torch.arange(num_frames) < lengths[:, None]).to(device)
+    return (torch.arange(num_frames) < lengths[:, None]).to(device, non_blocking=True)
 
 
 class Subsampler(nn.Module):
@@ -61,7 +61,7 @@ class BiLSTM(nn.Module):
 
     def forward(self, x: Tensor, lengths: Tensor) -> Tensor:
         mirror = (lengths[:, None] - 1 - torch.arange(x.shape[1])) % x.shape[1]
-        index = mirror.to(x.device)[:, :, None]
+        index = mirror.to(x.device, non_blocking=True)[:, :, None]
         with torch.autocast("cpu", enabled=False):  # The CPU kernel has no half precision.
             x = x.float()
             ahead, _ = self.ahead(x)
@@ -131,5 +131,8 @@ class Conformer(nn.Module):
 
     def forward(self, features: Tensor, lengths: Tensor) -> Tensor:
         x, lengths = self.subsample(features, lengths), self.output_lengths(lengths)
-        x, _ = self.encoder(x[:, : int(lengths.max())], lengths.to(x.device))
-        return self.head(x)
+        # The encoder's own forward would read the lengths back from the device.
+        padding, x = ~valid_frames(lengths, x.shape[1], x.device), x.transpose(0, 1)
+        for layer in self.encoder.conformer_layers:
+            x = layer(x.masked_fill(padding.T[:, :, None], 0), padding)
+        return self.head(x.transpose(0, 1))

@@ -1,29 +1,27 @@
-"""The recipe: a corpus from manifests, and a task that trains and scores with CTC."""
+"""The `ctc_speech` recipe: from manifests to a corpus, and from a model to a task."""
 
-import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from harness.config import DataConfig
+from harness.data.packed import Packed
 from harness.data.splits import hold_out
-from harness.errors import InputError, require_choice
-from harness.numerics.ctc import BACKENDS, ctc_loss
-from harness.recipe import Corpus, Labels, Recipe, Row, Task, mean_of
+from harness.errors import InputError, require, require_choice
+from harness.numerics.ctc import BACKENDS
+from harness.recipe import Corpus, Labels, Recipe, Task
 
+from ..listing import counted
 from .features import AugmentConfig, FeatureConfig, LogMel
-from .manifest import Clip, read_manifest
-from .models import valid_frames
+from .manifest import Clip, own_splits, read_clips
 from .samples import SpeechSamples
-from .text import BLANK, Vocabulary, count_errors
+from .task import SpeechTask
+from .text import TextConfig, Vocabulary
 
 SAMPLE = Path(__file__).parent / "sample"
-COLLAPSED_BLANK_SHARE = 0.98
 
 
 @dataclass
@@ -31,110 +29,96 @@ class SpeechRecipe(Recipe):
     ctc_backend: str
     features: FeatureConfig
     augment: AugmentConfig
+    text: TextConfig = field(default_factory=TextConfig)
+    max_seconds: float = 600.0  # A longer clip is refused by its header.
 
     def __post_init__(self) -> None:
         require_choice("recipe.ctc_backend", self.ctc_backend, BACKENDS)
+        require(self.max_seconds > 0, "recipe.max_seconds", self.max_seconds, "positive")
 
     def read(self, data: DataConfig) -> Corpus:
-        train = read_manifest(Path(data.train or SAMPLE / "train.jsonl"))
-        if data.valid or not data.train:
-            valid = read_manifest(Path(data.valid or SAMPLE / "valid.jsonl"))
-        else:
-            by_speaker = len({clip.speaker for clip in train}) > 2
-            train, valid = hold_out(
-                train, data.valid_share, lambda clip: (by_speaker and clip.speaker) or clip.id
-            )
-        vocabulary = Vocabulary.of(clip.text for clip in train)
-        if not vocabulary.characters:
-            raise InputError(f"Every transcript in {data.train} is empty. Check its text field.")
-        description = (
+        train_clips, valid_clips = self._splits(data)
+        train = SpeechSamples(train_clips, data, self.max_seconds, self.augment)
+        valid = SpeechSamples(valid_clips, data, self.max_seconds)
+        train.vocabulary = valid.vocabulary = vocabulary = self._vocabulary(train, data)
+        lines = [
             f"Data: {data.train or 'the built-in synthetic speech sample'}; {_size(train)} to "
             f"train, {_size(valid)} to validate, {len(vocabulary.characters)} characters."
-        )
-        if unknown := {c for clip in valid for c in clip.text} - set(vocabulary.characters):
-            description += (
-                f"\nOnly in validation, and so always errors: {' '.join(sorted(unknown))}"
+        ]
+        if unknown := vocabulary.unknown(valid.characters):
+            lines.append(f"Only in validation, and so always errors: {unknown}")
+        other_rate = int((train.headers["rate"] != self.features.sample_rate).sum())
+        if (several := int((train.headers["channels"] > 1).sum())) or other_rate:
+            lines.append(
+                f"Of {counted(len(train.headers), 'clip')} looked at, {other_rate} will be "
+                f"resampled and {several} mixed down."
             )
-        log_mel = LogMel(self.features)
-        return Corpus(
-            SpeechSamples(train, vocabulary, log_mel, self.augment),
-            SpeechSamples(valid, vocabulary, log_mel, self.augment),
-            {"characters": vocabulary.characters},
-            description,
-        )
+        return Corpus(train, valid, {"characters": vocabulary.characters}, "\n".join(lines))
+
+    def read_test(self, data: DataConfig, labels: Labels) -> SpeechSamples:
+        clips = self._clips([Path(data.valid)], data) if data.valid else self._splits(data)[1]
+        return self._to_score(clips, data, labels)
+
+    def read_files(self, files: list[Path], data: DataConfig, labels: Labels) -> SpeechSamples:
+        return self._to_score(Packed(Clip, (Clip(str(f), str(f)) for f in files)), data, labels)
 
     def build(self, make_model: Callable[..., nn.Module], labels: Labels) -> Task:
         vocabulary = Vocabulary(labels["characters"])
-        model = make_model(num_features=self.features.mel_bands, num_classes=len(vocabulary))
-        return SpeechTask(model, vocabulary, self.ctc_backend)
-
-
-def _size(clips: list[Clip]) -> str:
-    return f"{len(clips)} clips ({sum(clip.duration_s for clip in clips) / 60:.1f} min)"
-
-
-@dataclass
-class SpeechTask(Task):
-    model: Any
-    vocabulary: Vocabulary
-    backend: str
-
-    def to_device(self, batch: dict[str, Any], device: torch.device) -> dict[str, Any]:
-        # Lengths and labels are checked on the host, so they stay there.
-        return batch | {"features": super().to_device(batch["features"], device)}
-
-    def screen(self, samples: SpeechSamples) -> dict[int, str]:
-        return samples.screen(cache(lambda n: int(self.model.output_lengths(torch.tensor(n)))))
-
-    def loss(self, batch: dict[str, Any]) -> Tensor:
-        return self._losses(batch, *self._forward(batch))
-
-    def score(self, batch: dict[str, Any], size: int) -> list[Row]:
-        logits, lengths = self._forward(batch)
-        losses = self._losses(batch, logits, lengths).tolist()
-        rows = []
-        for text, loss, best, n in zip(
-            batch["texts"], losses, logits.argmax(-1).tolist(), lengths.tolist(), strict=True
-        ):
-            row: Row = count_errors(text, self.vocabulary.decode(best[:n]))
-            # An infeasible clip has no loss to average. It is counted, and its errors count too.
-            rows.append(row | ({"infeasible": 1} if loss == math.inf else {"loss": loss}))
-        return rows
-
-    def score_unusable(self, samples: SpeechSamples, index: int) -> Row:
-        return count_errors(samples.clips[index].text, "")
-
-    def metrics(self, rows: list[Row]) -> dict[str, float]:
-        def total(key: str) -> int:
-            return sum(row.get(key, 0) for row in rows)
-
-        metrics = {
-            "wer": total("word_errors") / max(1, total("words")),
-            "cer": total("character_errors") / max(1, total("characters")),
-            "loss": mean_of(rows, "loss"),
-        }
-        return metrics | ({"infeasible": total("infeasible")} if total("infeasible") else {})
-
-    def signs_of_collapse(self, batch: dict[str, Any]) -> list[str]:
-        logits, lengths = self._forward(batch)
-        best = logits.argmax(-1)[valid_frames(lengths, logits.shape[1], logits.device)]
-        share = float((best == BLANK).float().mean())
-        return [f"{share:.1%} of frames are CTC blanks"] if share > COLLAPSED_BLANK_SHARE else []
-
-    def _forward(self, batch: dict[str, Any]) -> tuple[Tensor, Tensor]:
-        logits = self.model(batch["features"], batch["lengths"])
-        return logits, self.model.output_lengths(batch["lengths"])
-
-    def _losses(self, batch: dict[str, Any], logits: Tensor, lengths: Tensor) -> Tensor:
-        """Each clip's loss for one character, so that long clips do not outweigh short ones."""
-        labels, label_lengths = batch["labels"], batch["label_lengths"]
-        losses = ctc_loss(
-            logits.transpose(0, 1),
-            labels,
-            lengths,
-            label_lengths,
-            BLANK,
-            "none",
-            backend=self.backend,
+        model: Any = make_model(
+            num_features=self.features.mel_bands,
+            num_classes=len(vocabulary),
+            characters=vocabulary.characters,
         )
-        return losses / label_lengths.clamp(min=1).to(losses.device)
+        if not hasattr(model, "output_lengths"):
+            raise InputError(
+                f"{type(model).__name__} does not fit this recipe: it has no output_lengths method."
+            )
+        frontend = model.frontend() if hasattr(model, "frontend") else LogMel(self.features)
+        return SpeechTask(model, frontend, vocabulary, self.ctc_backend)
+
+    def _clips(self, sources: list[Path], data: DataConfig) -> Packed[Clip]:
+        return read_clips(sources, data, self.text.normalise)
+
+    def _to_score(self, clips: Packed[Clip], data: DataConfig, labels: Labels) -> SpeechSamples:
+        samples = SpeechSamples(clips, data, self.max_seconds)
+        samples.vocabulary = Vocabulary(labels["characters"])
+        return samples
+
+    def _splits(self, data: DataConfig) -> tuple[Packed[Clip], Packed[Clip]]:
+        train, valid = own_splits(Path(data.train or SAMPLE))
+        clips = self._clips(train, data)
+        if data.valid or valid:
+            return clips, self._clips([Path(data.valid)] if data.valid else valid, data)
+        held = hold_out(map(_group_key(clips), clips), data.valid_share)
+        return clips.select(~held), clips.select(held)
+
+    def _vocabulary(self, train: SpeechSamples, data: DataConfig) -> Vocabulary:
+        if not train.characters:
+            first = next(iter(train.broken_rows.values()), "Check data.columns.text")
+            raise InputError(f"{data.train} has no usable transcript. {first}.")
+        given = self.text.characters
+        vocabulary = Vocabulary(sorted(set(f" {given}") if given else train.characters))
+        if unknown := vocabulary.unknown(train.characters):
+            raise InputError(
+                f"The transcripts have characters that recipe.text.characters lacks: {unknown}. "
+                "Add them, or see recipe.text.lowercase and recipe.text.punctuation."
+            )
+        return vocabulary
+
+
+def _group_key(clips: Packed[Clip]) -> Callable[[Clip], str]:
+    """The widest unit of which there are several: the speaker, the recording, or the clip."""
+
+    def recording(clip: Clip) -> str:
+        return clip.id.rpartition("@")[0] if clip.offset_s else clip.id
+
+    for unit in (lambda clip: clip.speaker, recording):
+        values = filter(None, map(unit, clips))
+        first = next(values, None)
+        if any(value != first for value in values):
+            return lambda clip: unit(clip) or recording(clip)
+    return lambda clip: clip.id
+
+
+def _size(samples: SpeechSamples) -> str:
+    return f"{counted(len(samples), 'clip')} ({samples.seconds.sum() / 60:,.1f} min)"

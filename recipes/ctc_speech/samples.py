@@ -1,6 +1,8 @@
 """Clips as samples: features, labels, and whether the one can hold the other."""
 
+import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,33 +12,78 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from harness.data.samples import Samples
-from harness.errors import Infeasible
-from harness.numerics.ctc import frames_needed
+from harness.config import DataConfig
+from harness.data.cache import DiskCache, MemoryCache
+from harness.data.packed import Packed
+from harness.data.samples import Inspection, Samples, digest_of
+from harness.errors import BadSample, Infeasible, InputError
 
-from ..cache import Cache
-from .features import AugmentConfig, LogMel, augment
-from .manifest import Clip, read_audio
+from . import audio
+from .features import AugmentConfig, Frontend, LogMel, augment
+from .manifest import Clip
 from .text import Vocabulary
 
 # CPU kernels are built and cached for each shape, so fewer shapes save time and memory.
 PAD_FRAMES_TO = 16
+SIZES_PER_S = 100
+SURVEYED_CLIPS = 1000  # Whose headers are read at the start, when the manifest has durations.
+LENGTH_STRATA = 8
+REPEATS = re.compile(r"(.)(?=\1)")
+
+
+@dataclass
+class Hearing:
+    """How a model takes its input."""
+
+    frontend: Frontend
+    output_lengths: Callable[[Tensor], Tensor]
 
 
 class SpeechSamples(Samples):
     sizes: np.ndarray
+    vocabulary: Vocabulary  # The recipe sets this, once it has seen the training transcripts.
+    hearing: Hearing  # And the task sets this.
 
     def __init__(
-        self, clips: list[Clip], vocabulary: Vocabulary, log_mel: LogMel, augment: AugmentConfig
+        self,
+        clips: Packed[Clip],
+        data: DataConfig,
+        max_seconds: float,
+        augment: AugmentConfig | None = None,  # Only a training set has any.
     ) -> None:
         self.clips = clips
-        self.vocabulary = vocabulary
-        self.log_mel = log_mel
+        self.max_seconds = max_seconds
         self.augment = augment
-        self.sizes = np.array([log_mel.num_frames(clip.duration_s) for clip in clips])
-        self._cache = Cache()
-        # The model's subsampling, which `screen` tells a training set.
-        self._output_frames: Callable[[int], int] | None = None
+        self._memory, self._disk = MemoryCache(), DiskCache(data)
+        self.characters: set[str] = set()
+        self.broken_rows: dict[int, str] = {}
+        self.seconds, self._frames_needed = np.zeros(len(clips)), np.zeros(len(clips), np.int32)
+        for index, clip in enumerate(clips):
+            if clip.problem:
+                self.broken_rows[index] = f"{clip.where}: {clip.problem}"
+                continue
+            self.characters.update(clip.text)
+            self.seconds[index] = clip.duration_s
+            self._frames_needed[index] = len(clip.text) + len(REPEATS.findall(clip.text))
+        self.headers = self._survey()
+        self.sizes = np.ceil(self.seconds.clip(max=max_seconds) * SIZES_PER_S).astype(np.int32)
+        self.size_limit = round(data.batch_seconds * SIZES_PER_S)
+
+    def _survey(self) -> np.ndarray:
+        """Measure the clips that have no duration, and enough others to see what they are like."""
+        chosen = self.seconds == 0
+        chosen[:: -(-len(chosen) // SURVEYED_CLIPS)] = True
+        headers = audio.scan(self.clips.select(chosen), self._disk)
+        listed, real = self.seconds[chosen], headers["seconds"]
+        known = (listed > 0) & (real > 0)
+        if known.any() and np.median(listed[known] / real[known]) > 100:
+            clip = self.clips[np.flatnonzero(chosen)[known.argmax()]]
+            raise InputError(
+                f"{clip.where}: a duration of {clip.duration_s:g} is not in seconds. "
+                "Convert the durations, or remove them."
+            )
+        self.seconds[chosen] = np.where(real > 0, real, listed)
+        return headers[real > 0]
 
     def __len__(self) -> int:
         return len(self.clips)
@@ -45,23 +92,45 @@ class SpeechSamples(Samples):
         return self.clips[index].id
 
     def file(self, index: int) -> Path:
-        return self.clips[index].file
+        return Path(self.clips[index].file)
 
-    def screen(self, output_frames: Callable[[int], int]) -> dict[int, str]:
-        """Clips too short for their transcript, by the manifest. `load` checks the real audio."""
-        self._output_frames = output_frames
-        known = (index for index, clip in enumerate(self.clips) if clip.duration_s)
-        suspects = [index for index in known if self._infeasible(index, int(self.sizes[index]))]
-        return {index: why for index in suspects if (why := self._confirm(index))}
+    def where(self, index: int) -> str:
+        return self.clips[index].where
+
+    def label(self, index: int) -> str:
+        return self.clips[index].text
+
+    def strata(self) -> np.ndarray:
+        """By length, because a short clip's loss for each character varies more."""
+        edges = np.quantile(self.sizes, np.arange(1, LENGTH_STRATA) / LENGTH_STRATA)
+        return edges.searchsorted(self.sizes)
+
+    def screen(self) -> dict[int, str]:
+        """Broken rows, and clips too short for their transcript. `load` checks the real audio."""
+        suspects = np.flatnonzero(self._too_short(self.seconds, self._frames_needed))
+        seconds = self.seconds[suspects]
+        # A listed duration may be wrong, so the audio has the last word. But when a thousand
+        # bear the manifest out, the rest will too, and the run should be refused at once.
+        for some in (slice(None, None, len(suspects) // SURVEYED_CLIPS + 1), slice(None)):
+            seconds[some] = audio.scan(self.clips.select(suspects[some]), self._disk)["seconds"]
+            short = self._too_short(seconds, self._frames_needed[suspects])
+            if short[some].all():
+                break
+        given = self._output_frames(seconds[short]).tolist()
+        unfit = dict(zip(suspects[short].tolist(), given, strict=True))
+        return self.broken_rows | {i: self._why_infeasible(i, n) for i, n in unfit.items()}
 
     def load(self, index: int, augment: bool) -> dict[str, Any]:
-        features, text = self._cache.get(index, self._features), self.clips[index].text
-        if reason := self._infeasible(index, len(features)):
-            raise Infeasible(reason)
+        features, text = self._memory.get(index, self._features), self.clips[index].text
+        item = torch.from_numpy(features)
+        if text and not features.any():
+            raise BadSample("the audio is silent, and its transcript is not empty")
+        if self.augment and (given := self._frames(item)) < self._frames_needed[index]:
+            raise Infeasible(self._why_infeasible(index, given))
         if augment:
-            features = self._augmented(index, features)
+            item = self._augmented(index, item)
         labels = torch.tensor(self.vocabulary.encode(text), dtype=torch.int64)
-        return {"features": features, "text": text, "labels": labels}
+        return {"features": item, "text": text, "labels": labels}
 
     def collate(self, items: list[dict[str, Any]]) -> dict[str, Any]:
         features = pad_sequence([item["features"] for item in items], batch_first=True)
@@ -73,31 +142,70 @@ class SpeechSamples(Samples):
             "texts": [item["text"] for item in items],
         }
 
-    def _features(self, index: int) -> Tensor:
-        return self.log_mel(read_audio(self.clips[index], self.log_mel.config.sample_rate))
+    def inspect(self, index: int) -> Inspection:
+        clip, features = self.clips[index], self.load(index, augment=False)["features"]
+        seconds, rate, channels = audio.header(clip)
+        unknown, given = self.vocabulary.unknown(clip.text), self._frames(features)
+        remarks = {
+            "the transcript is empty": not clip.text,
+            "the audio is silent": not features.any(),
+            f"unknown characters: {unknown}": unknown,
+            self._why_infeasible(index, given): given < self._frames_needed[index],
+            f"listed as {clip.duration_s:g} s, but {seconds:.2f} s long": (
+                clip.duration_s and abs(clip.duration_s - seconds) > 0.5 + 0.1 * seconds
+            ),
+        }
+        traits = {
+            "resampled": rate != self.hearing.frontend.sample_rate,
+            "mixed down": channels > 1,
+        }
+        return Inspection(
+            digest_of(features.numpy()),
+            [remark for remark, holds in remarks.items() if holds],
+            [trait for trait, holds in traits.items() if holds],
+        )
+
+    def waveform(self, index: int) -> Tensor:
+        rate = self.hearing.frontend.sample_rate
+        return audio.read_audio(self.clips[index], rate, self.max_seconds)
+
+    def _features(self, index: int) -> np.ndarray:
+        if index in self.broken_rows:
+            raise BadSample(self.clips[index].problem)
+        frontend = self.hearing.frontend
+
+        def compute() -> np.ndarray:
+            return frontend(self.waveform(index)).numpy()
+
+        if not isinstance(frontend, LogMel):  # A waveform is no quicker to read from a cache.
+            return compute()
+        settings = frontend.config, self.max_seconds, torch.__version__
+        return self._disk.get(("log-mel 1", settings, audio.identity(self.clips[index])), compute)
 
     def _augmented(self, index: int, features: Tensor) -> Tensor:
-        hop_ms = self.log_mel.config.hop_ms
-        changed = augment(features, self.augment, hop_ms, min_frames=1)
-        if self._infeasible(index, len(changed)):  # Sped up too far.
-            changed = augment(features, self.augment, hop_ms, min_frames=len(features))
+        frontend = self.hearing.frontend
+        if not (self.augment and isinstance(frontend, LogMel)):
+            return features
+        changed = augment(features, self.augment, frontend.config.hop_ms, min_frames=1)
+        if self._frames(changed) < self._frames_needed[index]:  # Sped up too far.
+            changed = augment(features, self.augment, frontend.config.hop_ms, len(features))
         return changed
 
-    def _confirm(self, index: int) -> str | None:
-        """A manifest's duration may be wrong, so the audio has the last word."""
-        try:
-            return self._infeasible(index, len(self._features(index)))
-        except Exception:  # Training will meet it, and say why.
-            return None
+    def _frames(self, features: Tensor) -> int:
+        return int(self.hearing.output_lengths(torch.tensor([len(features)])))
 
-    def _infeasible(self, index: int, frames: int) -> str | None:
-        if self._output_frames is None:
-            return None
-        given = self._output_frames(frames)
-        needed = frames_needed(self.vocabulary.encode(self.clips[index].text))
-        if given >= needed:
-            return None
+    def _output_frames(self, seconds: np.ndarray) -> np.ndarray:
+        frontend = self.hearing.frontend
+        lengths = torch.from_numpy(seconds.clip(max=self.max_seconds) * frontend.sample_rate)
+        return self.hearing.output_lengths(frontend.num_frames(lengths.round().long())).numpy()
+
+    def _too_short(self, seconds: np.ndarray, needed: np.ndarray) -> np.ndarray:
+        known = (seconds > 0) & (seconds <= self.max_seconds)
+        return known & (self._output_frames(seconds) < needed)
+
+    def _why_infeasible(self, index: int, given: int) -> str:
         return (
-            f"infeasible for CTC: the transcript needs {needed} output frames and the model gives "
-            f"{given}. Lower model.stride, or correct the transcript"
+            f"{Infeasible.PREFIX} for CTC: the transcript needs {self._frames_needed[index]} "
+            f"output frames and the model gives {given}. "
+            "Lower model.stride, or correct the transcript"
         )

@@ -1,17 +1,47 @@
 """Transcripts: normalisation, the character vocabulary, decoding and error counts."""
 
+import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from itertools import groupby
 
-from torchaudio.functional import edit_distance
+from rapidfuzz.distance import Levenshtein
+
+from harness.errors import require_choice
 
 BLANK = 0
+INVISIBLE = re.compile("[\ufeff\u00ad\u200b\u200e\u200f]")  # Joiners stay: some scripts need them.
+EDITS = {"replace": "substitutions", "delete": "deletions", "insert": "insertions"}
 
 
-def normalise(text: str) -> str:
-    """Lower case, composed characters (NFC), and single spaces."""
-    return " ".join(unicodedata.normalize("NFC", text.lower()).split())
+@dataclass
+class TextConfig:
+    form: str = "NFC"  # Unicode's normal form, or "none". Combining marks are always kept.
+    lowercase: bool = True
+    punctuation: bool = True  # False drops it, apart from apostrophes within words.
+    characters: str | None = None  # The alphabet. None: that of the training transcripts.
+
+    def __post_init__(self) -> None:
+        require_choice("recipe.text.form", self.form, ("NFC", "NFD", "NFKC", "NFKD", "none"))
+
+    def normalise(self, text: str) -> str:
+        if not text.isascii():
+            text = self._in_form(INVISIBLE.sub("", text))
+        if self.lowercase:
+            text = text.lower() if text.isascii() else self._in_form(text.lower())
+        if not self.punctuation:
+            text = re.sub(r"(?<!\w)'|'(?!\w)|[^\w\s']", _drop_mark, text.replace("\u2019", "'"))
+        return " ".join(text.split())
+
+    def _in_form(self, text: str) -> str:
+        form = self.form
+        return text if form == "none" else unicodedata.normalize(form, text)  # type: ignore[arg-type]
+
+
+def _drop_mark(match: re.Match[str]) -> str:
+    return " " if unicodedata.category(match[0]).startswith("P") else match[0]
 
 
 class Vocabulary:
@@ -19,12 +49,11 @@ class Vocabulary:
         self.characters = list(characters)
         self._labels = {character: i for i, character in enumerate(characters, BLANK + 1)}
 
-    @classmethod
-    def of(cls, texts: Iterable[str]) -> "Vocabulary":
-        return cls(sorted({character for text in texts for character in text}))
-
     def __len__(self) -> int:
         return len(self.characters) + 1
+
+    def unknown(self, text: Iterable[str]) -> str:
+        return " ".join(map(repr, sorted(set(text).difference(self._labels))))
 
     def encode(self, text: str) -> list[int]:
         """Characters outside the vocabulary have no label. Scoring still counts them as errors."""
@@ -37,9 +66,10 @@ class Vocabulary:
 
 
 def count_errors(reference: str, hypothesis: str) -> dict[str, int]:
+    edits = Counter(op.tag for op in Levenshtein.editops(reference.split(), hypothesis.split()))
     return {
         "words": len(reference.split()),
-        "word_errors": edit_distance(reference.split(), hypothesis.split()),
+        **{name: edits[tag] for tag, name in EDITS.items()},
         "characters": len(reference),
-        "character_errors": edit_distance(reference, hypothesis),
+        "character_errors": Levenshtein.distance(reference, hypothesis),
     }

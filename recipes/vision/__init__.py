@@ -1,6 +1,5 @@
 """Image classification, with one label for each image or several."""
 
-from .multilabel import MultilabelRecipe
-from .single_label import VisionRecipe
+from .recipe import MultilabelRecipe, VisionRecipe
 
 __all__ = ["MultilabelRecipe", "VisionRecipe"]

@@ -1,38 +1,48 @@
 """Images as samples: decoding, resizing and augmentation."""
 
+import os
 import random
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import PIL
 import torch
-import torch.nn.functional as F
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from harness.data.samples import Samples
-from harness.errors import require
+from harness.config import DataConfig
+from harness.data.cache import DiskCache, MemoryCache, fingerprint
+from harness.data.samples import Inspection, Samples, digest_of
+from harness.errors import BadSample, require
 
-from ..cache import Cache
+from .pictures import Picture, Pictures
+
+Image.MAX_IMAGE_PIXELS = None  # `max_megapixels` takes its place, and admits a phone's 200.
+CACHED_FROM_PIXELS = 64 * 64  # A smaller file decodes as quickly as it is looked up.
 
 
 @dataclass
 class ImageConfig:
-    size: int  # Images are scaled to cover a square of this side, and cropped to its centre.
+    size: int | None  # Images are scaled to cover a square of this side. None: the model's own.
     shift: float  # Largest random shift, as a share of the side.
-    flip: bool  # Mirror half of the training images.
+    flip: bool  # Mirror half of the training images, and score the mean of both views.
+    max_megapixels: float = 250.0  # A larger image is refused by its header.
 
     def __post_init__(self) -> None:
-        require(self.size >= 8, "recipe.images.size", self.size, "at least 8")
+        require(self.size is None or self.size >= 8, "recipe.images.size", self.size, "at least 8")
         require(0 <= self.shift <= 0.5, "recipe.images.shift", self.shift, "0 to 0.5")
 
 
-@dataclass(slots=True)
-class Picture:
-    id: str
-    source: Path | Callable[[], Image.Image]
-    labels: tuple[str, ...]
+@dataclass(frozen=True)
+class View:
+    """How a model takes its input. A model with a `view` attribute has its own."""
+
+    size: int = 32
+    crop: float = 1.0  # The share of the shorter side that is kept.
+    interpolation: str = "bicubic"
+    mean: tuple[float, ...] = (0.5, 0.5, 0.5)  # Of values between 0 and 1.
+    std: tuple[float, ...] = (0.25, 0.25, 0.25)
 
 
 def as_displayed(image: Image.Image) -> Image.Image:
@@ -41,8 +51,9 @@ def as_displayed(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I") or image.mode == "F":  # `convert` would clip these.
         values = np.asarray(image, dtype=np.float32)
         if not np.isfinite(values).all():
-            raise ValueError("the image holds NaN or infinity")
-        white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
+            raise BadSample("the image holds NaN or infinity")
+        whites = (1, 255, 65535) if image.mode == "F" else (65535,)
+        white = next((white for white in whites if values.max() <= 1.01 * white), 2**31 - 1)
         image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
@@ -52,37 +63,108 @@ def as_displayed(image: Image.Image) -> Image.Image:
 class ImageSamples(Samples):
     def __init__(
         self,
-        pictures: list[Picture],
+        pictures: Pictures,
         config: ImageConfig,
-        target: Callable[[tuple[str, ...]], Tensor],
+        data: DataConfig,
+        classes: list[str],
+        several: bool,
     ) -> None:
         self.pictures = pictures
+        self.rows = pictures.rows
         self.config = config
-        self.target = target
-        self._cache = Cache()
+        self.numbers = {name: number for number, name in enumerate(classes)}
+        self.several = several
+        self.rarest: np.ndarray | None = None  # Of each training image's classes.
+        self._memory, self._disk = MemoryCache(), DiskCache(data)
+        self.look(View(config.size or View.size))
+
+    def look(self, view: View) -> None:
+        self.view = view
+        std = np.array(view.std, np.float32)[:, None, None]
+        self._scale = 1 / (255 * std)
+        self._offset = np.array(view.mean, np.float32)[:, None, None] / std
+        self._shift = round(self.config.shift * view.size)
+        self._reflected = np.pad(np.arange(view.size), self._shift, "reflect")
 
     def __len__(self) -> int:
-        return len(self.pictures)
+        return len(self.rows)
 
     def id(self, index: int) -> str:
-        return self.pictures[index].id
+        return self.rows[index].id
 
     def file(self, index: int) -> Path | None:
-        source = self.pictures[index].source
-        return source if isinstance(source, Path) else None
+        source = self.rows[index].source
+        return Path(source) if isinstance(source, str) else None
+
+    def where(self, index: int) -> str:
+        return self.rows[index].where
+
+    def label(self, index: int) -> str:
+        return "; ".join(self.rows[index].labels)
+
+    def strata(self) -> np.ndarray | None:
+        return self.rarest
+
+    def screen(self) -> dict[int, str]:
+        return {i: f"{row.where}: {row.problem}" for i, row in enumerate(self.rows) if row.problem}
 
     def load(self, index: int, augment: bool) -> tuple[Tensor, Tensor]:
-        pixels, size = self._cache.get(index, self._decode), self.config.size
+        picture = self.rows[index]
+        if picture.problem:
+            raise BadSample(picture.problem)
+        if unknown := [name for name in picture.labels if name not in self.numbers]:
+            raise BadSample(f"no training image has its label {unknown[0]!r}")
+        pixels, size = self.pixels(index), self.view.size
         if augment:
-            shift = round(self.config.shift * size)
-            top, left = random.randint(0, 2 * shift), random.randint(0, 2 * shift)
-            pixels = F.pad(pixels, [shift] * 4, "reflect")[:, top : top + size, left : left + size]
+            top, left = random.randint(0, 2 * self._shift), random.randint(0, 2 * self._shift)
+            columns = self._reflected[left : left + size]
             if self.config.flip and random.random() < 0.5:
-                pixels = pixels.flip(-1)
-        return (pixels - 127.5) / 64, self.target(self.pictures[index].labels)
+                columns = columns[::-1]
+            pixels = pixels.take(self._reflected[top : top + size], 1).take(columns, 2)
+        return torch.from_numpy(pixels * self._scale - self._offset), self.target(picture)
 
-    def _decode(self, index: int) -> Tensor:
-        source, side = self.pictures[index].source, self.config.size
-        with Image.open(source) if isinstance(source, Path) else source() as image:
-            fitted = ImageOps.fit(as_displayed(image), (side, side))
-        return torch.from_numpy(np.array(fitted)).permute(2, 0, 1).contiguous()
+    def target(self, picture: Picture) -> Tensor:
+        known = [self.numbers[name] for name in picture.labels if name in self.numbers]
+        if not self.several:
+            return torch.from_numpy(np.array(known[0] if known else -1))
+        flags = np.zeros(len(self.numbers), np.float32)
+        flags[known] = 1
+        return torch.from_numpy(flags)
+
+    def inspect(self, index: int) -> Inspection:
+        self.load(index, augment=False)
+        pixels = self.pixels(index)
+        blank = not np.ptp(pixels, axis=(1, 2)).any()
+        return Inspection(digest_of(pixels), ["the image is one flat colour"] * blank)
+
+    def pixels(self, index: int) -> np.ndarray:
+        """[3, size, size] bytes."""
+        return self._memory.get(index, self._decode)
+
+    def _decode(self, index: int) -> np.ndarray:
+        picture = self.rows[index]
+        if self.pictures.make:
+            return self._fitted(self.pictures.make(picture))
+        file = str(picture.source)
+        if not os.path.getsize(file):
+            raise BadSample("the file is empty")
+        with Image.open(file) as image:
+            limit = self.config.max_megapixels
+            if image.width * image.height > limit * 1e6:
+                raise BadSample(
+                    f"the image has {image.width} x {image.height} pixels. "
+                    f"Scale it down, or raise recipe.images.max_megapixels={limit:g}"
+                )
+            if image.width * image.height < CACHED_FROM_PIXELS:
+                return self._fitted(image)
+            key = "pixels 1", self.view, PIL.__version__, fingerprint(file)
+            return self._disk.get(key, lambda: self._fitted(image))
+
+    def _fitted(self, image: Image.Image) -> np.ndarray:
+        size, method = self.view.size, Image.Resampling[self.view.interpolation.upper()]
+        image.draft(None, (4 * size, 4 * size))  # A large JPEG decodes at a fraction of its size.
+        image = as_displayed(image)
+        side = min(image.size) * self.view.crop
+        left, top = (image.width - side) / 2, (image.height - side) / 2
+        fitted = image.resize((size, size), method, (left, top, left + side, top + side))
+        return np.asarray(fitted).transpose(2, 0, 1).copy()

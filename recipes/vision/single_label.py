@@ -1,124 +1,73 @@
-"""The `vision` recipe: one folder for each class."""
+"""The task of the `vision` recipe: one class for each image."""
 
-from collections.abc import Callable
+from collections import Counter
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
+from functools import cached_property
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from PIL import Image
-from torch import Tensor, nn
+from torch import Tensor
 
-from harness.config import DataConfig
-from harness.data.splits import hold_out
-from harness.errors import InputError, require
-from harness.recipe import Corpus, Labels, Recipe, Row, Task, mean_of
+from harness.recipe import Row, mean_of
 
-from . import synthetic
-from .images import ImageConfig, ImageSamples, Picture
-
-VALID_FOLDERS = ("valid", "val", "validation", "dev", "test")
+from . import figures
+from .images import ImageSamples
+from .task import ImageTask
 
 
 @dataclass
-class VisionRecipe(Recipe):
-    images: ImageConfig
+class VisionTask(ImageTask):
     label_smoothing: float
 
-    def __post_init__(self) -> None:
-        smoothing = self.label_smoothing
-        require(0 <= smoothing < 1, "recipe.label_smoothing", smoothing, "0 or more, and below 1")
-
-    def read(self, data: DataConfig) -> Corpus:
-        train, valid = _splits(data)
-        classes = sorted({picture.labels[0] for picture in train})
-        if len(classes) < 2:
-            raise InputError(f"{data.train} has only one class. Give each class its own folder.")
-        if unknown := {picture.labels[0] for picture in valid} - set(classes):
-            raise InputError(
-                f"Validation has classes that training lacks: {', '.join(sorted(unknown))}. "
-                "Give the class folders the same names."
-            )
-        target = partial(_class_number, {name: i for i, name in enumerate(classes)})
-        return Corpus(
-            ImageSamples(train, self.images, target),
-            ImageSamples(valid, self.images, target),
-            {"classes": classes},
-            f"Data: {data.train or 'the built-in synthetic shapes'}; {len(train)} images to "
-            f"train, {len(valid)} to validate, {len(classes)} classes.",
+    def losses(self, logits: Tensor, targets: Tensor, training: bool) -> Tensor:
+        if not 0 <= targets.min() <= targets.max() < logits.shape[1]:
+            raise IndexError(f"a label is outside the {logits.shape[1]} classes")
+        losses = F.cross_entropy(
+            logits,
+            targets.to(logits.device, non_blocking=True),
+            reduction="none",
+            label_smoothing=self.label_smoothing * training,
         )
+        if training and "counts" in self.labels:
+            losses = losses * self._weights[targets].to(logits.device, non_blocking=True)
+        return losses
 
-    def build(self, make_model: Callable[..., nn.Module], labels: Labels) -> Task:
-        return VisionTask(make_model(num_classes=len(labels["classes"])), self.label_smoothing)
+    @cached_property
+    def _weights(self) -> Tensor:
+        """Each class weighs the same in all, and the mean weight of an image is 1."""
+        counts = torch.tensor(self.labels["counts"], dtype=torch.float32)
+        return counts.mean() / counts
 
+    def log_probs(self, logits: Tensor) -> Tensor:
+        return logits.log_softmax(1)
 
-def _class_number(numbers: dict[str, int], labels: tuple[str, ...]) -> Tensor:
-    return torch.tensor(numbers[labels[0]])
-
-
-def _splits(data: DataConfig) -> tuple[list[Picture], list[Picture]]:
-    valid = read_class_folders(Path(data.valid)) if data.valid else None
-    if not data.train:
-        return synthetic.pictures("train", False), valid or synthetic.pictures("valid", False)
-    root = Path(data.train)
-    if (root / "train").is_dir():
-        own = [root / name for name in VALID_FOLDERS if (root / name).is_dir()]
-        # Beside other classes, `train` is a class too.
-        if own or [path.name for path in root.iterdir() if path.is_dir()] == ["train"]:
-            root = root / "train"
-            valid = valid or (read_class_folders(own[0]) if own else None)
-    train = read_class_folders(root)
-    if valid:
-        return train, valid
-    return hold_out(train, data.valid_share, lambda p: p.id, lambda p: p.labels)
-
-
-def read_class_folders(root: Path) -> list[Picture]:
-    """Hidden files, and files that are not images, are passed over."""
-    if not root.exists():
-        raise InputError(f"{root} does not exist. Check the path.")
-    if not root.is_dir():
-        raise InputError(f"{root} is not a folder. Give one that has a folder for each class.")
-    suffixes = {s for s, kind in Image.registered_extensions().items() if kind in Image.OPEN}
-    pictures = []
-    for folder in sorted(path for path in root.iterdir() if path.is_dir()):
-        for file in sorted(folder.rglob("*")):
-            name = file.relative_to(root)
-            hidden = any(part.startswith((".", "__MACOSX")) for part in name.parts)
-            if file.suffix.lower() in suffixes and not hidden and not file.is_dir():
-                pictures.append(Picture(name.as_posix(), file, (folder.name,)))
-    if not pictures:
-        raise InputError(f"{root} has no images in class folders. Lay it out as CLASS/IMAGE.jpg.")
-    return pictures
-
-
-@dataclass
-class VisionTask(Task):
-    model: nn.Module
-    label_smoothing: float
-
-    def to_device(self, batch: list[Tensor], device: torch.device) -> list[Tensor]:
-        return [super().to_device(batch[0], device), batch[1]]
-
-    def loss(self, batch: list[Tensor]) -> Tensor:
-        return self._losses(self.model(batch[0]), batch[1], self.label_smoothing)
+    def name(self, log_probs: Tensor) -> str:
+        return self.outputs()[int(log_probs.argmax())]
 
     def score(self, batch: list[Tensor], size: int) -> list[Row]:
-        logits, labels = self.model(batch[0]), batch[1]
-        hits = (logits.argmax(1).cpu() == labels) & logits.isfinite().all(1).cpu()
-        losses = self._losses(logits, labels, 0.0)
-        return [{"hit": h, "loss": x} for h, x in zip(hits.tolist(), losses.tolist(), strict=True)]
+        logits, names = self.logits(batch[0]), self.outputs()
+        columns = batch[1], logits.argmax(1), self.losses(logits, batch[1], False)
+        return [
+            {"label": names[label], "prediction": names[guess], "loss": loss}
+            for label, guess, loss in zip(*(column.tolist() for column in columns), strict=True)
+        ]
 
     def score_unusable(self, samples: ImageSamples, index: int) -> Row:
-        return {"hit": False}
+        return {"label": samples.label(index)}
 
     def metrics(self, rows: list[Row]) -> dict[str, float]:
-        return {"accuracy": mean_of(rows, "hit"), "loss": mean_of(rows, "loss")}
+        actual = Counter(row["label"] for row in rows)
+        guessed = Counter(row["prediction"] for row in rows if "prediction" in row)
+        hits = Counter(row["label"] for row in rows if row.get("prediction") == row["label"])
+        f1 = [2 * hits[name] / (actual[name] + guessed[name]) for name in actual | guessed]
+        return {
+            "accuracy": hits.total() / len(rows),
+            "macro_f1": sum(sorted(f1)) / len(f1),
+            "loss": mean_of(rows, "loss"),
+            **{f"recall/{name}": hits[name] / actual[name] for name in sorted(actual) if name},
+        }
 
-    def _losses(self, logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
-        # Checked on the host: on a GPU, a bad label is an assert that ends the process.
-        if not 0 <= labels.min() <= labels.max() < logits.shape[1]:
-            raise IndexError(f"a label is outside the {logits.shape[1]} classes")
-        labels = labels.to(logits.device)
-        return F.cross_entropy(logits.float(), labels, reduction="none", label_smoothing=smoothing)
+    def show(self, board: Any, tick: int, samples: ImageSamples, rows: list[Row]) -> None:
+        figures.show_mistakes(board, tick, samples, rows)
+        board.add_figure("examples/confusion", figures.confusion(rows), tick)

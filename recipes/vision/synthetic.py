@@ -2,11 +2,12 @@
 
 import math
 import random
-from functools import partial
 
 from PIL import Image, ImageDraw
 
-from .images import Picture
+from harness.data.packed import Packed
+
+from .pictures import Picture, Pictures
 
 # Each outline as its corners' distances from the centre, evenly spaced around it.
 SHAPES = {"circle": [1.0] * 24, "square": [1.0] * 4, "triangle": [1.0] * 3, "cross": [1, 0.35] * 4}
@@ -15,20 +16,19 @@ COUNTS = {"train": 2000, "valid": 400}
 SIDE = 64
 
 
-def pictures(split: str, with_traits: bool) -> list[Picture]:
-    made = []
-    for number in range(COUNTS[split]):
-        name = f"synthetic/{split}/{number}"
-        rng = random.Random(name)
-        labels = (rng.choice(list(SHAPES)), *(trait for trait in TRAITS if rng.random() < 0.4))
-        made.append(
-            Picture(name, partial(_draw, name, labels), labels[: None if with_traits else 1])
-        )
-    return made
+def pictures(split: str, with_traits: bool) -> Pictures:
+    names = (f"synthetic/{split}/{number}" for number in range(COUNTS[split]))
+    rows = (Picture(name, 0, _labels(name)[: None if with_traits else 1]) for name in names)
+    return Pictures(Packed(Picture, rows), _draw)
 
 
-def _draw(name: str, labels: tuple[str, ...]) -> Image.Image:
-    rng = random.Random(f"{name} drawing")
+def _labels(name: str) -> tuple[str, ...]:
+    rng = random.Random(name)
+    return rng.choice(list(SHAPES)), *(trait for trait in TRAITS if rng.random() < 0.4)
+
+
+def _draw(picture: Picture) -> Image.Image:
+    labels, rng = _labels(picture.id), random.Random(f"{picture.id} drawing")
     image = Image.frombytes("RGB", (SIDE, SIDE), rng.randbytes(3 * SIDE * SIDE))
     image = image.point(lambda value: value // 2)
     radius = rng.uniform(19, 24) if "large" in labels else rng.uniform(12, 16)

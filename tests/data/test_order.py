@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -18,8 +19,12 @@ def test_an_epoch_holds_each_sample_once_and_no_batch_of_one(size, batch, accumu
     order = order_of(size, batch, accumulate, np.arange(1, size + 1) if bucket else None)
     parts = [part for step in range(order.steps_per_epoch) for part in order.layout(step)]
     seen = [draw.sample for draw in flatten(parts)]
-    assert len(set(seen)) == len(seen) == size - (size > batch > 1 and size % batch == 1)
-    assert all(min(2, batch, size) <= len(part) <= batch for part in parts)
+    assert (
+        len(set(seen))
+        == len(seen)
+        == size - (size > batch > 1 and size % batch == 1 and not bucket)
+    )
+    assert all(min(2, batch - bucket, size) <= len(part) <= batch for part in parts)
 
 
 def test_a_step_does_not_depend_on_the_steps_before_it():
@@ -43,11 +48,47 @@ def test_split_batches_fit_and_keep_their_samples(sizes, limit):
     assert all(len(part) == 1 or padded_size(sizes, part) <= limit for part in parts)
 
 
-def test_a_split_is_stratified_and_ignores_the_order_of_the_rows():
-    items = [
-        f"{kind}{n}" for kind, count in (("a", 100), ("b", 20), ("c", 1)) for n in range(count)
+@given(st.lists(st.integers(1, 500), min_size=1, max_size=80), st.integers(1, 3), st.integers(0, 5))
+def test_no_batch_pads_beyond_the_limit_in_any_epoch_or_process(sizes, processes, epoch):
+    samples = DatasetSamples(sizes, None)
+    samples.sizes, samples.size_limit = np.array(sizes), 1200
+    order = Order(samples, 8, 1, 0, processes)
+    steps = range(epoch * order.steps_per_epoch, (epoch + 1) * order.steps_per_epoch)
+    hands = [
+        hand
+        for step in steps
+        for rank in range(processes)
+        for hand in order.deal(order.layout(step), rank, processes)
     ]
-    train, valid = hold_out(items, 0.1, str, lambda item: item[0])
-    assert sorted(item[0] for item in valid) == ["a"] * 10 + ["b"] * 2
-    assert sorted(train + valid) == sorted(items)
-    assert hold_out(items[::-1], 0.1, str, lambda item: item[0])[1] == valid[::-1]
+    assert sorted(draw.sample for draw in flatten(hands)) == list(range(len(sizes)))
+    assert all(len(hand) <= 3 or padded_size(samples.sizes, hand) <= 1200 for hand in hands)
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
+def test_any_number_of_processes_shares_out_the_same_batch(ranks):
+    order = Order(DatasetSamples(range(100), None), 8, 1, 0, processes=2)
+    hands = [hand for rank in range(ranks) for hand in order.deal(order.layout(0), rank, ranks)]
+    assert sorted(flatten(hands)) == sorted(order.layout(0)[0])
+    assert max(map(len, hands)) <= 8
+
+
+def test_a_split_is_stratified_and_ignores_the_order_of_the_rows():
+    strata = np.repeat([0, 1, 2], [100, 20, 1])
+    names = list(map(str, range(121)))
+    held = hold_out(names, 0.1, strata)
+    assert strata[held].tolist() == [0] * 10 + [1] * 2
+    assert (hold_out(names[::-1], 0.1, strata[::-1]) == held[::-1]).all()
+
+
+@given(st.lists(st.tuples(st.integers(0, 12), st.integers(0, 2)), min_size=1, max_size=200))
+def test_a_split_keeps_each_group_on_one_side_and_every_class_in_training(rows):
+    groups, strata = map(np.array, zip(*rows, (20, 0), (21, 0), strict=True))
+    held = hold_out(map(str, groups), 0.2, strata)
+    assert held.any()
+    assert not set(groups[held]) & set(groups[~held])
+    assert set(strata[~held]) == set(strata)
+
+
+def test_a_giant_group_does_not_swallow_the_split():
+    groups = ["giant"] * 500 + [str(n // 10) for n in range(500)]
+    assert hold_out(groups, 0.1).sum() == 100

@@ -1,44 +1,46 @@
-import json
 import random
-from pathlib import Path
 
 import jiwer
-import numpy as np
 import pytest
-import soundfile
 import torch
 from harness.recipes.ctc_speech.features import AugmentConfig, FeatureConfig, LogMel, augment
-from harness.recipes.ctc_speech.manifest import read_audio, read_manifest
 from harness.recipes.ctc_speech.models import BiLSTM, ConvBiLSTM
 from harness.recipes.ctc_speech.recipe import SAMPLE
-from harness.recipes.ctc_speech.text import Vocabulary, count_errors, normalise
+from harness.recipes.ctc_speech.text import TextConfig, Vocabulary, count_errors
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.helpers import TINY_SPEECH, log_of, train
+from tests.helpers import TINY_SPEECH, built, clip, log_of, train, write_manifest
 
 SENTENCES = st.lists(st.text("abc", min_size=1, max_size=3), min_size=1, max_size=6).map(" ".join)
-
-
-def write_manifest(name, rows):
-    Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
-
-
-def clip(name, text="ab", seconds=0.5, **more):
-    soundfile.write(name, np.random.default_rng(0).normal(0, 0.1, int(16000 * seconds)), 16000)
-    return {"audio_filepath": name, "text": text, **more}
 
 
 @given(SENTENCES, SENTENCES)
 def test_error_rates_equal_jiwers(reference, hypothesis):
     counts = count_errors(reference, hypothesis)
-    assert counts["word_errors"] / counts["words"] == jiwer.wer(reference, hypothesis)
+    theirs = jiwer.process_words(reference, hypothesis)
+    edits = [counts[name] for name in ("substitutions", "deletions", "insertions")]
+    assert edits == [theirs.substitutions, theirs.deletions, theirs.insertions]
+    assert sum(edits) / counts["words"] == theirs.wer
     assert counts["character_errors"] / counts["characters"] == jiwer.cer(reference, hypothesis)
 
 
-def test_greedy_decoding_and_normalisation():
+def test_greedy_decoding():
     assert Vocabulary(" ab").decode([1, 2, 2, 0, 2, 1, 0, 1, 3, 0]) == "aa b"
-    assert normalise(" CAFE\u0301\t au  lait ") == "café au lait"
+
+
+@pytest.mark.parametrize(
+    ("options", "text", "normal"),
+    [
+        ({}, " CAFE\u0301\t au  lait\u200b ", "café au lait"),
+        ({}, "नमस्ते, สวัสดี", "नमस्ते, สวัสดี"),
+        ({"punctuation": False}, "नमस्ते। 'Don\u2019t', twenty-one!", "नमस्ते don't twenty one"),
+        ({"form": "NFKC", "lowercase": False}, "\uff21\ufb01", "Afi"),
+        ({"form": "NFD"}, "É", "e\u0301"),
+    ],
+)
+def test_normalisation(options, text, normal):
+    assert TextConfig(**options).normalise(text) == normal
 
 
 @given(st.integers(1, 60), st.integers(0, 100))
@@ -55,8 +57,8 @@ def test_augmentation_fits_any_clip_and_leaves_the_original(frames, seed):
 def test_the_frame_count_is_known_from_the_duration_and_silence_is_finite(samples):
     log_mel = LogMel(FeatureConfig(16000, 40, 25, 10))
     features = log_mel(torch.zeros(samples))
-    assert features.shape == (log_mel.num_frames(samples / 16000), 40)
-    assert features.isfinite().all()
+    assert features.shape == (log_mel.num_frames(torch.tensor(samples)), 40)
+    assert not features.any()
 
 
 def test_the_bilstm_equals_a_packed_one():
@@ -76,17 +78,6 @@ def test_a_clips_output_does_not_depend_on_its_padding(stride):
     torch.testing.assert_close(model(x, torch.tensor([40, 17]))[1, : len(alone)], alone)
 
 
-def test_stereo_at_another_rate_is_mixed_down_resampled_and_cut():
-    tone = np.sin(2 * np.pi * 440 * np.arange(44100) / 44100)
-    soundfile.write("a.wav", np.stack([tone, 0 * tone], 1), 44100)
-    write_manifest("m.jsonl", [{"audio_filepath": "a.wav", "text": 7, "offset": 0.25}])
-    (entry,) = read_manifest(Path("m.jsonl"))
-    audio = read_audio(entry, 16000)
-    assert (entry.text, len(audio)) == ("7", 12000)
-    assert torch.fft.rfft(audio).abs().argmax() == 330
-    assert audio.max().item() == pytest.approx(0.5, abs=0.05)
-
-
 @pytest.mark.parametrize("heal", ["true", "false"])
 def test_infeasible_clips_are_filtered_whatever_the_manifest_says_and_count_in_validation(heal):
     good = [clip(f"{n}.wav") for n in range(14)]
@@ -103,9 +94,9 @@ def test_infeasible_clips_are_filtered_whatever_the_manifest_says_and_count_in_v
 
 
 def test_the_sample_is_small_synthetic_and_has_unseen_voices():
+    corpus, _ = built()
     train_voices, valid_voices = (
-        {entry.speaker for entry in read_manifest(SAMPLE / f"{split}.jsonl")}
-        for split in ("train", "valid")
+        {c.speaker for c in s.clips} for s in (corpus.train, corpus.valid)
     )
     assert len(train_voices) > 4
     assert not train_voices & valid_voices

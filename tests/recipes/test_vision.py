@@ -4,23 +4,10 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from harness.recipes.vision import MultilabelRecipe, VisionRecipe
-from harness.recipes.vision.images import ImageConfig, as_displayed
 from harness.recipes.vision.multilabel import MultilabelTask, average_precision
-from PIL import Image
 
-from harness import InputError
-from harness.config import DataConfig
-from tests.helpers import TINY_VISION, log_of, train
-
-IMAGES = ImageConfig(8, 0, False)
-
-
-def class_folders(root, count=10):
-    for colour in ("red", "blue"):
-        Path(root, colour).mkdir(parents=True)
-        for n in range(count):
-            Image.new("RGB", (10 + n, 12), colour).save(f"{root}/{colour}/{n}.JPG")
+from harness.data.order import Order
+from tests.helpers import TINY_VISION, built, class_folders, log_of, train
 
 
 def test_class_folders_with_stray_and_broken_files():
@@ -36,48 +23,9 @@ def test_class_folders_with_stray_and_broken_files():
     assert broken.read_bytes() == torn
 
 
-def test_validation_uses_the_class_list_of_training():
-    class_folders("a")
-    class_folders("b")
-    Path("b/blue").rename("b/.blue")
-    corpus = VisionRecipe(IMAGES, 0).read(DataConfig("a", "b"))
-    assert corpus.labels["classes"][corpus.valid.load(0, False)[1]] == "red"
-    Path("b/.blue").rename("b/Blue")
-    with pytest.raises(InputError, match="training lacks: Blue"):
-        VisionRecipe(IMAGES, 0).read(DataConfig("a", "b"))
-
-
-def test_an_image_is_read_as_a_viewer_shows_it():
-    deep = Image.fromarray(np.full((2, 2), 32896, np.uint16))
-    assert as_displayed(deep).getpixel((0, 0)) == (128, 128, 128)
-    assert as_displayed(Image.new("RGBA", (2, 2))).getpixel((0, 0)) == (255, 255, 255)
-    exif = Image.Exif()
-    exif[0x0112] = 6  # Turned by a quarter.
-    Image.new("RGB", (4, 2)).save("turned.jpg", exif=exif)
-    assert as_displayed(Image.open("turned.jpg")).size == (2, 4)
-
-
-@pytest.mark.parametrize(
-    "table",
-    [
-        'path,labels\nred/0.JPG,"day, big dog"\nblue\\0.JPG,night\n',
-        "File;night;big dog;day\nred/0.JPG;0;1,0;TRUE\nblue/0.JPG;1;;0\n",
-    ],
-)
-def test_both_layouts_of_a_multilabel_table(table):
-    class_folders("photos", 1)
-    Path("photos/t.csv").write_text(table)
-    data = DataConfig("photos/t.csv", "photos/t.csv")
-    corpus = MultilabelRecipe(IMAGES, ["night", "day"]).read(data)
-    assert corpus.labels["classes"] == ["night", "day", "big dog"]
-    assert [corpus.train.load(i, False)[1].tolist() for i in (0, 1)] == [[0, 1, 1], [1, 0, 0]]
-    with pytest.raises(InputError, match=r"line 2: .* exactly one of"):
-        MultilabelRecipe(IMAGES, ["big dog", "day"]).read(data)
-
-
 def test_the_mixed_head_is_a_softmax_beside_sigmoids_and_takes_extreme_logits():
     logits, targets = torch.tensor([[1.0, 2, 0, 3], [1e4, -1e4, 1e4, 0]]), torch.eye(4)[[1, 1]]
-    losses = MultilabelTask(torch.nn.Identity(), 2).loss([logits, targets])
+    losses = MultilabelTask(torch.nn.Identity(), {}, None, 0, 2).loss([logits, targets])
     group = F.cross_entropy(logits[0, :2], torch.tensor(1))
     assert losses[0].item() == pytest.approx((group + F.softplus(logits[0, 2:]).sum()).item() / 3)
     assert losses.isfinite().all()
@@ -102,3 +50,50 @@ def test_a_torchvision_model_by_name():
     options = "model=torchvision", "model.name=squeezenet1_1", "trainer.max_steps=2"
     assert train("recipe=vision", *options, "data.batch_size=8")["status"] == "completed"
     assert "classifier.1.weight" in torch.load("run/checkpoints/best.pt")["weights"]
+
+
+def test_macro_f1_and_recall_count_an_unusable_image_as_a_miss():
+    pairs = ["aa", "aa", "ab", "bb", "cb"]
+    rows = [{"label": a, "prediction": b, "loss": 1.0} for a, b in pairs] + [{"label": "b"}]
+    metrics = built("recipe=vision")[1].metrics(rows)
+    assert metrics["accuracy"] == 0.5
+    assert metrics["macro_f1"] == pytest.approx((4 / 5 + 2 / 5 + 0) / 3)
+    assert [metrics[f"recall/{name}"] for name in "abc"] == [2 / 3, 1 / 2, 0]
+
+
+def uneven_classes():
+    class_folders("photos", 18)
+    for n in range(2, 18):
+        Path(f"photos/red/{n}.JPG").unlink()
+    return "recipe=vision", *TINY_VISION, "data.train=photos", "data.valid=photos"
+
+
+def test_class_weights_give_each_class_the_same_total():
+    _, task = built(*uneven_classes(), "recipe.balance=weights")
+    losses = task.losses(torch.zeros(20, 2), torch.tensor([0] * 18 + [1] * 2), training=True)
+    assert losses[:18].sum().item() == pytest.approx(losses[18:].sum().item())
+    assert losses.mean().item() == pytest.approx(0.6931, abs=1e-3)
+
+
+def test_balanced_sampling_evens_the_classes_and_resumes_exactly():
+    options = *uneven_classes(), "recipe.balance=sampling", "data.batch_size=5", "schedule=constant"
+    samples = built(*options)[0].train
+    draws = [d for step in range(4) for d in Order(samples, 5, 1, 0).layout(step)[0]]
+    assert 9 <= sum(samples.label(draw.sample) == "red" for draw in draws) <= 11
+    assert len(set(draws)) == 20  # A repeat is augmented anew.
+    options += ("schedule.warmup_steps=2",)
+    train(*options, "trainer.max_steps=6")
+    resumed = train(*options, "trainer.max_steps=15", "resume=auto")
+    whole = train(*options, "trainer.max_steps=15", folder="whole")
+    assert resumed["weights_sha256"] == whole["weights_sha256"]
+
+
+def test_mixup_weighs_both_labels_as_it_mixes_the_images():
+    _, task = built("recipe=vision", "recipe.mixup=1", "recipe.label_smoothing=0")
+    task.model = torch.nn.Identity()
+    np.random.seed(0)
+    share = 0.5 + abs(np.random.beta(1, 1) - 0.5)
+    np.random.seed(0)
+    mixed = torch.tensor([[share, 1 - share], [1 - share, share]]).float()
+    losses = task.loss([torch.eye(2), torch.arange(2)])
+    torch.testing.assert_close(losses, F.cross_entropy(mixed, mixed, reduction="none"))

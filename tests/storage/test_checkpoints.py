@@ -15,6 +15,7 @@ def checkpoints(tmp_path):
     store = Checkpoints(tmp_path / "checkpoints", keep=2)
     for step in range(0, 50, 10):
         store.save(step, {"step": step, "weights": torch.arange(5000.0)})
+    store.wait()
     return store
 
 
@@ -22,6 +23,14 @@ def test_rotation_keeps_the_start_and_drops_abandoned_steps(checkpoints):
     assert checkpoints.steps() == [0, 30, 40]
     checkpoints.save(35, {})
     assert checkpoints.steps() == [0, 30, 35]
+
+
+def test_a_rollback_never_returns_to_a_state_that_an_earlier_one_abandoned(checkpoints):
+    checkpoints.abandon_after(30)
+    assert checkpoints.newest(up_to=45)["step"] == 30
+    checkpoints.save(60, {})
+    assert checkpoints.steps() == [0, 30, 60]
+    assert not checkpoints.path(40).exists()
 
 
 @pytest.mark.parametrize(
@@ -40,9 +49,10 @@ def test_a_failed_write_leaves_the_old_file(checkpoints, monkeypatch):
         raise OSError("No space left on device")
 
     monkeypatch.setattr(os, "fsync", full_disk)
-    with pytest.raises(OSError):
-        checkpoints.save(40, {"step": "new"})
+    checkpoints.save(40, {"step": "new"})
+    checkpoints.save(50, {"step": "new"})
     assert checkpoints.newest()["step"] == 40
+    assert "No space left" in checkpoints.unsaved
     assert len(list(checkpoints.folder.iterdir())) == 3
 
 
@@ -65,6 +75,12 @@ def test_a_newer_format_asks_for_an_upgrade():
 
 def test_json_is_strict():
     assert files.to_json({"a": [float("nan"), -float("inf"), 1.5]}) == '{"a": [null, null, 1.5]}\n'
+
+
+def test_text_stays_text_in_a_spreadsheet():
+    files.write_csv(Path("t.csv"), ["id", "n"], [["=cmd|x", -1.5], ["-é", 2], ["007", None]])
+    lines = ['"id","n"', '"\'=cmd|x",-1.5', '"\'-é",2', '"007",""']
+    assert Path("t.csv").read_bytes() == "\r\n".join([*lines, ""]).encode("utf-8-sig")
 
 
 def test_a_folder_has_one_writer():

@@ -106,7 +106,7 @@ def test_early_stopping():
 def test_a_bad_validation_sample_is_reported():
     run = fit(valid=Blobs(40, {7: helpers.unreadable}), max_steps=10)
     assert run.warnings == [
-        "1 validation sample(s) could not be scored: 7 (OSError: image file is truncated)"
+        "1 validation sample(s) could not be scored, and count as errors: 7 (OSError: image file is truncated)"
     ]
 
 
@@ -133,8 +133,8 @@ def test_layers_frozen_by_the_user_stay_frozen():
 def test_tensorboard_keeps_the_curve_that_led_to_a_rollback():
     run = fit(on_calls({91}, helpers.nan_weight), valid=Blobs(16), validate_every_steps=50)
     board = EventAccumulator(f"{run.run_dir}/tensorboard").Reload()
-    names = "loss", "lr", "grad_norm", "clip_rate", "loss_scale", "samples_per_s"
-    wanted = {*(f"train/{name}" for name in names), "valid/loss", "incidents/corrupt_state"}
+    names = "train/loss", "train/lr", "health/grad_norm", "health/lr_scale", "layer_update/0.weight"
+    wanted = {*names, "valid/loss", "incidents/corrupt_state"}
     assert wanted <= set(board.Tags()["scalars"])
     points = board.Scalars("train/step")
     assert [p.step for p in points] == list(range(10, 170, 10))
@@ -150,7 +150,7 @@ def test_tensorboard_keeps_the_curve_that_led_to_a_rollback():
         ({"heal": "always"}, "heal.policy"),
         ({"device": "abacus"}, "not available"),
         ({"data": iter([1])}, "map-style"),
-        ({"resume": "nowhere"}, "no run to resume"),
+        ({"resume": "nowhere"}, "no run in"),
         ({"optimizer": torch.optim.SGD(make_model().parameters())}, "none of this model's"),
         ({"patience": 2}, "need validation data"),
         ({"valid": Blobs(4), "metrics_fn": lambda model, batch: 0.5}, "a dict by metric name"),

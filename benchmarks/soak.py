@@ -1,0 +1,113 @@
+"""Kill small runs with SIGKILL again and again. Each must end with the unbroken run's weights."""
+
+import argparse
+import itertools
+import json
+import multiprocessing
+import os
+import random
+import signal
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from harness.cli import main as harness_command
+
+COMMON = ["trainer.max_steps=150", "trainer.checkpoint_every_steps=7", "trainer.device=cpu"]
+VISION = ["model.widths=[4,8]", "model.depths=[0,1]", "recipe.images.size=12", "data.batch_size=16"]
+SPEECH = ["model.width=16", "model.layers=1", "model.channels=4", "data.batch_size=4"]
+RUNS = [
+    ["recipe=vision", *VISION, "drill.faults=[nan_sample,nan_weight,nan_gradient]"],
+    ["recipe=vision_multilabel", *VISION, "drill=unstable", "trainer.average_decay=0.9"],
+    ["recipe=vision", *VISION, "optim.lr=5", "data.workers=1", "recipe.balance=sampling"],
+    [*SPEECH, "drill.faults=[unreadable,blown_layer]", "trainer.validate_every_steps=40"],
+]
+MOMENTS = ("at a random time", "while saving", "while healing")
+KILLS_PER_RUN = 7
+
+
+def _attempt(overrides: list[str], folder: Path) -> None:
+    os.dup2(os.open(f"{folder}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 1)
+    sys.exit(
+        harness_command(["train", *COMMON, *overrides, f"hydra.run.dir={folder}", "resume=auto"])
+    )
+
+
+def _start(overrides: list[str], folder: Path) -> Any:
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["harness.cli.job", "harness.recipes.vision", "torch._dynamo"])
+    process = context.Process(target=_attempt, args=(overrides, folder))
+    process.start()
+    return process
+
+
+def _trigger(moment: str, folder: Path, rng: random.Random) -> Callable[[], bool]:
+    """Whether the moment has come, judged from outside, by the run folder."""
+    start, seen = time.monotonic(), []
+    wait_s, wait_steps = rng.uniform(0, 2.5), rng.randint(2, 25)
+
+    def has_come() -> bool:
+        if moment == MOMENTS[0]:
+            return time.monotonic() - start > wait_s
+        try:
+            step = int((folder / ".running").read_text()[:12])
+        except (OSError, ValueError):
+            return False
+        if step >= 0 and step not in seen[-1:]:
+            seen.append(step)
+        if moment == MOMENTS[1]:
+            return len(seen) > wait_steps and any(folder.glob("checkpoints/.*.partial"))
+        return len(seen) > wait_steps and seen[-1] < max(seen[1:])  # It has gone back.
+
+    return has_come
+
+
+def _outcome(folder: Path) -> str:
+    """The weights of a finished run whose logs are in order."""
+    summary = json.loads((folder / "summary.json").read_text())
+    ticks = [json.loads(line)["tick"] for line in (folder / "metrics.jsonl").open()]
+    incidents = [json.loads(line) for line in (folder / "incidents.jsonl").open()]
+    in_order = ticks == sorted(ticks) and len(incidents) == sum(summary["incidents"].values())
+    return summary["weights_sha256"] if in_order and summary["weights_sha256"] else str(summary)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("python -m benchmarks.soak")
+    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    os.environ["OMP_NUM_THREADS"] = "1"
+    rng, kills, same = random.Random(arguments.seed), Counter[str](), []
+    with tempfile.TemporaryDirectory() as scratch:
+        for number in itertools.count():
+            overrides, folder = RUNS[number % len(RUNS)], Path(scratch, str(number))
+            unbroken = Path(scratch, f"unbroken-{number % len(RUNS)}")
+            if not unbroken.exists():
+                _start(overrides, unbroken).join()
+            limit = min(arguments.kills, kills.total() + KILLS_PER_RUN)
+            while True:
+                process, moment = _start(overrides, folder), rng.choice(MOMENTS)
+                has_come = _trigger(moment, folder, rng)
+                while process.is_alive() and not (kills.total() < limit and has_come()):
+                    time.sleep(0.001)
+                process.kill()
+                process.join()
+                if process.exitcode != -signal.SIGKILL:
+                    break
+                kills[moment] += 1
+            same.append(_outcome(folder) == _outcome(unbroken))
+            if not same[-1]:
+                print(overrides, Path(f"{folder}.log").read_text(), _outcome(folder), sep="\n")
+            if kills.total() >= arguments.kills:
+                break
+    print(f"{kills.total()} kills: " + ", ".join(f"{kills[m]} {m}" for m in MOMENTS) + ".")
+    print(f"{sum(same)} of {len(same)} runs ended with the unbroken run's weights.")
+    return 0 if all(same) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,15 @@
+# @package _global_
+model:
+  _target_: harness.recipes.vision.timm_model.Timm
+  name: resnet18.a1_in1k # A hub name or a folder. +model.KEY=... goes to timm.create_model.
+  pretrained: true
+  gradient_checkpointing: false
+
+optim:
+  name: adamw
+  lr: 3e-3
+  backbone_lr_factor: 0.2 # Transformers want about 0.02.
+  weight_decay: 0.05
+trainer:
+  max_epochs: 5
+  validate_every_epochs: 1

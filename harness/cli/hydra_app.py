@@ -1,0 +1,52 @@
+"""Run a function under Hydra, with its complaints as one-line errors."""
+
+import os
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import hydra
+import yaml
+from hydra.errors import HydraException
+from omegaconf import DictConfig
+from omegaconf.errors import OmegaConfBaseException
+
+from harness.cli import compose
+from harness.errors import InputError
+
+EXTRAS = ("optuna", "joblib", "submitit")
+
+
+def run_hydra(function: Callable[[DictConfig], Any], arguments: list[str], *last: str) -> None:
+    """`last` are overrides that win over those of a resumed run too."""
+    compose.register()
+    resume = [a.removeprefix("resume=").strip("'\"") for a in arguments if a.startswith("resume=")]
+    if resume and resume[-1] not in ("", "null", "auto"):
+        arguments = compose.prepare_resume(Path(resume[-1]), arguments)
+    argv, sys.argv = (
+        sys.argv,
+        ["harness", *compose.flags_first(compose.quote_paths([*arguments, *last]))],
+    )
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Raise them, instead of printing them and exiting.
+    try:
+        hydra.main("pkg://harness.conf", "config", version_base="1.3")(function)()
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        raise InputError(_in_short(error)) from None
+    except OSError as error:
+        raise InputError(
+            f"Cannot use {error.filename}: {error.strerror}. Check the path."
+        ) from None
+    finally:
+        sys.argv = argv
+
+
+def _in_short(error: Exception) -> str:
+    if unknown := re.match(r"Could not override '([^'=]+)'", str(error)):
+        return compose.unknown_key_message(unknown[1])
+    if plugin := re.search(rf"Could not find 'hydra/\w+/({'|'.join(EXTRAS)})", str(error)):
+        return f"This needs Hydra's {plugin[1]} plugin: pip install 'healing-harness[{plugin[1]}]'"
+    cause = f": {str(error.__cause__).splitlines()[0]}" if error.__cause__ else ""
+    text = re.split(r"Config search path|See https:|\n\s+full_key", str(error))[0]
+    return " ".join(text.split()) + cause

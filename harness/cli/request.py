@@ -1,0 +1,73 @@
+"""One run as plain data, and its exit code. A sweep hands each to a process of its own."""
+
+import json
+import os
+import signal
+import sys
+import threading
+import traceback
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from harness.cli.compose import typed
+from harness.config import RunConfig
+from harness.errors import (
+    EXIT_BAD_INPUT,
+    EXIT_FAILED,
+    EXIT_INTERRUPTED,
+    InputError,
+    ProcessLost,
+    TrainingFailed,
+    describe,
+)
+from harness.reporting.results import Job
+from harness.storage.run_folder import RunFolder
+
+
+@dataclass
+class Request:
+    config: dict[str, Any]
+    folder: str
+    choices: dict[str, str | None]  # Of the config groups.
+    swept: dict[str, str] = field(default_factory=dict)  # A sweep's overrides.
+
+
+def carry_out(request: Request) -> tuple[int, str | None]:
+    """The exit code, and an error that has not been shown yet."""
+    try:
+        config = typed(RunConfig, request.config)
+        from harness.cli.job import run_job  # Only now is torch worth its seconds.
+
+        summary = run_job(config, Path(request.folder), request.choices, request.swept)
+        return (EXIT_INTERRUPTED if summary.status == "interrupted" else 0), None
+    except ProcessLost as error:
+        return EXIT_INTERRUPTED, str(error)
+    except TrainingFailed:  # The console has shown the verdict.
+        return EXIT_FAILED, None
+    except InputError as error:
+        return EXIT_BAD_INPUT, str(error)
+    except KeyboardInterrupt:
+        return EXIT_INTERRUPTED, None
+    except Exception as error:
+        traceback.print_exc()
+        return EXIT_FAILED, describe(error)
+
+
+def _serve_a_sweep() -> int:
+    """The request comes on standard input, which stays open for as long as the sweep lives."""
+    request = Request(**json.loads(sys.stdin.readline()))
+
+    def stop_with_the_sweep() -> None:
+        os.read(sys.stdin.fileno(), 1)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=stop_with_the_sweep, daemon=True).start()
+    exit_code, error = carry_out(request)
+    folder = RunFolder(Path(request.folder))
+    Job((Job.read(folder) or Job()).overrides, exit_code, error).write(folder)
+    return exit_code
+
+
+if __name__ == "__main__":
+    sys.exit(_serve_a_sweep())

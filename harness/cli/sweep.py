@@ -1,0 +1,111 @@
+"""A sweep's jobs, each in a fresh process: no state leaks, and no crash ends the others."""
+
+import json
+import math
+import os
+import signal
+import subprocess
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, ClassVar
+
+from hydra.experimental.callback import Callback
+from omegaconf import DictConfig
+
+from harness.cli.compose import typed
+from harness.cli.request import Request
+from harness.config import RunConfig, minimises
+from harness.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_INTERRUPTED, InputError
+from harness.interrupts import handling
+from harness.reporting.results import Job, print_results, read_results, write_results
+from harness.storage.run_folder import RunFolder
+
+# When a sweep is run again, any other change would put a different job into this one's folder.
+MAY_CHANGE = ("trainer.", "heal.", "data.worker", "data.cache", "launcher")
+
+
+class Watcher(Callback):
+    """Hydra tells only its callbacks where a sweep goes."""
+
+    folder: ClassVar[Path | None] = None
+
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        Watcher.folder = Path(config.hydra.sweep.dir).absolute()
+
+
+def run_job(request: Request, number: int, overrides: list[str]) -> float:
+    """Returns the job's objective. A failed job gets the worst there is, so a search goes on."""
+    print(f"\nJob {number}: {' '.join(overrides)}", flush=True)
+    folder, job = RunFolder(Path(request.folder)), Job(overrides)
+    earlier = Job.read(folder) if folder.is_used() else None
+    request.swept, stopped = job.settings, False
+    try:
+        config = typed(RunConfig, request.config)
+        if folder.config_to_resume(config.resume and "auto") and earlier:
+            _require_same(earlier, job, folder)
+        job.write(folder)
+        exit_code, stopped = _run_apart(request, config)
+        job = Job.read(folder) or job
+        if job.exit_code is None:  # It did not live to say.
+            job.exit_code = EXIT_INTERRUPTED if stopped else EXIT_FAILED
+            job.error = None if stopped else f"The process {_how_it_ended(exit_code)}."
+    except InputError as error:
+        job = Job((earlier or job).overrides, EXIT_BAD_INPUT, str(error))
+    job.write(folder)
+    if job.error:
+        print(f"error: {job.error}", file=sys.stderr)
+    if stopped:
+        raise KeyboardInterrupt  # The rest of the sweep does not start.
+    return _objective(request.config["trainer"], folder if job.exit_code == 0 else None)
+
+
+def conclude(folder: Path) -> int:
+    """Print and write the table, and return the sweep's exit code."""
+    if not any(folder.glob("*/job.json")):
+        return 0
+    results = read_results(folder)
+    write_results(folder / "sweep.csv", results)
+    print_results(results)
+    print(f"Table: {folder / 'sweep.csv'}")
+    return max(EXIT_FAILED if r.job.exit_code is None else r.job.exit_code for r in results)
+
+
+def _require_same(earlier: Job, job: Job, folder: RunFolder) -> None:
+    was, now = earlier.settings, job.settings
+    for key in was | now:
+        if was.get(key) != now.get(key) and not key.startswith(MAY_CHANGE):
+            raise InputError(
+                f"{folder.path} holds the job with {key}={was.get(key)}, not {now.get(key)}. "
+                "Give the values in their first order, or choose another hydra.sweep.dir."
+            )
+
+
+def _run_apart(request: Request, config: RunConfig) -> tuple[int, bool]:
+    """The process's exit code, and whether the sweep was told to stop meanwhile."""
+    command = [sys.executable, "-P", "-m", "harness.cli.request"]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    received: list[int] = []
+    with subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, bufsize=0) as process:
+
+        def pass_on(number: int, frame: Any) -> None:
+            received.append(number)
+            process.terminate()
+
+        with handling(config.trainer, pass_on):
+            assert process.stdin is not None
+            process.stdin.write(json.dumps(asdict(request)).encode() + b"\n")
+            return process.wait(), bool(received)
+
+
+def _how_it_ended(exit_code: int) -> str:
+    if exit_code < 0:
+        return f"was ended by {signal.Signals(-exit_code).name}"
+    return f"exited with code {exit_code}"
+
+
+def _objective(trainer: dict[str, Any], folder: RunFolder | None) -> float:
+    summary = folder and folder.read_summary()
+    value = summary["metrics"].get(trainer["best_metric"]) if summary else None
+    worst = math.inf if minimises(trainer["best_metric"], trainer["best_mode"]) else -math.inf
+    return worst if value is None else value

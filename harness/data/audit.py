@@ -1,0 +1,90 @@
+"""Read every sample of a corpus, and list what is wrong. This is `harness check`."""
+
+import itertools
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+from harness.config import DataConfig
+from harness.data.samples import Inspection, Samples
+from harness.data.workers import WorkerLost, Workers
+from harness.errors import describe, is_certain_bug
+
+CHUNK_SAMPLES = 32
+
+
+class Problem(NamedTuple):
+    split: str
+    where: str
+    id: str | int
+    unusable: bool  # If not, training takes the sample as it is.
+    text: str
+
+
+@dataclass
+class Audit:
+    config: DataConfig
+    advance: Callable[[], None]  # Called for each sample.
+    traits: Counter[str] = field(default_factory=Counter)
+    _first_seen: dict[bytes, tuple[str, int]] = field(default_factory=dict)
+
+    def problems(self, splits: dict[str, Samples]) -> Iterator[Problem]:
+        for split, samples in splits.items():
+            for index, found in enumerate(self._inspections(samples)):
+                self.advance()
+                if isinstance(found, str):
+                    texts = [found]
+                else:
+                    self.traits.update(found.traits)
+                    texts = [*found.remarks, *self._repeats(found.digest, split, index, splits)]
+                for text in texts:
+                    place = samples.where(index), samples.id(index)
+                    yield Problem(split, *place, isinstance(found, str), text)
+
+    def _repeats(
+        self, digest: bytes, split: str, index: int, splits: dict[str, Samples]
+    ) -> Iterator[str]:
+        first_split, first = self._first_seen.setdefault(digest, (split, index))
+        if (first_split, first) != (split, index):
+            samples = splits[first_split]
+            other = " ".join(filter(None, [str(samples.id(first)), samples.where(first)]))
+            what = "a duplicate of" if first_split == split else f"also in {first_split}, as"
+            yield f"{what} {other}"
+
+    def _inspections(self, samples: Samples) -> Iterator[Inspection | str]:
+        count, everyone = self.config.workers or min(16, os.cpu_count() or 1), range(len(samples))
+        chunks = [everyone[i : i + CHUNK_SAMPLES] for i in everyone[::CHUNK_SAMPLES]]
+        workers = Workers(partial(_inspect, samples), count, self.config.worker_timeout_s)
+        with closing(workers):
+            for number, chunk in enumerate(chunks, 1):
+                try:
+                    yield from workers.result(
+                        chunk, map(chunks.__getitem__, range(number, len(chunks)))
+                    )
+                except WorkerLost:
+                    workers.close()
+                    yield from itertools.chain(*(_alone(workers, index) for index in chunk))
+
+
+def _alone(workers: Workers[range, list[Inspection | str]], index: int) -> list[Inspection | str]:
+    try:
+        return workers.result(range(index, index + 1))
+    except WorkerLost as error:
+        return [f"when it was loaded, {error}"]
+
+
+def _inspect(samples: Samples, indices: range) -> list[Inspection | str]:
+    """What each sample is like, or why it cannot be used."""
+    found: list[Inspection | str] = []
+    for index in indices:
+        try:
+            found.append(samples.inspect(index))
+        except Exception as error:
+            if is_certain_bug(error):
+                raise
+            found.append(describe(error))
+    return found

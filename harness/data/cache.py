@@ -1,0 +1,123 @@
+"""Arrays that are slow to compute, kept in memory and on disk. A cache never changes a result."""
+
+import hashlib
+import io
+import logging
+import os
+import sqlite3
+import time
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from harness.config import DataConfig
+
+log = logging.getLogger(__name__)
+
+MEMORY_BYTES = 256 * 2**20  # For each split.
+BUSY_WAIT_S = 0.2  # For another job's write. After that, computing is quicker.
+SCHEMA = "CREATE TABLE IF NOT EXISTS entries (key BLOB UNIQUE, crc INT, written REAL, value BLOB)"
+
+
+def fingerprint(file: str) -> tuple[Any, ...]:
+    """What changes when a file does. The ctime shows a copy that kept its size and mtime."""
+    try:
+        status = os.stat(file)
+    except (OSError, ValueError):
+        return (file,)
+    return os.path.abspath(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+class MemoryCache:
+    """It fills once and never evicts: under a shuffle, no sample is likelier than another.
+
+    Only the process that made it fills it, so memory does not multiply with loader workers.
+    """
+
+    def __init__(self) -> None:
+        self.items: dict[int, np.ndarray] = {}
+        self.room = MEMORY_BYTES
+        self.owner = os.getpid()
+
+    def get(self, index: int, compute: Callable[[int], np.ndarray]) -> np.ndarray:
+        if index in self.items:
+            return self.items[index]
+        item = compute(index)
+        if item.nbytes <= self.room and os.getpid() == self.owner:
+            self.room -= item.nbytes
+            self.items[index] = item
+        return item
+
+
+class DiskCache:
+    """One SQLite file, which any number of jobs share. Whatever goes wrong with it is a miss."""
+
+    def __init__(self, config: DataConfig) -> None:
+        home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "healing-harness"
+        self.path = Path(config.cache_dir or home).expanduser() / "cache-1.sqlite"
+        self.limit = int(config.cache_gb * 2**30)
+        self.opened = time.time()
+        self._connections: dict[int, sqlite3.Connection] = {}  # A fork must not use its parent's.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_connections": {}}
+
+    def get(self, key: object, compute: Callable[[], np.ndarray]) -> np.ndarray:
+        """`key` names all that the array depends on: files by their fingerprint, and settings."""
+        if not self.limit:
+            return compute()
+        digest = hashlib.blake2b(ascii(key).encode(), digest_size=16).digest()
+        query = "SELECT crc, value FROM entries WHERE key = ?"
+        row = self._attempt(lambda db: db.execute(query, [digest]).fetchone())
+        if row and isinstance(row[1], bytes) and zlib.crc32(row[1]) == row[0]:
+            return np.load(io.BytesIO(row[1]), allow_pickle=False)
+        array, buffer = compute(), io.BytesIO()
+        np.save(buffer, array)
+        self._attempt(lambda db: self._store(db, digest, buffer.getvalue()))
+        return array
+
+    def _store(self, db: sqlite3.Connection, key: bytes, value: bytes) -> None:
+        """A full cache drops what earlier runs wrote. Dropping this run's would only churn."""
+        oldest = "SELECT rowid FROM entries ORDER BY rowid LIMIT 16"
+        while True:
+            try:
+                row = key, zlib.crc32(value), time.time(), value
+                db.execute("INSERT OR REPLACE INTO entries VALUES (?, ?, ?, ?)", row)
+                return
+            except sqlite3.OperationalError as error:
+                if error.sqlite_errorcode != sqlite3.SQLITE_FULL or len(value) > self.limit // 2:
+                    raise
+            drop = f"DELETE FROM entries WHERE rowid IN ({oldest}) AND written < ?"
+            if not db.execute(drop, [self.opened]).rowcount:
+                return
+
+    def _attempt(self, action: Callable[[sqlite3.Connection], Any]) -> Any:
+        try:
+            return action(self._connection()) if self.limit else None
+        except sqlite3.OperationalError:  # Busy, full or read-only.
+            pass
+        except sqlite3.DatabaseError:  # Damaged.
+            self._connections.pop(os.getpid(), None)
+            with suppress(OSError):
+                self.path.unlink()
+        except OSError as error:
+            log.warning("No cache in %s: %s. See data.cache_dir.", self.path.parent, error.strerror)
+            self.limit = 0
+        return None
+
+    def _connection(self) -> sqlite3.Connection:
+        if os.getpid() not in self._connections:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            if self.path.exists() and self.path.stat().st_size > self.limit:  # It was lowered.
+                self.path.unlink()
+            db = sqlite3.connect(self.path, BUSY_WAIT_S, isolation_level=None)
+            db.execute("PRAGMA synchronous = OFF")
+            db.execute(SCHEMA)
+            (page_size,) = db.execute("PRAGMA page_size").fetchone()
+            db.execute(f"PRAGMA max_page_count = {max(1, self.limit // page_size)}")
+            self._connections[os.getpid()] = db
+        return self._connections[os.getpid()]

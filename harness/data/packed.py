@@ -1,0 +1,44 @@
+"""Millions of rows in one buffer.
+
+A forked worker copies every Python object that it touches, because it counts references to it.
+A buffer is one object, so its pages stay shared however many workers read it.
+"""
+
+import copy
+import marshal
+from array import array
+from collections.abc import Callable, Iterable, Iterator
+from typing import Generic, TypeVar
+
+import numpy as np
+
+T = TypeVar("T", bound=tuple)
+
+
+class Packed(Generic[T]):
+    """A read-only list of named tuples that hold plain values."""
+
+    def __init__(self, kind: Callable[..., T], rows: Iterable[T]) -> None:
+        self._kind = kind
+        self._buffer = bytearray()
+        ends = array("q", [0])
+        for row in rows:
+            self._buffer += marshal.dumps(tuple(row))
+            ends.append(len(self._buffer))
+        edges = np.frombuffer(ends, np.int64)
+        self._starts, self._ends = edges[:-1], edges[1:]
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def __getitem__(self, index: int) -> T:
+        return self._kind(*marshal.loads(self._buffer[self._starts[index] : self._ends[index]]))
+
+    def __iter__(self) -> Iterator[T]:
+        return map(self.__getitem__, range(len(self)))
+
+    def select(self, which: np.ndarray) -> "Packed[T]":
+        """The rows that a mask or a list of indices chooses. They share the buffer."""
+        chosen = copy.copy(self)
+        chosen._starts, chosen._ends = self._starts[which], self._ends[which]
+        return chosen

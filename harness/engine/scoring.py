@@ -1,0 +1,104 @@
+"""Run a model over samples without training it: for validation, suspects and predictions."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from harness.config import DataConfig
+from harness.data.feed import Feed
+from harness.data.order import cut
+from harness.data.samples import Draw, Layout, Samples
+from harness.errors import BadSample, Interrupted, describe, is_certain_bug, is_dead_device
+from harness.numerics.precision import autocast
+from harness.recipe import Row, Task
+from harness.team import Team
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode, and afterwards each layer's own mode: some may be frozen on purpose."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+@dataclass
+class Scorer:
+    task: Task
+    device: torch.device
+    precision: str
+    data: DataConfig
+    team: Team = field(default_factory=Team)
+    should_stop: Callable[[], bool] = lambda: False
+    errors: list[Exception] = field(default_factory=list)  # That are not known to be a sample's.
+
+    def score(self, samples: Samples, indices: Sequence[int] | None = None) -> list[Row]:
+        """A row for each sample, exactly once. An unusable one's row has a `problem`."""
+        chosen = range(len(samples)) if indices is None else indices
+        rows = self._rows(samples, chosen, self.task.score)
+        return [
+            self.task.score_unusable(samples, index) | row if "problem" in row else row
+            for index, row in zip(chosen, rows, strict=True)
+        ]
+
+    def predict(self, samples: Samples) -> list[Row]:
+        return self._rows(samples, range(len(samples)), self.task.predict)
+
+    def _rows(
+        self, samples: Samples, indices: Sequence[int], method: Callable[[Any, int], list[Row]]
+    ) -> list[Row]:
+        layouts = self._layouts(samples, np.array(indices, int))[self.team.rank :: self.team.size]
+        found: dict[int, Row] = {}
+        with closing(Feed(samples, 0, self.data)) as feed, evaluating(self.task.model):
+            for number, layout in enumerate(layouts, 1):
+                if self.should_stop():
+                    break
+                upcoming = map(layouts.__getitem__, range(number, len(layouts)))
+                found |= self._try(feed, layout[0], method, upcoming)
+        rows = {index: row for part in self.team.gather(found) for index, row in part.items()}
+        if len(rows) < len(indices):
+            raise Interrupted
+        return [rows[index] for index in indices]
+
+    def _layouts(self, samples: Samples, indices: np.ndarray) -> list[Layout]:
+        sizes = np.ones(len(indices)) if samples.sizes is None else samples.sizes[indices]
+        order = np.argsort(sizes, kind="stable")
+        cuts = cut(sizes[order], self.data.batch_size, samples.size_limit)
+        return [[[Draw(i, None) for i in indices[order[a:b]].tolist()]] for a, b in pairwise(cuts)]
+
+    def _try(
+        self,
+        feed: Feed,
+        draws: list[Draw],
+        method: Callable[[Any, int], list[Row]],
+        upcoming: Iterator[Layout] | None = None,
+    ) -> dict[int, Row]:
+        """A batch that fails is halved, so that one bad sample spoils no other's score."""
+        try:
+            (batch,) = feed.batch([draws], upcoming or ()).parts
+            with autocast(self.device, self.precision):
+                rows = method(self.task.to_device(batch, self.device), len(draws))
+            if any(math.isnan(row.get("loss", 0)) for row in rows):
+                raise BadSample("its loss is NaN")
+            return {draw.sample: row for draw, row in zip(draws, rows, strict=True)}
+        except Exception as error:
+            if is_certain_bug(error) or is_dead_device(error):
+                raise
+            if len(draws) == 1:
+                if not isinstance(error, BadSample):
+                    self.errors.append(error)
+                return {draws[0].sample: {"problem": describe(error)}}
+        half = len(draws) // 2
+        return self._try(feed, draws[:half], method) | self._try(feed, draws[half:], method)

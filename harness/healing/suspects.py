@@ -1,0 +1,75 @@
+"""Wrong labels with a finite loss trip no detector, but they stay hard while the rest get easy.
+
+Each loss is measured against the level and spread of the losses around that step, and averaged
+over the run. Samples are then compared with their own kind, so that a rare class or a short
+clip is not suspect for being one.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from harness.engine.outcome import Outcome
+
+MEMORY_STEPS = 20  # Of the running level and spread.
+LARGEST_EXCESS = 10.0  # In spreads, so that no single step decides.
+PRIOR_SAMPLES = 10  # A stratum's own spread counts fully once it is well beyond this size.
+
+
+class SampleLosses:
+    def __init__(self, num_samples: int) -> None:
+        self.num_samples = num_samples
+        self.table = np.zeros((3, 0), np.float32)  # Each sample's visits, excess and last loss.
+        self.level, self.spread, self.steps = 0.0, 0.0, 0
+
+    def observe(self, outcome: Outcome) -> None:
+        if len(outcome.sample_losses) != outcome.num_samples or self.num_samples < 2:
+            return
+        if not self.table.size:
+            self.table = np.zeros((3, self.num_samples), np.float32)
+        losses, samples = np.array(outcome.sample_losses), np.array(outcome.samples)
+        self.steps += 1
+        rate = 1 / min(self.steps, MEMORY_STEPS)
+        self.level += rate * (outcome.loss - self.level)
+        excess = losses - self.level
+        self.spread += rate * (float(np.abs(excess).mean()) - self.spread)
+        excess = (excess / (self.spread or 1.0)).clip(-LARGEST_EXCESS, LARGEST_EXCESS)
+        self.table[0, samples] += 1
+        self.table[1, samples] += excess
+        self.table[2, samples] = losses
+
+    def ranking(self, strata: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+        """The samples that were trained on, the worst first, and their scores."""
+        seen = np.flatnonzero(self.table[0])
+        if not len(seen):
+            return seen, np.zeros(0)
+        excess = self.table[1, seen] / self.table[0, seen]
+        scores = standardise(excess, np.zeros_like(seen) if strata is None else strata[seen])
+        order = np.argsort(-scores, kind="stable")
+        return seen[order], scores[order]
+
+    def last_loss(self, sample: int) -> float:
+        return float(self.table[2, sample])
+
+    def state_dict(self) -> dict[str, Any]:
+        running = {"level": self.level, "spread": self.spread, "steps": self.steps}
+        return running | {"table": torch.from_numpy(self.table)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.level, self.spread, self.steps = state["level"], state["spread"], state["steps"]
+        self.table = state["table"].numpy().copy()
+
+
+def standardise(values: np.ndarray, strata: np.ndarray) -> np.ndarray:
+    """How far each value lies above its stratum's median, in that stratum's usual deviations."""
+    order = np.argsort(strata, kind="stable")
+    groups = np.split(order, np.flatnonzero(np.diff(strata[order])) + 1)
+    scores = values.astype(float)
+    for members in groups:
+        scores[members] -= np.median(values[members])
+    pooled = np.abs(scores).mean() or 1.0
+    for members in groups:
+        own = np.abs(scores[members]).sum()
+        scores[members] /= (own + PRIOR_SAMPLES * pooled) / (len(members) + PRIOR_SAMPLES)
+    return scores

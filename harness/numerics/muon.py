@@ -1,0 +1,77 @@
+"""Muon (Jordan and others, 2024): momentum, made orthogonal, for the matrices of hidden layers."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.adamw import adamw
+
+NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
+ITERATIONS = 5
+ADAM_RMS = 0.2  # Updates are scaled to the size of AdamW's, so that one LR serves both.
+
+
+def orthogonalise(matrix: Tensor) -> Tensor:
+    """The same singular vectors, with singular values near 1."""
+    if len(matrix) > matrix.shape[1]:
+        return orthogonalise(matrix.T).T
+    a, b, c = NEWTON_SCHULZ
+    x = matrix / (matrix.norm() + 1e-7)
+    for _ in range(ITERATIONS):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+class Muon(torch.optim.Optimizer):
+    """Groups with `orthogonal` set get Muon, and the others AdamW.
+
+    torch's own Muon takes neither convolutions nor the remaining parameters.
+    """
+
+    def __init__(
+        self, groups: list[dict[str, Any]], lr: float, momentum: float, betas: tuple[float, float]
+    ) -> None:
+        defaults = {"lr": lr, "momentum": momentum, "betas": betas}
+        super().__init__(groups, defaults | {"weight_decay": 0.0, "orthogonal": False})
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            if params := [param for param in group["params"] if param.grad is not None]:
+                (self._muon if group["orthogonal"] else self._adamw)(group, params)
+
+    def _muon(self, group: dict[str, Any], params: list[Any]) -> None:
+        lr, momentum = group["lr"], group["momentum"]
+        for param in params:
+            if not (state := self.state[param]):
+                state["momentum"] = torch.zeros_like(param)
+            ahead = param.grad.lerp(state["momentum"].lerp_(param.grad, 1 - momentum), momentum)
+            update = orthogonalise(ahead.flatten(1))
+            param.mul_(1 - lr * group["weight_decay"])
+            param.add_(update.reshape(param.shape), alpha=-lr * ADAM_RMS * max(update.shape) ** 0.5)
+
+    def _adamw(self, group: dict[str, Any], params: list[Any]) -> None:
+        for param in params:
+            if not (state := self.state[param]):
+                state.update(mean=torch.zeros_like(param), square=torch.zeros_like(param))
+                state["step"] = torch.zeros(())
+        means, squares, steps = (
+            [self.state[param][key] for param in params] for key in ("mean", "square", "step")
+        )
+        adamw(
+            params,
+            [param.grad for param in params],
+            means,
+            squares,
+            [],
+            steps,
+            foreach=True,
+            amsgrad=False,
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            lr=group["lr"],
+            weight_decay=group["weight_decay"],
+            eps=1e-8,
+            maximize=False,
+        )

@@ -1,0 +1,117 @@
+"""TensorBoard. Nothing that goes wrong here may end a run.
+
+Curves are drawn against `tick`, the count of steps ever committed. It equals the step until the
+first rollback and never goes back, because TensorBoard hides the points that a rewind passes:
+the very curve that led to the rollback. After a kill it does go back, and hides the lost steps.
+"""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from torch.utils.tensorboard import SummaryWriter
+from torch.utils.tensorboard.summary import hparams
+
+from harness.errors import describe
+from harness.reporting.summary import Summary
+
+log = logging.getLogger(__name__)
+
+HEALTH = ("lr_scale", "grad_norm", "clip_rate", "loss_scale", "incidents")
+
+
+class Board:
+    def __init__(self, folder: Path, best_metric: str) -> None:
+        self.folder = folder
+        self.finals = list(dict.fromkeys([best_metric, "loss", "lr_scale", "incidents"]))
+        self.parameters: dict[str, Any] = {}
+        self.writer: Any = None
+        self._warned = False
+
+    @contextmanager
+    def guarded(self) -> Iterator[Any]:
+        try:
+            yield self.writer
+        except Exception as error:
+            if not self._warned:
+                log.warning("TensorBoard will lack some of this run: %s", describe(error))
+            self._warned = True
+
+    def open(self, tick: int, parameters: Mapping[str, Any]) -> None:
+        self.parameters = dict(parameters)
+        with self.guarded():
+            resumed = tick + 1 if self.folder.exists() else None
+            self.writer = SummaryWriter(str(self.folder), purge_step=resumed, flush_secs=10)
+            self.writer.add_custom_scalars(_layout(self.finals[0]))
+            self._hparams("running", None)
+
+    def close(self) -> None:
+        with self.guarded() as writer:
+            writer.close()
+
+    def scalars(self, split: str, values: Mapping[str, float], tick: int) -> None:
+        with self.guarded() as writer:
+            for name, value in values.items():
+                # A family such as recall/CLASS gets a section of its own.
+                section = "health/" if split == "train" and name in HEALTH else f"{split}/"
+                writer.add_scalar(f"{split}_{name}" if "/" in name else section + name, value, tick)
+
+    def layers(self, names: Sequence[str], sizes: Sequence[float], tick: int) -> None:
+        """`sizes` as `Gauges.layer_sizes` gives them."""
+        with self.guarded() as writer:
+            for place, name in enumerate(names):
+                gradient, weight, update = sizes[place :: len(names)]
+                writer.add_scalar(f"layer_gradient/{name}", gradient, tick)
+                if weight:
+                    writer.add_scalar(f"layer_update/{name}", update / weight, tick)
+
+    def incident(self, number: int, incident: Mapping[str, Any], count: int, tick: int) -> None:
+        with self.guarded() as writer:
+            if count == 1:
+                writer.add_scalar(f"incidents/{incident['cause']}", 0, tick)
+            writer.add_scalar(f"incidents/{incident['cause']}", count, tick)
+            # Indented, so that Markdown shows it as it is.
+            text = "    " + " ".join(incident["message"].splitlines())
+            writer.add_text(
+                f"incidents/{number:04d}" if number <= 50 else "incidents/later", text, tick
+            )
+
+    def end(self, summary: Summary, tick: int) -> None:
+        values = {"lr_scale": summary.lr_scale, "incidents": sum(summary.incidents.values())}
+        values |= summary.metrics
+        self.scalars("final", {n: values[n] for n in self.finals if n in values}, tick)
+        with self.guarded():
+            self._hparams(summary.status, summary.lr)
+
+    def _hparams(self, status: str, lr: float | None) -> None:
+        """Every run of a sweep must name the same columns, because any one's are taken for all."""
+        values = {
+            key: value if isinstance(value, int | float) else str(value)
+            for key, value in self.parameters.items()
+        }
+        values |= {"status": status, "lr_used": lr or 0.0}
+        finals = {f"final/{name}": 0.0 for name in self.finals if "/" not in name}
+        for event in hparams(values, finals)[: 2 if lr is None else 3]:
+            self.writer.file_writer.add_summary(event)
+
+
+def _layout(best_metric: str) -> dict[str, Any]:
+    def chart(*patterns: str) -> list[Any]:
+        return ["Multiline", [f"^{pattern}$" for pattern in patterns]]
+
+    return {
+        "Overview": {
+            "loss": chart("train/loss", "valid/loss"),
+            best_metric if best_metric != "loss" else "validation": chart(f"valid/{best_metric}"),
+            "learning rate": chart("train/lr"),
+        },
+        "Health": {
+            "incidents": chart("health/incidents"),
+            "LR scale": chart("health/lr_scale"),
+            "gradient norm": chart("health/grad_norm"),
+            "gradient by layer": chart("layer_gradient/.*"),
+            "update by layer, against its weights": chart("layer_update/.*"),
+        },
+    }

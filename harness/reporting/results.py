@@ -1,0 +1,126 @@
+"""The results of a run or a sweep as a table, read from its folder. This does not import torch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from harness.errors import EXIT_INTERRUPTED, InputError
+from harness.storage import files
+from harness.storage.run_folder import FORMAT, RunFolder
+
+FIXED = ("incidents", "lr_scale", "lr")
+
+
+@dataclass
+class Job:
+    """job.json: what a sweep asked of one run, and how its process ended."""
+
+    overrides: list[str] = field(default_factory=list)
+    exit_code: int | None = None  # None while it runs, and after the sweep was killed.
+    error: str | None = None
+    format: int = FORMAT
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> "Job | None":
+        if not folder.job.exists():
+            return None
+        content = files.read_json(folder.job, FORMAT)
+        return cls(content.get("overrides", []), content.get("exit_code"), content.get("error"))
+
+    def write(self, folder: RunFolder) -> None:
+        files.write_text(folder.job, files.to_json(vars(self), indent=2))
+
+    @property
+    def settings(self) -> dict[str, str]:
+        pairs = (override.lstrip("+").partition("=") for override in self.overrides)
+        return {key: value for key, _, value in pairs if key != "resume"}
+
+
+@dataclass
+class Result:
+    name: str
+    job: Job
+    summary: dict[str, Any]
+
+    @property
+    def status(self) -> str:
+        if self.summary:
+            return self.summary["status"]
+        codes = {None: "unfinished", EXIT_INTERRUPTED: "interrupted"}
+        return codes.get(self.job.exit_code, "failed")
+
+    @property
+    def error(self) -> str:
+        return self.summary.get("error") or self.job.error or ""
+
+    def cells(self, settings: Sequence[str], metrics: Sequence[str]) -> list[Any]:
+        incidents = self.summary.get("incidents", {})
+        return [
+            self.name,
+            *(_as_number(self.job.settings.get(key, "")) for key in settings),
+            self.status,
+            *map(self.summary.get("metrics", {}).get, metrics),
+            ", ".join(f"{count} {cause}" for cause, count in incidents.items()),
+            self.summary.get("lr_scale"),
+            self.summary.get("lr"),
+        ]
+
+
+def _as_number(text: str) -> Any:
+    """Only a negative one, which as text would be guarded like a formula. 007 stays text."""
+    try:
+        return float(text) if text.startswith("-") else text
+    except ValueError:
+        return text
+
+
+def read_results(path: Path) -> list[Result]:
+    """Of a run folder, or of the run folders in a sweep's."""
+
+    def result(folder: RunFolder) -> Result | None:
+        job = Job.read(folder)
+        try:
+            summary = folder.read_summary() or {}
+        except files.Damaged as error:
+            job, summary = Job(job.overrides if job else [], None, str(error)), {}
+        known = job or summary or folder.config.exists()
+        return Result(folder.path.name, job or Job(), summary) if known else None
+
+    path = path.expanduser()
+    if own := result(RunFolder(path)):
+        return [own]
+    inner = sorted(path.glob("*/"), key=lambda p: (len(p.name) * p.name.isdecimal(), p.name))
+    if not (results := list(filter(None, map(result, map(RunFolder, inner))))):
+        raise InputError(f"{path} holds no run. Give a run's or a sweep's folder.")
+    return results
+
+
+def _columns(results: list[Result]) -> tuple[list[str], list[str]]:
+    settings = dict.fromkeys(key for result in results for key in result.job.settings)
+    metrics = dict.fromkeys(key for result in results for key in result.summary.get("metrics", {}))
+    return list(settings), [name for name in metrics if "/" not in name]
+
+
+def write_results(path: Path, results: list[Result]) -> None:
+    settings, metrics = _columns(results)
+    header = ["job", *settings, "status", *metrics, *FIXED, "error"]
+    files.write_csv(path, header, ([*r.cells(settings, metrics), r.error] for r in results))
+
+
+def print_results(results: list[Result]) -> None:
+    settings, metrics = _columns(results)
+    varied = [key for key in settings if len({r.job.settings.get(key) for r in results}) > 1]
+    table = Table("job", *varied, "status", *metrics, *FIXED, box=box.SIMPLE_HEAD, pad_edge=False)
+    for result in results:
+        cells = result.cells(varied, metrics)
+        table.add_row(*(f"{c:.4g}" if isinstance(c, int | float) else c or "" for c in cells))
+    console = Console(markup=False, emoji=False, highlight=False, width=10_000)
+    console.print(table)
+    for result in results:
+        for note in filter(None, [result.error, *result.summary.get("warnings", [])]):
+            console.print(f"{result.name}: {note}")

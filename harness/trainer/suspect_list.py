@@ -1,0 +1,52 @@
+"""suspects.csv: every sample that was trained on, the worst first."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from harness.engine.scoring import Scorer
+from harness.engine.step import Engine
+from harness.errors import Infeasible
+from harness.healing.suspects import SampleLosses
+from harness.storage import files
+
+COLUMNS = ("id", "score", "loss", "label", "prediction", "where", "note")
+# Predictions take a pass over the data, so only the worst get one: a share of what training saw.
+PREDICTED_SHARE = 0.02
+MIN_PREDICTED = 32
+
+
+def write_suspects(path: Path, engine: Engine, losses: SampleLosses, scorer: Scorer) -> None:
+    samples, set_aside = engine.samples, engine.plan.quarantine
+    ranked, scores = losses.ranking(samples.strata())
+    if not len(ranked):  # The loss was a batch's mean.
+        return
+    count = max(
+        MIN_PREDICTED, round(PREDICTED_SHARE * engine.state.step * engine.order.samples_per_step)
+    )
+    worst = [index for index in ranked[:count].tolist() if samples.label(index)]
+    predicted = dict(zip(worst, scorer.score(samples, worst), strict=True))
+
+    def row(index: int, score: Any, loss: Any, note: str = "") -> tuple[Any, ...]:
+        guess = predicted.get(index, {}).get("prediction", "")
+        return (
+            samples.id(index),
+            score,
+            loss,
+            samples.label(index),
+            guess,
+            samples.where(index),
+            note,
+        )
+
+    def rows() -> Iterator[tuple[Any, ...]]:
+        # A label that cannot even be aligned with its sample is the most suspect of all.
+        for index, (_, reason) in set_aside.items():
+            if reason.startswith(Infeasible.PREFIX):
+                yield row(index, "", "", reason)
+        for index, score in zip(map(int, ranked), map(float, scores), strict=True):
+            if index not in set_aside:
+                yield row(index, round(score, 2), float(f"{losses.last_loss(index):.4g}"))
+
+    if engine.team.leads:
+        files.write_csv(path, COLUMNS, rows())

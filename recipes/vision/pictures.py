@@ -1,0 +1,120 @@
+"""Lists of labelled images: class folders and tables."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from harness.config import DataConfig
+from harness.data.packed import Packed
+from harness.data.tables import Record, canonical
+from harness.errors import InputError
+
+from .. import listing
+
+IMAGE_COLUMNS = ("image", "image_path", "image_file", "image_name", "img", "img_path")
+LABEL_COLUMNS = ("labels", "label", "tags", "class", "classes", "class_name", "category")
+FLAGS = {"1": True, "true": True, "yes": True, "x": True, "0": False, "false": False, "no": False}
+# Pillow registers these, and people keep them beside their images for other purposes.
+NOT_IMAGES = {".h5", ".hdf", ".mpg", ".mpeg", ".ps", ".eps", ".bufr", ".grib", ".wmf", ".emf"}
+
+
+class Picture(NamedTuple):
+    id: str
+    source: str | int  # A file, or a number that `Pictures.make` understands.
+    labels: tuple[str, ...] = ()
+    group: str = ""
+    where: str = ""
+    problem: str = ""  # Why its row cannot be used.
+
+
+@dataclass
+class Pictures:
+    rows: Packed[Picture]
+    make: Callable[[Picture], Image.Image] | None = None  # For those that are not files.
+
+    def select(self, which: np.ndarray) -> "Pictures":
+        return replace(self, rows=self.rows.select(which))
+
+
+def own_folders(root: Path) -> tuple[Path, Path | None]:
+    """The training and validation folders of a corpus. Without any, `root` holds the classes."""
+    folders = {
+        p.name.lower(): p for p in root.iterdir() if p.is_dir() and listing.is_visible(p.name)
+    }
+    valid = next((folders[name] for name in listing.VALID_NAMES if name in folders), None)
+    # Beside other classes, `train` is a class too.
+    if "train" in folders and (valid or len(folders) == 1):
+        return folders["train"], valid
+    return root, None
+
+
+def read_class_folders(root: Path, data: DataConfig) -> Pictures:
+    """Hidden files, and files that are not images, are passed over."""
+    suffixes = {s for s, kind in Image.registered_extensions().items() if kind in Image.OPEN}
+    suffixes -= NOT_IMAGES
+
+    def rows() -> Iterator[Picture]:
+        for folder in sorted(p for p in root.iterdir() if listing.is_visible(p.name)):
+            for file in listing.visible_files(folder):
+                if os.path.splitext(file)[1].lower() in suffixes:
+                    name = folder.name + file[len(str(folder)) :].replace(os.sep, "/")
+                    yield Picture(name, file, (folder.name,), listing.group_of(name, "", data))
+
+    pictures = Packed(Picture, rows())
+    if not pictures:
+        raise InputError(f"{root} has no images in class folders. Lay it out as CLASS/IMAGE.jpg.")
+    return Pictures(pictures)
+
+
+def read_picture_table(path: Path, data: DataConfig, several: bool) -> Pictures:
+    """With `several`, a row may have any number of labels."""
+
+    def rows() -> Iterator[Picture]:
+        labelled = False
+        for record, name, file, group, where, problem in listing.read_entries(
+            path, IMAGE_COLUMNS, data
+        ):
+            labels, trouble = _labels(record, data, several)
+            labelled |= not (trouble or problem)
+            if not several and len(labels) != 1:
+                trouble = trouble or f"the row has {len(labels)} labels, and needs one"
+            problem = problem or trouble
+            group = "" if problem else listing.group_of(name, group, data)
+            yield Picture(name, file, () if problem else labels, group, where, problem)
+        if not labelled:
+            raise record.error(f"{problem}. Name the labels' column in data.columns.label.")
+
+    return Pictures(Packed(Picture, rows()))
+
+
+def _labels(record: Record, data: DataConfig, several: bool) -> tuple[tuple[str, ...], str]:
+    """From one column that lists them, or from a column of 0 and 1 for each. Or a problem."""
+    column = record.column(listing.named(data.columns.label, LABEL_COLUMNS))
+    if column or data.columns.label:
+        listed = record.values.get(column or "")
+        if listed is None and not (several and column):
+            return (), f"the row has nothing under {column or data.columns.label}"
+        if not isinstance(listed, list):
+            text = "" if listed is None else str(listed)
+            listed = re.split(r"[;,|]", text.strip("[]")) if several else [text]
+            if several and text.startswith("["):  # A Python list, as pandas saves one.
+                listed = [name.strip().strip("'\"") for name in listed]
+        return tuple(dict.fromkeys(filter(None, (str(name).strip() for name in listed)))), ""
+    own = filter(None, (data.columns.path, data.columns.group))
+    others = {
+        *map(canonical, (*own, *IMAGE_COLUMNS, *listing.PATH_COLUMNS, *listing.GROUP_COLUMNS))
+    }
+    flags = {n: v for n, v in record.values.items() if canonical(n) not in {*others, "id", "index"}}
+    labels = []
+    for name, value in flags.items():
+        flag = FLAGS.get(re.sub(r"[.,]0+$", "", str(value or 0).lower()))
+        if flag is None:
+            return (), f"column {name} holds {value!r}, and not 0 or 1"
+        labels += [name.strip()] * flag
+    return tuple(labels), "" if flags else "the row has no labels"

@@ -1,0 +1,190 @@
+"""The two vision recipes: from folders, tables or archives to a corpus, and on to a task."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import ClassVar
+
+import numpy as np
+from torch import nn
+
+from harness.config import DataConfig
+from harness.data.packed import Packed
+from harness.data.splits import hold_out
+from harness.errors import InputError, require, require_choice
+from harness.recipe import Corpus, Labels, Recipe, Task
+
+from .. import listing
+from . import synthetic
+from .archives import read_archive
+from .images import ImageConfig, ImageSamples
+from .multilabel import MultilabelTask
+from .pictures import Picture, Pictures, own_folders, read_class_folders, read_picture_table
+from .single_label import VisionTask
+
+MAX_UNKNOWN_SHARE = 0.1  # Of validation images whose class training lacks. More is a mix-up.
+
+
+@dataclass
+class ImageRecipe(Recipe):
+    several: ClassVar[bool]  # Whether an image can have any number of labels.
+
+    images: ImageConfig
+    balance: str = "none"  # For uneven classes: `weights` in the loss, or `sampling`.
+    mixup: float = 0.0  # The alpha of its Beta distribution. 0 is off.
+
+    def __post_init__(self) -> None:
+        require_choice("recipe.balance", self.balance, ("none", "weights", "sampling"))
+        require(self.mixup >= 0, "recipe.mixup", self.mixup, "0 or more")
+
+    def read(self, data: DataConfig) -> Corpus:
+        train_pictures, valid_pictures = self._splits(data)
+        counts = _count_labels(train_pictures)
+        classes = self._classes(counts, data)
+        labels: Labels = {"classes": classes}
+        if self.balance == "weights":
+            labels |= {"counts": [counts[c] for c in classes], "images": len(train_pictures.rows)}
+        train = ImageSamples(train_pictures, self.images, data, classes, self.several)
+        train.rarest = _rarest_labels(train_pictures, counts)
+        if self.balance == "sampling":
+            train.weights = 1 / np.bincount(train.rarest)[train.rarest]
+            train.weights[list(train.screen())] = 0
+        valid = self._to_score(valid_pictures, data, labels)
+        description = (
+            f"Data: {data.train or 'the built-in synthetic shapes'}; "
+            f"{listing.counted(len(train), 'image')} to train, {len(valid):,} to validate, "
+            f"{len(classes)} classes."
+        )
+        return Corpus(train, valid, labels, description)
+
+    def read_test(self, data: DataConfig, labels: Labels) -> ImageSamples:
+        pictures = self._valid(Path(data.valid), data) if data.valid else self._splits(data)[1]
+        return self._to_score(pictures, data, labels)
+
+    def read_files(self, files: list[Path], data: DataConfig, labels: Labels) -> ImageSamples:
+        rows = Packed(Picture, (Picture(str(file), str(file)) for file in files))
+        return self._to_score(Pictures(rows), data, labels)
+
+    def _classes(self, counts: Counter[str], data: DataConfig) -> list[str]:
+        if len(counts) < 2 - self.several:
+            raise InputError(
+                f"{data.train} has too few classes: {sorted(counts)}. Check its labels."
+            )
+        return sorted(counts)
+
+    def _to_score(self, pictures: Pictures, data: DataConfig, labels: Labels) -> ImageSamples:
+        known = set(labels["classes"])
+        unknown = {name: n for name, n in _count_labels(pictures).items() if name not in known}
+        if sum(unknown.values()) > max(1, MAX_UNKNOWN_SHARE * len(pictures.rows)):
+            raise InputError(
+                f"Validation has classes that training lacks: {', '.join(sorted(unknown)[:10])}. "
+                "Give the classes the same names in both."
+            )
+        return ImageSamples(pictures, self.images, data, labels["classes"], self.several)
+
+    def _splits(self, data: DataConfig) -> tuple[Pictures, Pictures]:
+        valid = self._valid(Path(data.valid), data) if data.valid else None
+        if not data.train:
+            train = synthetic.pictures("train", self.several)
+            return train, valid or synthetic.pictures("valid", self.several)
+        path = Path(data.train)
+        if archived := read_archive(path, "train"):
+            train = archived
+            if not (valid or "-ubyte" in path.name):
+                valid = read_archive(path, "test")
+        else:
+            path, own_valid = _own_splits(path)
+            train = self._listed(path, data)
+            valid = valid or (self._listed(own_valid, data) if own_valid else None)
+        if valid:
+            return train, valid
+        groups = (row.group or row.id for row in train.rows)
+        held = hold_out(groups, data.valid_share, _rarest_labels(train, _count_labels(train)))
+        return train.select(~held), train.select(held)
+
+    def _valid(self, path: Path, data: DataConfig) -> Pictures:
+        train, valid = _own_splits(path)
+        return read_archive(path, "test") or self._listed(valid or train, data)
+
+    def _listed(self, path: Path, data: DataConfig) -> Pictures:
+        if path.is_dir():
+            return read_class_folders(path, data)
+        if path.name.endswith((".gz", ".tgz", ".tar", ".zip")):
+            raise InputError(f"{path} is an archive. Unpack it, and give the folder.")
+        return read_picture_table(path, data, self.several)
+
+
+@dataclass
+class VisionRecipe(ImageRecipe):
+    several: ClassVar[bool] = False
+
+    label_smoothing: float = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        smoothing = self.label_smoothing
+        require(0 <= smoothing < 1, "recipe.label_smoothing", smoothing, "0 or more, and below 1")
+
+    def build(self, make_model: Callable[..., nn.Module], labels: Labels) -> Task:
+        model = make_model(num_classes=len(labels["classes"]))
+        return VisionTask(model, labels, self.images, self.mixup, self.label_smoothing)
+
+
+@dataclass
+class MultilabelRecipe(ImageRecipe):
+    several: ClassVar[bool] = True
+
+    exclusive: list[str] = field(default_factory=list)  # Each image has exactly one of these.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        group = self.exclusive
+        distinct = len(set(group)) == len(group) != 1
+        require(distinct, "recipe.exclusive", group, "empty, or two or more different labels")
+
+    def build(self, make_model: Callable[..., nn.Module], labels: Labels) -> Task:
+        model = make_model(num_classes=len(labels["classes"]))
+        return MultilabelTask(model, labels, self.images, self.mixup, len(self.exclusive))
+
+    def _classes(self, counts: Counter[str], data: DataConfig) -> list[str]:
+        if missing := [name for name in self.exclusive if name not in counts]:
+            raise InputError(
+                f"No usable training image has the label {missing[0]}. Check recipe.exclusive."
+            )
+        others = [name for name in super()._classes(counts, data) if name not in self.exclusive]
+        return [*self.exclusive, *others]
+
+    def _listed(self, path: Path, data: DataConfig) -> Pictures:
+        pictures, group = super()._listed(path, data), set(self.exclusive)
+        if not group:
+            return pictures
+        problem = f"it needs exactly one of recipe.exclusive: {', '.join(self.exclusive)}"
+        rows = (
+            row
+            if row.problem or len(group & set(row.labels)) == 1
+            else row._replace(problem=problem)
+            for row in pictures.rows
+        )
+        return replace(pictures, rows=Packed(Picture, rows))
+
+
+def _own_splits(path: Path) -> tuple[Path, Path | None]:
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Check the path.")
+    if not path.is_dir():
+        return path, None
+    table, valid = listing.own_tables(path)
+    # Beside class folders, a metadata.csv is a stray file.
+    return (table, valid) if table and table.stem == "train" else own_folders(path)
+
+
+def _count_labels(pictures: Pictures) -> Counter[str]:
+    return Counter(name for row in pictures.rows for name in row.labels)
+
+
+def _rarest_labels(pictures: Pictures, counts: Counter[str]) -> np.ndarray:
+    """A number for each image's rarest label, which is its class if it has one label."""
+    ranks = {name: i for i, name in enumerate(sorted(counts, key=lambda n: (counts[n], n)))}
+    rarest = (min(map(ranks.__getitem__, r.labels), default=len(ranks)) for r in pictures.rows)
+    return np.fromiter(rarest, np.int32)

@@ -1,0 +1,93 @@
+"""What the two vision tasks share: the model's input, mixup, mirrored scoring and export."""
+
+from abc import abstractmethod
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from harness.recipe import Labels, Row, Task
+
+from ..export import export_program
+from .images import ImageConfig, ImageSamples, View
+
+
+@dataclass
+class ImageTask(Task):
+    model: Any
+    labels: Labels
+    images: ImageConfig
+    mixup: float
+
+    @abstractmethod
+    def losses(self, logits: Tensor, targets: Tensor, training: bool) -> Tensor:
+        """One for each sample. `targets` are on the host."""
+
+    @abstractmethod
+    def log_probs(self, logits: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def name(self, log_probs: Tensor) -> str:
+        """One image's prediction in words."""
+
+    @property
+    def view(self) -> View:
+        own = getattr(self.model, "view", View())
+        return replace(own, size=self.images.size or own.size)
+
+    def outputs(self) -> list[str]:
+        return self.labels["classes"]
+
+    def prepare(self, samples: ImageSamples) -> None:
+        samples.look(self.view)
+
+    def screen(self, samples: ImageSamples) -> dict[int, str]:
+        return samples.screen()
+
+    def to_device(self, batch: list[Tensor], device: torch.device) -> list[Tensor]:
+        # Labels are checked on the host: on a GPU, a bad one is an assert that ends the process.
+        return [super().to_device(batch[0], device), batch[1]]
+
+    def loss(self, batch: list[Tensor]) -> Tensor:
+        images, targets = batch
+        if not (self.mixup and self.model.training):
+            return self.losses(self.model(images).float(), targets, True)
+        # Each image keeps the larger share, so that the loss in its place is mostly its own.
+        share = 0.5 + abs(float(np.random.beta(self.mixup, self.mixup)) - 0.5)
+        logits = self.model(images.roll(1, 0).lerp(images, share)).float()
+        own, other = (self.losses(logits, t, True) for t in (targets, targets.roll(1, 0)))
+        return other.lerp(own, share)
+
+    def logits(self, images: Tensor) -> Tensor:
+        """To score with: a model that was trained on both views is asked about both."""
+        logits = self.model(images).float()
+        return (logits + self.model(images.flip(-1)).float()) / 2 if self.images.flip else logits
+
+    def predict(self, batch: list[Tensor], size: int) -> list[Row]:
+        each = self.log_probs(self.logits(batch[0])).cpu()
+        return [{"prediction": self.name(row), "log_probs": row} for row in each]
+
+    def export(self, folder: Path) -> None:
+        if hasattr(self.model, "export"):
+            return self.model.export(folder, self.outputs(), self.view)
+        size = self.view.size
+        about = {"input": f"RGB between 0 and 1 [images, 3, {size}, {size}]", **asdict(self.view)}
+        about |= {"output": "log-probabilities [images, outputs]", "outputs": self.outputs()}
+        del about["mean"], about["std"]  # The program applies them.
+        examples = torch.rand(2, 3, size, size), torch.rand(1, 3, size, size)
+        export_program(_Classifier(self), examples, folder, about)
+
+
+class _Classifier(nn.Module):
+    def __init__(self, task: ImageTask) -> None:
+        super().__init__()
+        self.task = task
+        self.model = task.model
+
+    def forward(self, images: Tensor) -> Tensor:
+        view = self.task.view
+        mean, std = (torch.tensor(values)[:, None, None] for values in (view.mean, view.std))
+        return self.task.log_probs(self.task.logits((images - mean) / std))

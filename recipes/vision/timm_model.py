@@ -1,0 +1,60 @@
+"""Pretrained image models from `timm`."""
+
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from harness.errors import InputError, describe, import_extra
+
+from .images import View
+
+
+class Timm(nn.Module):
+    """`name` is timm's own, a hub's `owner/model`, or a folder. The head is always a new one."""
+
+    def __init__(
+        self,
+        num_classes: int,
+        *,
+        name: str,
+        pretrained: bool = True,
+        gradient_checkpointing: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        timm, source = import_extra("timm", "timm"), name
+        if Path(name).is_dir():
+            source = f"local-dir:{name}"
+        elif "/" in name and ":" not in name:
+            source = f"hf-hub:{name}"
+        try:
+            self.net = timm.create_model(source, pretrained, num_classes=num_classes, **options)
+        except (OSError, RuntimeError, TypeError, ValueError) as error:
+            raise InputError(
+                f"Cannot load model.name={name} ({describe(error)}). Give a hub name or a folder."
+            ) from None
+        # timm keeps a head of the same size, whatever its classes were.
+        for layer in self.net.get_classifier().modules():
+            if hasattr(layer, "reset_parameters"):
+                layer.reset_parameters()
+        if gradient_checkpointing:
+            self.net.set_grad_checkpointing()
+        own = timm.data.resolve_model_data_config(self.net)
+        size, mean, std = own["input_size"][-1], tuple(own["mean"]), tuple(own["std"])
+        self.view = View(
+            options.get("img_size", size), own["crop_pct"], own["interpolation"], mean, std
+        )
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.net(images)
+
+    def export(self, folder: Path, classes: list[str], view: View) -> None:
+        """A folder for `timm.create_model("local-dir:...", pretrained=True)`."""
+        import timm
+
+        about = {"label_names": classes, "pretrained_cfg": {"num_classes": len(classes)}}
+        self.net.pretrained_cfg = self.net.pretrained_cfg | {
+            "input_size": (3, view.size, view.size)
+        }
+        timm.models.save_for_hf(self.net, str(folder), about, safe_serialization=True)

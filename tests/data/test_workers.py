@@ -1,0 +1,47 @@
+import os
+import signal
+import time
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from harness.data.workers import Workers
+from tests.helpers import Blobs, fit, log_of
+
+
+def die(x, y):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def hang(x, y):
+    time.sleep(1000)
+
+
+def once(fault):
+    def spoil(x, y):
+        if not Path("struck").exists():
+            Path("struck").touch()
+            fault(x, y)
+        return x, y
+
+    return spoil
+
+
+def test_results_follow_any_order_of_requests():
+    with closing(Workers(abs, 2, 30)) as workers:
+        for job in (-1, -2, -3, -2, -9, -1, -10):
+            assert workers.result(job, range(job - 1, -99, -1)) == -job
+
+
+@pytest.mark.parametrize(("fault", "word"), [(die, "died"), (hang, "hung")])
+def test_a_lost_worker_is_replaced_and_the_weights_do_not_change(fault, word):
+    run = fit(data=Blobs(spoil={7: once(fault)}), workers=2, worker_timeout_s=2, max_steps=30)
+    assert run.weights_sha256 == fit(max_steps=30).weights_sha256
+    assert word in log_of(run, "incidents")[0]["symptom"]
+
+
+@pytest.mark.parametrize("fault", [die, hang])
+def test_a_sample_that_takes_down_every_worker_is_set_aside(fault):
+    run = fit(data=Blobs(spoil={7: fault}), workers=1, worker_timeout_s=1, max_steps=45)
+    assert [row["id"] for row in log_of(run, "quarantine")] == [7]
