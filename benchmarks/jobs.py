@@ -4,6 +4,7 @@ import argparse
 import json
 import multiprocessing
 import os
+import re
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
@@ -20,12 +21,21 @@ Job = tuple[Any, ...]
 Result = dict[str, Any]
 
 
-def run_jobs(name: str, function: Callable[..., Result], jobs: Sequence[Job]) -> dict[Job, Result]:
-    """Results that an earlier call left in results/NAME.jsonl are not computed again."""
+def run_jobs(
+    name: str, function: Callable[..., Result], jobs: Sequence[Job], timed: bool = False
+) -> dict[Job, Result]:
+    """Results that an earlier call left in results/NAME.jsonl are not computed again.
+
+    Jobs that are `timed` run one at a time.
+    """
     parser = argparse.ArgumentParser(f"python -m benchmarks.{name}")
     parser.add_argument("--fresh", action="store_true", help="forget earlier results")
-    parser.add_argument("--processes", type=int, default=min(4, os.cpu_count() or 1))
+    parser.add_argument(
+        "--processes", type=int, default=1 if timed else min(4, os.cpu_count() or 1)
+    )
+    parser.add_argument("--only", help="run the jobs that match this pattern, and print no table")
     arguments = parser.parse_args()
+    jobs = [job for job in jobs if re.search(arguments.only or "", " ".join(map(str, job)))]
     RESULTS.mkdir(exist_ok=True)
     path = RESULTS / f"{name}.jsonl"
     if arguments.fresh or not path.exists():
@@ -38,6 +48,8 @@ def run_jobs(name: str, function: Callable[..., Result], jobs: Sequence[Job]) ->
             row = future.result()
             done[tuple(row["job"])] = row
             print(json.dumps(row), file=file, flush=True)
+    if arguments.only:
+        raise SystemExit
     return done
 
 

@@ -3,6 +3,7 @@
 import csv
 import json
 import random
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -152,6 +153,20 @@ def class_folders(root, count=10):
             image = Image.new("RGB", (10 + n, 12), colour)
             image.paste((9 * n, len(str(root)) * 9, 0), (3, 3, 7, 7))
             image.save(f"{root}/{colour}/{n}.JPG")
+
+
+def own_recipe():
+    """Lays out a user's folder here, and returns the arguments that train its recipe."""
+    shutil.copy(ROOT / "tests/cli/own_recipe.py", "mine.py")
+    Path("my_conf/recipe").mkdir(parents=True)
+    Path("my_conf/recipe/mine.yaml").write_text(
+        "# @package _global_\n"
+        "recipe: {_target_: mine.Own, mode: fine}\n"
+        "model: {_target_: torch.nn.Linear, in_features: 2, out_features: 1}\n"
+        "optim: {lr: 0.03}\n"
+        "trainer: {max_steps: 40, device: cpu}\n"
+    )
+    return ["--config-dir", "my_conf", "recipe=mine"]
 
 
 def built(*overrides):

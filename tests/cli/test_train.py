@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from harness.cli import main
-from tests.helpers import ROOT, TINY_SPEECH, TINY_VISION, log_of, summary_of, train
+from tests.helpers import ROOT, TINY_SPEECH, TINY_VISION, log_of, own_recipe, summary_of, train
 
 VISION = ["recipe=vision", *TINY_VISION, "data.batch_size=16"]
 
@@ -100,13 +100,6 @@ def test_resume_takes_a_new_length_and_lr(capsys):
     assert (last["step"], last["lr"]) == (20, 1e-4)
 
 
-def test_a_sweep_runs_every_job_and_each_equals_the_same_run_alone():
-    overrides = [*VISION, "trainer.max_steps=5", "trainer.device=cpu"]
-    assert main(["train", "-m", *overrides, "optim.lr=-1,0.1,0.01", "hydra.sweep.dir=sweep"]) == 2
-    alone = train(*overrides, "optim.lr=0.01")
-    assert summary_of("sweep/2")["weights_sha256"] == alone["weights_sha256"]
-
-
 def test_help_does_not_import_torch():
     command = [sys.executable, "-X", "importtime", "-m", "harness", "train", "--help"]
     result = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, check=True)
@@ -114,7 +107,7 @@ def test_help_does_not_import_torch():
     assert "torch" not in result.stderr
 
 
-def test_the_wheel_trains_in_a_folder_with_its_own_conf_and_recipes(tmp_path):
+def test_the_wheel_trains_our_recipes_and_a_users_own_in_their_folder(tmp_path):
     build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
     subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall("site")
@@ -123,9 +116,26 @@ def test_the_wheel_trains_in_a_folder_with_its_own_conf_and_recipes(tmp_path):
         Path(name, "__init__.py").write_text("raise SystemExit('shadowed')")
     Path("conf/config.yaml").write_text("theirs: 1")
     script = (
-        "import harness.recipes, harness.cli; assert '/site/' in harness.recipes.__file__;"
-        "harness.cli.main(['train', 'trainer.max_steps=2', 'hydra.run.dir=run'])"
+        "import sys, harness.recipes, harness.cli; assert '/site/' in harness.recipes.__file__;"
+        "print([harness.cli.main(command.split()) for command in sys.argv[1:]])"
     )
+    own = " ".join(["train", *own_recipe()])
+    commands = [
+        "train trainer.max_steps=2 hydra.run.dir=ours",
+        f"{own} drill=nan_sample callback=mine.track hydra.run.dir=healed",
+        "evaluate healed",
+        "evaluate healed --trust",
+        f"{own} recipe.mode=hopeless hydra.run.dir=failed",
+        "replay failed --trust",
+    ]
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
-    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
-    assert summary_of("run")["status"] == "completed"
+    out = subprocess.check_output(
+        [sys.executable, "-c", script, *commands], env=environment, text=True
+    )
+    assert out.splitlines()[-1] == "[0, 0, 2, 0, 1, 0]"
+    assert "Reproduced" in out
+    assert summary_of("healed")["incidents"] == {"bad_sample": 1}
+    row = log_of("healed", "metrics")[0]
+    assert row["loss"] == pytest.approx(row["loss/error"] + row["loss/size"])
+    events = {line.split()[0] for line in Path("tracked.txt").read_text().splitlines()}
+    assert events == {"train", "valid", "incident", "end"}

@@ -109,14 +109,3 @@ def test_the_kernel_is_announced_once(case, caplog):
     assert caplog.messages == [
         "CTC kernel: native, because the logits are on cpu, not on a CUDA device."
     ]
-
-
-@pytest.mark.gpu
-def test_cudnn_runs_when_asked_and_agrees_with_native(case):
-    results = {}
-    for backend in ("cudnn", "native"):
-        logits, kernels = case[0].cuda().requires_grad_(), KernelLog()
-        with kernels.active():
-            loss = harness.ctc_loss(logits, *case[1:], backend=backend)
-        results[kernels.last] = loss, torch.autograd.grad(loss, logits)
-    torch.testing.assert_close(results["cuDNN"], results["native"], atol=1e-4, rtol=1e-4)

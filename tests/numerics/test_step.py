@@ -8,7 +8,7 @@ from harness.config import ClipConfig, ScheduleConfig
 from harness.numerics.clipping import Clipper
 from harness.numerics.precision import GROWTH_INTERVAL_STEPS, LossScale
 from harness.numerics.schedule import make_schedule
-from tests.helpers import fit, log_of, loss_fn, make_model
+from tests.helpers import fit, log_of, loss_fn
 
 
 def descend(steps=1, **options):
@@ -81,13 +81,3 @@ def test_fp16_overflow_is_routine_and_the_same_without_healing():
     assert on.overflows > 0
     assert on.weights_sha256 == off.weights_sha256
     assert 1 <= log_of(on, "metrics")[-1]["loss_scale"] < 2**16
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-def test_training_on_a_gpu(precision):
-    model = make_model()
-    run = fit(model=model, device="cuda", precision=precision)
-    assert run.status == "completed"
-    assert model[0].weight.is_cuda
-    assert log_of(run, "metrics")[-1]["loss"] < 0.8

@@ -133,7 +133,7 @@ def test_a_manifest_that_is_wrong_throughout_is_refused(row, options, message):
 
 def test_a_clip_beyond_the_limit_is_refused_by_its_header():
     clip("long.wav", seconds=3)
-    with pytest.raises(BadSample, match="recipe.max_seconds=2"):
+    with pytest.raises(BadSample, match=r"recipe\.max_seconds=2"):
         read_audio(Clip("", "long.wav"), 16000, 2)
 
 

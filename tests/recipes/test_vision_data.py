@@ -105,7 +105,8 @@ def test_a_single_label_table_keeps_its_labels_as_text_and_its_patients_together
         'path,labels\nred/0.JPG,"day, big dog"\nblue\\0.JPG,night\n',
         "path,labels\nred/0.JPG,\"['day', 'big dog']\"\nblue/0.JPG,['night']\n",
         "File;ID;night;big dog;day\nred/0.JPG;7;0;1,0;TRUE\nblue/0.JPG;8;1;;0\n",
-        '{"image": "red/0.JPG", "tags": ["day", "big dog"]}\n{"image": "blue/0.JPG", "tags": "night"}',
+        '{"image": "red/0.JPG", "tags": ["day", "big dog"]}\n'
+        '{"image": "blue/0.JPG", "tags": "night"}',
     ],
 )
 def test_every_layout_of_a_multilabel_table(table):

@@ -106,7 +106,8 @@ def test_early_stopping():
 def test_a_bad_validation_sample_is_reported():
     run = fit(valid=Blobs(40, {7: helpers.unreadable}), max_steps=10)
     assert run.warnings == [
-        "1 validation sample(s) could not be scored, and count as errors: 7 (OSError: image file is truncated)"
+        "1 validation sample(s) could not be scored, and count as errors: "
+        "7 (OSError: image file is truncated)"
     ]
 
 

@@ -90,7 +90,7 @@ def test_a_validation_that_a_signal_cuts_short_is_made_up_for(usr1):
 
 
 def test_a_second_ctrl_c_ends_the_process_at_once():
-    twice = on_calls({5}, lambda *a: [sending(signal.SIGINT)(*a) for _ in range(2)][0])
+    twice = on_calls({5}, lambda *a: sum(sending(signal.SIGINT)(*a) for _ in range(2)))
     assert in_a_process(twice, run_dir="run") == -signal.SIGINT
     assert not Path("run/summary.json").exists()
 

@@ -1,0 +1,127 @@
+"""Tiny random models of the classes that people fine-tune, from local folders."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import soundfile
+import timm
+import torch
+import transformers
+from PIL import Image
+
+from harness.cli import main
+from tests.helpers import built, class_folders, clip, log_of, train, write_manifest
+
+TOKENS = ["<pad>", "<s>", "</s>", "<unk>", "|", "B", "Z", "A"]
+
+
+def wav2vec2(kind="Wav2Vec2", **options):
+    config = getattr(transformers, f"{kind}Config")(
+        vocab_size=len(TOKENS),
+        hidden_size=16,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        intermediate_size=16,
+        conv_dim=(8, 8, 8),
+        conv_stride=(8, 8, 5),
+        conv_kernel=(10, 8, 5),
+        num_conv_pos_embeddings=4,
+        num_conv_pos_embedding_groups=2,
+        **options,
+    )
+    model = getattr(transformers, f"{kind}ForCTC")(config)
+    model.save_pretrained("hub")
+    transformers.Wav2Vec2FeatureExtractor(return_attention_mask=bool(options)).save_pretrained(
+        "hub"
+    )
+    Path("hub/vocab.json").write_text(json.dumps({t: i for i, t in enumerate(TOKENS)}))
+    rows = [clip(f"{n}.wav", ["a b", "é"][n % 2], [0.1, 1.5][n > 3]) for n in range(12)]
+    write_manifest("m.jsonl", rows)
+    data = "data.train=m.jsonl", "data.valid=m.jsonl", "data.batch_size=4"
+    return model, ["model=wav2vec2", "model.name=hub", *data, "trainer.max_steps=8"]
+
+
+def final_weights(step):
+    return torch.load(f"run/checkpoints/step-{step:08d}.pt")["state"]["model"]["weights"]
+
+
+def test_a_new_alphabet_keeps_the_rows_that_the_model_knows():
+    model, options = wav2vec2()
+    _, task = built(*options)
+    assert task.outputs() == ["", " ", "a", "b", "é"]
+    assert torch.equal(task.model.net.lm_head.weight[:4], model.lm_head.weight[[0, 4, 7, 5]])
+
+
+@pytest.mark.parametrize(
+    ("kind", "config"), [("Wav2Vec2", {}), ("Hubert", {"feat_extract_norm": "layer"})]
+)
+def test_wav2vec2_heals_with_frozen_layers_and_exports_for_transformers(kind, config):
+    model, options = wav2vec2(kind, **config)
+    run = train(*options, "drill=nan_weight", "model.gradient_checkpointing=true")
+    assert run["weights_sha256"] == train(*options, folder="clean")["weights_sha256"]
+    weights = final_weights(8)
+    moved = {k for k, w in model.state_dict().items() if not torch.equal(w, weights[f"net.{k}"])}
+    assert any("encoder" in name for name in moved)
+    assert not any("feature_extractor" in name for name in moved)
+
+    assert main(["export", "run"]) == main(["predict", "run", "5.wav", "--log-probs", "out"]) == 0
+    processor = transformers.AutoProcessor.from_pretrained("run/export")
+    inputs = processor(soundfile.read("5.wav")[0], sampling_rate=16000, return_tensors="pt")
+    logits = transformers.AutoModelForCTC.from_pretrained("run/export")(**inputs).logits[0]
+    ours = torch.from_numpy(np.load("out/0000-5.npy"))
+    torch.testing.assert_close(logits.log_softmax(-1), ours, atol=1e-4, rtol=0)
+    assert processor.decode([2, 0, 2, 1, 4]) == "aa é"
+
+
+def timm_options():
+    model = timm.create_model("test_resnet", num_classes=5)
+    model.pretrained_cfg |= {"input_size": (3, 24, 24), "mean": (0.1, 0.2, 0.3), "crop_pct": 0.75}
+    timm.models.save_for_hf(model, "hub", safe_serialization=True)
+    class_folders("photos")
+    data = "data.train=photos", "data.valid=photos", "data.batch_size=8"
+    return model, ["recipe=vision", "model=timm", "model.name=hub", *data, "trainer.max_steps=6"]
+
+
+def test_timm_uses_the_models_own_preprocessing():
+    _, options = timm_options()
+    pattern = np.add.outer(np.arange(64), 2 * np.arange(96)).astype(np.uint8)
+    Image.fromarray(pattern).convert("RGB").save("photos/blue/0.JPG", "png")
+    corpus, task = built(*options)
+    theirs = timm.data.create_transform(**timm.data.resolve_model_data_config(task.model.net))
+    wanted = theirs(Image.open("photos/blue/0.JPG"))
+    torch.testing.assert_close(corpus.valid.load(0, False)[0], wanted, atol=0.03, rtol=0)
+
+
+def test_a_frozen_backbone_keeps_its_weights_and_its_statistics():
+    model, options = timm_options()
+    train(*options, "optim.freeze=[backbone]")
+    weights = final_weights(6)
+    moved = {k for k, w in model.state_dict().items() if not torch.equal(w, weights[f"net.{k}"])}
+    assert moved == {"fc.weight", "fc.bias"}
+
+
+def test_timm_heals_with_two_rates_and_mixup_and_exports_for_timm():
+    _, options = timm_options()
+    options += ["recipe.mixup=0.4", "model.gradient_checkpointing=true", "recipe.images.flip=false"]
+    train(*options, "drill=nan_sample", "recipe.images.size=32")
+    assert len(log_of("run", "quarantine")) == 1
+    assert set(torch.load("run/checkpoints/step-00000006.pt")["base_lrs"]) == {3e-3, 3e-3 * 0.2}
+    assert main(["export", "run"]) == 0
+    exported = timm.create_model("local-dir:run/export", pretrained=True)
+    assert exported.pretrained_cfg["label_names"] == ["blue", "red"]
+    assert tuple(exported.pretrained_cfg["input_size"]) == (3, 32, 32)
+    assert torch.equal(exported.fc.weight, final_weights(6)["net.fc.weight"])
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("model.name=resnet19", "Cannot load model.name"),
+        ("optim.freeze=[stem]", "no layer is named"),
+    ],
+)
+def test_a_wrong_name_gets_one_line(override, message, capsys):
+    train(*timm_options()[1], override, code=2)
+    assert message in capsys.readouterr().err
