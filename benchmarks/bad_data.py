@@ -119,9 +119,8 @@ def main() -> None:
     ).items():
         score = next(f"{key} {value:.1%}" for key, value in run["metrics"].items())
         others = f", and {run['others']} others" if "others" in run else ""
-        print(
-            f"{name}: found {run['found']} of {run['wrong']}{others}; {score}; LR x{run['lr_scale']}"
-        )
+        found = f"found {run['found']} of {run['wrong']}{others}"
+        print(f"{name}: {found}; {score}; LR x{run['lr_scale']}")
 
 
 if __name__ == "__main__":

@@ -30,6 +30,11 @@ class Problem:
     loss: Callable[[Any, Any], Tensor]
     data: Any
     seed: int
+    steps: int = STEPS
+
+    @property
+    def clip(self) -> float | None:
+        return self.setup.clip
 
     def loader(self) -> DataLoader[Any]:
         order = torch.Generator().manual_seed(self.seed)
@@ -68,11 +73,11 @@ def run_harness(problem: Problem, exclude: list[Any] | None = None, **options: A
 
 def _loop(problem: Problem, skip: Callable[[Tensor, Tensor], bool]) -> None:
     model, optimizer, scheduler = problem.model, problem.optimizer, problem.scheduler()
-    for batch in itertools.islice(problem.loader(), STEPS):
+    for batch in itertools.islice(problem.loader(), problem.steps):
         optimizer.zero_grad()
         loss = problem.loss(model, batch)
         loss.backward()
-        norm = nn.utils.clip_grad_norm_(model.parameters(), problem.setup.clip or float("inf"))
+        norm = nn.utils.clip_grad_norm_(model.parameters(), problem.clip or float("inf"))
         if not skip(loss, norm):
             optimizer.step()
         if scheduler:
@@ -118,7 +123,7 @@ def lightning(problem: Problem) -> None:
             return [problem.optimizer], each_step
 
     trainer = L.Trainer(
-        accelerator="cpu", max_steps=STEPS, gradient_clip_val=problem.setup.clip, barebones=True
+        accelerator="cpu", max_steps=problem.steps, gradient_clip_val=problem.clip, barebones=True
     )
     trainer.fit(Module(), problem.loader())
 
@@ -139,13 +144,14 @@ def speechbrain(problem: Problem) -> None:
             if scheduler:
                 scheduler.step()
 
-    options = {"device": "cpu", "max_grad_norm": problem.setup.clip or float("inf")}
-    options["optimizer_step_limit"] = STEPS
+    options = {"device": "cpu", "max_grad_norm": problem.clip or float("inf")}
+    options["optimizer_step_limit"] = problem.steps
     brain = Brain({"model": problem.model}, lambda params: problem.optimizer, run_opts=options)
     loader = problem.loader()
     # `fit` ends its epoch only when the loader does.
-    batches = list(itertools.islice(loader.batch_sampler or (), STEPS))
-    brain.fit(range(1), DataLoader(problem.data, batch_sampler=batches), progressbar=False)
+    batches = list(itertools.islice(loader.batch_sampler or (), problem.steps))
+    cut = DataLoader(loader.dataset, batch_sampler=batches, collate_fn=loader.collate_fn)
+    brain.fit(range(1), cut, progressbar=False)
 
 
 PEERS = {

@@ -57,6 +57,7 @@ class DataConfig:
     exclude: str | None = None  # A quarantine.jsonl whose samples this run leaves out.
     columns: ColumnConfig = field(default_factory=ColumnConfig)
     group_pattern: str | None = None  # A regular expression that finds the group in a path.
+    label_separator: str | None = None  # In a cell with several labels. None: any of ; , |
     root: str | None = None  # Where a table's relative paths start.
     encoding: str | None = None  # Of tables that are not Unicode or Windows-1252.
     cache_dir: str | None = None  # None: healing-harness in the user's cache folder.

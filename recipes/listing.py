@@ -13,7 +13,8 @@ from harness.errors import InputError
 
 PATH_COLUMNS = ("path", "file", "filename", "filepath")
 GROUP_COLUMNS = ("group", "speaker", "speaker_id", "client_id", "spk_id", "patient", "patient_id")
-VALID_NAMES = ("valid", "val", "validation", "dev", "test")
+TRAIN_NAMES = ("train", "training")
+VALID_NAMES = ("valid", "val", "validation", "dev", "eval", "test", "testing")
 TABLE_SUFFIXES = (".jsonl", ".json", ".tsv", ".csv")
 MEDIA_FOLDERS = ("clips", "images", "wavs", "audio")  # Beside a table that has bare file names.
 PROBED_ROWS = 1000  # To find where relative paths start.
@@ -101,7 +102,7 @@ def own_tables(folder: Path) -> tuple[Path | None, Path | None]:
         paths = (folder / f"{name}{suffix}" for name in names for suffix in TABLE_SUFFIXES)
         return next((path for path in paths if path.is_file()), None)
 
-    return first(("train", "metadata")), first(VALID_NAMES)
+    return first((*TRAIN_NAMES, "metadata")), first(VALID_NAMES)
 
 
 def visible_files(folder: Path) -> Iterator[str]:

@@ -103,3 +103,16 @@ def test_what_cannot_be_healed_raises_and_the_users_own_error_passes_through():
     with pytest.raises(ZeroDivisionError), guard:
         print([loss / 0 for loss in guard])
     assert summary_of("run")["status"] == "interrupted"
+
+
+def test_a_replay_after_the_loop_has_switched_to_eval_mode_still_trains():
+    def run(spoil):
+        model, optimizer, _, loader = parts()
+        with harness.Guard(model, optimizer, helpers.loss_fn, loader, quiet=True) as guard:
+            assert len(list(guard)) == 20
+            model[0].weight.data[0, 0] += spoil
+            model.eval()
+        assert not model.training
+        return guard.summary.weights_sha256
+
+    assert run(float("nan")) == run(0)

@@ -1,3 +1,3 @@
 # @package optim
-# The recipe sets the LR and the weight decay.
 name: adamw
+lr: 3e-3

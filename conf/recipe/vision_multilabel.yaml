@@ -5,16 +5,17 @@ defaults:
 
 recipe:
   _target_: harness.recipes.vision.MultilabelRecipe
-  images: {size: null, shift: 0.0625, flip: true, max_megapixels: 250}
+  images: {size: null, shift: 0.0625, flip: true, jitter: 0.15, max_megapixels: 250}
   balance: none # For uneven classes: weights or sampling.
   mixup: 0.0
   # Labels of which each image has exactly one. They share a softmax.
   exclusive: ${if_sample:[circle,square,triangle,cross],[]}
 
 data:
-  batch_size: 32
+  batch_size: 64
 optim:
-  lr: 3e-3
+  name: muon
+  lr: 1e-2
   weight_decay: 0.3
 trainer:
   max_epochs: ${if_sample:10,30}

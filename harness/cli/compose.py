@@ -33,7 +33,12 @@ PATH_KEYS = (
     *("data.train", "data.valid", "data.exclude", "data.root", "data.cache_dir", "init_from"),
     *("hydra.run.dir", "hydra.sweep.dir", "model.name"),
 )
-TEXT_KEYS = ("data.group_pattern", "data.columns.", "recipe.text.characters")
+TEXT_KEYS = (
+    "data.group_pattern",
+    "data.label_separator",
+    "data.columns.",
+    "recipe.text.characters",
+)
 RESUMED = "resumed_run"
 # Any other change would make the checkpoint belong to a different run.
 MAY_CHANGE_ON_RESUME = (

@@ -4,11 +4,15 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from harness import drills
 from harness.cli.build import build_for_training, locate
 from harness.cli.compose import changes_on_resume, flatten
 from harness.config import RunConfig
+from harness.data.samples import Samples
 from harness.engine.step import Engine
+from harness.errors import InputError
 from harness.numerics.optimizers import make_optimizer
 from harness.numerics.precision import choose_device
 from harness.reporting.summary import Summary
@@ -44,6 +48,7 @@ def run_job(
         notes.append(start_from(task, Path(config.init_from)))
     optimizer = make_optimizer(config.optim, task.model.to(device), len(task.outputs()))
     unfit = task.screen(corpus.train)
+    corpus.train.sizes = team.from_leader(lambda: _first_sizes(corpus.train, folder, bool(resume)))
     train = drills.FaultySamples(corpus.train) if config.drill.faults else corpus.train
     engine = Engine(task, optimizer, train, config, team=team)
     drills.inject_all(engine, config.drill)
@@ -61,6 +66,19 @@ def run_job(
     return Run(engine, corpus.valid, config, folder, provenance, callback=callback).train(
         resume, unfit
     )
+
+
+def _first_sizes(samples: Samples, folder: RunFolder, resume: bool) -> np.ndarray | None:
+    """Batches follow from the sizes, so a run keeps its first ones, also if a file is repaired."""
+    if not (resume and folder.sizes.exists()):
+        return samples.sizes
+    try:
+        sizes = np.load(folder.sizes, allow_pickle=False)
+    except (ValueError, EOFError):
+        raise InputError(
+            f"{folder.sizes} is damaged. Remove it to measure the data anew."
+        ) from None
+    return sizes if len(sizes) == len(samples) else samples.sizes
 
 
 def _make_paths_absolute(config: RunConfig) -> None:

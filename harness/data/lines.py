@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 MAX_LINE_CHARACTERS = 1_000_000
 # The UTF-32 mark begins with the UTF-16 one, so it comes first.
 MARKS = {
+    codecs.BOM_UTF8: "utf-8",
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",

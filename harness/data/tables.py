@@ -78,7 +78,8 @@ def read_table(
     for place, (number, line) in enumerate(top):
         for delimiter in DELIMITERS:
             header = _cells(line, delimiter) or []
-            if len(header) > 1 and not keys.isdisjoint(map(canonical, header)):
+            alone = place == 0 and delimiter == DELIMITERS[-1]
+            if (len(header) > 1 or alone) and not keys.isdisjoint(map(canonical, header)):
                 named = [canonical(name) or name for name in header if name]
                 if len(set(named)) < len(named):
                     raise InputError(f"{path}, line {number}: two columns have the same name.")
@@ -142,8 +143,9 @@ def _delimited_rows(
         number, line = row
         # Common Voice and others write quotes as they are, unpaired ones too.
         cells = _cells(line, delimiter) or with_line_breaks(line)
-        if cells is None or len(cells) < len(header) == line.count(delimiter) + 1 > 2:
-            cells = [cell.strip() for cell in line.split(delimiter)]
+        literal = line.split(delimiter)
+        if cells is None or (len(cells) < len(header) and len(literal) == len(header)):
+            cells = [cell.strip() for cell in literal]
         if any(cells) and tuple(cells) != header:
             values = {name: cell for name, cell in zip(header, cells, strict=False) if name}
             surplus = any(cells[len(header) :])

@@ -15,10 +15,13 @@ from harness.config import DataConfig
 from harness.data.feed import Feed
 from harness.data.order import cut
 from harness.data.samples import Draw, Layout, Samples
+from harness.data.workers import WorkerLost
 from harness.errors import BadSample, Interrupted, describe, is_certain_bug, is_dead_device
 from harness.numerics.precision import autocast
 from harness.recipe import Row, Task
 from harness.team import Team
+
+Method = Callable[[Any, int], list[Row]]
 
 
 @contextmanager
@@ -42,6 +45,7 @@ class Scorer:
     data: DataConfig
     team: Team = field(default_factory=Team)
     should_stop: Callable[[], bool] = lambda: False
+    lethal: dict[int, str] = field(default_factory=dict)  # Samples that take down a worker.
     errors: list[Exception] = field(default_factory=list)  # That are not known to be a sample's.
 
     def score(self, samples: Samples, indices: Sequence[int] | None = None) -> list[Row]:
@@ -56,9 +60,7 @@ class Scorer:
     def predict(self, samples: Samples) -> list[Row]:
         return self._rows(samples, range(len(samples)), self.task.predict)
 
-    def _rows(
-        self, samples: Samples, indices: Sequence[int], method: Callable[[Any, int], list[Row]]
-    ) -> list[Row]:
+    def _rows(self, samples: Samples, indices: Sequence[int], method: Method) -> list[Row]:
         layouts = self._layouts(samples, np.array(indices, int))[self.team.rank :: self.team.size]
         found: dict[int, Row] = {}
         with closing(Feed(samples, 0, self.data)) as feed, evaluating(self.task.model):
@@ -82,11 +84,15 @@ class Scorer:
         self,
         feed: Feed,
         draws: list[Draw],
-        method: Callable[[Any, int], list[Row]],
+        method: Method,
         upcoming: Iterator[Layout] | None = None,
     ) -> dict[int, Row]:
         """A batch that fails is halved, so that one bad sample spoils no other's score."""
+        if len(draws) > 1 and any(draw.sample in self.lethal for draw in draws):
+            return self._singly(feed, draws, method)
         try:
+            if draws[0].sample in self.lethal:
+                raise BadSample(self.lethal[draws[0].sample])
             (batch,) = feed.batch([draws], upcoming or ()).parts
             with autocast(self.device, self.precision):
                 rows = method(self.task.to_device(batch, self.device), len(draws))
@@ -96,9 +102,17 @@ class Scorer:
         except Exception as error:
             if is_certain_bug(error) or is_dead_device(error):
                 raise
+            if isinstance(error, WorkerLost):  # Each further loss could take a whole timeout.
+                feed.close()
+                if len(draws) > 1:
+                    return self._singly(feed, draws, method)
+                self.lethal[draws[0].sample] = describe(error)
             if len(draws) == 1:
                 if not isinstance(error, BadSample):
                     self.errors.append(error)
                 return {draws[0].sample: {"problem": describe(error)}}
         half = len(draws) // 2
         return self._try(feed, draws[:half], method) | self._try(feed, draws[half:], method)
+
+    def _singly(self, feed: Feed, draws: list[Draw], method: Method) -> dict[int, Row]:
+        return {draw.sample: self._try(feed, [draw], method)[draw.sample] for draw in draws}

@@ -155,12 +155,11 @@ class Guard:
         """Within the block the run is ours, and an exception ends it."""
         assert self._open is not None
         stack, self._open, engine = self._open, None, self._engine
-        own = engine.current_settings()
+        own = engine.setting()
         try:
             with stack:
                 yield
                 self._open = stack.pop_all()
         finally:
             # A scheduler computes from what it last set, so it must never see the backoff.
-            for group, settings in zip(engine.optimizer.param_groups, own, strict=False):
-                group.update(settings)
+            engine.adopt(own)

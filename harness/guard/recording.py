@@ -5,13 +5,15 @@ The trainer computes a step's batch and LR from its number. Here both are looked
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset
 
 from harness import nest
 from harness.data.order import Order
 from harness.data.samples import DatasetSamples, Draw, Layout, Samples
+from harness.engine.outcome import Outcome
+from harness.engine.passes import Conditions
 from harness.engine.step import Engine
 
 READ_AHEAD_BATCHES = 4  # So that even the first batch has others to be compared with.
@@ -83,28 +85,56 @@ class RecordedOrder(Order):
             self.samples.kept = {i: batch for i, batch in self.samples.kept.items() if i >= first}
 
 
+class Setting(NamedTuple):
+    """What the user's loop may change between steps."""
+
+    groups: list[dict[str, Any]]  # The optimizer's hyperparameters.
+    training: list[bool]  # By module.
+    trainable: list[bool]  # By parameter.
+
+
 class RecordedEngine(Engine):
-    """The optimizer's settings are the user's, as they were at each step."""
+    """Each step runs with the optimizer and the model set as the user's loop had them then."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self.total_steps = 0  # The run is as long as the user's loop has made it so far.
-        self.groups: list[list[dict[str, Any]]] = []
-        self.schedule = lambda step: float(self.groups[step][0]["lr"])
+        self.settings: list[Setting] = []
+        self.schedule = lambda step: float(self.settings[step].groups[0]["lr"])
+        self._modules = list(self.model.modules())
 
-    def current_settings(self) -> list[dict[str, Any]]:
-        return [{k: v for k, v in g.items() if k != "params"} for g in self.optimizer.param_groups]
+    def setting(self) -> Setting:
+        return Setting(
+            [{k: v for k, v in g.items() if k != "params"} for g in self.optimizer.param_groups],
+            [module.training for module in self._modules],
+            [param.requires_grad for param in self._params],
+        )
+
+    def adopt(self, setting: Setting) -> None:
+        for group, values in zip(self.optimizer.param_groups, setting.groups, strict=False):
+            group.update(values)
+        for module, training in zip(self._modules, setting.training, strict=True):
+            if module.training != training:
+                module.training = training
+        for param, trainable in zip(self._params, setting.trainable, strict=True):
+            param.requires_grad_(trainable)
 
     def extend(self) -> None:
-        """Admit one more step, with the optimizer as it is set now."""
-        now = self.current_settings()
-        self.groups.append(self.groups[-1] if self.groups[-1:] == [now] else now)
+        """Admit one more step. What has not changed since the last one is stored once."""
+        pairs = zip(now := self.setting(), self.settings[-1] if self.settings else now, strict=True)
+        self.settings.append(Setting._make(old if old == new else new for new, old in pairs))
         self.base_lrs[0] = max(self.base_lrs[0], self.schedule(-1))
         self.total_steps += 1
 
+    def compute(
+        self, layout: Layout | None = None, conditions: Conditions | None = None
+    ) -> Outcome:
+        self.adopt(self.settings[self.state.step])
+        return super().compute(layout, conditions)
+
     def set_lrs(self, step: int, backoff: float) -> None:
-        for group, recorded in zip(self.optimizer.param_groups, self.groups[step], strict=False):
-            group.update(recorded, lr=recorded["lr"] * backoff)
+        for group, own in zip(self.optimizer.param_groups, self.settings[step].groups, strict=True):
+            group.update(own, lr=own["lr"] * backoff)
 
     def restore_lrs(self) -> None:
         """The guard does that after every step."""

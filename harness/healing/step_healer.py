@@ -78,7 +78,11 @@ class StepHealer:
         replays = [motion for motion in motions if motion.remedy.action == Action.REPLAY]
         others = [motion for motion in motions if motion.remedy.action != Action.REPLAY]
         done: set[Any] = set()
-        for remedy, evidence, facts in sorted(others, key=lambda m: m.remedy.action != Action.STOP):
+        # Of several loss scales, the lowest comes last and stays.
+        others.sort(
+            key=lambda m: (m.remedy.action != Action.STOP, -(m.evidence.fitting_loss_scale or 0))
+        )
+        for remedy, evidence, facts in others:
             self.tried = evidence.tried
             key = remedy.action, evidence.fitting_size, evidence.fitting_loss_scale
             if evidence.culprits or evidence.infeasible or evidence.clean_redo or key not in done:

@@ -67,5 +67,6 @@ def _freeze(model: nn.Module, patterns: list[str], head: set[nn.Parameter]) -> N
         raise InputError("No parameter is left to train. Check optim.freeze.")
     for module in model.modules() if patterns else ():
         own = list(module.parameters(recurse=False))
-        if hasattr(module, "running_mean") and own and not any(p.requires_grad for p in own):
+        frozen = not any(p.requires_grad for p in own) if own else "backbone" in patterns
+        if frozen and hasattr(module, "running_mean"):
             module.eval()  # A frozen norm keeps its statistics too.

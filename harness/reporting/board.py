@@ -7,11 +7,11 @@ the very curve that led to the rollback. After a kill it does go back, and hides
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from torch.utils.tensorboard import SummaryWriter
+from torch.utils.tensorboard import FileWriter, SummaryWriter
 from torch.utils.tensorboard.summary import hparams
 
 from harness.errors import describe
@@ -45,7 +45,6 @@ class Board:
             resumed = tick + 1 if self.folder.exists() else None
             self.writer = SummaryWriter(str(self.folder), purge_step=resumed, flush_secs=10)
             self.writer.add_custom_scalars(_layout(self.finals[0]))
-            self._hparams("running", None)
 
     def close(self) -> None:
         with self.guarded() as writer:
@@ -82,19 +81,25 @@ class Board:
         values = {"lr_scale": summary.lr_scale, "incidents": sum(summary.incidents.values())}
         values |= summary.metrics
         self.scalars("final", {n: values[n] for n in self.finals if n in values}, tick)
-        with self.guarded():
-            self._hparams(summary.status, summary.lr)
+        if summary.status != "interrupted":
+            with self.guarded():
+                self._hparams(summary)
 
-    def _hparams(self, status: str, lr: float | None) -> None:
+    def _hparams(self, summary: Summary) -> None:
         """Every run of a sweep must name the same columns, because any one's are taken for all."""
         values = {
             key: value if isinstance(value, int | float) else str(value)
             for key, value in self.parameters.items()
         }
-        values |= {"status": status, "lr_used": lr or 0.0}
+        values |= {"status": summary.status, "lr_used": summary.lr}
         finals = {f"final/{name}": 0.0 for name in self.finals if "/" not in name}
-        for event in hparams(values, finals)[: 2 if lr is None else 3]:
-            self.writer.file_writer.add_summary(event)
+        # TensorBoard keeps the first values that it meets, so a resumed run replaces their file.
+        for earlier in self.folder.glob("*.hparams"):
+            earlier.unlink()
+        self.writer.flush()
+        with closing(FileWriter(str(self.folder), filename_suffix=".hparams")) as writer:
+            for event in hparams(values, finals):
+                writer.add_summary(event)
 
 
 def _layout(best_metric: str) -> dict[str, Any]:

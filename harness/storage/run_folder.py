@@ -24,6 +24,7 @@ class RunFolder:
         self.incidents = self.path / "incidents.jsonl"
         self.quarantine = self.path / "quarantine.jsonl"
         self.suspects = self.path / "suspects.csv"
+        self.sizes = self.path / "sizes.npy"
         self.job = self.path / "job.json"
         self.crashes = self.path / ".running"
         self.checkpoints = self.path / "checkpoints"

@@ -1,5 +1,6 @@
 """Files of tensors, which are verified on load and never run code."""
 
+import errno
 import pickle
 import zipfile
 from pathlib import Path
@@ -8,8 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from harness.errors import describe
+from harness.errors import InputError, describe
 from harness.storage.files import Damaged, replacing
+
+# Taking these for damage would pass over a good checkpoint, and later prune it.
+NOT_ITS_FAULT = (errno.EIO, errno.EACCES, errno.ESTALE, errno.EMFILE, errno.ENOMEM, errno.ETIMEDOUT)
 
 
 def save_tensors(path: Path, content: dict[str, Any]) -> None:
@@ -36,6 +40,8 @@ def load_tensors(path: Path) -> dict[str, Any]:
     except pickle.UnpicklingError:
         raise Damaged(f"{path} holds more than plain data, so it was not loaded.") from None
     except Exception as error:  # What a torn file raises depends on where it was cut.
+        if isinstance(error, MemoryError) or getattr(error, "errno", None) in NOT_ITS_FAULT:
+            raise InputError(f"Cannot read {path} now ({describe(error)}). Try again.") from None
         raise Damaged(f"{path} is damaged ({describe(error)}).") from None
     if not isinstance(content, dict):
         raise Damaged(f"{path} was not written by this program.")

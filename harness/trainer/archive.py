@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from harness import nest
+from harness.data.samples import Samples
 from harness.engine.plan import Plan
 from harness.engine.state import Snapshot
 from harness.engine.step import Engine
@@ -52,6 +53,7 @@ class Archive:
             "base_lrs": self.engine.base_lrs,
             "validations": dict(self.validator.results),
             "identity": self._identity,
+            "scoring": self._scoring,
         }
         self.checkpoints.save(state["step"], content | self._description())
 
@@ -105,6 +107,11 @@ class Archive:
         self.validator.results = saved["validations"]
         self.validator.forget_after(step)
         self.best, self.reporter.tick = saved["best"], saved["tick"]
+        if saved["scoring"] != self._scoring:
+            self.best, self.validator.results = None, {}
+            log.info("Validation has changed, so earlier scores and the best are forgotten.")
+        if step == engine.total_steps:  # The summary's scores are always measured, not recalled.
+            self.validator.forget_after(step - 1)
         self.checkpoints.tidy(saved["kept"])
         log.info("Resuming from step %d.", step)
         if step == engine.total_steps:
@@ -115,13 +122,15 @@ class Archive:
             log.info("The LR is now %g, without any earlier backoff.", engine.base_lrs[0])
 
     @cached_property
+    def _scoring(self) -> list[Any]:
+        """What two validations must share to be compared."""
+        samples = self.validator.samples
+        return [samples and _checksums(samples), self.validator.config.best_metric]
+
+    @cached_property
     def _identity(self) -> dict[str, Any]:
         """What a resumed run must share with the one that it continues."""
-        engine, samples = self.engine, self.engine.samples
-        ids, labels = hashlib.sha256(), hashlib.sha256()
-        for index in range(len(samples)):
-            ids.update(f"{samples.id(index)}\n".encode(errors="replace"))
-            labels.update(f"{samples.label(index)}\n".encode(errors="replace"))
+        engine = self.engine
         groups = [len(group["params"]) for group in engine.optimizer.param_groups]
         order = engine.order
         return {
@@ -129,14 +138,22 @@ class Archive:
             "the model": {name: str(list(p.shape)) for name, p in engine.model.named_parameters()},
             "the optimizer": {"type": type(engine.optimizer).__name__, "groups": str(groups)},
             "weight averaging": engine.state.average.decay is not None,
-            "the training data": {
-                "the number of samples": len(samples),
-                "the checksum of their names": ids.hexdigest()[:12],
-                "the checksum of their labels": labels.hexdigest()[:12],
-            },
+            "the training data": _checksums(engine.samples),
             "the batch size": f"{order.batch_size} x {order.accumulate} x {order.processes}",
             "the seed": engine.seed,
         }
+
+
+def _checksums(samples: Samples) -> dict[str, Any]:
+    ids, labels = hashlib.sha256(), hashlib.sha256()
+    for index in range(len(samples)):
+        ids.update(f"{samples.id(index)}\n".encode(errors="replace"))
+        labels.update(f"{samples.label(index)}\n".encode(errors="replace"))
+    return {
+        "the number of samples": len(samples),
+        "the checksum of their names": ids.hexdigest()[:12],
+        "the checksum of their labels": labels.hexdigest()[:12],
+    }
 
 
 def _difference(was: Any, now: Any) -> str:

@@ -10,7 +10,6 @@ from harness.engine.state import weights_sha256
 from harness.engine.symptoms import error_symptom
 from harness.errors import (
     InputError,
-    Interrupted,
     ProcessLost,
     TrainingFailed,
     describe,
@@ -49,9 +48,11 @@ class Ending:
         with evaluating(engine.model):
             warning = never_learned(engine, monitor.loss, self.snapshots.at_or_before(step - 1))
         engine.state.average.apply()
-        with suppress(Interrupted):  # The run itself is done.
+        try:
             scorer = self.validator.scorer()
             write_suspects(self.folder.suspects, engine, monitor.sample_losses, scorer)
+        except OSError as error:
+            self.ledger.warnings["suspects"] = f"suspects.csv is missing: {describe(error)}"
         return self._close("healed" if self.ledger.incidents else "completed", warning=warning)
 
     def interrupt(self, error: str | None = None) -> Summary:
@@ -93,7 +94,9 @@ class Ending:
         if isinstance(failure.symptom.error, InputError):
             failure.reason = "A setting or an argument has to change."
         with suppress(ProcessLost):
-            failure = self.team.abort(failure)
+            common = self.team.abort(failure)
+            if common.symptom.rank != failure.symptom.rank:  # Else ours, which has the exception.
+                return common
         return failure
 
     def _write_postmortem(self, failure: Failure) -> list[str]:

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import numpy as np
+
 from harness.config import Settings
 from harness.data.samples import Samples
 from harness.engine.agreement import Agreement
@@ -23,6 +25,7 @@ from harness.healing.step_healer import StepHealer
 from harness.interrupts import Interrupts, handling
 from harness.reporting.reporter import Callback, Reporter
 from harness.reporting.summary import Summary
+from harness.storage import files
 from harness.storage.checkpoints import Checkpoints
 from harness.storage.crashes import CrashLog
 from harness.storage.run_folder import RunFolder
@@ -135,6 +138,9 @@ class Run:
         try:
             if resume is True and folder.summary.exists():  # A person has seen the post-mortem.
                 folder.crashes.unlink(missing_ok=True)
+            if (sizes := self.engine.samples.sizes) is not None:
+                with files.replacing(folder.sizes) as file:
+                    np.save(file, sizes)
             folder.write_config(self.provenance.config)
             folder.summary.unlink(missing_ok=True)  # It told of an earlier attempt.
             self.crashes.open()

@@ -1,12 +1,13 @@
 """suspects.csv: every sample that was trained on, the worst first."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from harness.engine.scoring import Scorer
 from harness.engine.step import Engine
-from harness.errors import Infeasible
+from harness.errors import Infeasible, Interrupted
 from harness.healing.suspects import SampleLosses
 from harness.storage import files
 
@@ -25,7 +26,9 @@ def write_suspects(path: Path, engine: Engine, losses: SampleLosses, scorer: Sco
         MIN_PREDICTED, round(PREDICTED_SHARE * engine.state.step * engine.order.samples_per_step)
     )
     worst = [index for index in ranked[:count].tolist() if samples.label(index)]
-    predicted = dict(zip(worst, scorer.score(samples, worst), strict=True))
+    predicted = {}
+    with suppress(Interrupted):  # The run is done, and the list is worth having without them.
+        predicted = dict(zip(worst, scorer.score(samples, worst), strict=True))
 
     def row(index: int, score: Any, loss: Any, note: str = "") -> tuple[Any, ...]:
         guess = predicted.get(index, {}).get("prediction", "")

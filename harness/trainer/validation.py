@@ -27,6 +27,7 @@ class Validator:
         self.should_stop = should_stop
         self.results: dict[int, dict[str, float]] = {}  # By step.
         self.rows: list[Row] = []  # Of the latest validation.
+        self._lethal: dict[int, str] = {}
         epochs = config.validate_every_epochs * engine.order.steps_per_epoch
         self.every_steps = config.validate_every_steps or epochs
 
@@ -46,6 +47,7 @@ class Validator:
     def run(self) -> dict[str, float]:
         engine, scorer = self.engine, self.scorer()
         assert self.samples is not None
+        scorer.lethal = self._lethal
         with engine.state.average.applied():
             self.rows = scorer.score(self.samples)
         if scorer.errors and all("problem" in row for row in self.rows):  # The program fails.

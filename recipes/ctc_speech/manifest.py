@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 from harness.config import DataConfig
 from harness.data.lines import read_lines
 from harness.data.packed import Packed
-from harness.data.tables import Record
 from harness.errors import InputError
 
 from .. import listing
@@ -19,6 +18,9 @@ from .. import listing
 AUDIO_COLUMNS = ("audio_filepath", "audio", "audio_path", "audio_file", "wav", "wav_filename")
 TEXT_COLUMNS = ("text", "sentence", "transcript", "transcription", "wrd", "normalized_text")
 DURATION_COLUMNS = ("duration", "duration_s", "duration_sec", "duration_seconds")
+OFFSET_COLUMNS = ("offset", "start", "start_time", "begin", "begin_time")
+END_COLUMNS = ("end", "end_time", "stop")
+AUDIO_SUFFIXES = (".flac", ".wav", ".mp3", ".ogg", ".opus")
 
 Normalise = Callable[[str], str]
 
@@ -39,20 +41,16 @@ def own_splits(path: Path) -> tuple[list[Path], list[Path]]:
     if not path.is_dir():
         return [path], []
     train, valid = listing.own_tables(path)
-    if train:
-        return [train], [valid] if valid else []
+    if train or valid:
+        return [train] if train else [], [valid] if valid else []
     root = path / "LibriSpeech" if (path / "LibriSpeech").is_dir() else path
     parts, dev = ([p for p in sorted(root.glob(f"{n}-*")) if p.is_dir()] for n in ("train", "dev"))
-    return (parts, dev) if parts else ([path], [])
+    return (parts, dev) if parts or dev else ([path], [])
 
 
 def read_clips(sources: list[Path], data: DataConfig, normalise: Normalise) -> Packed[Clip]:
     def read(source: Path) -> Iterator[Clip]:
-        if not source.is_dir():
-            return _table(source, data, normalise)
-        train, valid = listing.own_tables(source)
-        table = valid or train  # `own_splits` has already chosen for training.
-        return _table(table, data, normalise) if table else _librispeech(source, data, normalise)
+        return (_librispeech if source.is_dir() else _table)(source, data, normalise)
 
     return Packed(Clip, itertools.chain.from_iterable(map(read, sources)))
 
@@ -63,23 +61,22 @@ def _table(path: Path, data: DataConfig, normalise: Normalise) -> Iterator[Clip]
     top = list(itertools.islice(entries, listing.PROBED_ROWS))
     listing.require_column([entry.record for entry in top], texts, "text")
     for record, name, file, speaker, where, problem in itertools.chain(top, entries):
-        text, offset = record.text(texts), record.get(("offset",))
-        duration_s, offset_s = _seconds(record.get(DURATION_COLUMNS)), _seconds(offset)
+        text, offset = record.text(texts), record.get(OFFSET_COLUMNS)
+        duration = record.get(DURATION_COLUMNS)
+        offset_s, duration_s = _seconds(offset), _seconds(duration)
+        if offset_s is not None and duration is None and (duration := record.get(END_COLUMNS)):
+            end_s = _seconds(duration) or 0
+            duration_s = round(end_s - offset_s, 6) if end_s > offset_s else None
         if text is None:
             problem = problem or "the row has no transcript"
         # A duration alone can be measured, but a segment's bounds cannot.
-        elif offset not in (None, "") and (offset_s is None or _is_garbled(record)):
-            problem = problem or "its offset or duration is not a number of seconds, such as 2.5"
+        elif offset not in (None, "") and (offset_s is None or (duration and duration_s is None)):
+            problem = problem or "the segment's bounds are not seconds, such as 2.5"
         if not problem:
             speaker = listing.group_of(name, speaker, data)
         name += f"@{offset_s:.10g}" if offset_s else ""
         text = normalise(text or "")
         yield Clip(name, file, text, duration_s or 0.0, offset_s, speaker, where, problem)
-
-
-def _is_garbled(record: Record) -> bool:
-    duration = record.get(DURATION_COLUMNS)
-    return duration not in (None, "") and _seconds(duration) is None
 
 
 def _seconds(value: Any) -> float | None:
@@ -103,7 +100,11 @@ def _librispeech(folder: Path, data: DataConfig, normalise: Normalise) -> Iterat
         )
     for file in lists:
         parent, source = os.path.split(file)
-        audio = {os.path.splitext(name)[0]: name for name in sorted(os.listdir(parent))}
+        audio = {
+            Path(n).stem: n
+            for n in sorted(os.listdir(parent))
+            if n.lower().endswith(AUDIO_SUFFIXES)
+        }
         prefix = Path(parent).relative_to(folder.parent).as_posix()
         for number, line in enumerate(read_lines(Path(file), data.encoding), 1):
             if match := re.match(r"\s*(\S+)(.*)", line):

@@ -56,7 +56,7 @@ class SpeechRecipe(Recipe):
         return Corpus(train, valid, {"characters": vocabulary.characters}, "\n".join(lines))
 
     def read_test(self, data: DataConfig, labels: Labels) -> SpeechSamples:
-        clips = self._clips([Path(data.valid)], data) if data.valid else self._splits(data)[1]
+        clips = self._valid(Path(data.valid), data) if data.valid else self._splits(data)[1]
         return self._to_score(clips, data, labels)
 
     def read_files(self, files: list[Path], data: DataConfig, labels: Labels) -> SpeechSamples:
@@ -79,6 +79,10 @@ class SpeechRecipe(Recipe):
     def _clips(self, sources: list[Path], data: DataConfig) -> Packed[Clip]:
         return read_clips(sources, data, self.text.normalise)
 
+    def _valid(self, path: Path, data: DataConfig) -> Packed[Clip]:
+        everything, own = own_splits(path)
+        return self._clips(own or everything, data)
+
     def _to_score(self, clips: Packed[Clip], data: DataConfig, labels: Labels) -> SpeechSamples:
         samples = SpeechSamples(clips, data, self.max_seconds)
         samples.vocabulary = Vocabulary(labels["characters"])
@@ -86,9 +90,11 @@ class SpeechRecipe(Recipe):
 
     def _splits(self, data: DataConfig) -> tuple[Packed[Clip], Packed[Clip]]:
         train, valid = own_splits(Path(data.train or SAMPLE))
+        if not train:
+            raise InputError(f"{data.train} has no training split. Give its manifest or folder.")
         clips = self._clips(train, data)
         if data.valid or valid:
-            return clips, self._clips([Path(data.valid)] if data.valid else valid, data)
+            return clips, self._valid(Path(data.valid or data.train or SAMPLE), data)
         held = hold_out(map(_group_key(clips), clips), data.valid_share)
         return clips.select(~held), clips.select(held)
 

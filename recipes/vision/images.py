@@ -19,6 +19,7 @@ from harness.errors import BadSample, require
 from .pictures import Picture, Pictures
 
 Image.MAX_IMAGE_PIXELS = None  # `max_megapixels` takes its place, and admits a phone's 200.
+DARKEST = 20  # Of 255. Twelve bits of data in a 16-bit file reach 16.
 CACHED_FROM_PIXELS = 64 * 64  # A smaller file decodes as quickly as it is looked up.
 
 
@@ -27,11 +28,13 @@ class ImageConfig:
     size: int | None  # Images are scaled to cover a square of this side. None: the model's own.
     shift: float  # Largest random shift, as a share of the side.
     flip: bool  # Mirror half of the training images, and score the mean of both views.
+    jitter: float = 0.0  # Largest random change of brightness and of contrast, as a share.
     max_megapixels: float = 250.0  # A larger image is refused by its header.
 
     def __post_init__(self) -> None:
         require(self.size is None or self.size >= 8, "recipe.images.size", self.size, "at least 8")
         require(0 <= self.shift <= 0.5, "recipe.images.shift", self.shift, "0 to 0.5")
+        require(0 <= self.jitter < 1, "recipe.images.jitter", self.jitter, "0 or more, and below 1")
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ def as_displayed(image: Image.Image) -> Image.Image:
         values = np.asarray(image, dtype=np.float32)
         if not np.isfinite(values).all():
             raise BadSample("the image holds NaN or infinity")
-        whites = (1, 255, 65535) if image.mode == "F" else (65535,)
+        whites = {"F": (1, 255, 65535), "I": (255, 65535)}.get(image.mode, (65535,))
         white = next((white for white in whites if values.max() <= 1.01 * white), 2**31 - 1)
         image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
@@ -121,6 +124,8 @@ class ImageSamples(Samples):
             if self.config.flip and random.random() < 0.5:
                 columns = columns[::-1]
             pixels = pixels.take(self._reflected[top : top + size], 1).take(columns, 2)
+            contrast, light = (self.config.jitter * random.uniform(-1, 1) for _ in range(2))
+            pixels = pixels * np.float32(1 + contrast) + np.float32(127.5 * (light - contrast))
         return torch.from_numpy(pixels * self._scale - self._offset), self.target(picture)
 
     def target(self, picture: Picture) -> Tensor:
@@ -135,7 +140,8 @@ class ImageSamples(Samples):
         self.load(index, augment=False)
         pixels = self.pixels(index)
         blank = not np.ptp(pixels, axis=(1, 2)).any()
-        return Inspection(digest_of(pixels), ["the image is one flat colour"] * blank)
+        remark = "one flat colour" if blank else "nearly black" if pixels.max() < DARKEST else None
+        return Inspection(digest_of(pixels), [f"the image is {remark}"] if remark else [])
 
     def pixels(self, index: int) -> np.ndarray:
         """[3, size, size] bytes."""

@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from harness.errors import InputError, require
@@ -11,8 +12,7 @@ from harness.errors import InputError, require
 
 def _conv(inputs: int, outputs: int, *, pool: bool = False) -> nn.Sequential:
     conv = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
-    if inputs > 3:  # Starting as the identity speeds up the first epochs.
-        nn.init.dirac_(conv.weight.data[:inputs])
+    nn.init.dirac_(conv.weight.data[:inputs])  # Starting as the identity speeds up learning.
     return nn.Sequential(
         conv,
         # Pooling before the norm quarters the work of the two layers after it.
@@ -20,6 +20,28 @@ def _conv(inputs: int, outputs: int, *, pool: bool = False) -> nn.Sequential:
         nn.BatchNorm2d(outputs),
         nn.ReLU(),
     )
+
+
+class Whitening(nn.Module):
+    """Decorrelate each 2 x 2 patch, so that fine detail and colour count as much as brightness.
+
+    For natural images, sums and differences of neighbours and of colours are close to the
+    principal components. So this needs no look at the data, only a norm to even them out.
+    """
+
+    CHANNELS = 12
+    kernels: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        pair = torch.tensor([[1.0, 1], [1, -1]]) / 2**0.5
+        colours = F.normalize(torch.tensor([[1.0, 1, 1], [1, 0, -1], [1, -2, 1]]))
+        kernels = torch.einsum("ac,by,dx->abdcyx", colours, pair, pair)
+        self.register_buffer("kernels", kernels.reshape(self.CHANNELS, 3, 2, 2).contiguous())
+        self.norm = nn.BatchNorm2d(self.CHANNELS, eps=2e-3, affine=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.norm(F.conv2d(images, self.kernels))
 
 
 class Stage(nn.Module):
@@ -42,13 +64,13 @@ class SmallResNet(nn.Module):
         super().__init__()
         require(min(widths, default=0) > 0, "model.widths", widths, "a list of positive numbers")
         require(len(depths) == len(widths), "model.depths", depths, "as long as model.widths")
-        self.stages = nn.Sequential(
-            *(Stage(*shape) for shape in zip([3, *widths], widths, depths, strict=False))
-        )
+        self.whitening = Whitening()
+        shapes = zip([Whitening.CHANNELS, *widths], widths, depths, strict=False)
+        self.stages = nn.Sequential(*(Stage(*shape) for shape in shapes))
         self.head = nn.Linear(widths[-1], num_classes)
 
     def forward(self, images: Tensor) -> Tensor:
-        x = self.stages(images.contiguous(memory_format=torch.channels_last))
+        x = self.stages(self.whitening(images.contiguous(memory_format=torch.channels_last)))
         return self.head(x.amax((2, 3)) / 4)
 
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -47,10 +48,19 @@ def own_folders(root: Path) -> tuple[Path, Path | None]:
     folders = {
         p.name.lower(): p for p in root.iterdir() if p.is_dir() and listing.is_visible(p.name)
     }
-    valid = next((folders[name] for name in listing.VALID_NAMES if name in folders), None)
+    train, valid = (
+        next((folders[name] for name in names if name in folders), None)
+        for names in (listing.TRAIN_NAMES, listing.VALID_NAMES)
+    )
     # Beside other classes, `train` is a class too.
-    if "train" in folders and (valid or len(folders) == 1):
-        return folders["train"], valid
+    if train and (valid or len(folders) == 1):
+        return train, valid
+    for name, folder in folders.items():
+        if "train" in re.split(r"[\W_]|ing", name) and sum(1 for _ in folder.glob("[!.]*/")) > 1:
+            raise InputError(
+                f"{folder} looks like a split, not a class. Give it as data.train, and another "
+                "as data.valid."
+            )
     return root, None
 
 
@@ -90,7 +100,22 @@ def read_picture_table(path: Path, data: DataConfig, several: bool) -> Pictures:
         if not labelled:
             raise record.error(f"{problem}. Name the labels' column in data.columns.label.")
 
-    return Pictures(Packed(Picture, rows()))
+    pictures = Packed(Picture, rows())
+    if several and not data.label_separator and (example := _spaced_labels(pictures)):
+        raise InputError(
+            f"{path}: {example!r} may be one label or several. Set data.label_separator=' ' if "
+            "spaces part the labels, and data.label_separator=';' if they do not."
+        )
+    return Pictures(pictures)
+
+
+def _spaced_labels(pictures: Packed[Picture]) -> str | None:
+    """A label that shares a word with another, in a table where no row has two labels."""
+    if any(len(row.labels) > 1 for row in pictures):
+        return None
+    names = sorted({name for row in pictures for name in row.labels})
+    words = Counter(word for name in names for word in set(name.split()))
+    return next((n for n in names if " " in n and any(words[w] > 1 for w in n.split())), None)
 
 
 def _labels(record: Record, data: DataConfig, several: bool) -> tuple[tuple[str, ...], str]:
@@ -102,10 +127,14 @@ def _labels(record: Record, data: DataConfig, several: bool) -> tuple[tuple[str,
             return (), f"the row has nothing under {column or data.columns.label}"
         if not isinstance(listed, list):
             text = "" if listed is None else str(listed)
-            listed = re.split(r"[;,|]", text.strip("[]")) if several else [text]
+            separator = re.escape(data.label_separator or "") or "[;,|]"
+            listed = re.split(separator, text.strip("[]")) if several else [text]
             if several and text.startswith("["):  # A Python list, as pandas saves one.
                 listed = [name.strip().strip("'\"") for name in listed]
-        return tuple(dict.fromkeys(filter(None, (str(name).strip() for name in listed)))), ""
+        names = list(filter(None, (str(name).strip() for name in listed)))
+        if len(names) > 2 and all(re.fullmatch(r"[01](\.0*)?", name) for name in names):
+            return (), "the labels are a list of 0 and 1. Give names, or a column for each label"
+        return tuple(dict.fromkeys(names)), ""
     own = filter(None, (data.columns.path, data.columns.group))
     others = {
         *map(canonical, (*own, *IMAGE_COLUMNS, *listing.PATH_COLUMNS, *listing.GROUP_COLUMNS))

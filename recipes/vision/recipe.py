@@ -176,7 +176,7 @@ def _own_splits(path: Path) -> tuple[Path, Path | None]:
         return path, None
     table, valid = listing.own_tables(path)
     # Beside class folders, a metadata.csv is a stray file.
-    return (table, valid) if table and table.stem == "train" else own_folders(path)
+    return (table, valid) if table and table.stem != "metadata" else own_folders(path)
 
 
 def _count_labels(pictures: Pictures) -> Counter[str]:

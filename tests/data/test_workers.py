@@ -45,3 +45,14 @@ def test_a_lost_worker_is_replaced_and_the_weights_do_not_change(fault, word):
 def test_a_sample_that_takes_down_every_worker_is_set_aside(fault):
     run = fit(data=Blobs(spoil={7: fault}), workers=1, worker_timeout_s=1, max_steps=45)
     assert [row["id"] for row in log_of(run, "quarantine")] == [7]
+
+
+def test_a_validation_sample_that_takes_down_its_worker_is_tried_only_twice():
+    def count_and_die(x, y):
+        with open("deaths", "a") as file:
+            file.write("x")
+        die(x, y)
+
+    run = fit(valid=Blobs(16, spoil={7: count_and_die}), workers=1, max_steps=60)
+    assert Path("deaths").read_text() == "xx"
+    assert "1 validation sample" in run.warnings[0]

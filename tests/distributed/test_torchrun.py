@@ -122,7 +122,9 @@ def test_trials_run_in_step(result):
 def test_one_ranks_failure_ends_both_with_a_postmortem_that_names_it(name, shared):
     assert all("raised" in results[name] for results in by_rank(shared))
     assert summary_of(shared / name)["status"] == "failed"
-    assert "on rank 1" in (shared / name / "postmortem/report.md").read_text().splitlines()[0]
+    report = (shared / name / "postmortem/report.md").read_text()
+    assert "on rank 1" in report.splitlines()[0]
+    assert ("## Traceback" in report) == (name != "hopeless")
 
 
 def test_two_nodes_share_one_run_folder():

@@ -1,14 +1,19 @@
 """Clipping, schedules, accumulation, averaging and precision, seen through whole steps."""
 
+import copy
+import itertools
+
 import pytest
 import torch
 from torch import nn
 
-from harness.config import ClipConfig, ScheduleConfig
+from benchmarks.reads import DeviceReads
+from harness.config import ClipConfig, OptimConfig, ScheduleConfig
 from harness.numerics.clipping import Clipper
+from harness.numerics.optimizers import make_optimizer
 from harness.numerics.precision import GROWTH_INTERVAL_STEPS, LossScale
 from harness.numerics.schedule import make_schedule
-from tests.helpers import fit, log_of, loss_fn
+from tests.helpers import Blobs, fit, log_of, loss_fn, make_model, nan_weight, on_calls, outlier
 
 
 def descend(steps=1, **options):
@@ -81,3 +86,43 @@ def test_fp16_overflow_is_routine_and_the_same_without_healing():
     assert on.overflows > 0
     assert on.weights_sha256 == off.weights_sha256
     assert 1 <= log_of(on, "metrics")[-1]["loss_scale"] < 2**16
+
+
+def test_muon_makes_updates_orthogonal_and_leaves_the_head_to_adamw():
+    model = make_model()
+    twin, optimizer = copy.deepcopy(model), make_optimizer(OptimConfig("muon", 0.1, 0), model, 4)
+    adamw = torch.optim.AdamW(twin.parameters(), 0.1, (0.9, 0.98), weight_decay=0)
+    before = model[0].weight.detach().clone()
+    for param, same in zip(model.parameters(), twin.parameters(), strict=True):
+        param.grad = same.grad = torch.randn_like(param)
+    optimizer.step()
+    adamw.step()
+    torch.testing.assert_close(model[-1].weight, twin[-1].weight)
+    singular = torch.linalg.svdvals(before - model[0].weight) / (0.1 * 0.2 * 16**0.5)
+    assert 0.6 < singular.min() < singular.max() < 1.25
+
+
+def test_a_healthy_step_reads_the_device_once():
+    reads, at_each_step = DeviceReads(), []
+
+    def loss(model, batch):
+        at_each_step.append(reads.count)
+        return {"loss": loss_fn(model, batch), "other": model[0].weight.sum()}
+
+    model = make_model()
+    with reads.watching(model):
+        fit(loss, model=model, max_steps=45, average_decay=0.9, clip="adaptive")
+    assert {after - before for before, after in itertools.pairwise(at_each_step)} == {1}
+
+
+def test_a_compiled_model_heals_and_is_traced():
+    def rooted(model, batch):
+        return loss_fn(model, batch) + 0 * batch[0].abs().clamp(max=9).neg().add(8).sqrt().sum()
+
+    data, model = Blobs(spoil={7: outlier}), torch.nn.Sequential(torch.nn.Linear(8, 4))
+    start = copy.deepcopy(model)
+    healed = fit(on_calls({60}, nan_weight, rooted), data, model, compile=True)
+    assert healed.incidents == {"bad_sample": 1, "corrupt_state": 1}
+    assert "sqrt" in log_of(healed, "incidents")[0]["evidence"]["operation"]["operation"]
+    assert healed.weights_sha256 == fit(rooted, data, start, compile=True).weights_sha256
+    assert "forward" not in vars(model)

@@ -63,6 +63,7 @@ def test_stereo_and_other_rates_are_counted():
             '{"audio_filepath": "w/a.wav", "offset": 0.5, "duration": 1.25, "text": "Ça"}',
             [],
         ),
+        ("m.csv", "path,start,end,text\nw/a.wav,0.5,1.75,Ça\n", []),
         ("m.csv", "ID,wav,Duration,Offset,wrd\n1,w\\a.wav,1.25,0.5,Ça\n", []),
         ("m.csv", "Take 2;;;\n\nFile Name;Duration;Offset;Transcript\nw/a.wav;1,25;0,5;Ça\n", []),
         ("m.tsv", "x\ty\toffset\tduration\nw/a.wav\tÇa\t.5\t1.25", ["path=x", "text=y"]),
@@ -96,10 +97,11 @@ def test_librispeech_folders_with_and_without_their_own_split():
         folder = Path(f"LibriSpeech/{part}/{speaker}/1")
         for n in range(2):
             clip(f"{folder}/{speaker}-1-000{n}.flac")
+            (folder / f"{speaker}-1-000{n}.lab").touch()
         (folder / f"{speaker}-1.trans.txt").write_text(
             f"{speaker}-1-0000 A B\n{speaker}-1-0001 C\n"
         )
-    corpus, _ = built("data.train=LibriSpeech")
+    corpus, _ = built("data.train=LibriSpeech", "data.valid=LibriSpeech")
     assert (len(corpus.train), listed(corpus.valid)[0]) == (
         6,
         ("dev-clean/84/1/84-1-0000.flac", "a b"),
@@ -182,6 +184,16 @@ def test_check_lists_every_problem_with_its_row_and_writes_nothing(capsys):
     ]
     assert set(Path().iterdir()) == before
     assert main(["check"]) == 0
+
+
+def test_a_file_that_changes_before_a_resume_does_not_reshuffle_the_rest():
+    write_manifest("m.jsonl", [clip(f"{n}.wav", seconds=0.3 + n / 20) for n in range(20)])
+    options = *TINY_SPEECH, "data.train=m.jsonl", "resume=auto"
+    train(*options, "trainer.max_steps=1")
+    first = np.load("run/sizes.npy")
+    clip("3.wav", seconds=2)
+    train(*options, "trainer.max_steps=2")
+    assert (np.load("run/sizes.npy") == first).all()
 
 
 def test_cached_features_follow_the_file_and_the_settings():

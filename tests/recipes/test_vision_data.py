@@ -31,6 +31,7 @@ def labels_of(samples):
         ("I;16", 32896, "png", (128, 128, 128)),
         ("I;16B", 32896, "tif", (128, 128, 128)),
         ("I", 32896, "tif", (128, 128, 128)),
+        ("I", 128, "tif", (128, 128, 128)),
         ("F", 0.5, "tif", (128, 128, 128)),
         ("1", 1, "bmp", (255, 255, 255)),
         ("RGBA", (9, 9, 9, 0), "png", (255, 255, 255)),
@@ -73,6 +74,27 @@ def test_validation_uses_the_class_list_of_training():
     Path("b/.blue").rename("b/Blue")
     with pytest.raises(InputError, match="training lacks: Blue"):
         read("data.train=a", "data.valid=b")
+
+
+def test_split_folders_are_never_taken_for_classes():
+    class_folders("v/Training")
+    class_folders("v/validation")
+    assert read("data.train=v").labels["classes"] == ["blue", "red"]
+    Path("v/Training").rename("v/seg_train")
+    with pytest.raises(InputError, match="looks like a split"):
+        read("data.train=v")
+
+
+def test_labels_that_could_be_read_in_two_ways_are_not_guessed():
+    class_folders("p", 1)
+    data = "data.train=p/t.csv", "data.valid=p/t.csv"
+    for cells, message in ((["haze road", "road"], "label_separator"), (["0;1;0"] * 2, "0 and 1")):
+        Path("p/t.csv").write_text("path,tags\nred/0.JPG,{}\nblue/0.JPG,{}".format(*cells))
+        with pytest.raises(InputError, match=message):
+            read(*data, recipe="vision_multilabel")
+    Path("p/t.csv").write_text("path,tags\nred/0.JPG,haze road\nblue/0.JPG,road")
+    corpus = read(*data, "data.label_separator= ", recipe="vision_multilabel")
+    assert corpus.labels["classes"] == ["haze", "road"]
 
 
 def test_unusable_validation_images_count_as_errors():

@@ -171,3 +171,10 @@ def test_a_short_soak():
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "6 kills" in result.stdout
+
+
+def test_a_resume_never_reports_the_scores_of_other_validation_data():
+    first = fit(run_dir="run", valid=Blobs(32, seed=1))
+    other = fit(resume="run", valid=Blobs(40, seed=2))
+    assert other.metrics == other.best["metrics"] != first.metrics
+    assert other.metrics == fit(valid=Blobs(40, seed=2)).metrics
