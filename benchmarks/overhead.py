@@ -36,7 +36,7 @@ from harness.data.order import Order
 from harness.data.samples import DatasetSamples, Samples
 from harness.engine.step import Engine
 from harness.numerics.optimizers import make_optimizer
-from harness.recipe import FunctionTask, Task
+from harness.recipe import FunctionTask, Task, total_loss
 from harness.storage.run_folder import RunFolder
 from harness.trainer.archive import Provenance
 from harness.trainer.run import Run
@@ -91,7 +91,7 @@ class Subject:
 
     def loss(self, model: nn.Module, batch: Any) -> Any:
         self.on_step()
-        return self.own_loss(batch).mean()
+        return total_loss(self.own_loss(batch)).mean()
 
     def loader(self) -> Any:
         order = Order(self.samples, self.config.data.batch_size, 1, self.config.seed)
@@ -275,7 +275,7 @@ def main() -> None:
     rows: dict[str, Callable[[Result], object]] = {
         "Step, in ms": lambda run: round(1000 * statistics.fmean(run["blocks"][ON]) / BLOCK_STEPS),
         **{
-            f"Against {other}": lambda run, other=other: _ratio(run["blocks"], other)  # type: ignore[misc]
+            f"Against {other}": lambda run, other=other: _ratio(run["blocks"], other)
             for other in (OFF, BARE, *RIVALS)
         },
         "Detectors and snapshots, of the step": lambda run: f"{run['shares']['healing']:.1%}",

@@ -47,7 +47,8 @@ def _start(overrides: list[str], folder: Path) -> Any:
 
 def _trigger(moment: str, folder: Path, rng: random.Random) -> Callable[[], bool]:
     """Whether the moment has come, judged from outside, by the run folder."""
-    start, seen = time.monotonic(), []
+    start = time.monotonic()
+    seen: list[int] = []
     wait_s, wait_steps = rng.uniform(0, 2.5), rng.randint(2, 25)
 
     def has_come() -> bool:

@@ -1,12 +1,20 @@
 """The five founding cases reach their right outcome."""
 
+import sys
 from pathlib import Path
 
 import pytest
 
 import harness
-from examples import bce_assertion, growing_weights, infeasible_ctc, masked_softmax, wrong_labels
-from tests.helpers import log_of, summary_of
+from examples import (
+    bce_assertion,
+    growing_weights,
+    infeasible_ctc,
+    masked_softmax,
+    own_loop,
+    wrong_labels,
+)
+from tests.helpers import ROOT, log_of, summary_of, train
 
 
 def report_of(example):
@@ -57,3 +65,17 @@ def test_bce_assertion():
     assert too_high.incidents == {"divergence": 1}
     assert log_of(too_high, "metrics")[-1]["loss"] < 0.1
     assert (glitch.incidents, glitch.lr_scale) == ({"transient": 1}, 1)
+
+
+def test_own_loop():
+    assert own_loop.main().incidents == {"bad_sample": 1}
+
+
+def test_own_model_and_recipe(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples/own")
+    monkeypatch.delitem(sys.modules, "mine", raising=False)
+    own = "--config-dir", str(ROOT / "examples/own/conf")
+    assert train(*own, "recipe=curve", "drill=nan_sample")["metrics"]["loss"] < 0.01
+    run = train(*own, "recipe=vision", "model=perceptron", "trainer.max_steps=2", folder="b")
+    assert run["status"] == "completed"
+    del sys.modules["mine"]

@@ -1,6 +1,7 @@
 """The `harness` command. Each verb imports what it needs, so `--help` answers at once."""
 
 import argparse
+import io
 import sys
 from importlib import import_module
 from pathlib import Path
@@ -61,6 +62,8 @@ def main(argv: list[str] | None = None) -> int:
         options = {"verb": argv[0], "arguments": argv[1:]}  # These are Hydra's to parse.
     else:
         options = vars(_parser().parse_args(argv))
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Names and transcripts come in any script.
+        sys.stdout.reconfigure(errors="backslashreplace")
     verb = str(options.pop("verb"))
     module = "use" if verb in ("evaluate", "predict", "export") else verb
     try:

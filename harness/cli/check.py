@@ -43,9 +43,7 @@ def _list_problems(config: RunConfig) -> int:
             unusable, remarks = unusable + problem.unusable, remarks + (not problem.unusable)
             place = ": ".join(filter(None, [problem.where or problem.split, str(problem.id)]))
             line = f"{'unusable' if problem.unusable else 'remark  '}  {place}: {problem.text}"
-            console.print(
-                line.encode(console.encoding, "backslashreplace").decode(console.encoding)
-            )
+            console.print(line)
     traits = "".join(f" {count:,} will be {trait}." for trait, count in audit.traits.items())
     console.print(f"Read {total:,} samples: {unusable:,} unusable, {remarks:,} remarks.{traits}")
     return unusable + remarks

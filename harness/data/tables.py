@@ -8,8 +8,10 @@ import csv
 import itertools
 import json
 import re
+import unicodedata
 from collections import deque
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -29,6 +31,19 @@ Lines = Iterator[tuple[int, str]]
 def canonical(name: str) -> str:
     """A column's name without its case, spaces and punctuation: "File Name" is filename."""
     return re.sub(r"[\W_]+", "", name.casefold())
+
+
+def to_number(value: object) -> float | None:
+    """A cell as spreadsheets write numbers. A lone comma is a decimal one."""
+    text = str(value)
+    with suppress(ValueError):
+        return float(text)
+    text = "".join(unicodedata.normalize("NFKC", text).split())
+    if "," in text and "." in text:  # The first separates thousands.
+        text = text.replace(min(",.", key=text.index), "")
+    with suppress(ValueError):
+        return float(text.replace(",", "."))
+    return None
 
 
 @lru_cache(maxsize=256)

@@ -54,9 +54,10 @@ class Console(logging.Handler):
         if not self.total_steps:  # The user's own loop shows its own progress.
             return
         left = timedelta(seconds=round((self.total_steps - step) * step_s))
+        rate = values["samples_per_s"]
         text = (
             f"loss {values['loss']:.4g}  lr {values['lr']:.2e}  "
-            f"{values['samples_per_s']:.0f} samples/s  {left} left"
+            f"{rate:.{int(rate < 10)}f} samples/s  {left} left"
         )
         if self.out.is_terminal:
             self.bar.update(self.task, completed=step, description=text)

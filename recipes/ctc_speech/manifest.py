@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from harness.config import DataConfig
 from harness.data.lines import read_lines
 from harness.data.packed import Packed
+from harness.data.tables import to_number
 from harness.errors import InputError
 
 from .. import listing
@@ -80,14 +81,8 @@ def _table(path: Path, data: DataConfig, normalise: Normalise) -> Iterator[Clip]
 
 
 def _seconds(value: Any) -> float | None:
-    if value is None:
-        return None
-    try:
-        # 1,250 is a decimal comma: no tool writes seconds with a thousands separator.
-        number = float(str(value).replace(",", "."))
-    except ValueError:
-        return None
-    return number if 0 <= number < math.inf else None
+    number = None if value is None else to_number(value)
+    return number if number is not None and 0 <= number < math.inf else None
 
 
 def _librispeech(folder: Path, data: DataConfig, normalise: Normalise) -> Iterator[Clip]:

@@ -13,14 +13,15 @@ from PIL import Image
 
 from harness.config import DataConfig
 from harness.data.packed import Packed
-from harness.data.tables import Record, canonical
+from harness.data.tables import Record, canonical, to_number
 from harness.errors import InputError
 
 from .. import listing
 
 IMAGE_COLUMNS = ("image", "image_path", "image_file", "image_name", "img", "img_path")
 LABEL_COLUMNS = ("labels", "label", "tags", "class", "classes", "class_name", "category")
-FLAGS = {"1": True, "true": True, "yes": True, "x": True, "0": False, "false": False, "no": False}
+FLAGS = {"true": True, "yes": True, "x": True, "false": False, "no": False}
+NOT_LABELS = ("id", "index", "unnamed0", "note", "notes", "remarks", "comment", "comments")
 # Pillow registers these, and people keep them beside their images for other purposes.
 NOT_IMAGES = {".h5", ".hdf", ".mpg", ".mpeg", ".ps", ".eps", ".bufr", ".grib", ".wmf", ".emf"}
 
@@ -139,11 +140,11 @@ def _labels(record: Record, data: DataConfig, several: bool) -> tuple[tuple[str,
     others = {
         *map(canonical, (*own, *IMAGE_COLUMNS, *listing.PATH_COLUMNS, *listing.GROUP_COLUMNS))
     }
-    flags = {n: v for n, v in record.values.items() if canonical(n) not in {*others, "id", "index"}}
+    flags = {n: v for n, v in record.values.items() if canonical(n) not in {*others, *NOT_LABELS}}
     labels = []
     for name, value in flags.items():
-        flag = FLAGS.get(re.sub(r"[.,]0+$", "", str(value or 0).lower()))
-        if flag is None:
+        flag = FLAGS.get(str(value).lower(), to_number(value or 0))
+        if flag not in (0, 1):
             return (), f"column {name} holds {value!r}, and not 0 or 1"
-        labels += [name.strip()] * flag
+        labels += [name.strip()] * bool(flag)
     return tuple(labels), "" if flags else "the row has no labels"

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from harness import InputError
-from harness.data.tables import read_table
+from harness.data.tables import read_table, to_number
 
 CLEAN = "path,labels\n007.png,café\nb c.png,NA\n"
 
@@ -81,3 +81,8 @@ def test_a_broken_row_carries_its_problem_and_spoils_no_other(name, content):
 def test_a_table_that_cannot_be_read_is_refused_with_the_cause(content, message):
     with pytest.raises(InputError, match=message):
         read(content)
+
+
+@pytest.mark.parametrize("cell", ["1200.75", "1200,75", "1,200.75", "1.200,75", "1\u00a0200,75"])
+def test_a_number_as_spreadsheets_write_it(cell):
+    assert to_number(cell) == 1200.75

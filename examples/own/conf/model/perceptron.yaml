@@ -1,0 +1,2 @@
+_target_: mine.perceptron
+width: 64
