@@ -17,7 +17,9 @@ from typing import Any
 
 from harness.cli import main as harness_command
 
-COMMON = ["trainer.max_steps=150", "trainer.checkpoint_every_steps=7", "trainer.device=cpu"]
+COMMON = ["trainer.max_steps=110", "trainer.checkpoint_every_steps=7", "trainer.device=cpu"]
+# Aimed kills can meet the same step three times, which would rightly count as a crash loop.
+COMMON += ["heal.max_crashes=100"]
 VISION = ["model.widths=[4,8]", "model.depths=[0,1]", "recipe.images.size=12", "data.batch_size=16"]
 SPEECH = ["model.width=16", "model.layers=1", "model.channels=4", "data.batch_size=4"]
 RUNS = [
@@ -27,7 +29,7 @@ RUNS = [
     [*SPEECH, "drill.faults=[unreadable,blown_layer]", "trainer.validate_every_steps=40"],
 ]
 MOMENTS = ("at a random time", "while saving", "while healing")
-KILLS_PER_RUN = 7
+KILLS_PER_RUN = 13
 
 
 def _attempt(overrides: list[str], folder: Path) -> None:
@@ -49,7 +51,7 @@ def _trigger(moment: str, folder: Path, rng: random.Random) -> Callable[[], bool
     """Whether the moment has come, judged from outside, by the run folder."""
     start = time.monotonic()
     seen: list[int] = []
-    wait_s, wait_steps = rng.uniform(0, 2.5), rng.randint(2, 25)
+    wait_s, wait_steps = rng.uniform(0, 2), rng.randint(2, 12)
 
     def has_come() -> bool:
         if moment == MOMENTS[0]:
@@ -94,7 +96,7 @@ def main() -> int:
                 process, moment = _start(overrides, folder), rng.choice(MOMENTS)
                 has_come = _trigger(moment, folder, rng)
                 while process.is_alive() and not (kills.total() < limit and has_come()):
-                    time.sleep(0.001)
+                    time.sleep(0.002)
                 process.kill()
                 process.join()
                 if process.exitcode != -signal.SIGKILL:

@@ -17,6 +17,6 @@ optim:
   lr: 1e-2
   weight_decay: 0.3
 trainer:
-  max_epochs: ${if_sample:10,18}
-  validate_every_epochs: 2
+  max_epochs: ${if_sample:4,24}
+  validate_every_epochs: ${if_sample:1,4}
   best_metric: accuracy

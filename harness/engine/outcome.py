@@ -21,6 +21,7 @@ class Outcome:
     readings: dict[str, list[float]] = field(default_factory=dict)
     # `commit` fills these in.
     lr: float = 0.0
+    lr_scale: float = 1.0
     clipped: bool = False
 
     @property

@@ -146,13 +146,13 @@ class Engine:
 
     def commit(self, outcome: Outcome) -> Outcome:
         state = self.state
-        clipped = False
+        clipped, backoff = False, self.plan.lr_scale(state.step)
         if len(self.optimizer.param_groups) != len(self.base_lrs):
             raise InputError(
                 "A parameter group was added during the run, which a rollback could not undo. "
                 "Give the optimizer every parameter at the start, and unfreeze with requires_grad."
             )
-        self.set_lrs(state.step, self.plan.lr_scale(state.step))
+        self.set_lrs(state.step, backoff)
         if outcome.num_samples:  # Quarantine can leave a step empty.
             largest = outcome.readings["largest_gradient"]
             clipped = state.clipper.clip(self.grads(), outcome.grad_norm, max(largest, default=0))
@@ -161,7 +161,8 @@ class Engine:
             state.average.update(state.step)
             state.loss_scale.count_clean_step()
         state.step += 1
-        return replace(outcome, lr=float(self.optimizer.param_groups[0]["lr"]), clipped=clipped)
+        lr = float(self.optimizer.param_groups[0]["lr"])
+        return replace(outcome, lr=lr, lr_scale=backoff, clipped=clipped)
 
     def set_lrs(self, step: int, backoff: float) -> None:
         factor = self.schedule(step) * backoff

@@ -102,7 +102,7 @@ class Reporter:
             "loss": fmean(o.loss for o in window),
             **{f"loss/{t}": fmean(o.terms[t] for o in window if t in o.terms) for t in last.terms},
             "lr": last.lr,
-            "lr_scale": self.engine.plan.lr_scale(last.step),
+            "lr_scale": last.lr_scale,
             "grad_norm": fmean(o.grad_norm for o in window),
             "clip_rate": fmean(o.clipped for o in window),
             "loss_scale": last.loss_scale,

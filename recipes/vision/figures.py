@@ -31,6 +31,8 @@ def show_mistakes(board: Any, tick: int, samples: ImageSamples, rows: list[Row])
         if "loss" in row
         and set(row["prediction"].split("; ")) != set(samples.label(index).split("; "))
     ]
+    if not wrong:
+        return
     figure, (height, width) = _figure(10, 6), MISTAKES
     worst = sorted(wrong, key=lambda index: -rows[index]["loss"])[: height * width]
     canvas = figure.add_axes((0, 0, 1, 1), xlim=(0, width), ylim=(height, 0))

@@ -12,7 +12,7 @@ from selenium import webdriver
 from selenium.webdriver.support.ui import WebDriverWait
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.helpers import TINY_SPEECH, TINY_VISION, fit, train
+from tests.helpers import TINY_SPEECH, TINY_VISION, fit, log_of, train
 
 VISION = ["recipe=vision", *TINY_VISION, "data.batch_size=16", "trainer.max_steps=55"]
 # The text of a page whose parts hide in shadow roots.
@@ -104,3 +104,9 @@ def test_every_view_loads_in_a_browser():
             browser.get(f"{address}#{view}")
             shown = WebDriverWait(browser, 60)
             assert shown.until(lambda page, words=words: words in page.execute_script(ALL_TEXT))
+
+
+def test_steps_before_a_backoff_are_logged_with_the_scale_that_they_had():
+    rows = log_of(fit(lr=30, max_steps=200), "metrics")
+    assert rows[0]["lr_scale"] == 1 > rows[-1]["lr_scale"]
+    assert all(row["lr"] == pytest.approx(30 * row["lr_scale"]) for row in rows)

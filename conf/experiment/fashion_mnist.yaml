@@ -1,0 +1,12 @@
+# @package _global_
+# python train.py recipe=vision experiment=fashion_mnist data.train=/usr/share/datasets/fashion-mnist
+recipe:
+  images: {size: 28, shift: 0.04, jitter: 0.0}
+  label_smoothing: 0.1
+data:
+  batch_size: 128
+optim:
+  weight_decay: 0.1
+trainer:
+  max_epochs: 6
+  validate_every_epochs: 3
