@@ -29,13 +29,13 @@ def export_program(
         ):
             shapes = ({0: torch.export.Dim.AUTO},)
             program = torch.export.export(module, examples[:1], dynamic_shapes=shapes)
-        got, wanted = program.module()(examples[1]), module(examples[1])
-        torch.testing.assert_close(got, wanted, atol=1e-3, rtol=1e-3)
+            torch.export.save(program, folder / "model.pt2")
+            got = torch.export.load(folder / "model.pt2").module()(examples[1])
+        torch.testing.assert_close(got, module(examples[1]), atol=1e-3, rtol=1e-3)
     except Exception as error:
         raise InputError(
             f"torch.export cannot capture this model for inputs of any size ({describe(error)}). "
             "Give it an `export(folder)` method, or take the weights from the checkpoint."
         ) from None
-    torch.export.save(program, folder / "model.pt2")
     text = json.dumps({"format": 1} | about, indent=2, ensure_ascii=False)
     (folder / "model.json").write_text(text + "\n", encoding="utf-8")

@@ -14,8 +14,7 @@ recipe:
 data:
   batch_size: 64
 optim:
-  name: muon
-  lr: 1e-2
+  lr: 3e-3
   weight_decay: 0.3
 trainer:
   max_epochs: ${if_sample:6,24}
