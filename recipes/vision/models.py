@@ -68,7 +68,7 @@ class SmallResNet(nn.Module):
         shapes = zip([Whitening.CHANNELS, *widths], widths, depths, strict=False)
         self.stages = nn.Sequential(*(Stage(*shape) for shape in shapes))
         self.head = nn.Linear(widths[-1], num_classes)
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
         x = self.stages(self.whitening(images.contiguous(memory_format=torch.channels_last)))
