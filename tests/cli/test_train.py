@@ -95,7 +95,7 @@ def test_resume_takes_a_new_length_and_lr(capsys):
     changes = ["trainer.max_steps=20", "optim.lr=1e-4", "schedule=constant"]
     train(*overrides)
     assert main(["train", *overrides, "resume=run", *changes]) == 0
-    assert "optim.lr was 0.003 and is now 0.0001." in capsys.readouterr().out
+    assert "optim.lr was 0.01 and is now 0.0001." in capsys.readouterr().out
     last = log_of("run", "metrics")[-2]
     assert (last["step"], last["lr"]) == (20, 1e-4)
 

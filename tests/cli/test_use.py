@@ -63,14 +63,13 @@ def test_evaluate_on_new_data_needs_no_training_data_and_counts_what_is_unusable
 def test_predict_and_an_export_that_torch_alone_loads_agree(recipe, capsys):
     if recipe.startswith("vision"):
         class_folders("photos")
-        file, options = "new.png", [*VISION, f"recipe={recipe}"]
-        Image.new("RGB", (12, 12), "red").save(file)
-        value = torch.tensor([1.0, 0, 0]).view(1, 3, 1, 1).expand(1, 3, 12, 12)
+        file, options = "photos/red/2.JPG", [*VISION, f"recipe={recipe}"]
+        value = torch.tensor(np.asarray(Image.open(file))).permute(2, 0, 1)[None] / 255
     else:
         speech_data()
         file, options = "7.wav", [*SPEECH, f"model={recipe}"]
         value = torch.from_numpy(soundfile.read(file, dtype="float32")[0])
-    train(*options, "trainer.max_steps=40")
+    train(*options, f"trainer.max_steps={80 if 'vision' in recipe else 10}")
     capsys.readouterr()
     assert main(["predict", "run", file, "missing", "--log-probs", "out"]) == 1
     printed = capsys.readouterr()
