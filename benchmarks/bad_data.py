@@ -11,7 +11,7 @@ import numpy as np
 import soundfile
 
 from benchmarks.commands import an4, cifar, train
-from benchmarks.jobs import Result, run_jobs
+from benchmarks.jobs import Result, print_table, run_jobs
 
 BROKEN_SHARE, WRONG_SHARE, TOP_SHARE = 0.03, 0.02, 0.05
 BREAKS = (
@@ -108,19 +108,31 @@ def flipped(folder: Path) -> Result:
     return result | _found(folder, set(wrong), len(labels))
 
 
+def clean(folder: Path) -> Result:
+    return _train_an4(folder, list(map(json.dumps, _an4_rows())))
+
+
+CASES = {case.__name__: case for case in (clean, broken, swapped, flipped)}
+
+
 def job(name: str) -> Result:
     with tempfile.TemporaryDirectory() as folder:
-        return {"broken": broken, "swapped": swapped, "flipped": flipped}[name](Path(folder))
+        return CASES[name](Path(folder))
 
 
 def main() -> None:
-    for (name,), run in run_jobs(
-        "bad_data", job, [("broken",), ("swapped",), ("flipped",)]
-    ).items():
-        score = next(f"{key} {value:.1%}" for key, value in run["metrics"].items())
-        others = f", and {run['others']} others" if "others" in run else ""
-        found = f"found {run['found']} of {run['wrong']}{others}"
-        print(f"{name}: {found}; {score}; LR x{run['lr_scale']}")
+    results = run_jobs("bad_data", job, [(name,) for name in CASES])
+    print_table(
+        ["Case", "Score", "LR scale", "Spoilt", "Found", "Others listed"],
+        (
+            [
+                name,
+                next(f"{key} {value:.1%}" for key, value in run["metrics"].items()),
+                *(run.get(key, "") for key in ("lr_scale", "wrong", "found", "others")),
+            ]
+            for (name,), run in results.items()
+        ),
+    )
 
 
 if __name__ == "__main__":

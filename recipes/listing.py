@@ -46,12 +46,14 @@ def read_entries(table: Path, usual_paths: tuple[str, ...], data: DataConfig) ->
     if data.columns.group:
         require_column(top, groups, "group")
     root = _root(table, [_portable(r.text(paths) or "") for r in top], data)
+    prefix = os.path.join(root, "")
     for record in itertools.chain(top, records):
         name = (record.text(paths) or "").strip()
+        plain = name[:1].isalnum() and "\\" not in name and ":" not in name  # Most are.
         yield Entry(
             record,
             name or f"{source}:{record.line}",
-            os.path.join(root, _portable(name)),
+            prefix + name if plain else os.path.join(root, _portable(name)),
             record.text(groups) or "",
             f"{source}, line {record.line}",
             record.problem or ("" if name else "the row names no file"),
@@ -65,7 +67,7 @@ def require_column(records: list[Record], names: tuple[str, ...], setting: str) 
             f"{first.problem}. Check the file's format."
             if first.problem
             else f"no column is named {' or '.join(names[:3])}. "
-            f"Choose one of {', '.join(first.header[:12])} with data.columns.{setting}."
+            f"Choose one of {', '.join(first.header.names[:12])} with data.columns.{setting}."
         )
 
 

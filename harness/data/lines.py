@@ -57,6 +57,9 @@ def _utf8_or_western(path: Path, lines: Iterator[str]) -> Iterator[str]:
     """`lines` were read as Latin-1, which keeps their bytes."""
     told = False
     for number, line in enumerate(lines, 1):
+        if line.isascii() and "\0" not in line:
+            yield line
+            continue
         raw = line.encode("latin-1")
         try:
             line, plausible = raw.decode(), "\0" not in line

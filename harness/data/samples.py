@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -59,6 +59,10 @@ class Samples(ABC):
 
     def label(self, index: int) -> str:
         return ""
+
+    def listing(self) -> Iterator[tuple[str | int, str]]:
+        """Every sample's id and label. A resumed run checks that they are the same."""
+        return ((self.id(index), self.label(index)) for index in range(len(self)))
 
     def strata(self) -> np.ndarray | None:
         """A number for each sample. Suspects are ranked against those with the same number."""

@@ -3,6 +3,7 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 
 import numpy as np
 
@@ -15,8 +16,7 @@ def hold_out(groups: Iterable[str], share: float, strata: np.ndarray | None = No
     A group stays on one side. Each stratum gives as near to `share` as its groups allow, and
     never all that it has.
     """
-    digests = (hashlib.blake2b(g.encode(errors="replace"), digest_size=7).digest() for g in groups)
-    keys = np.fromiter(map(int.from_bytes, digests), np.int64)
+    keys = np.fromiter(map(_key, groups), np.int64)
     strata = np.zeros(len(keys), int) if strata is None else strata
     left = np.bincount(strata).tolist()
     targets = [max(1, round(share * count)) for count in left]
@@ -44,6 +44,11 @@ def hold_out(groups: Iterable[str], share: float, strata: np.ndarray | None = No
     if not held.any():
         held[smallest] = True
     return held
+
+
+@lru_cache(maxsize=4096)
+def _key(group: str) -> int:
+    return int.from_bytes(hashlib.blake2b(group.encode(errors="replace"), digest_size=7).digest())
 
 
 def _groups(keys: np.ndarray) -> Iterator[np.ndarray]:

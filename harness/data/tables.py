@@ -33,11 +33,12 @@ def canonical(name: str) -> str:
     return re.sub(r"[\W_]+", "", name.casefold())
 
 
-def to_number(value: object) -> float | None:
+def to_number(value: Any) -> float | None:
     """A cell as spreadsheets write numbers. A lone comma is a decimal one."""
-    text = str(value)
-    with suppress(ValueError):
-        return float(text)
+    try:
+        return None if value is None else float(value)
+    except (ValueError, TypeError, OverflowError):
+        text = str(value)
     text = "".join(unicodedata.normalize("NFKC", text).split())
     if "," in text and "." in text:  # The first separates thousands.
         text = text.replace(min(",.", key=text.index), "")
@@ -46,31 +47,38 @@ def to_number(value: object) -> float | None:
     return None
 
 
-@lru_cache(maxsize=256)
-def _column(header: tuple[str, ...], names: tuple[str, ...]) -> str | None:
-    columns = {canonical(column): column for column in header}
-    return next((columns[key] for key in map(canonical, names) if key in columns), None)
+class Header(dict[tuple[str, ...], str | None]):
+    """From the names that a column may have to the one that it has. Each is looked up once."""
+
+    def __init__(self, names: tuple[str, ...]) -> None:
+        self.names = names
+
+    def __missing__(self, wanted: tuple[str, ...]) -> str | None:
+        own = {canonical(name): name for name in self.names}
+        self[wanted] = next((own[key] for key in map(canonical, wanted) if key in own), None)
+        return self[wanted]
 
 
 @dataclass(slots=True)
 class Record:
     path: Path
     line: int
-    header: tuple[str, ...]
-    values: dict[str, Any]
+    header: Header
+    values: dict[Any, Any]
     problem: str = ""
 
     def column(self, names: tuple[str, ...]) -> str | None:
         """This row's own spelling of the first of `names` that it has."""
-        return _column(self.header, names)
+        return self.header[names]
 
     def get(self, names: tuple[str, ...]) -> Any:
-        column = _column(self.header, names)
-        return None if column is None else self.values.get(column)
+        return self.values.get(self.header[names])
 
     def text(self, names: tuple[str, ...]) -> str | None:
-        value = self.get(names)
-        return None if value is None or isinstance(value, dict | list) else str(value)
+        value = self.values.get(self.header[names])
+        if value is None or type(value) is str:
+            return value
+        return None if isinstance(value, dict | list) else str(value)
 
     def error(self, problem: str) -> InputError:
         return InputError(f"{self.path}, line {self.line}: {problem}")
@@ -107,18 +115,19 @@ def read_table(
 
 
 def _json_rows(path: Path, lines: Lines) -> Iterator[Record]:
-    decode = json.JSONDecoder(parse_float=str, strict=False).decode  # A text of 1.50 stays so.
+    decode = json.JSONDecoder(parse_float=str, strict=False).raw_decode  # A text of 1.50 stays so.
+    header = lru_cache(256)(Header)
     for number, line in lines:
-        if line.isspace() or not line:
+        if not (line := line.strip()):
             continue
         try:
-            values = decode(line)
+            values, end = decode(line)
         except (ValueError, RecursionError):
             values = None
-        if isinstance(values, dict):
-            yield Record(path, number, tuple(values), values)
+        if isinstance(values, dict) and line[end:] in ("", ","):
+            yield Record(path, number, header(tuple(values)), values)
         else:
-            yield Record(path, number, (), {}, "the line is not one JSON object")
+            yield Record(path, number, header(()), {}, "the line is not one JSON object")
 
 
 def _cells(text: str, delimiter: str) -> list[str] | None:
@@ -139,6 +148,7 @@ def _delimited_rows(
     path: Path, lines: Lines, header: tuple[str, ...], delimiter: str, keys: Collection[str]
 ) -> Iterator[Record]:
     key = next(i for i, name in enumerate(header) if canonical(name) in keys)
+    columns = Header(header)
     ahead: deque[tuple[int, str]] = deque()
 
     def with_line_breaks(text: str) -> list[str] | None:
@@ -165,4 +175,4 @@ def _delimited_rows(
             values = {name: cell for name, cell in zip(header, cells, strict=False) if name}
             surplus = any(cells[len(header) :])
             problem = f"the row has more cells than the header. Quote cells that hold {delimiter!r}"
-            yield Record(path, number, header, values, problem if surplus else "")
+            yield Record(path, number, columns, values, problem if surplus else "")

@@ -1,6 +1,7 @@
 """What goes into a checkpoint, and taking a run up again from one."""
 
 import hashlib
+import itertools
 import logging
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -146,9 +147,10 @@ class Archive:
 
 def _checksums(samples: Samples) -> dict[str, Any]:
     ids, labels = hashlib.sha256(), hashlib.sha256()
-    for index in range(len(samples)):
-        ids.update(f"{samples.id(index)}\n".encode(errors="replace"))
-        labels.update(f"{samples.label(index)}\n".encode(errors="replace"))
+    rows = samples.listing()
+    while chunk := list(itertools.islice(rows, 1000)):
+        for digest, column in zip((ids, labels), zip(*chunk, strict=True), strict=True):
+            digest.update("\n".join(map(str, [*column, ""])).encode(errors="replace"))
     return {
         "the number of samples": len(samples),
         "the checksum of their names": ids.hexdigest()[:12],

@@ -53,7 +53,10 @@ def read_clips(sources: list[Path], data: DataConfig, normalise: Normalise) -> P
     def read(source: Path) -> Iterator[Clip]:
         return (_librispeech if source.is_dir() else _table)(source, data, normalise)
 
-    return Packed(Clip, itertools.chain.from_iterable(map(read, sources)))
+    clips = Packed(Clip, itertools.chain.from_iterable(map(read, sources)))
+    if not clips:
+        raise InputError(f"{sources[0]} lists no clips. Check its transcripts.")
+    return clips
 
 
 def _table(path: Path, data: DataConfig, normalise: Normalise) -> Iterator[Clip]:
@@ -73,7 +76,7 @@ def _table(path: Path, data: DataConfig, normalise: Normalise) -> Iterator[Clip]
         # A duration alone can be measured, but a segment's bounds cannot.
         elif offset not in (None, "") and (offset_s is None or (duration and duration_s is None)):
             problem = problem or "the segment's bounds are not seconds, such as 2.5"
-        if not problem:
+        if data.group_pattern and not problem:
             speaker = listing.group_of(name, speaker, data)
         name += f"@{offset_s:.10g}" if offset_s else ""
         text = normalise(text or "")
@@ -81,7 +84,7 @@ def _table(path: Path, data: DataConfig, normalise: Normalise) -> Iterator[Clip]
 
 
 def _seconds(value: Any) -> float | None:
-    number = None if value is None else to_number(value)
+    number = to_number(value)
     return number if number is not None and 0 <= number < math.inf else None
 
 

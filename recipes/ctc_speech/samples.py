@@ -1,8 +1,8 @@
 """Clips as samples: features, labels, and whether the one can hold the other."""
 
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -14,21 +14,20 @@ from torch.nn.utils.rnn import pad_sequence
 
 from harness.config import DataConfig
 from harness.data.cache import DiskCache, MemoryCache
-from harness.data.packed import Packed
+from harness.data.packed import CHUNK_ROWS, Packed
 from harness.data.samples import Inspection, Samples, digest_of
 from harness.errors import BadSample, Infeasible, InputError
 
 from . import audio
 from .features import AugmentConfig, Frontend, LogMel, augment
 from .manifest import Clip
-from .text import Vocabulary
+from .text import Vocabulary, characters_and_frames
 
 # CPU kernels are built and cached for each shape, so fewer shapes save time and memory.
 PAD_FRAMES_TO = 16
 SIZES_PER_S = 100
 SURVEYED_CLIPS = 1000  # Whose headers are read at the start, when the manifest has durations.
 LENGTH_STRATA = 8
-REPEATS = re.compile(r"(.)(?=\1)")
 
 
 @dataclass
@@ -57,14 +56,18 @@ class SpeechSamples(Samples):
         self._memory, self._disk = MemoryCache(), DiskCache(data)
         self.characters: set[str] = set()
         self.broken_rows: dict[int, str] = {}
-        self.seconds, self._frames_needed = np.zeros(len(clips)), np.zeros(len(clips), np.int32)
-        for index, clip in enumerate(clips):
-            if clip.problem:
-                self.broken_rows[index] = f"{clip.where}: {clip.problem}"
-                continue
-            self.characters.update(clip.text)
-            self.seconds[index] = clip.duration_s
-            self._frames_needed[index] = len(clip.text) + len(REPEATS.findall(clip.text))
+        seconds: list[np.ndarray] = []
+        needed: list[np.ndarray] = []
+        for number, chunk in enumerate(clips.chunks()):
+            for index, clip in enumerate(chunk, number * CHUNK_ROWS):
+                if clip.problem:
+                    self.broken_rows[index] = f"{clip.where}: {clip.problem}"
+            texts = ["" if clip.problem else clip.text for clip in chunk]
+            characters, frames = characters_and_frames(texts)
+            self.characters |= characters
+            needed.append(frames)
+            seconds.append(np.array([clip.duration_s for clip in chunk]))
+        self.seconds, self._frames_needed = np.concatenate(seconds), np.concatenate(needed)
         self.headers = self._survey()
         self.sizes = np.ceil(self.seconds.clip(max=max_seconds) * SIZES_PER_S).astype(np.int32)
         self.size_limit = round(data.batch_seconds * SIZES_PER_S)
@@ -99,6 +102,9 @@ class SpeechSamples(Samples):
 
     def label(self, index: int) -> str:
         return self.clips[index].text
+
+    def listing(self) -> Iterator[tuple[str, str]]:
+        return map(attrgetter("id", "text"), self.clips)
 
     def strata(self) -> np.ndarray:
         """By length, because a short clip's loss for each character varies more."""

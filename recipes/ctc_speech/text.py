@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
+import numpy as np
 from rapidfuzz.distance import Levenshtein
 
 from harness.errors import require_choice
@@ -63,6 +64,16 @@ class Vocabulary:
         """Greedy CTC decoding of each frame's best label."""
         text = "".join(self.characters[label - 1] for label, _ in groupby(frames) if label != BLANK)
         return " ".join(text.split())
+
+
+def characters_and_frames(texts: list[str]) -> tuple[set[str], np.ndarray]:
+    """The characters in some transcripts, and the frames that CTC needs for each transcript."""
+    codes = np.frombuffer("".join(texts).encode("utf-32-le", "surrogatepass"), "<u4")
+    lengths = np.fromiter(map(len, texts), np.int32)
+    ends = lengths.cumsum()
+    repeats = np.flatnonzero(codes[1:] == codes[:-1])  # A blank must part each from the next.
+    inner = repeats.searchsorted(ends - 1) - repeats.searchsorted(ends - lengths)
+    return set(map(chr, np.flatnonzero(np.bincount(codes)))), lengths + inner.clip(min=0)
 
 
 def count_errors(reference: str, hypothesis: str) -> dict[str, int]:

@@ -6,10 +6,16 @@ import torch
 from harness.recipes.ctc_speech.features import AugmentConfig, FeatureConfig, LogMel, augment
 from harness.recipes.ctc_speech.models import BiLSTM, ConvBiLSTM
 from harness.recipes.ctc_speech.recipe import SAMPLE
-from harness.recipes.ctc_speech.text import TextConfig, Vocabulary, count_errors
+from harness.recipes.ctc_speech.text import (
+    TextConfig,
+    Vocabulary,
+    characters_and_frames,
+    count_errors,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 
+from harness.numerics.ctc import frames_needed
 from tests.helpers import TINY_SPEECH, built, clip, log_of, train, write_manifest
 
 SENTENCES = st.lists(st.text("abc", min_size=1, max_size=3), min_size=1, max_size=6).map(" ".join)
@@ -23,6 +29,12 @@ def test_error_rates_equal_jiwers(reference, hypothesis):
     assert edits == [theirs.substitutions, theirs.deletions, theirs.insertions]
     assert sum(edits) / counts["words"] == theirs.wer
     assert counts["character_errors"] / counts["characters"] == jiwer.cer(reference, hypothesis)
+
+
+@given(st.lists(st.text("abé😀", max_size=5), min_size=1, max_size=8))
+def test_frames_needed_in_bulk_equal_those_of_each_transcript(texts):
+    characters, frames = characters_and_frames(texts)
+    assert (characters, frames.tolist()) == (set("".join(texts)), list(map(frames_needed, texts)))
 
 
 def test_greedy_decoding():
