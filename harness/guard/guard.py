@@ -71,7 +71,7 @@ class Guard:
                 for loss in guard:
                     scheduler.step()
 
-    The keywords are those of `harness.fit`. docs/python.md says what a guard cannot do.
+    Its keywords mean what they do in `harness.fit`. docs/python.md has its limits.
     """
 
     summary: Summary  # After the block.
