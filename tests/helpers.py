@@ -17,9 +17,7 @@ from torch import nn
 import harness
 from harness.cli import main
 from harness.cli.build import build_for_training
-from harness.cli.compose import plain, typed
-from harness.cli.hydra_app import run_hydra
-from harness.config import RunConfig
+from harness.cli.hydra_app import config_of
 
 ROOT = Path(__file__).parent.parent
 TINY_SPEECH = ["model.width=16", "model.layers=1", "model.channels=4", "data.batch_size=8"]
@@ -171,9 +169,7 @@ def own_recipe():
 
 def built(*overrides):
     """The corpus and the task of a training command."""
-    configs = []
-    run_hydra(lambda config: configs.append(plain(config)), [*overrides, "hydra.run.dir=."])
-    return build_for_training(typed(RunConfig, configs[0]))
+    return build_for_training(config_of(list(overrides)))
 
 
 def log_of(run, name):

@@ -1,27 +1,20 @@
 """`harness check`: read all the data that a training command would, and list its problems."""
 
-import tempfile
-
-from omegaconf import DictConfig
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from harness.cli import compose
-from harness.cli.hydra_app import run_hydra
+from harness.cli.compose import is_sweep
+from harness.cli.hydra_app import config_of
 from harness.config import RunConfig
 from harness.errors import EXIT_FAILED, InputError
 
 
 def check(arguments: list[str]) -> int:
     """Exits with 1 if it has listed anything."""
-    if {"-m", "--multirun"} & set(arguments):
+    if is_sweep(arguments):
         raise InputError("harness check takes one set of overrides. Leave out --multirun.")
-    configs: list[DictConfig] = []
-    with tempfile.TemporaryDirectory() as scratch:  # Hydra insists on a run folder.
-        no_sweep = ("hydra.mode=RUN", f"hydra.run.dir={scratch}")
-        run_hydra(lambda config: configs.append(compose.plain(config)), arguments, *no_sweep)
-    found = [_list_problems(compose.typed(RunConfig, config)) for config in configs]
-    return EXIT_FAILED if any(found) else 0
+    config = config_of(arguments)
+    return EXIT_FAILED if config and _list_problems(config) else 0
 
 
 def _list_problems(config: RunConfig) -> int:

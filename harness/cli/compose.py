@@ -96,6 +96,10 @@ def with_overrides(data: dict[str, Any], overrides: list[str]) -> DataConfig:
     return typed(DataConfig, config.data, "data.")
 
 
+def is_sweep(arguments: list[str]) -> bool:
+    return "-m" in arguments or "--multirun" in arguments
+
+
 def flags_first(arguments: list[str]) -> list[str]:
     """Hydra refuses overrides on both sides of a flag."""
     flags: list[str] = []
@@ -125,7 +129,7 @@ def unknown_key_message(key: str) -> str:
 
 def quote_paths(arguments: list[str]) -> list[str]:
     """Hydra's grammar has no room for `~`, accents or brackets, and people's paths do."""
-    sweep = not {"-m", "--multirun"}.isdisjoint(arguments)
+    sweep = is_sweep(arguments)
     quoted = []
     for argument in arguments:
         key, _, value = argument.partition("=")
@@ -146,7 +150,7 @@ def prepare_resume(folder: Path, arguments: list[str]) -> list[str]:
     stored = run.read_config()
     if "recipe" not in stored:
         raise InputError(f"{run.path} comes from harness.fit. Continue it there with resume=True.")
-    if not {"-m", "--multirun"}.isdisjoint(arguments):
+    if is_sweep(arguments):
         raise InputError("To continue a sweep, give its hydra.sweep.dir and resume=auto.")
     choices = stored.pop("choices", {})
     kept = []

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from harness.cli import compose
+from harness.config import RunConfig
 from harness.errors import InputError
 
 EXTRAS = ("optuna", "joblib", "submitit")
@@ -25,10 +27,8 @@ def run_hydra(function: Callable[[DictConfig], Any], arguments: list[str], *last
     resume = [a.removeprefix("resume=").strip("'\"") for a in arguments if a.startswith("resume=")]
     if resume and resume[-1] not in ("", "null", "auto"):
         arguments = compose.prepare_resume(Path(resume[-1]), arguments)
-    argv, sys.argv = (
-        sys.argv,
-        ["harness", *compose.flags_first(compose.quote_paths([*arguments, *last]))],
-    )
+    argv = sys.argv
+    sys.argv = ["harness", *compose.flags_first(compose.quote_paths([*arguments, *last]))]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Raise them, instead of printing them and exiting.
     try:
         hydra.main("pkg://harness.conf", "config", version_base="1.3")(function)()
@@ -40,6 +40,15 @@ def run_hydra(function: Callable[[DictConfig], Any], arguments: list[str], *last
         ) from None
     finally:
         sys.argv = argv
+
+
+def config_of(arguments: list[str]) -> RunConfig | None:
+    """What a training command adds up to. None if a flag such as --cfg had Hydra print instead."""
+    found: list[Any] = []
+    with tempfile.TemporaryDirectory() as scratch:  # Hydra insists on a run folder.
+        no_sweep = "hydra.mode=RUN", f"hydra.run.dir={scratch}"
+        run_hydra(lambda config: found.append(compose.plain(config)), arguments, *no_sweep)
+    return compose.typed(RunConfig, found[0]) if found else None
 
 
 def _in_short(error: Exception) -> str:

@@ -37,7 +37,7 @@ def train(arguments: list[str]) -> int:
             Path(request.folder).rmdir()  # Hydra made it. This fails if it holds anything.
         return None
 
-    if {"-m", "--multirun"} & set(arguments) and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+    if compose.is_sweep(arguments) and int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise InputError("A sweep cannot run under torchrun. Use launcher=parallel or =slurm.")
     try:
         run_hydra(job, arguments)

@@ -21,6 +21,7 @@ class Order:
         self.seed = seed
         self.processes = processes  # When the run began. A resume keeps its batches.
         self.num_samples = count = len(samples)
+        self._sizes, self._limit = samples.sizes, samples.size_limit
         self._buckets: np.ndarray | None = None
         self._expected: np.ndarray | None = None  # Each sample's draws in an epoch.
         self._epochs: dict[int, tuple[np.ndarray, ...]] = {}
@@ -57,7 +58,9 @@ class Order:
         hands = ranks * -(-self.processes // ranks)
         mine = []
         for part in layout:
-            count = min(hands, max(1, len(part) // min(2, self.batch_size)))  # No hand of one.
+            count = min(hands, max(1, len(part) // min(2, self.batch_size)))  # No hand of one,
+            if self._limit and len(split_to_fit(self._sizes, part, self._limit)) > count:
+                count = min(hands, len(part))  # unless the hands would be too large.
             mine += [part[hand::count] for hand in range(rank, count, ranks)]
         return mine
 

@@ -104,6 +104,22 @@ class TrainState:
             saved = copy.deepcopy(snapshot[name]) if part is self.optimizer else snapshot[name]
             part.load_state_dict(saved)
 
+    def remember_buffers(self) -> Callable[[], None]:
+        """A function that puts the buffers back: a forward pass changes them before any vote."""
+        saved = [
+            (module, name, buffer, None if buffer is None else buffer.detach().clone())
+            for module in self.model.modules()
+            for name, buffer in module._buffers.items()
+        ]
+
+        def restore() -> None:
+            for module, name, buffer, values in saved:
+                if buffer is not None and values is not None:
+                    buffer.data = values.clone()
+                module._buffers[name] = buffer  # The module may have replaced it.
+
+        return restore
+
     def non_finite(self) -> list[str]:
         """The weights, buffers and optimizer state that hold a NaN or an infinity."""
         names: dict[Tensor, str] = {param: name for name, param in self.model.named_parameters()}
@@ -115,23 +131,6 @@ class TrainState:
             | {"optimizer": moments}
             | {name: self.parts[name].state_dict() for name in ("outside_parameters", "average")}
         )
-
-
-def remember_buffers(model: nn.Module) -> Callable[[], None]:
-    """A function that puts the buffers back. A forward pass changes them before any verdict."""
-    saved = [
-        (module, name, buffer, None if buffer is None else buffer.detach().clone())
-        for module in model.modules()
-        for name, buffer in module._buffers.items()
-    ]
-
-    def restore() -> None:
-        for module, name, buffer, values in saved:
-            if buffer is not None and values is not None:
-                buffer.data = values.clone()
-            module._buffers[name] = buffer  # The module may have replaced it.
-
-    return restore
 
 
 def weights_sha256(model: nn.Module) -> str:

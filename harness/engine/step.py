@@ -21,7 +21,7 @@ from harness.engine import gauges
 from harness.engine.outcome import Outcome
 from harness.engine.passes import Conditions, Pass, run_passes
 from harness.engine.plan import Plan
-from harness.engine.state import TrainState, remember_buffers
+from harness.engine.state import TrainState
 from harness.engine.symptoms import Kind, Symptom, error_symptom, non_finite_symptom
 from harness.errors import InputError, describe, is_dead_device
 from harness.numerics.compiling import compiled
@@ -73,7 +73,7 @@ class Engine:
         self.gauges = gauges.Gauges(self.model)
         self.kernels = KernelLog()
         self.steps_computed = 0  # Including all that were rejected or rolled back.
-        self._restore_buffers = remember_buffers(self.model)
+        self._restore_buffers = self.state.remember_buffers()
         # A loss may have parameters of its own, which only the optimizer knows.
         self.optimized = [p for group in optimizer.param_groups for p in group["params"]]
         self._params = list(dict.fromkeys([*self.optimized, *self.model.parameters()]))
@@ -115,7 +115,7 @@ class Engine:
         conditions = conditions or self.conditions()
         step = conditions.step
         self.steps_computed += 1
-        self._restore_buffers = remember_buffers(self.model)
+        self._restore_buffers = self.state.remember_buffers()
         try:
             if layout is None:
                 upcoming = map(self.layout, itertools.count(step + 1))

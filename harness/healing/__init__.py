@@ -2,7 +2,7 @@
 
            within one step      across steps
 detect     engine.step          detectors
-diagnose   diagnosis, search    trial, arms
+diagnose   diagnosis            trial, arms
 decide     policy               verdict
 act        step_healer          run_healer
 """

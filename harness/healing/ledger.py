@@ -80,14 +80,15 @@ class Ledger:
         return symptom.step < self.muted_until.get(symptom.kind, 0)
 
 
+@dataclass(eq=False)
 class Unhealable(Exception):
-    """Healing gives up. The trainer turns this into a post-mortem."""
+    """Why a run stops. Healing raises this, and the trainer turns it into a post-mortem."""
 
-    def __init__(
-        self, symptom: Symptom, reason: str, tried: list[str], samples: list[int] | None = None
-    ) -> None:
-        super().__init__(f"{symptom.place}: {symptom.text.rstrip('.')}. {reason}")
-        self.symptom = symptom
-        self.reason = reason
-        self.tried = tried
-        self.samples = samples or []
+    symptom: Symptom
+    reason: str
+    tried: list[str] = field(default_factory=list)
+    samples: list[int] = field(default_factory=list)
+    in_step: bool = True  # False if it came from validation, saving or the like.
+
+    def __str__(self) -> str:
+        return f"{self.symptom.place}: {self.symptom.text.rstrip('.')}. {self.reason}"

@@ -6,7 +6,7 @@ from enum import Enum, auto
 from harness.config import HealConfig
 from harness.engine.symptoms import NON_FINITE, Kind
 from harness.errors import is_likely_bug
-from harness.healing.diagnosis import Evidence
+from harness.healing.diagnosis.case import Evidence
 from harness.healing.ledger import Cause, Ledger
 
 RECENT_STEPS = 100

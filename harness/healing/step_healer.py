@@ -9,7 +9,8 @@ from harness.engine.outcome import Outcome
 from harness.engine.symptoms import Kind, Symptom, error_symptom
 from harness.errors import is_dead_device, is_likely_bug
 from harness.healing import quarantine
-from harness.healing.diagnosis import Diagnosis, Evidence
+from harness.healing.diagnosis import diagnose, diagnose_numerics
+from harness.healing.diagnosis.case import Case, Evidence
 from harness.healing.ledger import Cause, Ledger, Unhealable, incident
 from harness.healing.policy import Action, Remedy, choose_remedy, is_systematic
 from harness.healing.snapshots import Snapshots
@@ -63,15 +64,14 @@ class StepHealer:
             return outcome, None
         engine.reject()
         computed = engine.steps_computed
-        diagnosis = Diagnosis(engine, self.snapshots, symptom)
-        evidence = diagnosis.complete() if self.config.diagnoses else diagnosis.numerics_only()
+        case = Case(engine, self.snapshots, symptom)
+        evidence = diagnose(case) if self.config.diagnoses else diagnose_numerics(case)
         evidence.symptom = self._as_mine(evidence.symptom)
         remedy = choose_remedy(evidence, self.ledger, self.config)
         if remedy.action in (Action.FILTER, Action.LOWER_LOSS_SCALE):
             engine.steps_computed = computed - 1  # Routine, and no cost of healing.
-        return evidence.clean_redo or outcome, Motion(
-            remedy, evidence, self._facts(remedy, evidence)
-        )
+        motion = Motion(remedy, evidence, self._facts(remedy, evidence))
+        return evidence.clean_redo or outcome, motion
 
     def _carry_out(self, motions: list[Motion]) -> Symptom | None:
         """A stop outranks the other remedies, and those come before a replay, which costs most."""

@@ -7,7 +7,7 @@ itself, and one that fails becomes a line in the report.
 import itertools
 import traceback
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,8 +15,9 @@ from harness.data.samples import flatten
 from harness.engine.outcome import Outcome
 from harness.engine.state import Snapshot
 from harness.engine.step import Engine
-from harness.engine.symptoms import NON_FINITE, Kind, Symptom
+from harness.engine.symptoms import NON_FINITE, Kind
 from harness.errors import describe, is_dead_device
+from harness.healing.ledger import Unhealable
 from harness.postmortem import bundle, exhibits, report
 from harness.storage import files
 from harness.tracing.explain import trace_step
@@ -25,18 +26,9 @@ from harness.tracing.sites import raised_at
 T = TypeVar("T")
 
 
-@dataclass
-class Failure:
-    symptom: Symptom
-    reason: str
-    tried: list[str] = field(default_factory=list)
-    samples: list[int] = field(default_factory=list)
-    in_step: bool = True  # False if it came from validation, saving or the like.
-
-
 def write_postmortem(
     folder: Path,
-    failure: Failure,
+    failure: Unhealable,
     engine: Engine,
     history: Sequence[Outcome],
     held: Snapshot | None,

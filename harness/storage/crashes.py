@@ -13,10 +13,8 @@ class CrashLog:
     def __init__(self, path: Path, config_digest: str) -> None:
         self.path = path
         self.config_digest = config_digest  # A changed setting may be the cure.
-        self.step, self.count = (
-            NOT_STARTED,
-            0,
-        )  # Where earlier attempts died, and how many in a row.
+        self.step = NOT_STARTED  # Where earlier attempts died,
+        self.count = 0  # and how many in a row.
         self._file: IO[bytes] | None = None
 
     def open(self) -> None:

@@ -11,7 +11,6 @@ from torch import nn
 from harness import nest
 from harness.data.samples import Batch
 from harness.engine.passes import Conditions, run_passes
-from harness.engine.state import remember_buffers
 from harness.engine.step import Engine
 from harness.errors import is_dead_device
 from harness.recipe import Task
@@ -65,7 +64,7 @@ def trace_step(engine: Engine) -> Finding | None:
     """Trace the engine's next step, and leave no trace of having done so."""
     model_state = engine.state.parts["model"]
     before = nest.host_copy(model_state.state_dict())
-    restore_buffers = remember_buffers(engine.model)
+    restore_buffers = engine.state.remember_buffers()
     engine.zero_grad()
     try:
         batch = engine.feed.load(engine.layout(engine.state.step))

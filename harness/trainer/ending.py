@@ -18,7 +18,7 @@ from harness.errors import (
 )
 from harness.healing.ledger import Cause, Unhealable, incident
 from harness.healing.vitals import never_learned
-from harness.postmortem.writer import Failure, write_postmortem
+from harness.postmortem.writer import write_postmortem
 from harness.reporting.summary import Summary
 from harness.storage import files
 from harness.storage.run_folder import RunFolder
@@ -78,19 +78,19 @@ class Ending:
         _try(lambda: self._close("failed", record["message"]))
         return cause if cause and is_likely_bug(cause) else failed
 
-    def _common_failure(self, error: Exception) -> Failure:
+    def _common_failure(self, error: Exception) -> Unhealable:
         """The failure as every process will know it."""
         if isinstance(error, PeerFailed):
             return error.notice
         if isinstance(error, Unhealable):
-            failure = Failure(error.symptom, error.reason, error.tried, error.samples)
+            failure = error
         else:
             rank = self.team.rank if self.team.size > 1 else None
             symptom = replace(error_symptom(error, self.engine.state.step), rank=rank)
             reason = "It came from outside a training step."
             if is_dead_device(error):
                 reason = "The device is lost to this process. Resume the run in a new one."
-            failure = Failure(symptom, reason, in_step=False)
+            failure = Unhealable(symptom, reason, in_step=False)
         if isinstance(failure.symptom.error, InputError):
             failure.reason = "A setting or an argument has to change."
         with suppress(ProcessLost):
@@ -99,7 +99,7 @@ class Ending:
                 return common
         return failure
 
-    def _write_postmortem(self, failure: Failure) -> list[str]:
+    def _write_postmortem(self, failure: Unhealable) -> list[str]:
         return write_postmortem(
             self.folder.postmortem,
             failure,

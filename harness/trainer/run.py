@@ -198,6 +198,6 @@ class Run:
                 "out-of-memory killer. With data.workers=1 a sample that crashes its decoder is "
                 "set aside. To try again, change a setting or give resume=RUN_DIR."
             )
-            raise Unhealable(Symptom(Kind.CRASH, crashed_at, text), reason, [])
+            raise Unhealable(Symptom(Kind.CRASH, crashed_at, text), reason)
         if crashes:
             log.warning("The last attempt died at step %d, without a word.", crashed_at)

@@ -48,7 +48,9 @@ def test_split_batches_fit_and_keep_their_samples(sizes, limit):
     assert all(len(part) == 1 or padded_size(sizes, part) <= limit for part in parts)
 
 
-@given(st.lists(st.integers(1, 500), min_size=1, max_size=80), st.integers(1, 3), st.integers(0, 5))
+@given(
+    st.lists(st.integers(1, 1200), min_size=1, max_size=80), st.integers(1, 3), st.integers(0, 5)
+)
 def test_no_batch_pads_beyond_the_limit_in_any_epoch_or_process(sizes, processes, epoch):
     samples = DatasetSamples(sizes, None)
     samples.sizes, samples.size_limit = np.array(sizes), 1200
@@ -61,7 +63,7 @@ def test_no_batch_pads_beyond_the_limit_in_any_epoch_or_process(sizes, processes
         for hand in order.deal(order.layout(step), rank, processes)
     ]
     assert sorted(draw.sample for draw in flatten(hands)) == list(range(len(sizes)))
-    assert all(len(hand) <= 3 or padded_size(samples.sizes, hand) <= 1200 for hand in hands)
+    assert all(padded_size(samples.sizes, hand) <= 1200 for hand in hands)
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])

@@ -100,9 +100,11 @@ def test_the_cost_of_bad_samples_does_not_use_up_the_trials():
     assert run.incidents["corrupt_state"] == 1
 
 
-def test_corruption_in_the_middle_of_a_search_blames_no_innocent_sample():
+@pytest.mark.parametrize("call", range(11, 19))
+def test_corruption_at_any_point_of_a_search_misleads_no_verdict(call):
     bad = batch_at(10)[5]
-    run = fit(on_calls({14}, helpers.nan_weight), Blobs(spoil={bad: helpers.nan_input}))
+    run = fit(on_calls({call}, helpers.nan_weight), Blobs(spoil={bad: helpers.nan_input}))
+    assert set(run.incidents) <= {"bad_sample", "corrupt_state"}
     check(run, [bad], fit)
 
 

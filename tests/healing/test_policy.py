@@ -7,7 +7,7 @@ from harness.engine.step import Outcome
 from harness.engine.symptoms import Kind, Symptom
 from harness.healing import verdict
 from harness.healing.detectors import LossDetector
-from harness.healing.diagnosis import Evidence
+from harness.healing.diagnosis.case import Evidence
 from harness.healing.ledger import Cause, Ledger
 from harness.healing.policy import Action, choose_remedy, is_systematic
 

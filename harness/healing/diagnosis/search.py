@@ -8,7 +8,6 @@ import itertools
 import random
 from collections.abc import Callable, Collection, Iterator
 
-from harness import nest
 from harness.data.samples import Draw, Layout, flatten
 from harness.engine.outcome import Outcome
 from harness.engine.step import Engine
@@ -77,8 +76,3 @@ class SampleSearch:
             middle = (clean + failing) // 2
             clean, failing = (clean, middle) if self.fails(places[:middle]) else (middle, failing)
         return places[failing - 1]
-
-
-def non_finite_fields(item: object) -> list[str]:
-    """Where a loaded sample holds NaN or infinity. That is a hint, and not yet a conviction."""
-    return nest.non_finite(nest.as_tensors(item))

@@ -1,0 +1,61 @@
+"""Experiments on one failing step, the cheapest first. They gather evidence and decide nothing.
+
+Each takes the case, adds to its evidence, and returns whether that explains the symptom.
+"""
+
+import gc
+
+import torch
+
+from harness.engine.symptoms import Kind
+from harness.errors import is_certain_bug, is_likely_bug
+from harness.healing.diagnosis.case import Case, Evidence
+from harness.healing.diagnosis.loading import reload_samples
+from harness.healing.diagnosis.memory import split_batch
+from harness.healing.diagnosis.numbers import check_state, lower_loss_scale, run_in_fp32
+from harness.healing.diagnosis.samples import swap_samples
+
+EXPERIMENTS = split_batch, lower_loss_scale, check_state, run_in_fp32, swap_samples
+
+
+def diagnose(case: Case) -> Evidence:
+    if is_certain_bug(case.symptom.error) or reload_samples(case) or _redo(case):
+        return case.evidence
+    state = case.engine.state
+    before = state.snapshot()  # A forward pass may write to the weights.
+    try:
+        any(experiment(case) for experiment in EXPERIMENTS)
+    finally:
+        state.restore(before)
+    # A burst of glitches that ended meanwhile would make any experiment look like the cure.
+    found = case.evidence
+    if found.fitting_loss_scale is None and case.symptom.is_fault:
+        case.evidence = Evidence(case.symptom, found.tried, ran_cudnn_ctc=found.ran_cudnn_ctc)
+        if _redo(case):
+            return case.evidence
+        state.restore(before)
+    return found
+
+
+def diagnose_numerics(case: Case) -> Evidence:
+    """The experiments that also run with healing off."""
+    reload_samples(case)  # It finds infeasible samples, and names others for the post-mortem.
+    lower_loss_scale(case)
+    return case.evidence
+
+
+def _redo(case: Case) -> bool:
+    if case.symptom.kind == Kind.MEMORY:
+        gc.collect()
+        torch.cuda.empty_cache()
+    redo = case.engine.compute(case.layout)
+    case.note("Redid the step", redo.symptom)
+    if redo.symptom is None and not is_likely_bug(case.symptom.error):
+        case.evidence.clean_redo = redo  # Its gradients are still in place.
+        return True
+    case.engine.reject()
+    if redo.symptom is None:
+        return True  # A bug that comes and goes is still a bug.
+    # A glitch may have hidden the lasting fault, which is the one to explain.
+    case.evidence.symptom = redo.symptom
+    return reload_samples(case)

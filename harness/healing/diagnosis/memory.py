@@ -1,0 +1,39 @@
+"""A batch ran out of memory: how much of it fits?"""
+
+from harness.data.order import padded_size, split_to_fit
+from harness.data.samples import Draw
+from harness.engine.symptoms import Kind, Symptom
+from harness.healing.diagnosis.case import Case
+from harness.healing.diagnosis.search import good_samples
+
+
+def split_batch(case: Case) -> bool:
+    """Halve the micro-batch that fails until all fit, or one sample does not fit alone."""
+    if case.symptom.kind != Kind.MEMORY:
+        return False
+    evidence, sizes, layout = case.evidence, case.engine.samples.sizes, case.layout
+    symptom: Symptom | None = case.symptom
+    while symptom and symptom.kind == Kind.MEMORY:
+        part = layout[symptom.part or 0]
+        # Look at the samples before a split into singles, which BatchNorm cannot take.
+        if len(part) <= 3 and (_any_too_large(case, part) or len(part) == 1):
+            evidence.fitting_size = None
+            break
+        limit = padded_size(sizes, part) * ((len(part) + 1) // 2) // len(part)
+        layout = [p for whole in case.layout for p in split_to_fit(sizes, whole, limit)]
+        symptom = case.probe(layout).symptom
+        case.note(f"Ran it in {len(layout)} parts", symptom)
+        evidence.fitting_size, evidence.fitting_parts = limit, len(layout)
+    return True
+
+
+def _any_too_large(case: Case, part: list[Draw]) -> bool:
+    def fits_alone(draw: Draw) -> bool:
+        symptom = case.probe([[draw]]).symptom
+        return symptom is None or symptom.kind != Kind.MEMORY
+
+    if too_large := [draw.sample for draw in part if not fits_alone(draw)]:
+        if any(map(fits_alone, next(good_samples(case.engine, part))[:3])):
+            case.evidence.guilty = dict.fromkeys(too_large, "does not fit in memory")
+        case.note("Ran samples one by one", f"{len(too_large)} did not fit")
+    return bool(too_large)
