@@ -3,6 +3,8 @@
 import random
 from dataclasses import dataclass
 
+import numpy as np
+import torch
 import torch.nn.functional as F
 import torchaudio
 from torch import Tensor, nn
@@ -105,16 +107,17 @@ def augment(features: Tensor, config: AugmentConfig, hop_ms: float, min_frames: 
     frames, bands = features.shape
     frames = max(min_frames, round(frames * (1 + random.uniform(-1, 1) * config.stretch)))
     warped = max(1, round(bands * (1 + random.uniform(-1, 1) * config.warp)))
-    x = F.interpolate(features[None, None], (frames, warped), mode="bilinear")[0]
-    x = F.pad(x, (0, bands - warped), mode="replicate")[0]
+    resized = F.interpolate(features[None, None], (frames, warped), mode="bilinear").numpy()[0, 0]
+    x = np.empty((frames, bands), np.float32)  # NumPy's small operations cost less than torch's.
+    x[:, :warped], x[:, warped:] = resized[:, :bands], resized[:, -1:]
     for _ in range(config.frequency_masks):
         _mask(x.T, round(bands * config.frequency_mask_share))
     for _ in range(int(config.time_masks_per_s * frames * hop_ms / 1000 + random.random())):
         _mask(x, min(config.time_mask_frames, frames // 5))
-    return x
+    return torch.from_numpy(x)
 
 
-def _mask(x: Tensor, widest: int) -> None:
+def _mask(x: np.ndarray, widest: int) -> None:
     width = random.randint(0, widest)
     start = random.randint(0, len(x) - width)
     x[start : start + width] = 0

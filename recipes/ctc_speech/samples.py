@@ -1,7 +1,7 @@
 """Clips as samples: features, labels, and whether the one can hold the other."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -36,6 +36,13 @@ class Hearing:
 
     frontend: Frontend
     output_lengths: Callable[[Tensor], Tensor]
+    _known: dict[int, int] = field(default_factory=dict)
+
+    def output_frames(self, features: Tensor) -> int:
+        length = features.shape[0]
+        if length not in self._known:
+            self._known[length] = int(self.output_lengths(torch.tensor([length])))
+        return self._known[length]
 
 
 class SpeechSamples(Samples):
@@ -131,27 +138,30 @@ class SpeechSamples(Samples):
         item = torch.from_numpy(features)
         if text and not features.any():
             raise BadSample("the audio is silent, and its transcript is not empty")
-        if self.augment and (given := self._frames(item)) < self._frames_needed[index]:
+        if (
+            self.augment
+            and (given := self.hearing.output_frames(item)) < self._frames_needed[index]
+        ):
             raise Infeasible(self._why_infeasible(index, given))
         if augment:
             item = self._augmented(index, item)
-        labels = torch.tensor(self.vocabulary.encode(text), dtype=torch.int64)
+        labels = torch.from_numpy(np.array(self.vocabulary.encode(text), np.int64))
         return {"features": item, "text": text, "labels": labels}
 
     def collate(self, items: list[dict[str, Any]]) -> dict[str, Any]:
         features = pad_sequence([item["features"] for item in items], batch_first=True)
         return {
             "features": F.pad(features, (0, 0, 0, -features.shape[1] % PAD_FRAMES_TO)),
-            "lengths": torch.tensor([len(item["features"]) for item in items]),
+            "lengths": torch.tensor([item["features"].shape[0] for item in items]),
             "labels": torch.cat([item["labels"] for item in items]),
-            "label_lengths": torch.tensor([len(item["labels"]) for item in items]),
+            "label_lengths": torch.tensor([item["labels"].shape[0] for item in items]),
             "texts": [item["text"] for item in items],
         }
 
     def inspect(self, index: int) -> Inspection:
         clip, features = self.clips[index], self.load(index, augment=False)["features"]
         seconds, rate, channels = audio.header(clip)
-        unknown, given = self.vocabulary.unknown(clip.text), self._frames(features)
+        unknown, given = self.vocabulary.unknown(clip.text), self.hearing.output_frames(features)
         remarks = {
             "the transcript is empty": not clip.text,
             "the audio is silent": not features.any(),
@@ -193,12 +203,9 @@ class SpeechSamples(Samples):
         if not (self.augment and isinstance(frontend, LogMel)):
             return features
         changed = augment(features, self.augment, frontend.config.hop_ms, min_frames=1)
-        if self._frames(changed) < self._frames_needed[index]:  # Sped up too far.
+        if self.hearing.output_frames(changed) < self._frames_needed[index]:  # Sped up too far.
             changed = augment(features, self.augment, frontend.config.hop_ms, len(features))
         return changed
-
-    def _frames(self, features: Tensor) -> int:
-        return int(self.hearing.output_lengths(torch.tensor([len(features)])))
 
     def _output_frames(self, seconds: np.ndarray) -> np.ndarray:
         frontend = self.hearing.frontend

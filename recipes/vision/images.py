@@ -117,7 +117,7 @@ class ImageSamples(Samples):
             raise BadSample(picture.problem)
         if unknown := [name for name in picture.labels if name not in self.numbers]:
             raise BadSample(f"no training image has its label {unknown[0]!r}")
-        pixels, size = self.pixels(index), self.view.size
+        pixels, size, scale, offset = self.pixels(index), self.view.size, self._scale, self._offset
         if augment:
             top, left = random.randint(0, 2 * self._shift), random.randint(0, 2 * self._shift)
             columns = self._reflected[left : left + size]
@@ -125,8 +125,11 @@ class ImageSamples(Samples):
                 columns = columns[::-1]
             pixels = pixels.take(self._reflected[top : top + size], 1).take(columns, 2)
             contrast, light = (self.config.jitter * random.uniform(-1, 1) for _ in range(2))
-            pixels = pixels * np.float32(1 + contrast) + np.float32(127.5 * (light - contrast))
-        return torch.from_numpy(pixels * self._scale - self._offset), self.target(picture)
+            scale, offset = scale * (1 + contrast), offset - scale * (127.5 * (light - contrast))
+        values = pixels.astype(np.float32)
+        values *= scale
+        values -= offset
+        return torch.from_numpy(values), self.target(picture)
 
     def target(self, picture: Picture) -> Tensor:
         known = [self.numbers[name] for name in picture.labels if name in self.numbers]
