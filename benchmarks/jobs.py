@@ -22,11 +22,15 @@ Result = dict[str, Any]
 
 
 def run_jobs(
-    name: str, function: Callable[..., Result], jobs: Sequence[Job], timed: bool = False
+    name: str,
+    function: Callable[..., Result],
+    jobs: Sequence[Job],
+    timed: bool = False,
+    apart: bool = False,
 ) -> dict[Job, Result]:
     """Results that an earlier call left in results/NAME.jsonl are not computed again.
 
-    Jobs that are `timed` run one at a time.
+    Jobs that are `timed` run one at a time. Those, and jobs `apart`, each get a new process.
     """
     parser = argparse.ArgumentParser(f"python -m benchmarks.{name}")
     parser.add_argument("--fresh", action="store_true", help="forget earlier results")
@@ -42,7 +46,9 @@ def run_jobs(
         path.write_text("")
     done = {tuple(row["job"]): row for row in map(json.loads, path.read_text().splitlines())}
     context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(arguments.processes, context) as pool, path.open("a") as file:
+    each = 1 if timed or apart else None
+    pool = ProcessPoolExecutor(arguments.processes, context, max_tasks_per_child=each)
+    with pool, path.open("a") as file:
         futures = [pool.submit(_timed, function, job) for job in jobs if job not in done]
         for future in as_completed(futures):
             row = future.result()

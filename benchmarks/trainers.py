@@ -7,7 +7,7 @@ import json
 import logging
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,7 @@ class Problem:
     data: Any
     seed: int
     steps: int = STEPS
+    logs: bool = False  # Whether a peer keeps its default logger and progress bar.
 
     @property
     def clip(self) -> float | None:
@@ -115,17 +116,24 @@ def lightning(problem: Problem) -> None:
             self.model = problem.model
 
         def training_step(self, batch: Any, index: int) -> Tensor:
-            return problem.loss(self.model, batch)
+            loss = problem.loss(self.model, batch)
+            self.log("loss", loss, batch_size=1)
+            return loss
 
         def configure_optimizers(self) -> Any:
             scheduler = problem.scheduler()
             each_step = [{"scheduler": scheduler, "interval": "step"}] if scheduler else []
             return [problem.optimizer], each_step
 
-    trainer = L.Trainer(
-        accelerator="cpu", max_steps=problem.steps, gradient_clip_val=problem.clip, barebones=True
-    )
-    trainer.fit(Module(), problem.loader())
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = L.Trainer(
+            accelerator="cpu",
+            max_steps=problem.steps,
+            gradient_clip_val=problem.clip,
+            default_root_dir=folder,
+            barebones=not problem.logs,
+        )
+        trainer.fit(Module(), problem.loader())
 
 
 def speechbrain(problem: Problem) -> None:
@@ -151,7 +159,7 @@ def speechbrain(problem: Problem) -> None:
     # `fit` ends its epoch only when the loader does.
     batches = list(itertools.islice(loader.batch_sampler or (), problem.steps))
     cut = DataLoader(loader.dataset, batch_sampler=batches, collate_fn=loader.collate_fn)
-    brain.fit(range(1), cut, progressbar=False)
+    brain.fit(range(1), cut, progressbar=problem.logs)
 
 
 PEERS = {
@@ -163,10 +171,20 @@ PEERS = {
 }
 
 
-def run_peer(name: str, problem: Problem) -> Result:
+@contextlib.contextmanager
+def silence() -> Iterator[None]:
     logging.disable(logging.CRITICAL)
+    with (
+        warnings.catch_warnings(action="ignore"),
+        contextlib.redirect_stdout(io.StringIO()),
+        contextlib.redirect_stderr(io.StringIO()),
+    ):
+        yield
+
+
+def run_peer(name: str, problem: Problem) -> Result:
     try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
+        with silence():
             PEERS[name](problem)
     except ImportError:
         raise SystemExit("The peers are missing: pip install -e '.[peers]'") from None

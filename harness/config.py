@@ -64,15 +64,8 @@ class DataConfig:
     cache_gb: float = 10.0  # 0 turns the disk cache off.
 
     def __post_init__(self) -> None:
-        _at_least(
-            "data",
-            self,
-            batch_size=1,
-            batch_seconds=0.01,
-            workers=0,
-            worker_timeout_s=0.1,
-            cache_gb=0,
-        )
+        _at_least("data", self, batch_size=1, batch_seconds=0.01, cache_gb=0)
+        _at_least("data", self, workers=0, worker_timeout_s=0.1)
         _share("data", self, "valid_share")
         try:
             codecs.lookup(self.encoding or "utf-8")
@@ -193,7 +186,6 @@ class HealConfig:
     # `classic` answers every NaN with a rollback and an LR cut.
     policy: str = "diagnose"
     snapshot_every_steps: int = 50
-    snapshot_age_steps: int = 20  # Healthy steps beyond a snapshot before it is trusted.
     keep_snapshots: int = 3  # Each is one copy of the training state in host memory.
     lr_factor: float = 1 / 3  # One notch of backoff.
     # Budgets. Past one of these the run stops with a post-mortem.
@@ -213,7 +205,6 @@ class HealConfig:
             "heal",
             self,
             snapshot_every_steps=1,
-            snapshot_age_steps=0,
             keep_snapshots=1,
             max_lr_cuts=0,
             max_rollbacks=0,

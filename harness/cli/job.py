@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from harness import drills
+from harness.cli.allocator import keep_freed_memory
 from harness.cli.build import build_for_training, locate
 from harness.cli.compose import changes_on_resume, flatten
 from harness.config import RunConfig
@@ -50,6 +51,7 @@ def run_job(
     unfit = task.screen(corpus.train)
     corpus.train.sizes = team.from_leader(lambda: _first_sizes(corpus.train, folder, bool(resume)))
     train = drills.FaultySamples(corpus.train) if config.drill.faults else corpus.train
+    keep_freed_memory()
     engine = Engine(task, optimizer, train, config, team=team)
     drills.inject_all(engine, config.drill)
 

@@ -10,6 +10,8 @@ from harness.engine.state import Snapshot
 from harness.storage.checkpoints import Checkpoints
 from harness.team import Team
 
+AGE_STEPS = 20  # Healthy steps beyond a snapshot before it is trusted.
+
 
 class Snapshots:
     def __init__(self, config: HealConfig, checkpoints: Checkpoints, team: Team) -> None:
@@ -32,7 +34,7 @@ class Snapshots:
     def target(self, onset: int, depth: int = 0) -> int:
         """The last snapshot step that had aged by `onset`. Each depth goes four times as far."""
         every = self.config.snapshot_every_steps
-        distance = self.config.snapshot_age_steps + every * (4**depth - 1)
+        distance = AGE_STEPS + every * (4**depth - 1)
         return max(self.earliest, (onset - distance) // every * every)
 
     def for_all(self, step: int) -> Snapshot | None:

@@ -138,10 +138,8 @@ class SpeechSamples(Samples):
         item = torch.from_numpy(features)
         if text and not features.any():
             raise BadSample("the audio is silent, and its transcript is not empty")
-        if (
-            self.augment
-            and (given := self.hearing.output_frames(item)) < self._frames_needed[index]
-        ):
+        given = self.hearing.output_frames(item)
+        if self.augment and given < self._frames_needed[index]:
             raise Infeasible(self._why_infeasible(index, given))
         if augment:
             item = self._augmented(index, item)

@@ -1,0 +1,108 @@
+"""The problems on which steps are timed. Every trainer gets the same model and batches."""
+
+import copy
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from benchmarks.commands import an4, cifar
+from harness.cli.build import build_for_training
+from harness.cli.hydra_app import config_of
+from harness.config import RunConfig
+from harness.data.order import Order
+from harness.data.samples import DatasetSamples, Samples
+from harness.engine.step import Engine
+from harness.numerics.optimizers import make_optimizer
+from harness.recipe import FunctionTask, Task, total_loss
+from harness.storage.run_folder import RunFolder
+from harness.trainer.archive import Provenance
+from harness.trainer.run import Run
+
+LARGE = "50M parameters"
+
+
+def problem(name: str, steps: int) -> tuple[Task, Samples, RunConfig]:
+    """A default recipe or the large model, at a constant rate that raises no alarm."""
+    own = {
+        "ctc_speech": lambda: [f"data.train={an4()}", "optim.lr=1e-3"],
+        "vision": lambda: ["recipe=vision", f"data.train={cifar()}", "optim.lr=3e-3"],
+        "vision_multilabel": lambda: ["recipe=vision_multilabel", "optim.lr=3e-3"],
+        LARGE: lambda: ["data.batch_size=64", "optim.lr=1e-5"],
+    }[name]()
+    common = ["schedule=constant", "schedule.warmup_share=0", "trainer.device=cpu"]
+    config = config_of([f"trainer.max_steps={steps}", *common, *own])
+    assert config is not None
+    if name == LARGE:
+        return *perceptron(width=2048, layers=12), config
+    corpus, task = build_for_training(config)
+    for index in range(len(corpus.train)):  # As after the first epoch.
+        corpus.train.load(index, augment=False)
+    return task, corpus.train, config
+
+
+def perceptron(width: int, layers: int) -> tuple[Task, Samples]:
+    """With synthetic data."""
+    torch.manual_seed(0)
+    blocks = (nn.Sequential(nn.Linear(width, width), nn.LayerNorm(width)) for _ in range(layers))
+    model, inputs = nn.Sequential(*blocks, nn.Linear(width, 10)), torch.randn(6400, width)
+    task = FunctionTask(model, lambda model, batch: F.cross_entropy(model(batch[0]), batch[1]))
+    return task, DatasetSamples(list(zip(inputs, inputs[:, :10].argmax(1), strict=True)), None)
+
+
+@dataclass
+class Subject:
+    """One trainer's copy of a problem, in the shape that `trainers.PEERS` takes."""
+
+    task: Task
+    samples: Samples
+    config: RunConfig
+    on_step: Callable[[], None] = lambda: None
+    logs: bool = True
+
+    def __post_init__(self) -> None:
+        self.task = copy.deepcopy(self.task)
+        self.model, self.own_loss = self.task.model, self.task.loss
+        self.optimizer = make_optimizer(self.config.optim, self.model, len(self.task.outputs()))
+        self.steps, self.clip = self.config.trainer.max_steps or 0, self.config.clip.limit
+
+    def loss(self, model: nn.Module, batch: Any) -> Any:
+        self.on_step()
+        return total_loss(self.own_loss(batch)).mean()
+
+    def __getitem__(self, index: int) -> Any:
+        return self.samples.load(index, augment=True)
+
+    def loader(self) -> Any:
+        order = Order(self.samples, self.config.data.batch_size, 1, self.config.seed)
+        batches = [[draw.sample for draw in order.layout(step)[0]] for step in range(self.steps)]
+        data: Any = self
+        return torch.utils.data.DataLoader(
+            data, batch_sampler=batches, collate_fn=self.samples.collate
+        )
+
+    def scheduler(self) -> None:
+        return None
+
+    @contextmanager
+    def run(self, heal: bool) -> Iterator[Run]:
+        """The harness, ready to train."""
+
+        def loss(batch: Any) -> Any:
+            if torch.is_grad_enabled():
+                self.on_step()
+            return self.own_loss(batch)
+
+        self.task.loss = loss  # type: ignore[method-assign]
+        config = replace(self.config, heal=replace(self.config.heal, enabled=heal))
+        engine = Engine(self.task, self.optimizer, self.samples, config)
+        with tempfile.TemporaryDirectory() as folder:
+            yield Run(engine, None, config, RunFolder(Path(folder)), Provenance({}))
+        if engine.extra_steps:
+            raise RuntimeError("An alarm took extra steps, so this was not a healthy run.")
