@@ -1,9 +1,12 @@
 # @package _global_
+defaults:
+  - override /schedule: linear
+
 model:
   _target_: harness.recipes.vision.models.SmallResNet
-  widths: [32, 96, 128] # One stage each, and each stage halves the resolution.
-  depths: [0, 1, 1] # Convolutions in each stage's residual block.
+  widths: [32, 64, 128] # One stage each, and each stage halves the resolution.
+  depths: [1, 2, 2] # Convolutions in each stage's residual block.
 
 optim:
   name: muon
-  lr: 1e-2
+  lr: 2e-2

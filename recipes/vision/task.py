@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from harness.recipe import Labels, Row, Task
@@ -64,7 +65,11 @@ class ImageTask(Task):
     def logits(self, images: Tensor) -> Tensor:
         """To score with: a model that was trained on both views is asked about both."""
         logits = self.model(images).float()
-        return (logits + self.model(images.flip(-1)).float()) / 2 if self.images.flip else logits
+        if not self.images.flip:
+            return logits
+        if self.images.shift:  # One pixel puts the second view on another grid of the pooling.
+            images = F.pad(images, (1, 0, 1, 0), "reflect")[..., :-1, :-1]
+        return (logits + self.model(images.flip(-1)).float()) / 2
 
     def predict(self, batch: list[Tensor], size: int) -> list[Row]:
         each = self.log_probs(self.logits(batch[0])).cpu()
