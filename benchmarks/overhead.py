@@ -58,7 +58,7 @@ def job(name: str) -> Result:
     last = (BLOCKS[name] + 1) * BLOCK_STEPS
     parts, watch = problem(name, last + 1), Stopwatch()
 
-    def healed(on_step: Callable[[], None]) -> None:
+    def healed(on_step: Callable[[], object]) -> None:
         def lap() -> None:
             watch.laps.append(watch.seconds.copy())
             on_step()
@@ -67,11 +67,11 @@ def job(name: str) -> Result:
             watch.attach(run)
             run.train(resume=False)
 
-    def unhealed(on_step: Callable[[], None]) -> None:
+    def unhealed(on_step: Callable[[], object]) -> None:
         with Subject(*parts, on_step).run(heal=False) as run:
             run.train(resume=False)
 
-    def peer(trainer: Any, on_step: Callable[[], None]) -> None:
+    def peer(trainer: Any, on_step: Callable[[], object]) -> None:
         trainer(Subject(*parts, on_step))
 
     peers = BARE, *(RIVALS if name in ("ctc_speech", "vision") else ())

@@ -63,7 +63,7 @@ class Subject:
     task: Task
     samples: Samples
     config: RunConfig
-    on_step: Callable[[], None] = lambda: None
+    on_step: Callable[[], object] = lambda: None
     logs: bool = True
 
     def __post_init__(self) -> None:

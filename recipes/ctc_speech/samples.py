@@ -8,9 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from harness.config import DataConfig
 from harness.data.cache import DiskCache, MemoryCache
@@ -147,10 +145,14 @@ class SpeechSamples(Samples):
         return {"features": item, "text": text, "labels": labels}
 
     def collate(self, items: list[dict[str, Any]]) -> dict[str, Any]:
-        features = pad_sequence([item["features"] for item in items], batch_first=True)
+        each = [item["features"].numpy() for item in items]
+        longest, width = max(clip.shape for clip in each)
+        features = np.zeros((len(each), longest + -longest % PAD_FRAMES_TO, width), np.float32)
+        for row, clip in zip(features, each, strict=True):
+            row[: len(clip)] = clip
         return {
-            "features": F.pad(features, (0, 0, 0, -features.shape[1] % PAD_FRAMES_TO)),
-            "lengths": torch.tensor([item["features"].shape[0] for item in items]),
+            "features": torch.from_numpy(features),
+            "lengths": torch.tensor([len(clip) for clip in each]),
             "labels": torch.cat([item["labels"] for item in items]),
             "label_lengths": torch.tensor([item["labels"].shape[0] for item in items]),
             "texts": [item["text"] for item in items],
