@@ -6,6 +6,7 @@ the very curve that led to the rollback. After a kill it does go back, and hides
 """
 
 import logging
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -43,6 +44,9 @@ class Board:
         self.parameters = dict(parameters)
         with self.guarded():
             resumed = tick + 1 if self.folder.exists() else None
+            # TensorBoard orders a run's files by name, and names tell only whole seconds apart.
+            if any(self.folder.glob(f"*.tfevents.{int(time.time())}.*")):
+                time.sleep(1 - time.time() % 1)
             self.writer = SummaryWriter(str(self.folder), purge_step=resumed, flush_secs=10)
             self.writer.add_custom_scalars(_layout(self.finals[0]))
 

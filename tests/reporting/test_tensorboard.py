@@ -6,12 +6,14 @@ import subprocess
 import sys
 import urllib.request
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 from selenium import webdriver
 from selenium.webdriver.support.ui import WebDriverWait
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from harness.reporting.board import Board
 from tests.helpers import TINY_SPEECH, TINY_VISION, fit, log_of, train
 
 VISION = ["recipe=vision", *TINY_VISION, "data.batch_size=16", "trainer.max_steps=55"]
@@ -110,3 +112,11 @@ def test_steps_before_a_backoff_are_logged_with_the_scale_that_they_had():
     rows = log_of(fit(lr=30, max_steps=200), "metrics")
     assert rows[0]["lr_scale"] == 1 > rows[-1]["lr_scale"]
     assert all(row["lr"] == pytest.approx(30 * row["lr_scale"]) for row in rows)
+
+
+def test_the_files_of_quick_attempts_sort_in_the_order_of_writing():
+    for tick in range(3):
+        board = Board(Path("board"), "loss")
+        board.open(tick, {})
+        board.close()
+    assert len({path.name.split(".")[3] for path in Path("board").iterdir()}) == 3
