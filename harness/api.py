@@ -23,13 +23,12 @@ from harness.data.samples import DatasetSamples, Draw, load_part
 from harness.engine.scoring import evaluating
 from harness.engine.step import Engine
 from harness.errors import InputError, require
-from harness.numerics.precision import choose_device
 from harness.recipe import FunctionTask, Loss
 from harness.reporting.reporter import Callback
 from harness.reporting.summary import Summary
 from harness.storage.run_folder import RunFolder
-from harness.team import Team
 from harness.trainer.archive import Provenance
+from harness.trainer.opening import open_run
 from harness.trainer.run import Run
 
 NAMED_SCHEDULE_WARMUP = 0.1
@@ -77,9 +76,9 @@ def fit(
         TrainingFailed: The run could not be healed. Its post-mortem has been written.
     """
     check_model(model, optimizer)
-    for name, one in [("dataset", dataset), *[("valid", valid)] * (valid is not None)]:
-        usable = hasattr(one, "__getitem__") and hasattr(one, "__len__") and len(one) > 0
-        require(usable, name, type(one).__name__, "a map-style data set that is not empty")
+    _check_dataset("dataset", dataset)
+    if valid is not None:
+        _check_dataset("valid", valid)
     if resume in (True, "auto") and run_dir is None:
         raise InputError(f"resume={resume!r} needs the run_dir of the run to continue.")
     if valid is None and (metrics_fn or trainer.get("patience")):
@@ -88,17 +87,14 @@ def fit(
         "batch_size": batch_size,
         "workers": workers,
         "exclude": exclude and str(exclude),
+        "worker_timeout_s": worker_timeout_s,
     }
-    data["worker_timeout_s"] = worker_timeout_s
     settings = make_settings(seed, data, schedule, clip, trainer, heal)
     if isinstance(resume, str | Path) and resume != "auto":
         same = run_dir is None or Path(run_dir).resolve() == Path(resume).resolve()
         require(same, "run_dir", run_dir, "left out, since a resumed run goes on in its own folder")
         run_dir, resume = resume, True
-    team = Team.join(choose_device(settings.trainer.device), settings.trainer.rank_timeout_s)
-    folder = team.from_leader(lambda: folder_for(run_dir))
-    if before := team.from_leader(lambda: folder.config_to_resume(resume)):
-        settings.processes = before["processes"]
+    team, folder, _, resume = open_run(settings, lambda: folder_for(run_dir), resume)
     task, samples = FunctionTask(model, loss_fn, metrics_fn), DatasetSamples(dataset, collate_fn)
     if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
         _materialise(task, samples, settings)
@@ -113,7 +109,7 @@ def fit(
     }
     provenance = Provenance(asdict(settings), parameters=shown)
     run = Run(engine, valid_samples, settings, folder, provenance, quiet, callback)
-    summary = run.train(bool(before) and ("auto" if resume == "auto" else True))
+    summary = run.train(resume)
     if run.interrupts.received:  # The run is saved, so now the signal can have its usual effect.
         signal.raise_signal(run.interrupts.received)
     return summary
@@ -150,6 +146,11 @@ def check_model(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
     optimized = {param for group in optimizer.param_groups for param in group["params"]}
     if optimized.isdisjoint(model.parameters()):
         raise InputError("The optimizer has none of this model's parameters. Build it anew.")
+
+
+def _check_dataset(name: str, dataset: Any) -> None:
+    usable = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__") and len(dataset) > 0
+    require(usable, name, type(dataset).__name__, "a map-style data set that is not empty")
 
 
 def _materialise(task: FunctionTask, samples: DatasetSamples, settings: Settings) -> None:

@@ -16,12 +16,12 @@ def start_from(task: Task, path: Path) -> str:
     shared = [(row, places[name]) for row, name in enumerate(new_outputs) if name in places]
     head = find_head(task.model, len(new_outputs)) if new_outputs != saved["outputs"] else None
     for name in [*own, *old]:
-        in_head = name.rpartition(".")[0] == head
-        shapes = [list(getattr(w[name], "shape", ())) if name in w else None for w in (old, own)]
-        if None in shapes or len({str((shape or [])[in_head:]) for shape in shapes}) > 1:
+        first = 1 if name.rpartition(".")[0] == head else 0  # The head's rows may differ.
+        was, now = (list(getattr(w[name], "shape", ())) if name in w else None for w in (old, own))
+        if was is None or now is None or was[first:] != now[first:]:
             raise InputError(
-                f"init_from={path} is another model: its {name} is {shapes[0] or 'missing'}, and "
-                f"here {shapes[1] or 'missing'}. Give this run the same model settings."
+                f"init_from={path} is another model: its {name} is {was or 'missing'}, and "
+                f"here {now or 'missing'}. Give this run the same model settings."
             )
     for name in own:
         if name.rpartition(".")[0] == head:

@@ -35,7 +35,7 @@ def export_program(
     except Exception as error:
         raise InputError(
             f"torch.export cannot capture this model for inputs of any size ({describe(error)}). "
-            "Give it an `export(folder)` method, or take the weights from the checkpoint."
+            "Take the weights from the checkpoint."
         ) from None
     text = json.dumps({"format": 1} | about, indent=2, ensure_ascii=False)
     (folder / "model.json").write_text(text + "\n", encoding="utf-8")

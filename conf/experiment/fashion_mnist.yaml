@@ -1,4 +1,5 @@
 # @package _global_
+# For the default model and optimizer:
 # python train.py recipe=vision experiment=fashion_mnist data.train=/usr/share/datasets/fashion-mnist
 recipe:
   images: {size: 28, shift: 0.04, jitter: 0.0}

@@ -1,21 +1,13 @@
 # @package _global_
 defaults:
+  - /shared/images
   - _self_
   - /model: small_resnet
 
 recipe:
   _target_: harness.recipes.vision.VisionRecipe
-  images: {size: null, shift: 0.1, flip: true, jitter: 0.15, max_megapixels: 250}
-  balance: none # For uneven classes: weights or sampling.
-  mixup: 0.0
   label_smoothing: 0.2
 
-data:
-  batch_size: 64
-optim:
-  lr: 3e-3
-  weight_decay: 0.2
 trainer:
   max_epochs: ${if_sample:4,24}
-  validate_every_epochs: ${if_sample:1,4}
   best_metric: accuracy

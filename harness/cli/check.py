@@ -3,7 +3,7 @@
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from harness.cli.compose import is_sweep
+from harness.cli.arguments import is_sweep
 from harness.cli.hydra_app import config_of
 from harness.config import RunConfig
 from harness.errors import EXIT_FAILED, InputError
@@ -12,7 +12,7 @@ from harness.errors import EXIT_FAILED, InputError
 def check(arguments: list[str]) -> int:
     """Exits with 1 if it has listed anything."""
     if is_sweep(arguments):
-        raise InputError("harness check takes one set of overrides. Leave out --multirun.")
+        raise InputError("harness check takes one run. Leave out -m and search=.")
     config = config_of(arguments)
     return EXIT_FAILED if config and _list_problems(config) else 0
 

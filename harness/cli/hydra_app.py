@@ -15,6 +15,8 @@ from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from harness.cli import compose
+from harness.cli.arguments import flags_first, quote_paths
+from harness.cli.resume import prepare_resume
 from harness.config import RunConfig
 from harness.errors import InputError
 
@@ -26,9 +28,9 @@ def run_hydra(function: Callable[[DictConfig], Any], arguments: list[str], *last
     compose.register()
     resume = [a.removeprefix("resume=").strip("'\"") for a in arguments if a.startswith("resume=")]
     if resume and resume[-1] not in ("", "null", "auto"):
-        arguments = compose.prepare_resume(Path(resume[-1]), arguments)
+        arguments = prepare_resume(Path(resume[-1]), arguments)
     argv = sys.argv
-    sys.argv = ["harness", *compose.flags_first(compose.quote_paths([*arguments, *last]))]
+    sys.argv = ["harness", *flags_first(quote_paths([*arguments, *last]))]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Raise them, instead of printing them and exiting.
     try:
         hydra.main("pkg://harness.conf", "config", version_base="1.3")(function)()

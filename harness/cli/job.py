@@ -8,8 +8,10 @@ import numpy as np
 
 from harness import drills
 from harness.cli.allocator import keep_freed_memory
+from harness.cli.arguments import DATA_PATHS
 from harness.cli.build import build_for_training, locate
-from harness.cli.compose import changes_on_resume, flatten
+from harness.cli.compose import flatten
+from harness.cli.resume import changes_on_resume
 from harness.config import RunConfig
 from harness.data.samples import Samples
 from harness.engine.step import Engine
@@ -18,8 +20,8 @@ from harness.numerics.optimizers import make_optimizer
 from harness.numerics.precision import choose_device
 from harness.reporting.summary import Summary
 from harness.storage.run_folder import RunFolder
-from harness.team import Team
 from harness.trainer.archive import Provenance
+from harness.trainer.opening import open_run
 from harness.trainer.run import Run
 from harness.transfer import start_from
 
@@ -29,15 +31,10 @@ HYPERPARAMETERS = ("recipe", "model", "optim.name", "optim.lr", "data.batch_size
 def run_job(
     config: RunConfig, path: Path, choices: dict[str, str | None], swept: dict[str, str]
 ) -> Summary:
-    device = choose_device(config.trainer.device)
-    team = Team.join(device, config.trainer.rank_timeout_s)
-    folder = team.from_leader(lambda: RunFolder(path))  # Each has made up a timestamp of its own.
+    team, folder, before, resume = open_run(config, lambda: RunFolder(path), config.resume)
     _make_paths_absolute(config)
-    before = team.from_leader(lambda: folder.config_to_resume(config.resume))
-    config.processes = config.processes or (before["processes"] if before else team.size)
     stored = {key: value for key, value in asdict(config).items() if key != "resume"}
     notes = changes_on_resume(before, stored) if before else []
-    resume: bool | str = bool(before) and ("auto" if config.resume == "auto" else True)
     done = team.from_leader(folder.read_summary) if resume == "auto" and not notes else None
     if done and done["status"] in ("completed", "healed"):
         if team.leads:
@@ -47,7 +44,8 @@ def run_job(
     corpus, task = build_for_training(config)
     if config.init_from and not (resume and any(folder.checkpoints.glob("step-*.pt"))):
         notes.append(start_from(task, Path(config.init_from)))
-    optimizer = make_optimizer(config.optim, task.model.to(device), len(task.outputs()))
+    model = task.model.to(choose_device(config.trainer.device))
+    optimizer = make_optimizer(config.optim, model, len(task.outputs()))
     unfit = task.screen(corpus.train)
     corpus.train.sizes = team.from_leader(lambda: _first_sizes(corpus.train, folder, bool(resume)))
     train = drills.FaultySamples(corpus.train) if config.drill.faults else corpus.train
@@ -65,9 +63,8 @@ def run_job(
         parameters={key: values.get(key, swept.get(key)) for key in (*HYPERPARAMETERS, *swept)},
     )
     callback: Any = config.callback and locate({"_target_": config.callback}, "callback")[0]
-    return Run(engine, corpus.valid, config, folder, provenance, callback=callback).train(
-        resume, unfit
-    )
+    run = Run(engine, corpus.valid, config, folder, provenance, callback=callback)
+    return run.train(resume, unfit)
 
 
 def _first_sizes(samples: Samples, folder: RunFolder, resume: bool) -> np.ndarray | None:
@@ -85,7 +82,7 @@ def _first_sizes(samples: Samples, folder: RunFolder, resume: bool) -> np.ndarra
 
 def _make_paths_absolute(config: RunConfig) -> None:
     """So that the run resumes from anywhere."""
-    keys = [(config.data, key) for key in ("train", "valid", "exclude", "root", "cache_dir")]
+    keys = [(config.data, key) for key in DATA_PATHS]
     for owner, key in [*keys, (config, "init_from")]:
         if name := getattr(owner, key):
             setattr(owner, key, str(Path(name).expanduser().absolute()))

@@ -34,7 +34,7 @@ class Watcher(Callback):
         Watcher.folder = Path(config.hydra.sweep.dir).absolute()
 
 
-def run_job(request: Request, number: int, overrides: list[str]) -> float:
+def run_member(request: Request, number: int, overrides: list[str]) -> float:
     """Returns the job's objective. A failed job gets the worst there is, so a search goes on."""
     print(f"\nJob {number}: {' '.join(overrides)}", flush=True)
     folder, job = RunFolder(Path(request.folder)), Job(overrides)

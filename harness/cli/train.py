@@ -1,4 +1,4 @@
-"""`harness train`. Hydra ends here: below this module there are only typed dataclasses."""
+"""`harness train`: one run, or a sweep."""
 
 import os
 import sys
@@ -10,6 +10,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from harness.cli import compose, sweep
+from harness.cli.arguments import is_sweep
 from harness.cli.hydra_app import run_hydra
 from harness.cli.request import Request, carry_out
 from harness.errors import EXIT_INTERRUPTED, InputError
@@ -28,7 +29,7 @@ def train(arguments: list[str]) -> int:
             {group: hydra.runtime.choices.get(group) for group in compose.GROUPS},
         )
         if hydra.mode == RunMode.MULTIRUN:
-            return sweep.run_job(request, hydra.job.num, list(hydra.overrides.task))
+            return sweep.run_member(request, hydra.job.num, list(hydra.overrides.task))
         exit_code, error = carry_out(request)
         exit_codes.append(exit_code)
         if error:
@@ -37,7 +38,7 @@ def train(arguments: list[str]) -> int:
             Path(request.folder).rmdir()  # Hydra made it. This fails if it holds anything.
         return None
 
-    if compose.is_sweep(arguments) and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+    if is_sweep(arguments) and int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise InputError("A sweep cannot run under torchrun. Use launcher=parallel or =slurm.")
     try:
         run_hydra(job, arguments)

@@ -91,8 +91,9 @@ def cut(sizes: np.ndarray, batch_size: int, limit: int | None, processes: int = 
         while limit and each > 1 and each * sizes[min(start + each * processes, total) - 1] > limit:
             each -= 1
         cuts.append(min(start + each * processes, total))
-    if len(cuts) > 2 and total - cuts[-2] == 1 and cuts[-2] - cuts[-3] > 2:
-        cuts[-2] -= not limit or 2 * int(sizes[-1]) <= limit  # No last batch of one.
+    pair_fits = not limit or 2 * int(sizes.max(initial=0)) <= limit
+    if pair_fits and len(cuts) > 2 and total - cuts[-2] == 1 and cuts[-2] - cuts[-3] > 2:
+        cuts[-2] -= 1  # No last batch of one.
     return cuts
 
 

@@ -2,13 +2,14 @@
 
 import math
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any
 
 import torch
 
 from harness.errors import describe
+from harness.team import Team
 
 
 class Kind(StrEnum):
@@ -43,9 +44,14 @@ class Symptom:
     onset: int | None = None  # When it began, if that was before `step`.
     part: int | None = None  # The micro-batch that raised.
     rank: int | None = None  # The process that saw it, if there are several and not all did.
+    tried: tuple[str, ...] = ()  # The experiments that have failed to explain it.
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"error": None}  # An exception may not survive the trip to another.
+
+    def seen_in(self, team: Team) -> "Symptom":
+        """Marked as this process's, if there are several."""
+        return replace(self, rank=team.rank) if team.size > 1 else self
 
     @property
     def place(self) -> str:

@@ -64,6 +64,9 @@ class RecordedOrder(Order):
         epoch, indices = self.batches[step]
         return [[Draw(index, epoch) for index in indices]]
 
+    def deal(self, layout: Layout, rank: int, ranks: int) -> Layout:
+        return layout  # A guard has one process.
+
     def epoch(self, step: int) -> Iterator[None]:
         """Go through the loader once from `step`, and yield whenever the next step is on record."""
         del self.batches[step:]  # What an earlier pass left untouched.

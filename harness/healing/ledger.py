@@ -12,7 +12,6 @@ class Cause(StrEnum):
     BAD_SAMPLE = "bad_sample"
     FRAGILE_OP = "fragile_op"
     TRANSIENT = "transient"
-    OVERFLOW = "overflow"
     PRECISION = "precision"
     CORRUPT_STATE = "corrupt_state"
     DIVERGENCE = "divergence"

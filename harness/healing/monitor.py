@@ -1,7 +1,5 @@
 """Runs the detectors after each step, and examines the whole state before it is relied on."""
 
-from dataclasses import replace
-
 from harness.engine import gauges
 from harness.engine.agreement import Agreement
 from harness.engine.outcome import Outcome
@@ -9,7 +7,7 @@ from harness.engine.symptoms import Kind, Symptom
 from harness.healing.detectors import LossDetector, SizeDetector
 from harness.healing.ledger import Ledger
 from harness.healing.suspects import SampleLosses
-from harness.healing.verdict import BETTER, EARLY_STEPS
+from harness.healing.verdict import EARLY_STEPS, has_fallen
 
 
 class Monitor:
@@ -35,7 +33,7 @@ class Monitor:
             *self.loss.observe(outcome.step, outcome.loss, tolerance),
         ]
         # Where there is nothing to learn, outputs that slowly become constant are the right ones.
-        learned = self.loss.best < self.loss.start - BETTER * abs(self.loss.start)
+        learned = has_fallen(self.loss.start, self.loss.best)
         if not learned and outcome.step >= EARLY_STEPS:
             alarms = [alarm for alarm in alarms if alarm.kind != Kind.COLLAPSE]
         return [alarm for alarm in alarms if not self.ledger.is_muted(alarm)]
@@ -47,7 +45,7 @@ class Monitor:
         if broken := state.non_finite():
             more = f" and {len(broken) - 1} more" if len(broken) > 1 else ""
             symptom = Symptom(Kind.STATE, state.step, f"non-finite values in {broken[0]}{more}")
-            symptom = replace(symptom, rank=team.rank if team.size > 1 else None)
+            symptom = symptom.seen_in(team)
         if symptom := team.first(symptom):
             return symptom
         own = gauges.read({"weights": meters.weight_norms(), "variances": meters.variance_norms()})

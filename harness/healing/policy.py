@@ -55,7 +55,7 @@ def choose_remedy(evidence: Evidence, ledger: Ledger, config: HealConfig) -> Rem
     if evidence.infeasible:
         return Remedy(Action.FILTER)
     if evidence.fitting_loss_scale is not None:
-        return Remedy(Action.LOWER_LOSS_SCALE, Cause.OVERFLOW)
+        return Remedy(Action.LOWER_LOSS_SCALE)
     if not config.diagnoses:
         if not config.enabled:
             return stop("Healing is off.")

@@ -11,7 +11,7 @@ from harness.healing.arms import Arm, ArmRunner
 from harness.healing.detectors import RUNAWAY_STEPS
 from harness.healing.drift import describe_drift
 from harness.healing.ledger import Cause, Unhealable, incident
-from harness.healing.trial import Finding, Result, Trial
+from harness.healing.trial import Conclusion, Result, Trial
 from harness.healing.verdict import Baseline
 
 BUDGET_STEPS = 1000  # `heal.max_rollbacks` counts within this many.
@@ -36,7 +36,7 @@ class RunHealer:
 
     def heal(self, symptom: Symptom) -> Rollback | None:
         """None if the run goes on untouched."""
-        tried, self.runner.steps.tried = self.runner.steps.tried, []
+        tried = list(symptom.tried)
         if not symptom.is_fault and not (self.config.diagnoses and self._spare_steps() > 0):
             self._go_on(symptom, "It was not looked into.")
             return None
@@ -50,9 +50,9 @@ class RunHealer:
             return self._back_off_blindly(symptom, tried)
 
         result = self._investigate(symptom, tried)
-        if result.finding == Finding.CLEAN_REPLAY:
+        if result.conclusion == Conclusion.CLEAN_REPLAY:
             return self._roll_back(symptom, result)
-        if result.finding == Finding.LOWER_LR_HELPS:
+        if result.conclusion == Conclusion.LOWER_LR_HELPS:
             return self._back_off(symptom, result)
         if symptom.kind == Kind.MEMORY:
             reason = "The optimizer's update does not fit. Use a smaller model, or more memory."
@@ -74,7 +74,7 @@ class RunHealer:
                 trial = Trial(self.runner, symptom, baseline, self.config, self._spare_steps())
                 result = trial.run(base, may_cut=not (memory or self._obstacle_to_cut()))
                 result.tried = tried = tried + result.tried
-                hopeless = result.finding == Finding.NOTHING_HELPS and symptom.is_fault
+                hopeless = result.conclusion == Conclusion.NOTHING_HELPS and symptom.is_fault
                 at_the_start = result.start <= self.snapshots.earliest
                 if not hopeless or at_the_start or result.drifting or memory:
                     break
@@ -183,7 +183,7 @@ class RunHealer:
         control = result.arm
         for kind in {symptom.kind, *control.symptoms} - {Kind.STATISTICS}:
             self.ledger.mute(kind.value, control.step + RUNAWAY_STEPS)
-        if result.finding == Finding.NOTHING_HELPS:
+        if result.conclusion == Conclusion.NOTHING_HELPS:
             self._go_on(symptom, self._why_nothing_helps(result))
         else:
             self.engine.plan.tolerated_steps.add(symptom.step)

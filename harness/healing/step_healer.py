@@ -36,11 +36,10 @@ class StepHealer:
         self.snapshots = snapshots
         self.ledger = ledger
         self.config = config
-        self.tried: list[str] = []  # The experiments of the last diagnosis.
 
     def step(self, heed_alarms: bool = True) -> Outcome | Symptom:
         """The committed step, or a symptom whose cause lies before this step."""
-        engine, self.tried = self.engine, []
+        engine = self.engine
         # This ends: each remedy removes samples, lowers a bounded number, or is used once.
         while True:
             # Each process computes and diagnoses by itself. Then all carry out every motion.
@@ -66,7 +65,7 @@ class StepHealer:
         computed = engine.steps_computed
         case = Case(engine, self.snapshots, symptom)
         evidence = diagnose(case) if self.config.diagnoses else diagnose_numerics(case)
-        evidence.symptom = self._as_mine(evidence.symptom)
+        evidence.symptom = evidence.symptom.seen_in(engine.team)
         remedy = choose_remedy(evidence, self.ledger, self.config)
         if remedy.action in (Action.FILTER, Action.LOWER_LOSS_SCALE):
             engine.steps_computed = computed - 1  # Routine, and no cost of healing.
@@ -83,23 +82,18 @@ class StepHealer:
             key=lambda m: (m.remedy.action != Action.STOP, -(m.evidence.fitting_loss_scale or 0))
         )
         for remedy, evidence, facts in others:
-            self.tried = evidence.tried
             key = remedy.action, evidence.fitting_size, evidence.fitting_loss_scale
             if evidence.culprits or evidence.infeasible or evidence.clean_redo or key not in done:
                 self._apply(remedy, evidence, facts)
             done.add(key)
         if replays and all(motion.remedy.action in KEEPS_THE_STEP for motion in others):
-            self.tried = replays[0].evidence.tried
-            return replays[0].evidence.symptom
+            evidence = replays[0].evidence
+            return replace(evidence.symptom, tried=tuple(evidence.tried))
         return None
 
-    def _as_mine(self, symptom: Symptom) -> Symptom:
-        team = self.engine.team
-        return replace(symptom, rank=team.rank) if team.size > 1 else symptom
-
-    def set_aside(self, reasons: dict[int, str], symptom: Symptom) -> None:
+    def _set_aside(self, reasons: dict[int, str], evidence: Evidence) -> None:
         """Quarantine samples, unless they are so many that the fault is systematic."""
-        engine, known = self.engine, self.engine.plan.quarantine
+        engine, known, symptom = self.engine, self.engine.plan.quarantine, evidence.symptom
         # What was left out at the start has passed a check of its own, or is the user's wish.
         met = {s: reason for s, (_, reason) in known.items() if s not in engine.plan.screened}
         bad = met | reasons
@@ -111,7 +105,7 @@ class StepHealer:
                 f"(heal.max_bad_share={self.config.max_bad_share}). "
                 + quarantine.in_common(engine.samples, bad)
             )
-            raise Unhealable(symptom, reason, self.tried, list(reasons))
+            raise Unhealable(symptom, reason, evidence.tried, list(reasons))
         known.update({sample: (symptom.step, reason) for sample, reason in reasons.items()})
 
     def _commit(self, outcomes: list[Outcome]) -> Outcome | Symptom:
@@ -129,7 +123,7 @@ class StepHealer:
         except Exception as error:  # The update may be half done, so only a replay can help.
             if is_dead_device(error) or is_likely_bug(error):
                 raise
-            failure = self._as_mine(error_symptom(error, step))
+            failure = error_symptom(error, step).seen_in(engine.team)
         if failure := engine.team.first(failure):
             engine.state.step = step
         return failure or result
@@ -143,19 +137,22 @@ class StepHealer:
             case Action.STOP:
                 raise Unhealable(symptom, remedy.reason, evidence.tried, culprits)
             case Action.FILTER:
-                return self.set_aside(evidence.infeasible, symptom)
+                self._set_aside(evidence.infeasible, evidence)
+                return
             case Action.TOLERATE:
-                return plan.tolerated_steps.add(step)
+                plan.tolerated_steps.add(step)
+                return
             case Action.LOWER_LOSS_SCALE:
                 self.ledger.overflows += 1
-                return engine.state.loss_scale.lower_to(evidence.fitting_loss_scale or 0)
+                engine.state.loss_scale.lower_to(evidence.fitting_loss_scale or 0)
+                return
             case Action.KEEP_REDO:
                 blame, action = ", gone when the step was redone", "Kept the redo"
             case Action.KEEP_REDO_AND_GO_NATIVE:
                 plan.native_ctc_from = step + 1
                 blame, action = ", gone when the step was redone", "CTC is native from now on"
             case Action.QUARANTINE:
-                self.set_aside(evidence.guilty, symptom)
+                self._set_aside(evidence.guilty, evidence)
                 action = "Set aside"
             case Action.LEAVE_OUT:
                 plan.left_out.setdefault(step, []).extend(culprits)

@@ -20,7 +20,7 @@ FAR_GROWTH = 5.0  # Weights seldom have to grow this much to reach their optimum
 UNSTABLE = (Kind.RUNAWAY, Kind.COLLAPSE)  # Signs of the LR that no hard batch can imitate.
 
 
-class Finding(Enum):
+class Conclusion(Enum):
     CLEAN_REPLAY = auto()
     LOWER_LR_HELPS = auto()
     RECOVERS = auto()  # By itself, or as well as at any lower LR.
@@ -29,7 +29,7 @@ class Finding(Enum):
 
 @dataclass
 class Result:
-    finding: Finding
+    conclusion: Conclusion
     start: int
     arm: Arm  # The one to go on with; otherwise the control.
     tried: list[str] = field(default_factory=list)
@@ -60,8 +60,8 @@ class Trial:
     def run(self, base: Snapshot, may_cut: bool) -> Result:
         result = self._compare(base, may_cut)
         returned = result.arm.fault or self.symptom.kind in result.arm.symptoms
-        if result.finding in (Finding.RECOVERS, Finding.NOTHING_HELPS) and not returned:
-            result.finding = Finding.CLEAN_REPLAY  # The control only met some other alarm.
+        if result.conclusion in (Conclusion.RECOVERS, Conclusion.NOTHING_HELPS) and not returned:
+            result.conclusion = Conclusion.CLEAN_REPLAY  # The control only met some other alarm.
         return result
 
     def _compare(self, base: Snapshot, may_cut: bool) -> Result:
@@ -70,25 +70,27 @@ class Trial:
         control = self._replay(origin, step)
         if not control.symptoms:
             self._note(control, start, "the same LR")
-            return Result(Finding.CLEAN_REPLAY, start, control, self.tried)
+            return Result(Conclusion.CLEAN_REPLAY, start, control, self.tried)
         end = self._capped(max(step + RECOVERY_STEPS, start + MIN_ARM_STEPS))
         self.runner.run(control, end)
         self._note(control, start, "the same LR")
         if not (control.shows(UNSTABLE) or verdict.is_hurt(control.losses, self.baseline)):
-            return Result(Finding.RECOVERS, start, control, self.tried)
+            return Result(Conclusion.RECOVERS, start, control, self.tried)
         if may_cut and self._was_wrong_from_the_start(start, end):
             base = self.runner.steps.snapshots.for_all(0) or base
         lower = self._descend(base, end, control) if may_cut else None
         if lower is None:
-            return Result(Finding.NOTHING_HELPS, start, control, self.tried, drifting=self.drifting)
+            return Result(
+                Conclusion.NOTHING_HELPS, start, control, self.tried, drifting=self.drifting
+            )
         if control.fault:  # A burst of glitches may simply have ended, so the control runs again.
             again = self._replay(origin, max(step, control.step))
             if not again.symptoms:
                 self._note(again, start, "the same LR")
-                return Result(Finding.CLEAN_REPLAY, start, again, self.tried)
+                return Result(Conclusion.CLEAN_REPLAY, start, again, self.tried)
         if self._duel(control, lower, base["step"]):
-            return Result(Finding.LOWER_LR_HELPS, base["step"], lower, self.tried, judged_to=end)
-        return Result(Finding.RECOVERS, start, control, self.tried)
+            return Result(Conclusion.LOWER_LR_HELPS, base["step"], lower, self.tried, judged_to=end)
+        return Result(Conclusion.RECOVERS, start, control, self.tried)
 
     def _replay(self, base: Snapshot, past: int) -> Arm:
         arm = Arm(self.plan.fork(base["step"]), base)

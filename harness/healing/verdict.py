@@ -46,8 +46,12 @@ def lead(curve: Curve, other: Curve, baseline: Baseline) -> float:
     return gap if abs(gap) > STANDARD_ERRORS * stdev(gaps) / math.sqrt(len(gaps)) else 0.0
 
 
+def has_fallen(first_loss: float, loss: float) -> bool:
+    return loss < first_loss - BETTER * abs(first_loss)
+
+
 def has_learned(curve: Curve, baseline: Baseline) -> bool:
-    return level(curve) < baseline.first_loss - BETTER * abs(baseline.first_loss)
+    return has_fallen(baseline.first_loss, level(curve))
 
 
 def is_hurt(curve: Curve, baseline: Baseline) -> bool:

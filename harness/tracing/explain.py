@@ -52,7 +52,8 @@ def trace_passes(
     passes = run_passes(task, batch, device, conditions)
     try:
         with tracer.watching():
-            for tracer.samples in ids:
+            for part in ids:
+                tracer.samples = part
                 next(passes)
     except Exception as error:
         if is_dead_device(error):

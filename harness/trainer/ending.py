@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
 from harness.engine.scoring import evaluating
 from harness.engine.state import weights_sha256
@@ -85,8 +85,7 @@ class Ending:
         if isinstance(error, Unhealable):
             failure = error
         else:
-            rank = self.team.rank if self.team.size > 1 else None
-            symptom = replace(error_symptom(error, self.engine.state.step), rank=rank)
+            symptom = error_symptom(error, self.engine.state.step).seen_in(self.team)
             reason = "It came from outside a training step."
             if is_dead_device(error):
                 reason = "The device is lost to this process. Resume the run in a new one."

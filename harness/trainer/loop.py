@@ -77,26 +77,36 @@ class Loop:
 
     def attend(self) -> None:
         """Do what is due. Nothing is snapshotted, scored or saved before it has been examined."""
-        while (due := self._due()) and (symptom := self.monitor.examine()):
-            self.recover(symptom)
+        while due := self._due():
+            symptom = self.monitor.examine()
+            if symptom is None:
+                break
+            self.recover(symptom)  # That may move the step, and so change what is due.
         self.reporter.news()
         if Duty.VALIDATE in due and Duty.STOP not in due:
             try:
                 self.validate()
             except Interrupted:
                 due |= Duty.STOP
-        stop = Duty.STOP in due and not (self.finished() and not self.validator.is_due())
-        snapshot = Duty.SNAPSHOT in due and self.settings.heal.enabled
-        save = Duty.SAVE in due or stop or self.finished()
-        state = self.engine.state.snapshot() if snapshot or save else {}
+        finished = self.finished()  # The validation may have used up the patience.
+        done = finished and not self.validator.is_due()
+        stop = Duty.STOP in due and not done
+        self.keep(snapshot=Duty.SNAPSHOT in due, save=Duty.SAVE in due or stop or finished)
+        self.seen_to = self.engine.state.step
+        if stop:
+            raise Interrupted
+
+    def keep(self, snapshot: bool, save: bool) -> None:
+        """One copy of the state serves both."""
+        snapshot = snapshot and self.settings.heal.enabled
+        if not (snapshot or save):
+            return
+        state = self.engine.state.snapshot()
         if snapshot:
             self.snapshots.add(state)
         if save:
             self.archive.save(state)
             self._saved_at = time.monotonic()
-        self.seen_to = self.engine.state.step
-        if stop:
-            raise Interrupted
 
     def validate(self) -> None:
         validator = self.validator

@@ -55,7 +55,6 @@ class Run:
         self.settings = settings
         self.folder = folder
         self.provenance = provenance
-        settings.processes = provenance.config["processes"] = engine.order.processes
         ledger, agreement, config = Ledger(), Agreement(engine), settings.trainer
         self.interrupts = Interrupts(config)
         self.crashes = CrashLog(

@@ -127,7 +127,7 @@ class SpeechSamples(Samples):
             short = self._too_short(seconds, self._frames_needed[suspects])
             if short[some].all():
                 break
-        given = self._output_frames(seconds[short]).tolist()
+        given = self._frames_in(seconds[short]).tolist()
         unfit = dict(zip(suspects[short].tolist(), given, strict=True))
         return self.broken_rows | {i: self._why_infeasible(i, n) for i, n in unfit.items()}
 
@@ -146,7 +146,7 @@ class SpeechSamples(Samples):
 
     def collate(self, items: list[dict[str, Any]]) -> dict[str, Any]:
         each = [item["features"].numpy() for item in items]
-        longest, width = max(clip.shape for clip in each)
+        longest, width = max(map(len, each)), each[0].shape[1]
         features = np.zeros((len(each), longest + -longest % PAD_FRAMES_TO, width), np.float32)
         for row, clip in zip(features, each, strict=True):
             row[: len(clip)] = clip
@@ -207,14 +207,14 @@ class SpeechSamples(Samples):
             changed = augment(features, self.augment, frontend.config.hop_ms, len(features))
         return changed
 
-    def _output_frames(self, seconds: np.ndarray) -> np.ndarray:
+    def _frames_in(self, seconds: np.ndarray) -> np.ndarray:
         frontend = self.hearing.frontend
         lengths = torch.from_numpy(seconds.clip(max=self.max_seconds) * frontend.sample_rate)
         return self.hearing.output_lengths(frontend.num_frames(lengths.round().long())).numpy()
 
     def _too_short(self, seconds: np.ndarray, needed: np.ndarray) -> np.ndarray:
         known = (seconds > 0) & (seconds <= self.max_seconds)
-        return known & (self._output_frames(seconds) < needed)
+        return known & (self._frames_in(seconds) < needed)
 
     def _why_infeasible(self, index: int, given: int) -> str:
         return (

@@ -93,3 +93,10 @@ def test_a_sweep_under_a_launcher(launcher):
 def test_the_other_ready_configs_compose(choice, capsys):
     assert main(["train", choice, "--cfg", "all"]) == 0
     assert ("SlurmLauncher" if "slurm" in choice else "keep_lr") in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("way", ["-m", "search=lr_grid"])
+def test_a_sweep_is_refused_under_torchrun(way, monkeypatch, capsys):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert sweep(way) == 2
+    assert "torchrun" in capsys.readouterr().err

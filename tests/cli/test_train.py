@@ -91,7 +91,7 @@ def test_a_real_process_is_stopped_and_resumed_from_its_folder_alone(how, worker
 
 
 def test_resume_takes_a_new_length_and_lr(capsys):
-    overrides = [*VISION, "trainer.max_steps=10"]
+    overrides = [*VISION, "trainer.max_steps=10", "optim.lr=0.01"]
     changes = ["trainer.max_steps=20", "optim.lr=1e-4", "schedule=constant"]
     train(*overrides)
     assert main(["train", *overrides, "resume=run", *changes]) == 0

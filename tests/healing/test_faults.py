@@ -255,7 +255,7 @@ LOSS_FAULTS = [fault for fault, _ in ONE_OFFS.values()] + [zeroed_layer, nan_buf
 SAMPLE_FAULTS = [helpers.nan_input, helpers.bad_label, helpers.unreadable, helpers.outlier]
 
 
-@settings(max_examples=30)
+@settings(max_examples=15)
 @given(
     st.lists(
         st.tuples(

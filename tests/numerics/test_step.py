@@ -50,6 +50,8 @@ def test_adaptive_clipping_follows_recent_norms():
 def test_schedules(name, factors):
     schedule = make_schedule(ScheduleConfig(name, warmup_steps=4), 24)
     assert list(map(schedule, (0, 3, 4, 9, 24))) == pytest.approx([0.25, 1, *factors], abs=1e-5)
+    floored = make_schedule(ScheduleConfig(name, final_factor=0.1), 24)
+    assert (floored(0), floored(24)) == (1, 1 if name == "constant" else 0.1)
 
 
 def test_the_average_is_what_a_run_returns():

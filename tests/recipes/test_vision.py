@@ -97,3 +97,14 @@ def test_mixup_weighs_both_labels_as_it_mixes_the_images():
     mixed = torch.tensor([[share, 1 - share], [1 - share, share]]).float()
     losses = task.loss([torch.eye(2), torch.arange(2)])
     torch.testing.assert_close(losses, F.cross_entropy(mixed, mixed, reduction="none"))
+
+
+@pytest.mark.parametrize(
+    ("settings", "second"),
+    [("flip=false", [0, 1, 2]), ("shift=0", [2, 1, 0]), ("shift=0.1", [4, 3, 4])],
+)
+def test_scoring_takes_a_second_view_only_of_the_kinds_that_training_saw(settings, second):
+    task = built("recipe=vision", f"recipe.images.{settings}")[1]
+    task.model = lambda images: images[:, 0, 0]
+    image = torch.arange(9.0).view(1, 1, 3, 3)
+    assert task.logits(image)[0].tolist() == [(a + b) / 2 for a, b in enumerate(second)]

@@ -1,0 +1,68 @@
+"""A resumed run's config, back from its folder, and what may change in it."""
+
+from pathlib import Path
+from typing import Any
+
+from hydra.core.config_store import ConfigStore
+
+from harness.cli.arguments import is_sweep
+from harness.cli.compose import GROUPS, flatten
+from harness.errors import InputError
+from harness.storage.run_folder import RunFolder
+
+RESUMED = "resumed_run"
+# Any other change would make the checkpoint belong to a different run.
+MAY_CHANGE_ON_RESUME = (
+    *("optim.lr", "schedule.", "clip.", "trainer.", "heal.", "drill."),
+    *("data.worker", "data.cache", "data.train", "data.valid", "data.exclude", "data.root"),
+    *("recipe.ctc_backend", "callback", "init_from"),
+)
+
+
+def prepare_resume(folder: Path, arguments: list[str]) -> list[str]:
+    """Arguments that make the run's own config the primary one, and its folder the run folder."""
+    run = RunFolder(folder)
+    stored = run.read_config()
+    if "recipe" not in stored:
+        raise InputError(f"{run.path} comes from harness.fit. Continue it there with resume=True.")
+    if is_sweep(arguments):
+        raise InputError("To continue a sweep, give its hydra.sweep.dir and resume=auto.")
+    choices = stored.pop("choices", {})
+    kept = []
+    for argument in arguments:
+        key, _, value = argument.partition("=")
+        if key == "schedule":
+            kept.append(f"schedule.name={value}")
+        elif key in GROUPS and value != str(choices.get(key)):
+            raise InputError(
+                f"{argument} differs from the run's {key}={choices.get(key)}. "
+                "Leave it out to resume, or start a new run."
+            )
+        if key in ("--config-name", "-cn"):
+            raise InputError(f"A resumed run has its own config. Leave out {key}.")
+        if key == "hydra.run.dir" and Path(value).expanduser().resolve() != run.path.resolve():
+            raise InputError(f"A resumed run goes on in its own folder. Leave out {argument}.")
+        if key not in (*GROUPS, "hydra.run.dir", "resume"):
+            kept.append(argument)
+    folder_text = str(run.path).replace("${", r"\${")
+    hydra = {"run": {"dir": folder_text}, "output_subdir": None, "job": {"chdir": False}}
+    quiet = [{f"override hydra/{name}_logging": "none"} for name in ("job", "hydra")]
+    primary = {"defaults": ["schema", "_self_", *quiet], "resume": folder_text, "hydra": hydra}
+    ConfigStore.instance().store(RESUMED, stored | primary)
+    return [f"--config-name={RESUMED}", *kept]
+
+
+def changes_on_resume(stored: dict[str, Any], config: dict[str, Any]) -> list[str]:
+    """Each changed setting in words. Refuses those that cannot change."""
+    before, changes = dict(flatten(stored)), []
+    for key, value in flatten(config):
+        if key.startswith("model.") and key not in before:
+            before[key] = None
+        if key in before and value != before[key]:
+            if not key.startswith(MAY_CHANGE_ON_RESUME):
+                raise InputError(
+                    f"{key} cannot change on resume: it was {before[key]}, and is now {value}. "
+                    "Leave it as it was, or start a new run."
+                )
+            changes.append(f"{key} was {before[key]} and is now {value}.")
+    return changes
