@@ -51,9 +51,12 @@ def run_jobs(
     with pool, path.open("a") as file:
         futures = [pool.submit(_timed, function, job) for job in jobs if job not in done]
         for future in as_completed(futures):
-            row = future.result()
-            done[tuple(row["job"])] = row
-            print(json.dumps(row), file=file, flush=True)
+            if not future.exception():
+                row = future.result()
+                done[tuple(row["job"])] = row
+                print(json.dumps(row), file=file, flush=True)
+    for future in futures:
+        future.result()  # A job's error is raised only once the other results are kept.
     if arguments.only:
         raise SystemExit
     return done

@@ -1,3 +1,4 @@
+import gc
 import signal
 
 import pytest
@@ -16,6 +17,10 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 # A shell starts background jobs with Ctrl-C ignored, and some tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection walks all that the test modules have imported.
 
 
 def pytest_runtest_setup(item):

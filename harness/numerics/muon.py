@@ -1,5 +1,6 @@
 """Muon (Jordan and others, 2024): momentum, made orthogonal, for the matrices of hidden layers."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -36,10 +37,13 @@ class Muon(torch.optim.Optimizer):
         super().__init__(groups, defaults | {"weight_decay": 0.0, "orthogonal": False})
 
     @torch.no_grad()
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
         for group in self.param_groups:
             if params := [param for param in group["params"] if param.grad is not None]:
                 (self._muon if group["orthogonal"] else self._adamw)(group, params)
+        return loss
 
     def _muon(self, group: dict[str, Any], params: list[Any]) -> None:
         lr, momentum = group["lr"], group["momentum"]

@@ -97,7 +97,7 @@ def test_muon_makes_updates_orthogonal_and_leaves_the_head_to_adamw():
     before = model[0].weight.detach().clone()
     for param, same in zip(model.parameters(), twin.parameters(), strict=True):
         param.grad = same.grad = torch.randn_like(param)
-    optimizer.step()
+    assert optimizer.step(torch.is_grad_enabled)  # The closure, as other trainers pass one.
     adamw.step()
     torch.testing.assert_close(model[-1].weight, twin[-1].weight)
     singular = torch.linalg.svdvals(before - model[0].weight) / (0.1 * 0.2 * 16**0.5)
