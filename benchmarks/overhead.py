@@ -18,7 +18,8 @@ from benchmarks.turns import take_turns
 from harness.cli.allocator import keep_freed_memory
 from harness.trainer.run import Run
 
-BLOCK_STEPS = 50  # Each holds one snapshot. The first one warms up, and is not counted.
+BLOCK_STEPS = 50  # Each holds one snapshot.
+WARM_UP_STEPS = 100  # From then on, a snapshot takes the place of an older one.
 BLOCKS = {"ctc_speech": 6, "vision": 6, "vision_multilabel": 4, LARGE: 3}
 ON, OFF, BARE = "healing on", "healing off", "plain loop"
 RIVALS = ("Lightning", "SpeechBrain", "arc-training")
@@ -35,9 +36,9 @@ class Stopwatch:
         engine, monitor = run.engine, run.loop.monitor
         self._wrap("data", engine.feed, "batch")
         self._wrap("healing", monitor, "observe", "examine")
-        self._wrap("healing", engine.state, "snapshot", "remember_buffers")
+        self._wrap("healing", engine.state, "remember_buffers")
         self._wrap("healing", engine.gauges, "weight_norms", "variance_norms")
-        self._wrap("healing", run.snapshots, "add")
+        self._wrap("healing", run.snapshots, "take")
         self._wrap("logging", run.reporter, "step", "news")
 
     def _wrap(self, account: str, owner: Any, *methods: str) -> None:
@@ -55,7 +56,7 @@ class Stopwatch:
 def job(name: str) -> Result:
     torch.set_num_threads(2)
     keep_freed_memory()  # For all the trainers alike.
-    last = (BLOCKS[name] + 1) * BLOCK_STEPS
+    last = WARM_UP_STEPS + BLOCKS[name] * BLOCK_STEPS
     parts, watch = problem(name, last + 1), Stopwatch()
 
     def healed(on_step: Callable[[], object]) -> None:
@@ -80,9 +81,9 @@ def job(name: str) -> Result:
             {ON: healed, OFF: unhealed} | {p: partial(peer, PEERS[p]) for p in peers}
         )
         probes = _probe(Subject(*parts))
-    starts = range(BLOCK_STEPS + 1, last, BLOCK_STEPS)
+    starts = range(WARM_UP_STEPS + 1, last, BLOCK_STEPS)
     blocks = {t: [sum(s[i : i + BLOCK_STEPS]) for i in starts] for t, s in seconds.items()}
-    spent = watch.laps[last] - watch.laps[BLOCK_STEPS]
+    spent = watch.laps[last] - watch.laps[WARM_UP_STEPS]
     shares = {account: spent[account] / sum(blocks[ON]) for account in spent}
     return {"blocks": blocks, "shares": shares} | probes
 

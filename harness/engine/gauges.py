@@ -14,6 +14,7 @@ READ_EVERY_STEPS = 5
 READ_EVERY_STEP_UNTIL = 10  # A rate that is far too high shows within the first updates.
 LAYERS_EVERY_STEPS = 50
 MAX_LAYERS = 24  # Whose gradients and updates are charted.
+MAX_COPIED = 2**18  # A larger layer's update is measured on evenly spaced rows of it.
 
 
 def is_due(step: int) -> bool:
@@ -58,15 +59,16 @@ class Gauges:
             yield
             return
         weights = [self.weights[name] for name in self.layers]
-        before = [weight.detach().clone() for weight in weights]
+        rows = [weight.detach()[:: weight.numel() // MAX_COPIED + 1] for weight in weights]
+        before = [each.clone() for each in rows]
         dense = [w.grad if w.grad is not None and not w.grad.is_sparse else w[:0] for w in weights]
         sizes = norms(dense) + norms(before)
         yield
-        torch._foreach_sub_(before, [weight.detach() for weight in weights])
+        torch._foreach_sub_(before, rows)
         self._layer_sizes = step + 1, sizes + norms(before)
 
     def layer_sizes(self, step: int) -> list[Tensor]:
-        """The norms of the layers' gradients, then of their weights, then of their updates."""
+        """The norms of the layers' gradients, then of their rows, then of the rows' updates."""
         return self._layer_sizes[1] if self._layer_sizes[0] == step else []
 
     def weight_norms(self) -> list[Tensor]:

@@ -6,7 +6,7 @@ changes where a rollback ends.
 """
 
 from harness.config import HealConfig
-from harness.engine.state import Snapshot
+from harness.engine.state import Snapshot, TrainState
 from harness.storage.checkpoints import Checkpoints
 from harness.team import Team
 
@@ -21,11 +21,13 @@ class Snapshots:
         self.held: dict[int, Snapshot] = {}
         self.earliest = 0  # The first step whose batch can still be loaded.
 
-    def add(self, snapshot: Snapshot) -> None:
-        """Keep a state that has just been examined."""
-        self.held[snapshot["step"]] = snapshot
-        for step in sorted(self.held)[: -self.config.keep_snapshots]:
-            del self.held[step]
+    def take(self, state: TrainState) -> Snapshot:
+        """Copy a state that has just been examined, into the memory that the oldest one frees."""
+        self.held.pop(state.step, None)
+        while len(self.held) >= self.config.keep_snapshots:
+            del self.held[min(self.held)]
+        self.held[state.step] = state.snapshot()
+        return self.held[state.step]
 
     def forget_after(self, step: int) -> None:
         self.held = {s: snapshot for s, snapshot in self.held.items() if s <= step}

@@ -98,14 +98,10 @@ class Loop:
 
     def keep(self, snapshot: bool, save: bool) -> None:
         """One copy of the state serves both."""
-        snapshot = snapshot and self.settings.heal.enabled
-        if not (snapshot or save):
-            return
-        state = self.engine.state.snapshot()
-        if snapshot:
-            self.snapshots.add(state)
+        state = self.engine.state
+        taken = self.snapshots.take(state) if snapshot and self.settings.heal.enabled else None
         if save:
-            self.archive.save(state)
+            self.archive.save(taken or state.snapshot())
             self._saved_at = time.monotonic()
 
     def validate(self) -> None:

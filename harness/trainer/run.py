@@ -184,8 +184,7 @@ class Run:
         if engine.plan.screened:
             left_out = quarantine.name_samples(engine.samples, sorted(engine.plan.screened))
             log.warning("Left out: %s. quarantine.jsonl says why.", left_out)
-        start = engine.state.snapshot()
-        self.snapshots.add(start)
+        start = self.snapshots.take(engine.state)
         self.loop.seen_to = engine.state.step
         if engine.state.step == 0:
             self.archive.save(start)

@@ -9,6 +9,7 @@ from torch import nn
 
 from benchmarks.reads import DeviceReads
 from harness.config import ClipConfig, OptimConfig, ScheduleConfig
+from harness.engine.gauges import LAYERS_EVERY_STEPS, Gauges
 from harness.numerics.clipping import Clipper
 from harness.numerics.optimizers import make_optimizer
 from harness.numerics.precision import GROWTH_INTERVAL_STEPS, LossScale
@@ -128,3 +129,13 @@ def test_a_compiled_model_heals_and_is_traced():
     assert "sqrt" in log_of(healed, "incidents")[0]["evidence"]["operation"]["operation"]
     assert healed.weights_sha256 == fit(rooted, data, start, compile=True).weights_sha256
     assert "forward" not in vars(model)
+
+
+@pytest.mark.parametrize("width", [4, 1024])
+def test_a_layers_update_is_measured_against_its_weights(width):
+    layer = nn.Linear(width, width)
+    layer.weight.grad, gauges = torch.ones(width, width), Gauges(layer)
+    with gauges.watching_update(LAYERS_EVERY_STEPS - 1):
+        layer.weight.data *= 1.1
+    gradient, weights, update = map(float, gauges.layer_sizes(LAYERS_EVERY_STEPS))
+    assert (gradient, update / weights) == pytest.approx((width, 0.1), rel=1e-3)
