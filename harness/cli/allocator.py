@@ -7,8 +7,8 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
 
 
 def keep_freed_memory() -> None:
-    """Else glibc returns the activations after each step, and the next one faults them in again."""
+    """Else glibc returns old activations and snapshots, and new ones fault their pages in anew."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(M_MMAP_THRESHOLD, 32 * 2**20)  # The most that it allows.
-        mallopt(M_TRIM_THRESHOLD, 256 * 2**20)
+        mallopt(M_TRIM_THRESHOLD, -1)  # Never.
