@@ -6,8 +6,9 @@ BIN := .venv/bin
 train: install
 	$(BIN)/python train.py $(ARGS)
 
+# Three workers keep two cores busy, since many tests wait for other processes.
 test: install
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -n 3 --dist worksteal $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -19,6 +19,11 @@ torch.set_num_threads(1)
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_collection_modifyitems(items):
+    """The longest first, so that no worker is left waiting for them at the end."""
+    items.sort(key=lambda item: item.path.parent.name != "distributed")
+
+
 def pytest_collection_finish():
     gc.freeze()  # Or each full collection walks all that the test modules have imported.
 

@@ -1,9 +1,23 @@
-"""Keep freed memory in the process. Only the command does this: `fit` runs in the user's own."""
+"""Tune the process's memory. Only the command does this: `fit` runs in the user's own."""
 
 import ctypes
+import functools
+import gc
 import platform
+from importlib import import_module
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
+
+
+@functools.cache
+def import_torch() -> None:
+    """Its objects live for good, and the garbage collector would spend seconds on walking them."""
+    gc.disable()
+    try:
+        import_module("torch._dynamo")  # Every optimizer imports this half too.
+        gc.freeze()
+    finally:
+        gc.enable()
 
 
 def keep_freed_memory() -> None:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from harness.cli.allocator import import_torch
 from harness.cli.compose import typed
 from harness.config import RunConfig
 from harness.errors import (
@@ -37,7 +38,8 @@ def carry_out(request: Request) -> tuple[int, str | None]:
     """The exit code, and an error that has not been shown yet."""
     try:
         config = typed(RunConfig, request.config)
-        from harness.cli.job import run_job  # Only now is torch worth its seconds.
+        import_torch()  # Only now is it worth its seconds.
+        from harness.cli.job import run_job
 
         summary = run_job(config, Path(request.folder), request.choices, request.swept)
         return (EXIT_INTERRUPTED if summary.status == "interrupted" else 0), None

@@ -11,6 +11,7 @@ from torch import nn
 
 import harness
 from harness.cli import job, main
+from harness.cli.allocator import import_torch
 from tests import helpers
 from tests.helpers import ROOT, TINY_SPEECH, TINY_VISION, Blobs, fit, on_calls
 
@@ -105,6 +106,7 @@ def scenarios():
 
 
 if __name__ == "__main__":
+    import_torch()
     torch.set_num_threads(1)
     if sys.argv[1] == "all":
         results = dict(scenarios())
