@@ -31,8 +31,8 @@ def job(trainer: str, name: str, fault: str, seed: int) -> Result:
     if fault in ONLY_SAMPLES:
         told, bad = _problem(name, "none", seed), problem.data.bad
         result["told_sha256"] = run_harness(told, exclude=listed, heal=False)["weights_sha256"]
-        none_extra, none_missed = {row["id"] for row in listed} <= bad, not bad & told.data.loaded
-        result["exact_quarantine"] = none_extra and none_missed
+        # A sample that turns bad late is rightly loaded until then.
+        result["exact_quarantine"] = bad & told.data.loaded <= {row["id"] for row in listed} <= bad
     return result | {"incidents_log": None, "quarantine_log": None}
 
 
