@@ -1,0 +1,41 @@
+"""How close today's numbers must be to those of the release.
+
+The tolerance comes from running every scenario as other CPUs would, on one and on two threads:
+
+    ATEN_CPU_CAPABILITY=default ONEDNN_MAX_CPU_ISA=SSE41 MKL_ENABLE_INSTRUCTIONS=SSE4_2
+    ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2 MKL_ENABLE_INSTRUCTIONS=AVX2
+
+No loss moved by more than 1e-4 of its value, and the tolerance is ten times that. An LR that is
+10% higher moves each loss curve by 5e-3 or more.
+"""
+
+import pytest
+import torch
+
+TOLERANCE = 1e-3
+# These move in jumps: a suspect's score is rounded, and the others count right answers.
+COARSE = ("score", "accuracy", "macro_f1", "map", "recall/", "wer", "cer")
+COARSE_TOLERANCE = 0.02
+
+needs_the_same_dropout = pytest.mark.skipif(
+    not torch.backends.mkl.is_available(), reason="without MKL, torch draws other dropout masks"
+)
+VISION_RECIPES = ["vision", "vision_multilabel"]
+RECIPES = ["ctc_speech", *VISION_RECIPES]
+RECIPES_TO_TRAIN = [pytest.param("ctc_speech", marks=needs_the_same_dropout), *VISION_RECIPES]
+
+
+def assert_matches(now, then, place="result", name=""):
+    """Floats may differ by the tolerance, and a record may have gained fields. Nothing else may."""
+    if isinstance(then, dict):
+        for key in then:
+            assert_matches(now[key], then[key], f"{place}.{key}", key)
+    elif isinstance(then, list):
+        assert len(now) == len(then), place
+        for index, pair in enumerate(zip(now, then, strict=True)):
+            assert_matches(*pair, f"{place}[{index}]", name)
+    elif isinstance(then, float):
+        slack = COARSE_TOLERANCE if name.startswith(COARSE) else 1e-6
+        assert now == pytest.approx(then, rel=TOLERANCE, abs=slack), place
+    else:
+        assert now == then, place
