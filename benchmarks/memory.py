@@ -24,7 +24,7 @@ def job(kept: int, steps: int) -> Result:
     if kept:
         with silence(), subject.run(heal=True) as run:
             run.train(resume=False)
-        held = nest.bytes_in(run.snapshots.held)
+        held = nest.bytes_in(run.healer.snapshots.held)
     else:
         plain(subject)
     state = nest.bytes_in([subject.model.state_dict(), subject.optimizer.state_dict()])

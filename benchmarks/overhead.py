@@ -33,13 +33,12 @@ class Stopwatch:
         self.laps: list[Any] = []  # The totals at each step.
 
     def attach(self, run: Run) -> None:
-        engine, monitor = run.engine, run.loop.monitor
-        self._wrap("data", engine.feed, "batch")
-        self._wrap("healing", monitor, "observe", "examine")
-        self._wrap("healing", engine.state, "remember_buffers")
-        self._wrap("healing", engine.gauges, "weight_norms", "variance_norms")
-        self._wrap("healing", run.snapshots, "take")
-        self._wrap("logging", run.reporter, "step", "news")
+        self._wrap("data", run.source, "load")
+        self._wrap("healing", run.healer.monitor, "observe", "check_state")
+        self._wrap("healing", run.module._savepoint, "take")
+        self._wrap("healing", run.module.stats, "weight_norms", "variance_norms")
+        self._wrap("healing", run.healer, "snapshot")
+        self._wrap("logging", run.loop.reporter, "observe")
 
     def _wrap(self, account: str, owner: Any, *methods: str) -> None:
         def timed(inner: Any, *arguments: Any) -> Any:
@@ -98,11 +97,11 @@ def _probe(subject: Subject) -> Result:
             run.train(resume=False)
         for _ in range(3):
             start = time.perf_counter()
-            state = run.engine.state.snapshot()
+            state = run.module.state.snapshot()
             copied = time.perf_counter()
-            run.archive.save(state)
+            run.checkpointer.save(state)
             waits.append((time.perf_counter() - start) / (copied - start))
-            run.archive.checkpoints.wait()
+            run.checkpointer.store.wait()
     return {"reads": counts[3] - counts[2], "save": statistics.median(waits)}
 
 

@@ -16,13 +16,13 @@ from benchmarks.commands import an4, cifar
 from harness.cli.build import build_for_training
 from harness.cli.hydra_app import config_of
 from harness.config import RunConfig
-from harness.data.order import Order
+from harness.data.sampler import BatchSampler
 from harness.data.samples import DatasetSamples, Samples
-from harness.engine.step import Engine
+from harness.distributed import DistContext
 from harness.numerics.optimizers import make_optimizer
 from harness.recipe import FunctionTask, Task, total_loss
-from harness.storage.run_folder import RunFolder
-from harness.trainer.archive import Provenance
+from harness.state.run_folder import RunFolder, RunInfo
+from harness.trainer.opening import supervised
 from harness.trainer.run import Run
 
 LARGE = "50M parameters"
@@ -80,7 +80,7 @@ class Subject:
         return self.samples.load(index, augment=True)
 
     def loader(self) -> Any:
-        order = Order(self.samples, self.config.data.batch_size, 1, self.config.seed)
+        order = BatchSampler(self.samples, self.config.data.batch_size, 1, self.config.seed)
         batches = [[draw.sample for draw in order.layout(step)[0]] for step in range(self.steps)]
         data: Any = self
         return torch.utils.data.DataLoader(
@@ -101,8 +101,10 @@ class Subject:
 
         self.task.loss = loss  # type: ignore[method-assign]
         config = replace(self.config, heal=replace(self.config.heal, enabled=heal))
-        engine = Engine(self.task, self.optimizer, self.samples, config)
+        dist = DistContext()
+        module, source = supervised(self.task, self.optimizer, self.samples, config, dist)
         with tempfile.TemporaryDirectory() as folder:
-            yield Run(engine, None, config, RunFolder(Path(folder)), Provenance({}))
-        if engine.extra_steps:
+            run = Run(module, source, config, RunFolder(Path(folder)), RunInfo("fit", {}), dist)
+            yield run
+        if run.ending.summary.extra_steps:
             raise RuntimeError("An alarm took extra steps, so this was not a healthy run.")

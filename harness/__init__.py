@@ -12,7 +12,8 @@ from harness.errors import BadSample, InputError, TrainingFailed
 if TYPE_CHECKING:
     from harness.api import fit
     from harness.data.samples import Samples
-    from harness.guard import Guard
+    from harness.integrations.guard import Guard
+    from harness.integrations.protect import protect
     from harness.numerics.ctc import ctc_loss
     from harness.postmortem.replay import replay
     from harness.recipe import Corpus, Recipe, Task
@@ -32,13 +33,15 @@ __all__ = [
     "ctc_loss",
     "explain",
     "fit",
+    "protect",
     "replay",
 ]
 
 # Importing torch takes seconds, which `harness --help` should not wait for.
 _LAZY = {
     "fit": "api",
-    "Guard": "guard",
+    "Guard": "integrations.guard",
+    "protect": "integrations.protect",
     "Corpus": "recipe",
     "Recipe": "recipe",
     "Task": "recipe",

@@ -19,16 +19,14 @@ from harness.config import (
     Settings,
     TrainerConfig,
 )
-from harness.data.samples import DatasetSamples, Draw, load_part
-from harness.engine.scoring import evaluating
-from harness.engine.step import Engine
+from harness.data.samples import DatasetSamples, Draw, load_batch
 from harness.errors import InputError, require
 from harness.recipe import FunctionTask, Loss
 from harness.reporting.reporter import Callback
 from harness.reporting.summary import Summary
-from harness.storage.run_folder import RunFolder
-from harness.trainer.archive import Provenance
-from harness.trainer.opening import open_run
+from harness.state.run_folder import RunFolder, RunInfo
+from harness.step.scoring import evaluating
+from harness.trainer.opening import open_run, supervised
 from harness.trainer.run import Run
 
 NAMED_SCHEDULE_WARMUP = 0.1
@@ -41,6 +39,7 @@ def fit(
     dataset: Any,
     *,
     batch_size: int = 32,
+    shuffle: bool = True,
     seed: int = 0,
     run_dir: str | Path | None = None,
     heal: bool | str | Mapping[str, Any] = True,
@@ -62,6 +61,7 @@ def fit(
     Args:
         loss_fn: (model, batch) -> the batch's mean loss, one loss per sample, or named terms.
         dataset: Map-style. A sample's id is its index.
+        shuffle: False takes the samples in their own order, in every epoch.
         heal: On or off, a policy's name, or any `heal.*` settings.
         metrics_fn: (model, batch) -> {name: batch mean, or one value per sample}, on `valid`.
         schedule: A name, `schedule.*` settings, or a pure function from step to LR factor.
@@ -79,8 +79,7 @@ def fit(
     _check_dataset("dataset", dataset)
     if valid is not None:
         _check_dataset("valid", valid)
-    if resume in (True, "auto") and run_dir is None:
-        raise InputError(f"resume={resume!r} needs the run_dir of the run to continue.")
+    named_folder, resume = folder_for(run_dir, resume)
     if valid is None and (metrics_fn or trainer.get("patience")):
         raise InputError("metrics_fn and patience need validation data. Pass valid= too.")
     data: dict[str, Any] = {
@@ -90,25 +89,16 @@ def fit(
         "worker_timeout_s": worker_timeout_s,
     }
     settings = make_settings(seed, data, schedule, clip, trainer, heal)
-    if isinstance(resume, str | Path) and resume != "auto":
-        same = run_dir is None or Path(run_dir).resolve() == Path(resume).resolve()
-        require(same, "run_dir", run_dir, "left out, since a resumed run goes on in its own folder")
-        run_dir, resume = resume, True
-    team, folder, _, resume = open_run(settings, lambda: folder_for(run_dir), resume)
+    dist, folder, _, resume = open_run(settings, lambda: named_folder, resume)
     task, samples = FunctionTask(model, loss_fn, metrics_fn), DatasetSamples(dataset, collate_fn)
     if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
         _materialise(task, samples, settings)
-    engine = Engine(
-        task, optimizer, samples, settings, schedule if callable(schedule) else None, team
-    )
+    function = schedule if callable(schedule) else None
+    module, source = supervised(task, optimizer, samples, settings, dist, function, bool(shuffle))
     valid_samples = None if valid is None else DatasetSamples(valid, collate_fn)
-    shown = {
-        "lr": engine.base_lrs[0],
-        "batch_size": settings.data.batch_size,
-        "seed": settings.seed,
-    }
-    provenance = Provenance(asdict(settings), parameters=shown)
-    run = Run(engine, valid_samples, settings, folder, provenance, quiet, callback)
+    shown = {"batch_size": settings.data.batch_size, "seed": settings.seed}
+    info = RunInfo("fit", asdict(settings), parameters={"lr": module.settings.peak_lr} | shown)
+    run = Run(module, source, settings, folder, info, dist, valid_samples, quiet, callback)
     summary = run.train(resume)
     if run.interrupts.received:  # The run is saved, so now the signal can have its usual effect.
         signal.raise_signal(run.interrupts.received)
@@ -133,8 +123,16 @@ def make_settings(
     )
 
 
-def folder_for(run_dir: str | Path | None) -> RunFolder:
-    return RunFolder(Path(run_dir or f"runs/fit/{datetime.now():%Y-%m-%d_%H-%M-%S_%f}"))
+def folder_for(run_dir: str | Path | None, resume: Any) -> tuple[RunFolder, bool | str]:
+    """The run's folder, and `resume` as True, False or "auto"."""
+    if resume in (True, "auto") and run_dir is None:
+        raise InputError(f"resume={resume!r} needs the run_dir of the run to continue.")
+    if isinstance(resume, str | Path) and resume != "auto":
+        same = run_dir is None or Path(run_dir).resolve() == Path(resume).resolve()
+        require(same, "run_dir", run_dir, "left out, since a resumed run goes on in its own folder")
+        run_dir, resume = resume, True
+    default = f"runs/fit/{datetime.now():%Y-%m-%d_%H-%M-%S_%f}"
+    return RunFolder(Path(run_dir or default)), resume or False
 
 
 def check_model(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
@@ -156,7 +154,7 @@ def _check_dataset(name: str, dataset: Any) -> None:
 def _materialise(task: FunctionTask, samples: DatasetSamples, settings: Settings) -> None:
     """Lazy modules get their weights in their first forward pass."""
     draws = [Draw(index, None) for index in range(min(len(samples), settings.data.batch_size))]
-    batch = load_part(samples, settings.seed, draws)
+    (batch,) = load_batch(samples, settings.seed, [draws]).parts
     with evaluating(task.model):
         task.loss(task.to_device(batch, next(task.model.parameters()).device))
 

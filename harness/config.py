@@ -187,7 +187,7 @@ class HealConfig:
     policy: str = "diagnose"
     snapshot_every_steps: int = 50
     keep_snapshots: int = 3  # Each is one copy of the training state in host memory.
-    lr_factor: float = 1 / 3  # One notch of backoff.
+    lr_factor: float = 1 / 3  # Each lower LR that a trial tries is this share of the last.
     # Budgets. Past one of these the run stops with a post-mortem.
     min_lr_scale: float = 1e-5
     max_lr_cuts: int = 8
@@ -197,6 +197,7 @@ class HealConfig:
     max_bad_share: float = 0.1  # Of the training samples.
     max_crashes: int = 3  # Attempts in a row that die at the same step.
     max_bundle_mb: int = 2048  # The tensors of a post-mortem.
+    max_recorded_mb: int = 2048  # `Guard` and `protect`: the batches kept for replay.
 
     def __post_init__(self) -> None:
         require_choice("heal.policy", self.policy, ("diagnose", "keep_lr", "classic"))
@@ -212,6 +213,7 @@ class HealConfig:
             max_fragile_steps=0,
             max_crashes=1,
             max_bundle_mb=0,
+            max_recorded_mb=1,
         )
 
     @property

@@ -15,11 +15,12 @@ from torch import Tensor, nn
 
 from harness import nest
 from harness.config import DrillConfig
+from harness.data.map_source import MapSource
 from harness.data.samples import Samples, flatten
-from harness.engine.step import Engine
 from harness.errors import require, require_choice
 from harness.recipe import Loss, total_loss
 from harness.seeding import derive_seed
+from harness.step.loss_module import LossModule
 
 SAMPLE_FAULTS = ("nan_sample", "bad_label", "unreadable", "outlier")
 LOSS_FAULTS = (
@@ -39,11 +40,8 @@ class FaultySamples(Samples):
 
     def __init__(self, samples: Samples) -> None:
         self.samples = samples
-        self.sizes, self.size_limit, self.weights = (
-            samples.sizes,
-            samples.size_limit,
-            samples.weights,
-        )
+        self.sizes, self.size_limit = samples.sizes, samples.size_limit
+        self.weights = samples.weights
         self.faults: dict[int, str] = {}
 
     def spoil(self, fault: str, share: float, candidates: Collection[int]) -> None:
@@ -88,35 +86,41 @@ class FaultySamples(Samples):
         return item
 
 
-def inject(engine: Engine, fault: str, step: int) -> None:
+def inject(module: LossModule, batch_size: int, fault: str, step: int) -> None:
     """Arrange for a fault of the loss or of the update to strike at `step`."""
     if fault in LOSS_FAULTS:
-        spoil = getattr(_LossFault(engine, step), fault)
-        clean: Callable[[Any], Loss] = engine.task.loss
+        spoil = getattr(_LossFault(module, batch_size, step), fault)
+        clean: Callable[[Any], Loss] = module.task.loss
         # Only in training: validation has gradients off.
-        engine.task.loss = lambda batch: (  # type: ignore[method-assign]
+        module.task.loss = lambda batch: (  # type: ignore[method-assign]
             spoil(total_loss(clean(batch)), batch) if torch.is_grad_enabled() else clean(batch)
         )
     elif fault in UPDATE_FAULTS:
-        _spoil_update(engine, fault, step)
+        _spoil_update(module, fault, step)
 
 
-def inject_all(engine: Engine, config: DrillConfig) -> None:
-    """For faults of the data, the engine's samples must be FaultySamples."""
-    team, samples = engine.team, engine.samples
-    require(0 <= (config.rank or 0) < team.size, "drill.rank", config.rank, f"0 to {team.size - 1}")
+def inject_all(module: LossModule, source: MapSource, config: DrillConfig) -> None:
+    """For faults of the data, the source's samples must be FaultySamples."""
+    dist, samples = source.dist, source.samples
+    require(
+        0 <= (config.rank or 0) < dist.world_size,
+        "drill.rank",
+        config.rank,
+        f"0 to {dist.world_size - 1}",
+    )
     for number, fault in enumerate(config.faults):
         require_choice("drill.faults", fault, FAULTS)
-        if config.rank not in (None, team.rank):
+        if config.rank not in (None, dist.rank):
             continue
         if fault in SAMPLE_FAULTS and isinstance(samples, FaultySamples):
             # Among those that the run will meet, however short it is.
-            steps = range(min(engine.total_steps, engine.order.steps_per_epoch))
-            layouts = map(engine.order.layout if config.rank is None else engine.dealt, steps)
+            steps = range(min(source.num_steps, source.steps_per_epoch))
+            layouts = map(source.global_layout if config.rank is None else source.layout, steps)
             samples.spoil(
                 fault, config.share, {d.sample for part in layouts for d in flatten(part)}
             )
-        inject(engine, fault, max(1, round(config.at * engine.total_steps)) + 3 * number)
+        step = max(1, round(config.at * source.num_steps)) + 3 * number
+        inject(module, source.sampler.batch_size, fault, step)
 
 
 def _middle_layer(model: nn.Module) -> Tensor:
@@ -124,34 +128,35 @@ def _middle_layer(model: nn.Module) -> Tensor:
     return matrices[len(matrices) // 2]
 
 
-def _spoil_update(engine: Engine, fault: str, step: int) -> None:
+def _spoil_update(module: LossModule, fault: str, step: int) -> None:
     def strike(*hook_arguments: Any) -> None:
         nonlocal step
-        if engine.state.step + 1 != step:
+        if module.state.step + 1 != step:
             return
         step = -1  # Once: a replay does not meet it again.
-        weight = _middle_layer(engine.model).detach()
+        weight = _middle_layer(module.model).detach()
         if fault == "nan_weight":
             weight[(0,) * weight.ndim] = math.nan
         elif fault == "blown_layer":
             weight *= 1000
         else:
-            engine.state.loss_scale.value = 2.0**30
+            module.loss_scale.value = 2.0**30
 
-    engine.optimizer.register_step_post_hook(strike)
+    module.optimizer.register_step_post_hook(strike)
 
 
 class _LossFault:
     """Each method takes the clean loss and its batch, and returns the loss or raises."""
 
-    def __init__(self, engine: Engine, step: int) -> None:
-        self.engine = engine
+    def __init__(self, module: LossModule, batch_size: int, step: int) -> None:
+        self.module = module
+        self.batch_size = batch_size
         self.step = step
         self.struck = False
         self.kink: Tensor | None = None
 
     def _now(self) -> bool:
-        return self.engine.state.step == self.step
+        return self.module.state.step == self.step
 
     def _once(self) -> bool:
         first = self._now() and not self.struck
@@ -167,7 +172,7 @@ class _LossFault:
         if not self._now():
             return loss
         inputs = next(nest.tensors(batch))[1].flatten(1)[:, :200].double()
-        values = inputs.sum(1) + _middle_layer(self.engine.model).double().square().sum()
+        values = inputs.sum(1) + _middle_layer(self.module.model).double().square().sum()
         if self.kink is None:
             self.kink = values[0].detach()
         return loss + 0 * (values - self.kink).square().sqrt().sum().float()
@@ -179,9 +184,9 @@ class _LossFault:
         return loss
 
     def unstable(self, loss: Tensor, batch: Any) -> Tensor:
-        engine = self.engine
-        scheduled = engine.base_lrs[0] * engine.schedule(self.step - 1)
-        too_high = engine.optimizer.param_groups[0]["lr"] > scheduled / 2
+        settings = self.module.settings
+        scheduled = settings.peak_lr * settings.relative_lr(self.step - 1)
+        too_high = self.module.optimizer.param_groups[0]["lr"] > scheduled / 2
         return loss * math.nan if self._now() and too_high else loss
 
     def oom_once(self, loss: Tensor, batch: Any) -> Tensor:
@@ -192,6 +197,6 @@ class _LossFault:
     def memory_limit(self, loss: Tensor, batch: Any) -> Tensor:
         self.struck |= self._now()
         size = len(next(nest.tensors(batch))[1])
-        if self.struck and size > max(1, self.engine.order.batch_size // 2):
+        if self.struck and size > max(1, self.batch_size // 2):
             raise torch.OutOfMemoryError("out of memory (drill)")
         return loss

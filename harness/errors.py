@@ -20,7 +20,7 @@ class BadSample(ValueError):
 
 
 class Infeasible(BadSample):
-    """No alignment of this sample exists. Filtering it is numerics: it happens unhealed too."""
+    """The model cannot produce this sample's target. It is left out even with healing off."""
 
     PREFIX = "infeasible"  # How its message begins.
 

@@ -1,4 +1,7 @@
-"""Batches and states are nests: tensors and other values in any containers."""
+"""Batches and states are nests: tensors and other values in any containers.
+
+torch's pytrees are private, and do not look inside unregistered dataclasses or mappings.
+"""
 
 import copy
 import dataclasses
@@ -26,36 +29,56 @@ def tensors(nest: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
         yield from tensors(value, f"{path}.{key}" if path else str(key))
 
 
-def map_tensors(function: Callable[[Tensor], Any], nest: Any) -> Any:
-    """A new nest of the same containers, with `function` applied to each tensor."""
-    if isinstance(nest, Tensor):
+def map_leaves(function: Callable[[Any], Any], nest: Any, is_leaf: Callable[[Any], bool]) -> Any:
+    """A new nest of the same containers, with `function` applied to each leaf."""
+    if is_leaf(nest):
         return function(nest)
     if isinstance(nest, MutableMapping):
         mapping = copy.copy(nest)
         for key, value in nest.items():
-            mapping[key] = map_tensors(function, value)
+            mapped = map_leaves(function, value, is_leaf)
+            if mapped is not value:
+                mapping[key] = mapped
         return mapping
     if isinstance(nest, list | tuple):
-        values = [map_tensors(function, value) for value in nest]
+        values = [map_leaves(function, value, is_leaf) for value in nest]
         return type(nest)(*values) if hasattr(nest, "_fields") else type(nest)(values)
     if dataclasses.is_dataclass(nest) and not isinstance(nest, type):
         record = copy.copy(nest)
-        for f in dataclasses.fields(nest):
-            object.__setattr__(record, f.name, map_tensors(function, getattr(nest, f.name)))
+        for name in (field.name for field in dataclasses.fields(nest)):
+            object.__setattr__(record, name, map_leaves(function, getattr(nest, name), is_leaf))
         return record
     return nest
 
 
+def leaves(nest: Any, is_leaf: Callable[[Any], bool]) -> list[Any]:
+    """In the order in which `map_leaves` meets them."""
+    found: list[Any] = []
+
+    def note(leaf: Any) -> Any:
+        found.append(leaf)
+        return leaf
+
+    map_leaves(note, nest, is_leaf)
+    return found
+
+
+def map_tensors(function: Callable[[Tensor], Any], nest: Any) -> Any:
+    return map_leaves(function, nest, torch.is_tensor)
+
+
 def host_copy(nest: Any) -> Any:
-    """A copy in host memory that shares nothing with the original."""
+    """A copy in host memory that shares no tensor, array or container with the original."""
     devices = set()
 
-    def to_host(tensor: Tensor) -> Tensor:
-        if tensor.is_cuda:  # Such a copy goes to pinned memory, and all share one wait.
-            devices.add(tensor.device)
-        return tensor.detach().to("cpu", copy=True, non_blocking=tensor.is_cuda)
+    def to_host(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value.copy()
+        if value.is_cuda:  # Copy asynchronously into pinned memory, and wait once for all.
+            devices.add(value.device)
+        return value.detach().to("cpu", copy=True, non_blocking=value.is_cuda)
 
-    copied = map_tensors(to_host, nest)
+    copied = map_leaves(to_host, nest, lambda value: isinstance(value, Tensor | np.ndarray | set))
     for device in devices:
         torch.cuda.synchronize(device)
     return copied
@@ -64,11 +87,11 @@ def host_copy(nest: Any) -> Any:
 def non_finite(nest: Any) -> list[str]:
     """The paths of the tensors that hold a NaN or an infinity."""
     floats = [(p, t.detach()) for p, t in tensors(nest) if t.is_floating_point()]
-    # A finite sum clears a tensor in one pass, without a mask as large as itself.
+    # A finite sum proves a tensor finite, without allocating a mask of the tensor's size.
     sums: dict[torch.device, list[Tensor]] = {}
     for _, tensor in floats:
         sums.setdefault(tensor.device, []).append(tensor.sum())
-    if all(torch.stack(each).isfinite().all() for each in sums.values()):  # One read for all.
+    if all(torch.stack(each).isfinite().all() for each in sums.values()):  # One device sync.
         return []
     return [p for p, t in floats if not t.sum().isfinite() and not torch.isfinite(t).all()]
 
@@ -79,11 +102,9 @@ def bytes_in(nest: Any) -> int:
 
 def as_tensors(nest: Any) -> Any:
     """A sample with its NumPy arrays and floats as tensors, for inspection."""
-    if isinstance(nest, Mapping):
-        return {key: as_tensors(value) for key, value in nest.items()}
-    if isinstance(nest, list | tuple):
-        return [as_tensors(value) for value in nest]
-    if isinstance(nest, float | np.ndarray | np.number):
-        array = np.array(nest)
-        return torch.from_numpy(array) if array.dtype.kind in "fiub" else nest
-    return nest
+
+    def convert(value: Any) -> Any:
+        array = np.array(value)
+        return torch.from_numpy(array) if array.dtype.kind in "fiub" else value
+
+    return map_leaves(convert, nest, lambda v: isinstance(v, float | np.ndarray | np.number))

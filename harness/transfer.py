@@ -5,7 +5,7 @@ from pathlib import Path
 from harness.errors import InputError
 from harness.numerics.optimizers import find_head
 from harness.recipe import Task
-from harness.storage.checkpoints import load_trained
+from harness.state.checkpoints import load_trained
 
 
 def start_from(task: Task, path: Path) -> str:

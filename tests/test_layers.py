@@ -5,9 +5,9 @@ import re
 from tests.helpers import ROOT
 
 LAYERS = [
-    *("errors", "seeding", "nest", "config", "interrupts", "team", "storage", "data", "numerics"),
-    *("recipe", "transfer", "engine", "tracing", "healing", "postmortem", "reporting", "trainer"),
-    *("api", "guard", "drills", "cli", "__main__", "__init__"),
+    *("errors", "seeding", "nest", "config", "interrupts", "distributed", "state", "data"),
+    *("numerics", "recipe", "transfer", "step", "tracing", "healing", "postmortem", "reporting"),
+    *("trainer", "api", "integrations", "drills", "cli", "__main__", "__init__"),
 ]
 
 

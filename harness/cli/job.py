@@ -14,14 +14,12 @@ from harness.cli.compose import flatten
 from harness.cli.resume import changes_on_resume
 from harness.config import RunConfig
 from harness.data.samples import Samples
-from harness.engine.step import Engine
 from harness.errors import InputError
 from harness.numerics.optimizers import make_optimizer
 from harness.numerics.precision import choose_device
 from harness.reporting.summary import Summary
-from harness.storage.run_folder import RunFolder
-from harness.trainer.archive import Provenance
-from harness.trainer.opening import open_run
+from harness.state.run_folder import RunFolder, RunInfo
+from harness.trainer.opening import open_run, supervised
 from harness.trainer.run import Run
 from harness.transfer import start_from
 
@@ -31,13 +29,13 @@ HYPERPARAMETERS = ("recipe", "model", "optim.name", "optim.lr", "data.batch_size
 def run_job(
     config: RunConfig, path: Path, choices: dict[str, str | None], swept: dict[str, str]
 ) -> Summary:
-    team, folder, before, resume = open_run(config, lambda: RunFolder(path), config.resume)
+    dist, folder, before, resume = open_run(config, lambda: RunFolder(path), config.resume)
     _make_paths_absolute(config)
     stored = {key: value for key, value in asdict(config).items() if key != "resume"}
     notes = changes_on_resume(before, stored) if before else []
-    done = team.from_leader(folder.read_summary) if resume == "auto" and not notes else None
+    done = dist.from_main(folder.read_summary) if resume == "auto" and not notes else None
     if done and done["status"] in ("completed", "healed"):
-        if team.leads:
+        if dist.is_main:
             print(f"{folder.path} has finished already.")
         return Summary(**done)
 
@@ -47,15 +45,16 @@ def run_job(
     model = task.model.to(choose_device(config.trainer.device))
     optimizer = make_optimizer(config.optim, model, len(task.outputs()))
     unfit = task.screen(corpus.train)
-    corpus.train.sizes = team.from_leader(lambda: _first_sizes(corpus.train, folder, bool(resume)))
+    corpus.train.sizes = dist.from_main(lambda: _first_sizes(corpus.train, folder, bool(resume)))
     train = drills.FaultySamples(corpus.train) if config.drill.faults else corpus.train
     keep_freed_memory()
-    engine = Engine(task, optimizer, train, config, team=team)
-    drills.inject_all(engine, config.drill)
+    module, source = supervised(task, optimizer, train, config, dist)
+    drills.inject_all(module, source, config.drill)
 
     choices = before["choices"] if before else choices
     values = dict(flatten(stored)) | choices
-    provenance = Provenance(
+    info = RunInfo(
+        entry="train",
         config=stored | {"choices": choices},
         labels=corpus.labels,
         code={"recipe": config.recipe, "model": config.model},
@@ -63,12 +62,12 @@ def run_job(
         parameters={key: values.get(key, swept.get(key)) for key in (*HYPERPARAMETERS, *swept)},
     )
     callback: Any = config.callback and locate({"_target_": config.callback}, "callback")[0]
-    run = Run(engine, corpus.valid, config, folder, provenance, callback=callback)
+    run = Run(module, source, config, folder, info, dist, corpus.valid, callback=callback)
     return run.train(resume, unfit)
 
 
 def _first_sizes(samples: Samples, folder: RunFolder, resume: bool) -> np.ndarray | None:
-    """Batches follow from the sizes, so a run keeps its first ones, also if a file is repaired."""
+    """The batches depend on the sizes, so a resumed run keeps them even if a file has changed."""
     if not (resume and folder.sizes.exists()):
         return samples.sizes
     try:

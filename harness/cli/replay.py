@@ -11,11 +11,12 @@ from harness.postmortem.replay import replay_task
 def replay(folder: Path, trust: bool, debug: bool, device: str) -> int:
     """Exits with 0 if the fault reproduced."""
     bundle = Bundle.open(folder)
-    code = bundle.manifest.get("code")
+    code, entry = bundle.manifest["code"], bundle.manifest["entry"]
     if not code:
+        advice = f"Call harness.replay({str(folder)!r}, model, loss_fn) there."
         raise InputError(
-            "This run came from harness.fit, so only your program can build its model. "
-            f"Call harness.replay({str(folder)!r}, model, loss_fn) there."
+            f"This run came from harness.{entry}, so only your program can build its model. "
+            + ("Read its report.md." if entry == "protect" else advice)
         )
     require_trust(code, bundle.folder, trust)
     task = build_task(build_recipe(code["recipe"]), code["model"], bundle.manifest["labels"])

@@ -23,7 +23,7 @@ from harness.errors import (
     describe,
 )
 from harness.reporting.results import Job
-from harness.storage.run_folder import RunFolder
+from harness.state.run_folder import RunFolder
 
 
 @dataclass

@@ -8,15 +8,16 @@ from hydra.core.config_store import ConfigStore
 from harness.cli.arguments import is_sweep
 from harness.cli.compose import GROUPS, flatten
 from harness.errors import InputError
-from harness.storage.run_folder import RunFolder
+from harness.state.run_folder import RunFolder
 
 RESUMED = "resumed_run"
 # Any other change would make the checkpoint belong to a different run.
 MAY_CHANGE_ON_RESUME = (
     *("optim.lr", "schedule.", "clip.", "trainer.", "heal.", "drill."),
     *("data.worker", "data.cache", "data.train", "data.valid", "data.exclude", "data.root"),
-    *("recipe.ctc_backend", "callback", "init_from"),
+    *("callback", "init_from"),
 )
+KERNEL_CHOICE = "_backend"  # A recipe's setting that ends so chooses a kernel, and may change too.
 
 
 def prepare_resume(folder: Path, arguments: list[str]) -> list[str]:
@@ -59,7 +60,8 @@ def changes_on_resume(stored: dict[str, Any], config: dict[str, Any]) -> list[st
         if key.startswith("model.") and key not in before:
             before[key] = None
         if key in before and value != before[key]:
-            if not key.startswith(MAY_CHANGE_ON_RESUME):
+            kernel = key.startswith("recipe.") and key.endswith(KERNEL_CHOICE)
+            if not (kernel or key.startswith(MAY_CHANGE_ON_RESUME)):
                 raise InputError(
                     f"{key} cannot change on resume: it was {before[key]}, and is now {value}. "
                     "Leave it as it was, or start a new run."

@@ -19,7 +19,7 @@ from harness.config import RunConfig, minimises
 from harness.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_INTERRUPTED, InputError
 from harness.interrupts import handling
 from harness.reporting.results import Job, print_results, read_results, write_results
-from harness.storage.run_folder import RunFolder
+from harness.state.run_folder import RunFolder
 
 # When a sweep is run again, any other change would put a different job into this one's folder.
 MAY_CHANGE = ("trainer.", "heal.", "data.worker", "data.cache", "launcher")

@@ -12,13 +12,13 @@ import numpy as np
 from harness.cli.build import build_recipe, build_task, require_trust
 from harness.cli.compose import with_overrides
 from harness.config import DataConfig
-from harness.engine.scoring import Scorer
 from harness.errors import EXIT_FAILED, InputError, describe
 from harness.numerics.precision import choose_device, choose_precision
 from harness.recipe import Recipe, Task
-from harness.storage import files
-from harness.storage.checkpoints import load_trained
-from harness.storage.run_folder import FORMAT
+from harness.state import files
+from harness.state.checkpoints import load_trained
+from harness.state.run_folder import FORMAT
+from harness.step.scoring import Scorer
 
 MAX_LISTED = 10
 

@@ -1,6 +1,7 @@
 """A set of samples, and loading a batch of them reproducibly."""
 
 import hashlib
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -77,8 +78,22 @@ class Samples(ABC):
         return Inspection(digest_of(next(inputs, np.array(repr(item)))))
 
 
+def checksums(samples: Samples) -> dict[str, Any]:
+    """Tells whether two runs have the same samples."""
+    ids, labels = hashlib.sha256(), hashlib.sha256()
+    rows = samples.listing()
+    while chunk := list(itertools.islice(rows, 1000)):
+        for digest, column in zip((ids, labels), zip(*chunk, strict=True), strict=True):
+            digest.update("\n".join(map(str, [*column, ""])).encode(errors="replace"))
+    return {
+        "the number of samples": len(samples),
+        "the checksum of their names": ids.hexdigest()[:12],
+        "the checksum of their labels": labels.hexdigest()[:12],
+    }
+
+
 class DatasetSamples(Samples):
-    """A map-style dataset. Its augmentation has no switch, so "none" is just another draw."""
+    """A map-style dataset. Its augmentation cannot be turned off, only seeded differently."""
 
     def __init__(self, dataset: Any, collate_fn: Callable[[list[Any]], Any] | None) -> None:
         self.dataset = dataset
@@ -95,7 +110,7 @@ class DatasetSamples(Samples):
 
 
 class Draw(NamedTuple):
-    """A sample as one epoch augments it."""
+    """One draw of a sample. The epoch seeds its augmentation."""
 
     sample: int
     epoch: int | None  # None: without augmentation.
@@ -110,6 +125,7 @@ class Batch:
 
     layout: Layout
     parts: list[Any]
+    origin: int | None = None  # For a recorded batch, the step at which it was recorded.
 
 
 def flatten(layout: Layout) -> list[Draw]:
@@ -121,9 +137,6 @@ def load_sample(samples: Samples, seed: int, draw: Draw) -> Any:
     return samples.load(draw.sample, augment=draw.epoch is not None)
 
 
-def load_part(samples: Samples, seed: int, draws: Sequence[Draw]) -> Any:
-    return samples.collate([load_sample(samples, seed, draw) for draw in draws])
-
-
 def load_batch(samples: Samples, seed: int, layout: Layout) -> Batch:
-    return Batch(layout, [load_part(samples, seed, draws) for draws in layout])
+    parts = [samples.collate([load_sample(samples, seed, d) for d in draws]) for draws in layout]
+    return Batch(layout, parts)

@@ -1,8 +1,8 @@
-"""Detect, diagnose, decide, act.
+"""Detect, diagnose, decide, act. `Healer` is the way in, and it answers with events.
 
            within one step      across steps
-detect     engine.step          detectors
-diagnose   diagnosis            trial, arms
-decide     policy               verdict
-act        step_healer          run_healer
+detect     step/module.py       detectors.py, monitor.py
+diagnose   diagnosis/           trial.py, branches.py
+decide     policy.py            lr_decision.py, curves.py
+act        remedies.py          healer.py
 """

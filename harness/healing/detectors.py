@@ -8,19 +8,18 @@ import math
 from collections.abc import Iterator, Mapping
 from itertools import pairwise
 from statistics import median
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from harness.engine import gauges
-from harness.engine.outcome import Outcome
-from harness.engine.step import VARIANCE_FLOOR
-from harness.engine.symptoms import Kind, Symptom
+from harness.state import schemas
+from harness.step.result import StepResult
+from harness.step.stats import VARIANCE_FLOOR, ModelStats
+from harness.step.symptoms import Kind, Symptom
 
 LEVEL_STEPS = 20  # The loss's level is its median over this many steps.
 NOISE_STEPS = 100  # Its noise is the 90th percentile of its jumps, over this many.
-SPIKE_STEPS = 5  # One or two hard batches are no spike.
+SPIKE_STEPS = 5  # A spike is in their median, so one or two hard batches make none.
 SPIKE_SHARE = 0.5  # Of all that the loss has fallen.
 CLIMB_SHARE = 0.2
 RUNAWAY_STEPS = 50
@@ -44,7 +43,7 @@ class LossDetector:
         self.losses = [*self.losses, loss][-(NOISE_STEPS + SPIKE_STEPS) :]
         earlier, latest = self.losses[:-SPIKE_STEPS], median(self.losses[-SPIKE_STEPS:])
         if len(earlier) < LEVEL_STEPS:
-            # No level and no noise to go by yet, so only an explosion counts.
+            # Too few steps to know the level and the noise, so only an explosion counts.
             rise = latest - self.start
             if earlier and rise > 3 * abs(self.start) * tolerance.get(Kind.SPIKE, 1) > 0:
                 text = f"loss spike from {self.start:.3g} to {latest:.3g}"
@@ -54,7 +53,7 @@ class LossDetector:
         jumps = sorted(abs(b - a) for a, b in pairwise(earlier))
         noise = jumps[len(jumps) * 9 // 10]
         self.best = min(self.best, level)
-        # A loss that has not moved yet still has a size to compare with.
+        # If the loss has hardly fallen yet, a quarter of its size stands in for its progress.
         learned = max(self.start - self.best, 0.25 * abs(self.best))
         if latest - level > max(SPIKE_SHARE * learned, 4 * noise) * tolerance.get(Kind.SPIKE, 1):
             text = f"loss spike from {level:.3g} to {latest:.3g}"
@@ -66,11 +65,11 @@ class LossDetector:
             text = f"loss climb from {self.best:.3g} to {level:.3g}"
             yield Symptom(Kind.CLIMB, step, text, onset=max(0, self.last_near_best - LEVEL_STEPS))
 
-    def state_dict(self) -> dict[str, Any]:
-        return dict(vars(self))
+    def state_dict(self) -> schemas.LossDetector:
+        return schemas.to_stored(schemas.LossDetector, self)
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update({key: state[key] for key in vars(self)})
+    def load_state_dict(self, state: schemas.LossDetector) -> None:
+        schemas.from_stored(schemas.LossDetector, state, self)
 
 
 def natural_norm(weight: Tensor) -> float:
@@ -82,8 +81,8 @@ def natural_norm(weight: Tensor) -> float:
 class SizeDetector:
     """Watches the norms of the weights and of the running variances, and the outputs' spread."""
 
-    def __init__(self, model_gauges: gauges.Gauges) -> None:
-        weights, layers = model_gauges.weights, model_gauges.norm_layer_names
+    def __init__(self, stats: ModelStats) -> None:
+        weights, layers = stats.weights, stats.norm_layer_names
         self.names = [*weights, *(f"{layer}.running_var" for layer in layers)]
         self.num_weights = len(weights)
         floors = [*map(natural_norm, weights.values()), *[VARIANCE_FLOOR] * len(layers)]
@@ -94,8 +93,8 @@ class SizeDetector:
         self.spreads: list[float] = []
         self.widest = 0.0
 
-    def observe(self, outcome: Outcome, tolerance: Mapping[str, float]) -> Iterator[Symptom]:
-        step, readings = outcome.step, outcome.readings
+    def observe(self, result: StepResult, tolerance: Mapping[str, float]) -> Iterator[Symptom]:
+        step, readings = result.step, result.readings
         if not readings["weights"]:
             return
         norms = readings["weights"] + readings["variances_before"]
@@ -106,7 +105,7 @@ class SizeDetector:
         since = min(self.history)
         if not len(self.initial):
             self.initial = sizes
-        # Against the initial size, or a warm-up would inflate the weights and the yardstick alike.
+        # Divide by the initial norm: in a slow warm-up, a recent norm would hide the growth.
         gain, index = ((sizes - self.history[since]) / self.initial)[: self.num_weights].max(0)
         if gain > RUNAWAY_GAIN * tolerance.get(Kind.RUNAWAY, 1):
             growth = sizes[index] / self.initial[index]
@@ -137,8 +136,8 @@ class SizeDetector:
             text = f"abrupt {change[index]:.3g}-fold change in {self.names[index]}"
             yield Symptom(Kind.JOLT, step, text, onset=last)
 
-    def state_dict(self) -> dict[str, Any]:
-        return {key: getattr(self, key) for key in ("history", "initial", "spreads", "widest")}
+    def state_dict(self) -> schemas.SizeDetector:
+        return schemas.to_stored(schemas.SizeDetector, self)
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update({key: state[key] for key in self.state_dict()})
+    def load_state_dict(self, state: schemas.SizeDetector) -> None:
+        schemas.from_stored(schemas.SizeDetector, state, self)

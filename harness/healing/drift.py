@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import torch
 
-from harness.engine.state import Snapshot
+from harness.state.registry import Snapshot
 
 
 def drifting_layers(names: Iterable[str], before: Snapshot, after: Snapshot) -> dict[str, float]:

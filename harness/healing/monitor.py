@@ -1,59 +1,56 @@
-"""Runs the detectors after each step, and examines the whole state before it is relied on."""
+"""Runs the detectors after each step, and checks the whole state before it is relied on."""
 
-from harness.engine import gauges
-from harness.engine.agreement import Agreement
-from harness.engine.outcome import Outcome
-from harness.engine.symptoms import Kind, Symptom
+from harness.distributed import DistContext
+from harness.healing.curves import EARLY_STEPS, has_fallen
 from harness.healing.detectors import LossDetector, SizeDetector
-from harness.healing.ledger import Ledger
+from harness.healing.incidents import IncidentLog
 from harness.healing.suspects import SampleLosses
-from harness.healing.verdict import EARLY_STEPS, has_fallen
+from harness.step import stats
+from harness.step.module import TrainModule
+from harness.step.result import StepResult
+from harness.step.symptoms import Kind, Symptom
 
 
 class Monitor:
-    def __init__(self, agreement: Agreement, ledger: Ledger) -> None:
-        self.agreement = agreement
-        self.engine = engine = agreement.engine
-        self.ledger = ledger
+    def __init__(
+        self, module: TrainModule, num_samples: int, dist: DistContext, log: IncidentLog
+    ) -> None:
+        self.module = module
+        self.dist = dist
+        self.log = log
         self.loss = LossDetector()
-        self.sizes = SizeDetector(engine.gauges)
-        self.sample_losses = SampleLosses(len(engine.samples))
-        engine.state.register(
+        self.sizes = SizeDetector(module.stats)
+        self.sample_losses = SampleLosses(num_samples)
+        module.state.register(
             loss_detector=self.loss, size_detector=self.sizes, sample_losses=self.sample_losses
         )
 
-    def observe(self, outcome: Outcome) -> list[Symptom]:
+    def observe(self, result: StepResult) -> list[Symptom]:
         """Alarms after a committed step. A rejected one never gets here."""
-        if not outcome.num_samples:
+        if not result.num_samples:
             return []
-        self.sample_losses.observe(outcome)
-        tolerance = self.ledger.tolerance
-        alarms = [
-            *self.sizes.observe(outcome, tolerance),
-            *self.loss.observe(outcome.step, outcome.loss, tolerance),
-        ]
-        # Where there is nothing to learn, outputs that slowly become constant are the right ones.
-        learned = has_fallen(self.loss.start, self.loss.best)
-        if not learned and outcome.step >= EARLY_STEPS:
+        self.sample_losses.observe(result)
+        alarms = list(self.sizes.observe(result, self.log.tolerance))
+        if self.module.has_objective and result.has_loss:
+            alarms += self.loss.observe(result.step, result.loss, self.log.tolerance)
+        # If the labels are noise, a constant output is the best one, and so no collapse.
+        if result.step >= EARLY_STEPS and not has_fallen(self.loss.start, self.loss.best):
             alarms = [alarm for alarm in alarms if alarm.kind != Kind.COLLAPSE]
-        return [alarm for alarm in alarms if not self.ledger.is_muted(alarm)]
+        return [alarm for alarm in alarms if not self.log.is_muted(alarm)]
 
-    def examine(self) -> Symptom | None:
+    def check_state(self) -> Symptom | None:
         """Check weights, buffers and optimizer state before a snapshot, evaluation or save."""
-        state, meters, team = self.engine.state, self.engine.gauges, self.engine.team
+        module, dist, step = self.module, self.dist, self.module.state.step
         symptom = None
-        if broken := state.non_finite():
+        if broken := module.state.non_finite():
             more = f" and {len(broken) - 1} more" if len(broken) > 1 else ""
-            symptom = Symptom(Kind.STATE, state.step, f"non-finite values in {broken[0]}{more}")
-            symptom = symptom.seen_in(team)
-        if symptom := team.first(symptom):
+            symptom = Symptom(Kind.STATE, step, f"non-finite values in {broken[0]}{more}")
+        if symptom := dist.first(symptom and symptom.seen_in(dist)):
             return symptom
-        own = gauges.read({"weights": meters.weight_norms(), "variances": meters.variance_norms()})
-        norms = team.gather(own)
-        if split := self.agreement.compare(
-            state.step, dict(enumerate(n["weights"] for n in norms))
-        ):
+        own = {"weights": module.stats.weight_norms(), "variances": module.stats.variance_norms()}
+        norms = dist.all_gather(stats.read(own))
+        if split := module.compare_replicas(step, dict(enumerate(n["weights"] for n in norms))):
             return split
         sizes = norms[0]["weights"] + norms[0]["variances"]
-        jolts = self.sizes.jolt(state.step, sizes, self.ledger.tolerance)
-        return next((jolt for jolt in jolts if not self.ledger.is_muted(jolt)), None)
+        jolts = self.sizes.jolt(step, sizes, self.log.tolerance)
+        return next((jolt for jolt in jolts if not self.log.is_muted(jolt)), None)

@@ -1,28 +1,20 @@
-"""Samples that stay out of a run: how they are listed, read back, and summed up."""
+"""Samples that stay out of a run: reading a list of them, and describing them."""
 
 import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 from harness.data.samples import Samples
+from harness.data.source import BatchSource
 from harness.data.tables import read_table
-from harness.engine.plan import Plan
 from harness.errors import InputError
 
 
-def listing(plan: Plan, samples: Samples) -> list[dict[str, Any]]:
-    """The rows of quarantine.jsonl."""
-    return [
-        {"id": samples.id(sample), "reason": reason, "step": step}
-        for sample, (step, reason) in plan.quarantine.items()
-    ]
-
-
-def exclude(plan: Plan, samples: Samples, path: Path) -> None:
-    """Leave out each sample that a table lists by `id`, from its `step` or from the start."""
+def read_exclusions(path: Path, samples: Samples) -> dict[int, tuple[int, str]]:
+    """Each sample that a table lists by `id`, with its `step` (or 0) and its `reason`."""
+    excluded: dict[int, tuple[int, str]] = {}
     records = list(read_table(path, ("id",)))
     listed = {(record.text(("id",)) or "").removeprefix("'") for record in records}
     indices: dict[str, list[int]] = {}
@@ -31,35 +23,37 @@ def exclude(plan: Plan, samples: Samples, path: Path) -> None:
             indices.setdefault(name, []).append(index)
     for record in records:
         name, step = record.text(("id",)) or "", record.text(("step",)) or "0"
-        name = name if name in indices else name.removeprefix("'")  # As our CSV files guard it.
+        name = name if name in indices else name.removeprefix("'")  # Our CSV files add one.
         if name not in indices:
             problem = record.problem or f"{name!r} is not a training sample's id"
             raise record.error(f"{problem}. Correct or remove the line.")
         if not step.isdecimal():
             raise record.error(f"step {step!r} is not a whole number.")
         for index in indices[name]:
-            plan.quarantine.setdefault(index, (int(step), record.text(("reason",)) or "excluded"))
-    if len(plan.quarantine) == len(samples):
+            excluded.setdefault(index, (int(step), record.text(("reason",)) or "excluded"))
+    if len(excluded) == len(samples):
         raise InputError(f"{path} excludes every training sample. Check data.exclude.")
+    return excluded
 
 
-def name_samples(samples: Samples, indices: Iterable[int]) -> str:
+def name_samples(source: BatchSource, indices: Iterable[int]) -> str:
     """Such as "2 samples (a.flac, b.flac)"."""
-    ids = [samples.id(index) for index in indices]
+    ids = [source.id(index) for index in indices]
     shown = [f"index {i}" if isinstance(i, int) else i for i in ids[:3]] + ["..."] * (len(ids) > 3)
     return f"{len(ids)} sample{'s' * (len(ids) != 1)} ({', '.join(shown)})"
 
 
-def in_common(samples: Samples, reasons: Mapping[int, str]) -> str:
+def in_common(source: BatchSource, reasons: Mapping[int, str]) -> str:
     """What bad samples share: the reason, and a folder or file type that the rest lack."""
     patterns = {sample: re.sub(r"\S*[\d/\\]\S*", "#", text) for sample, text in reasons.items()}
     pattern, count = Counter(patterns.values()).most_common(1)[0]
     sample = next(s for s, p in patterns.items() if p == pattern)
     share = "All" if count == len(reasons) else f"{count} of them"
-    facts = [f"{share} fail like sample {samples.id(sample)}: {reasons[sample]}"]
-    others = [i for i in range(0, len(samples), len(samples) // 1000 + 1) if i not in reasons]
-    bad_files = [file for file in map(samples.file, reasons) if file]
-    other_files = [file for file in map(samples.file, others) if file]
+    facts = [f"{share} fail like sample {source.id(sample)}: {reasons[sample]}"]
+    total = len(source.samples or ())
+    others = [i for i in range(0, total, total // 1000 + 1) if i not in reasons]
+    bad_files = [file for file in map(source.file, reasons) if file]
+    other_files = [file for file in map(source.file, others) if file]
     if bad_files and other_files:
         folder = Path(os.path.commonpath([file.parent for file in bad_files]))
         if not all(file.is_relative_to(folder) for file in other_files):

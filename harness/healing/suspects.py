@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from harness.engine.outcome import Outcome
+from harness.step.result import StepResult
 
 MEMORY_STEPS = 20  # Of the running level and spread.
 LARGEST_EXCESS = 10.0  # In spreads, so that no single step decides.
@@ -23,15 +23,15 @@ class SampleLosses:
         self.table = np.zeros((3, 0), np.float32)  # Each sample's visits, excess and last loss.
         self.level, self.spread, self.steps = 0.0, 0.0, 0
 
-    def observe(self, outcome: Outcome) -> None:
-        if len(outcome.sample_losses) != outcome.num_samples or self.num_samples < 2:
+    def observe(self, result: StepResult) -> None:
+        if len(result.sample_losses) != result.num_samples or self.num_samples < 2:
             return
         if not self.table.size:
             self.table = np.zeros((3, self.num_samples), np.float32)
-        losses, samples = np.array(outcome.sample_losses), np.array(outcome.samples)
+        losses, samples = np.array(result.sample_losses), np.array(result.samples)
         self.steps += 1
         rate = 1 / min(self.steps, MEMORY_STEPS)
-        self.level += rate * (outcome.loss - self.level)
+        self.level += rate * (result.loss - self.level)
         excess = losses - self.level
         self.spread += rate * (float(np.abs(excess).mean()) - self.spread)
         excess = (excess / (self.spread or 1.0)).clip(-LARGEST_EXCESS, LARGEST_EXCESS)

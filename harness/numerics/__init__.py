@@ -1,1 +1,5 @@
-"""Numerics: they work the same with healing on and off."""
+"""Precision, clipping, optimizers and losses. They work the same with healing on and off."""
+
+from harness.numerics.ctc import CTC
+
+CHECKED_LOSSES = (CTC,)

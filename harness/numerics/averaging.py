@@ -44,6 +44,9 @@ class WeightAverage:
         finally:
             self.model.load_state_dict(own, strict=False)
 
+    def checked_tensors(self) -> dict[str, dict[str, Tensor]]:
+        return {"average": self.average}
+
     def state_dict(self) -> dict[str, Tensor]:
         return self.average
 

@@ -2,10 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
@@ -13,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from harness.errors import BadSample, InputError, require_choice
+from harness.numerics.kernels import CheckedLoss, current_kernels
 
 log = logging.getLogger(__name__)
 
@@ -20,26 +18,14 @@ BACKENDS = ("auto", "cudnn", "native")
 CUDNN_MAX_TARGET_LENGTH = 255
 LOWEST_LOG_PROB = -1e4  # One -inf gives a finite loss and NaN gradients.
 
-
-@dataclass
-class KernelLog:
-    """The kernels that one run has used, and whether it has given up on cuDNN."""
-
-    announced: set[str] = field(default_factory=set)
-    last: str | None = None
-    avoid_cudnn: bool = False
-
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        token = _run_log.set(self)
-        try:
-            yield
-        finally:
-            _run_log.reset(token)
-
-
-_run_log: ContextVar[KernelLog] = ContextVar("ctc_kernels")
-_process_log = KernelLog()
+CTC = CheckedLoss(
+    name="ctc_loss",
+    file=__file__,
+    operators=("ctc_loss", "cudnn_ctc_loss"),
+    pattern="infeasible_ctc",
+    cause="A target needs more frames than the model gives it: one a label, and one a repeat.",
+    fix="Subsample less, or leave these samples out. zero_infinity would only hide them.",
+)
 
 
 def frames_needed(target: Sequence[int]) -> int:
@@ -183,11 +169,11 @@ def _run_kernel(
         flat, input_lengths, target_lengths = (torch.tensor(c, dtype=dtype) for c in columns)
         return flat.to(logits.device, non_blocking=True), input_lengths, target_lengths
 
-    kernels = _run_log.get(_process_log)
+    kernels = current_kernels()
     obstacle: str | None
     if backend == "native":
         obstacle = "it was asked for"
-    elif kernels.avoid_cudnn:
+    elif kernels.reference_only:
         obstacle = "cuDNN has been ruled out for this run"
     else:
         obstacle = cudnn_obstacle(log_probs, labels, blank)
@@ -198,6 +184,7 @@ def _run_kernel(
         if obstacle and backend == "cudnn":
             raise InputError(f"The cuDNN CTC kernel cannot run: {obstacle}. Use auto or native.")
     kernels.last = "native" if obstacle else "cuDNN"
+    kernels.fallback = None if obstacle else "CTC is native"
     if kernels.last not in kernels.announced:
         kernels.announced.add(kernels.last)
         log.info("CTC kernel: %s, because %s.", kernels.last, obstacle or "its conditions hold")

@@ -10,17 +10,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from harness import nest
 from harness.data.samples import Batch, Draw
-from harness.engine.state import Snapshot
 from harness.errors import InputError
-from harness.postmortem.packing import pack, unpack
-from harness.recipe import Task
-from harness.storage import files
-from harness.storage.tensors import load_tensors, save_tensors
-
-FORMAT = 1
+from harness.state import files
+from harness.state.migrations import upgrade
+from harness.state.packing import pack, unpack
+from harness.state.registry import Snapshot
+from harness.state.tensors import load_tensors, save_tensors
 
 
 @dataclass
@@ -32,8 +31,9 @@ class Bundle:
     def open(cls, path: Path) -> "Bundle":
         """`path` is a post-mortem folder, or the run folder around one."""
         folder = path / "postmortem" if (path / "postmortem").is_dir() else path
+        file = folder / "bundle.json"
         try:
-            return cls(folder, files.read_json(folder / "bundle.json", FORMAT))
+            return cls(folder, upgrade("bundle", file, files.read_json(file)))
         except OSError:
             raise InputError(f"{path} holds no post-mortem. Give a failed run's folder.") from None
 
@@ -67,7 +67,7 @@ def write_tensors(
             layout = [[tuple(draw) for draw in part] for part in batch.layout]
             save_tensors(folder / "batch.pt", {"layout": layout, "parts": parts})
     if state is not None and nest.bytes_in(state) > room:
-        state = {key: state[key] for key in ("step", "model")}
+        state = {key: state[key] for key in ("step", "model", "loop") if key in state}
         missing.append(f"The optimizer's state {over}")
     if state is not None and nest.bytes_in(state) > room:
         missing.append(f"The weights {over}")
@@ -76,10 +76,10 @@ def write_tensors(
     return missing
 
 
-def source_hashes(task: Task) -> dict[str, str]:
+def source_hashes(model: nn.Module, task: object) -> dict[str, str]:
     """A checksum of each Python module that defines the loss or a layer, apart from torch's."""
     loss = getattr(task, "loss_fn", type(task))
-    owners = [loss, *(type(module) for module in task.model.modules())]
+    owners = [loss, *(type(module) for module in model.modules())]
     hashes = {}
     for name in {getattr(owner, "__module__", None) or "" for owner in owners}:
         if name in sys.modules and name.partition(".")[0] != "torch":

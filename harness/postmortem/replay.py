@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +11,16 @@ import torch
 from torch import Tensor, nn
 
 from harness import nest
-from harness.engine.passes import Conditions, run_passes
-from harness.engine.state import ModelState
-from harness.engine.symptoms import Kind
 from harness.errors import InputError, describe
-from harness.numerics.ctc import KernelLog
+from harness.numerics.kernels import KernelLog
 from harness.numerics.precision import choose_device
 from harness.postmortem.bundle import Bundle, source_hashes
 from harness.recipe import FunctionTask, Task
+from harness.state.generators import RandomState
+from harness.state.parts import ModelState
+from harness.step.module import Conditions, OnPart
+from harness.step.passes import Pass, run_passes
+from harness.step.symptoms import Kind
 from harness.tracing.explain import trace_passes
 from harness.tracing.finding import Finding, conclude
 
@@ -57,14 +60,19 @@ def replay(
 
 
 def replay_task(bundle: Bundle, task: Task, device_name: str, debug: bool) -> Replay:
+    if bundle.manifest["entry"] == "protect":
+        raise InputError(
+            f"{bundle.folder} comes from harness.protect, whose steps cannot be replayed from a "
+            "bundle. Its report.md has the traced operation."
+        )
     device = choose_device(device_name)
-    # A run that insisted on cuDNN's CTC can still be replayed without a GPU.
-    with KernelLog(avoid_cudnn=device.type != "cuda").active():
+    # A run that insisted on a GPU's own kernels can still be replayed without a GPU.
+    with KernelLog(reference_only=device.type != "cuda").active():
         return _replay(bundle, task, device, debug)
 
 
 def _replay(bundle: Bundle, task: Task, device: torch.device, debug: bool) -> Replay:
-    manifest, weights = bundle.manifest, bundle.state()["model"]
+    manifest, state = bundle.manifest, bundle.state()
     conditions = Conditions(**manifest["conditions"])
     model = task.model.to(device)
     for name, module in model.named_modules():
@@ -75,29 +83,31 @@ def _replay(bundle: Bundle, task: Task, device: torch.device, debug: bool) -> Re
     def reset() -> None:
         model.zero_grad()
         try:
-            ModelState(model).load_state_dict(weights)
+            ModelState(model).load_state_dict(state["model"])
         except RuntimeError as error:
             detail = " ".join(str(error).split())[:300]
             raise InputError(f"The model is not the one in {bundle.folder}. {detail}") from None
+        if "loop" in state:  # A guard does not seed the generators, so it stores their states.
+            RandomState(device).load_state_dict(state["loop"]["random"])
 
-    reset()
-    batch = bundle.batch()
+    def prepared() -> Callable[[OnPart], list[Pass]]:
+        batch = bundle.batch()
+        reset()
+        return partial(run_passes, task, batch, device, conditions)
+
+    run = prepared()
     try:
-        loss = float(sum(one.share for one in run_passes(task, batch, device, conditions)))
+        loss = float(sum(one.loss for one in run(lambda part: None)))
         observed, same = _observe(model, loss, Kind(manifest["kind"]))
     except Exception as error:
         observed, same = describe(error), type(error).__name__ == manifest["error_type"]
-    reset()
-    tracer = trace_passes(task, bundle.batch(), manifest["batch"], device, conditions)
+    tracer = trace_passes(model, prepared(), manifest["batch"])
     finding = conclude(tracer)
     if tracer.culprit and not same and manifest["kind"] == Kind.GRADIENT:
         observed, same = "a non-finite gradient outside the model", not observed.startswith("loss")
     if debug and finding:
-        reset()
-        trace_passes(
-            task, bundle.batch(), manifest["batch"], device, conditions, tracer.stop_number
-        )
-    now, then = source_hashes(task), manifest["sources"] or {}
+        trace_passes(model, prepared(), manifest["batch"], tracer.stop_number)
+    now, then = source_hashes(model, task), manifest["sources"] or {}
     # A script is `__main__` when it runs and has its own name when it is imported.
     changed = [name for name, checksum in then.items() if checksum not in now.values()]
     return Replay(same, manifest["symptom"], observed, finding, changed)

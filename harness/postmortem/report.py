@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from harness.state import schemas
 from harness.tracing.finding import Finding
 
 MAX_LISTED = 20
 
 
-def verdict(manifest: dict[str, Any]) -> list[str]:
+def verdict(manifest: schemas.Bundle) -> list[str]:
     finding = Finding(**manifest["finding"]) if manifest["finding"] else None
     suspects = manifest["suspects"]
     listed = ", ".join(map(str, suspects[:5]))
@@ -42,12 +43,12 @@ def _bullets(items: list[Any]) -> str:
     return "\n".join(f"- {plain(item)}" for item in items)
 
 
-def render(manifest: dict[str, Any], folder: Path) -> str:
+def render(manifest: schemas.Bundle, folder: Path) -> str:
     title, *rest = verdict(manifest)
-    if manifest["code"]:
-        replay = f"harness replay {shlex.quote(str(folder))}"
-    else:
-        replay = f"harness.replay({str(folder)!r}, model, loss_fn)"
+    replay = {
+        "train": f"harness replay {shlex.quote(str(folder))}",
+        "protect": "",  # Only the user's program has the function and its objects.
+    }.get(manifest["entry"], f"harness.replay({str(folder)!r}, model, loss_fn)")
     batch = [sample for part in manifest["batch"] for sample in part]
     sections = {
         "First bad operation": manifest["finding"] and _block(str(Finding(**manifest["finding"]))),

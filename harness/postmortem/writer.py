@@ -9,18 +9,18 @@ import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from harness.data.samples import flatten
-from harness.engine.outcome import Outcome
-from harness.engine.state import Snapshot
-from harness.engine.step import Engine
-from harness.engine.symptoms import NON_FINITE, Kind
 from harness.errors import describe, is_dead_device
-from harness.healing.ledger import Unhealable
-from harness.postmortem import bundle, exhibits, report
-from harness.storage import files
-from harness.tracing.explain import trace_step
+from harness.healing.incidents import Unhealable
+from harness.healing.runner import StepRunner
+from harness.postmortem import attachments, bundle, report
+from harness.state import files, schemas
+from harness.state.registry import Snapshot
+from harness.state.run_folder import RunInfo
+from harness.step.result import StepResult
+from harness.step.symptoms import NON_FINITE, Kind
 from harness.tracing.sites import raised_at
 
 T = TypeVar("T")
@@ -29,10 +29,10 @@ T = TypeVar("T")
 def write_postmortem(
     folder: Path,
     failure: Unhealable,
-    engine: Engine,
-    history: Sequence[Outcome],
+    runner: StepRunner,
+    history: Sequence[StepResult],
     held: Snapshot | None,
-    context: dict[str, Any],
+    info: RunInfo,
     limit_mb: int,
 ) -> list[str]:
     """Returns the verdict. `held` is a state in host memory, for when the device is dead."""
@@ -49,22 +49,23 @@ def write_postmortem(
             missing.append(f"{what} could not be written: {describe(error)}")
             return None
 
+    module, source, step = runner.module, runner.source, runner.state.step
     symptom, error = failure.symptom, failure.symptom.error
     alive = not is_dead_device(error)
     crashes = symptom.kind == Kind.CRASH
     in_step = (failure.in_step or not alive) and not crashes
-    layout = engine.layout(engine.state.step) if in_step else []
+    layout = runner.layout(step) if in_step else []
     if crashes:
-        layout = engine.plan.apply(symptom.step, engine.order.layout(symptom.step), None)
+        layout = runner.overrides.apply(symptom.step, source.global_layout(symptom.step), None)
         missing.append("The batch was not loaded, because that may be what ends the process.")
     elif not in_step:
         missing.append("The failure came from outside a training step, so there is no batch.")
-    state = attempt("The state", engine.state.snapshot) if alive else held
+    state = attempt("The state", runner.state.snapshot) if alive else held
     if not alive and held:
         missing.append(f"The device was lost, so the weights are those of step {held['step']}.")
     traceable = alive and failure.in_step and symptom.kind in (*NON_FINITE, Kind.EXCEPTION)
-    finding = attempt("The trace", lambda: trace_step(engine)) if traceable else None
-    batch = attempt("The batch", lambda: engine.feed.load(layout)) if in_step else None
+    finding = attempt("The trace", runner.trace) if traceable else None
+    batch = attempt("The batch", lambda: source.load(step, layout)) if in_step else None
     missing += (
         attempt("Tensors", lambda: bundle.write_tensors(folder, state, batch, limit_mb)) or []
     )
@@ -72,16 +73,20 @@ def write_postmortem(
     draws = flatten(layout)
     suspects = [d for d in draws if d.sample in failure.samples]
     if finding and not suspects:
-        suspects = [d for d in draws if engine.samples.id(d.sample) in finding.samples]
+        suspects = [d for d in draws if source.id(d.sample) in finding.samples]
     exported = attempt(
-        "The samples", lambda: exhibits.export_samples(folder / "samples", engine, suspects)
+        "The samples",
+        lambda: attachments.export_samples(folder / "samples", source, step, suspects),
     )
-    growth = exhibits.layer_growth(list(engine.gauges.weights), history)
+    growth = attachments.layer_growth(list(module.stats.weights), history)
     if history:
-        attempt("The plot", lambda: exhibits.plot_lead_up(folder / "lead-up.png", history, growth))
+        attempt(
+            "The plot", lambda: attachments.plot_lead_up(folder / "lead-up.png", history, growth)
+        )
 
-    manifest = {
-        "format": bundle.FORMAT,
+    manifest: schemas.Bundle = {
+        "format": schemas.FORMATS["bundle"],
+        "entry": info.entry,
         "step": symptom.step,
         "rank": symptom.rank,
         "symptom": symptom.text,
@@ -91,27 +96,32 @@ def write_postmortem(
         "error_type": type(error).__name__ if error else None,
         "raised_at": raised_at(error),
         "traceback": "".join(traceback.format_exception(error))[-20000:] if error else "",
-        "finding": finding and asdict(finding),
-        "batch": [[engine.samples.id(d.sample) for d in part] for part in layout],
-        "suspects": [engine.samples.id(d.sample) for d in (draws if crashes else suspects)],
+        "finding": asdict(finding) if finding else None,
+        "batch": [[source.id(d.sample) for d in part] for part in layout],
+        "suspects": [source.id(d.sample) for d in (draws if crashes else suspects)],
         "sample_files": exported or [],
-        "conditions": asdict(engine.conditions()),
-        "device": str(engine.device),
-        "eval_modules": [name for name, m in engine.model.named_modules() if not m.training],
-        "frozen": [name for name, p in engine.model.named_parameters() if not p.requires_grad],
+        "conditions": schemas.to_stored(schemas.Conditions, runner.conditions()),
+        "device": str(module.device),
+        "eval_modules": [name for name, m in module.model.named_modules() if not m.training],
+        "frozen": [name for name, p in module.model.named_parameters() if not p.requires_grad],
         "history": [
             {"step": o.step, "loss": o.loss, "grad_norm": o.grad_norm, "lr": o.lr} for o in history
         ],
         "growth": [
-            f"{name} had doubled by step {exhibits.doubled_at(curve)}, "
+            f"{name} had doubled by step {attachments.doubled_at(curve)}, "
             f"and grew {max(curve.values()):.3g}-fold."
             for name, curve in list(growth.items())[:5]
-            if max(curve.values()) > exhibits.NOTABLE_GROWTH
+            if max(curve.values()) > attachments.NOTABLE_GROWTH
         ],
-        "sources": attempt("Checksums of the code", lambda: bundle.source_hashes(engine.task)),
+        "sources": attempt("Checksums", lambda: bundle.source_hashes(module.model, module.task)),
         "versions": bundle.versions(),
         "missing": missing,
-        **context,
+        "config": info.config,
+        "labels": info.labels,
+        "code": info.code,
+        "description": info.description,
+        "parameters": info.parameters,
+        "incidents": runner.log.incidents[-100:],
     }
     files.write_text(folder / "report.md", report.render(manifest, folder))
     files.write_text(folder / "bundle.json", files.to_json(manifest, indent=1))

@@ -62,7 +62,7 @@ class Board:
                 writer.add_scalar(f"{split}_{name}" if "/" in name else section + name, value, tick)
 
     def layers(self, names: Sequence[str], sizes: Sequence[float], tick: int) -> None:
-        """`sizes` as `Gauges.layer_sizes` gives them."""
+        """`sizes` as `ModelStats.layer_sizes` gives them."""
         with self.guarded() as writer:
             for place, name in enumerate(names):
                 gradient, weight, update = sizes[place :: len(names)]
@@ -90,7 +90,7 @@ class Board:
                 self._hparams(summary)
 
     def _hparams(self, summary: Summary) -> None:
-        """Every run of a sweep must name the same columns, because any one's are taken for all."""
+        """Every run of a sweep must name the same columns: TensorBoard shows one run's for all."""
         values = {
             key: value if isinstance(value, int | float) else str(value)
             for key, value in self.parameters.items()

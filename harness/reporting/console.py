@@ -6,10 +6,11 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
-from typing import Any
 
 from rich.console import Console as RichConsole
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from harness.state.schemas import Incident
 
 PLAIN_LINE_EVERY_S = 15
 SHOWN_IN_FULL = 5  # Incidents of one cause. After that, only their count at each doubling.
@@ -65,12 +66,12 @@ class Console(logging.Handler):
             self.last_line = time.monotonic()
             self.say(f"step {step}/{self.total_steps}  {text}")
 
-    def incident(self, incident: dict[str, Any]) -> None:
+    def incident(self, incident: Incident) -> None:
         cause, evidence = incident["cause"], incident["evidence"]
         self.seen[cause] += 1
         count = self.seen[cause]
         if cause == "unhealable":
-            return  # The verdict has said it.
+            return  # The post-mortem's verdict is printed instead.
         if count <= SHOWN_IN_FULL or "rolled_back_to" in evidence:
             self.say(incident["message"], "yellow")
             if found := evidence.get("operation"):

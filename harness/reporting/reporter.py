@@ -6,25 +6,22 @@ import json
 import math
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import asdict
 from statistics import fmean
 from typing import Any
 
 from harness.config import TrainerConfig
-from harness.data.samples import Samples
-from harness.engine.outcome import Outcome
-from harness.engine.step import Engine
 from harness.errors import describe
-from harness.healing import quarantine
-from harness.healing.ledger import Ledger
-from harness.recipe import Row
+from harness.healing import events
 from harness.reporting.board import Board
 from harness.reporting.console import Console
 from harness.reporting.summary import Summary, closing_lines, format_metrics
-from harness.storage import files
-from harness.storage.run_folder import RunFolder
+from harness.state import files
+from harness.state.run_folder import RunFolder
+from harness.state.schemas import Incident
+from harness.step.result import StepResult
 
 HISTORY_STEPS = 200  # The lead-up that a post-mortem shows.
 EXAMPLES_EVERY_S = 120  # Pictures and audio are slow to make, and large.
@@ -33,73 +30,81 @@ Callback = Callable[[str, dict[str, Any]], object]
 
 
 class Reporter:
-    """Of several processes, only the leader's says anything."""
+    """Of several ranks, only the main one's says anything."""
 
     def __init__(
         self,
         folder: RunFolder,
-        engine: Engine,
-        ledger: Ledger,
         config: TrainerConfig,
-        quiet: bool,
+        console: Console,
+        layers: Sequence[str],
         callback: Callback | None,
+        is_main: bool,
     ) -> None:
         self.folder = folder
-        self.engine = engine
-        self.ledger = ledger
         self.every_steps = config.log_every_steps
+        self.console = console
+        self.layers = layers  # Whose gradients and updates are charted.
         self.callback = callback
-        self.speaks = engine.team.leads
-        self.console = Console(engine.total_steps, quiet or not self.speaks)
+        self.is_main = is_main
         self.board = Board(folder.tensorboard, config.best_metric)
-        self.history: deque[Outcome] = deque(maxlen=HISTORY_STEPS)
+        self.history: deque[StepResult] = deque(maxlen=HISTORY_STEPS)
+        self.warnings: dict[str, str] = {}  # About what could not be reported.
         self.tick = 0  # The count of steps ever committed; see board.py.
-        self._window: list[Outcome] = []
+        self._window: list[StepResult] = []
+        self._computed = 0  # The healer's count of computed steps, as last heard.
         self._window_start = (time.monotonic(), 0)
-        self._told: Counter[str] = Counter()
-        self._warned: set[str] = set()
+        self._incidents: Counter[str] = Counter()  # By cause.
+        self._charted = 0  # Incidents that an earlier window has counted.
         self._step_s = 1.0
         self._shown_at = time.monotonic()
 
     @contextmanager
-    def writing(self, parameters: Mapping[str, Any]) -> Iterator[None]:
-        """Open the logs. After a resume they say what the checkpoint says, and go on from there."""
-        if not self.speaks:
+    def writing(
+        self, parameters: Mapping[str, Any], earlier: list[events.Event], steps_computed: int
+    ) -> Iterator[None]:
+        """Open the logs. They begin with the `earlier` events, which a checkpoint has kept."""
+        if not self.is_main:
             yield
             return
+        incidents = [e.incident for e in earlier if isinstance(e, events.IncidentRecorded)]
+        rows = [row for e in earlier if isinstance(e, events.Quarantined) for row in e.rows]
         self._cut_metrics()
-        files.write_jsonl(self.folder.incidents, self.ledger.incidents)
-        self._write_quarantine()
-        self._told["incidents"] = self._told["marked"] = len(self.ledger.incidents)
-        self._window_start = (time.monotonic(), self.engine.steps_computed)
+        files.write_jsonl(self.folder.incidents, incidents)
+        files.write_jsonl(self.folder.quarantine, rows)
+        self._incidents.update(incident["cause"] for incident in incidents)
+        self._charted, self._window_start = len(incidents), (time.monotonic(), steps_computed)
         self.board.open(self.tick, parameters)
         with closing(self.board):
             yield
 
-    def step(self, outcome: Outcome) -> None:
-        self.tick += 1
-        if outcome.num_samples:
-            while self.history and self.history[-1].step >= outcome.step:
-                self.history.pop()
-            self.history.append(outcome)
-            self._window.append(outcome)
-        if self.speaks and (sizes := outcome.readings.get("layers")):
-            self.board.layers(self.engine.gauges.layers, sizes, self.tick)
-        if (outcome.step + 1) % self.every_steps == 0:
-            self.flush()
+    def observe(self, event: events.Event) -> None:
+        match event:
+            case events.Committed(result, steps_computed):
+                self._computed = steps_computed
+                self._step(result)
+            case events.RolledBack():
+                self.flush()
+            case events.IncidentRecorded(incident) if self.is_main:
+                self._incident(incident)
+            case events.Quarantined(rows) if self.is_main:
+                with self._or_warn("quarantine.jsonl"):
+                    files.append_jsonl(self.folder.quarantine, rows)
+            case events.Warned(text):
+                self.console.say(text, "yellow")
 
     def flush(self) -> None:
         """Log the means since the last call."""
         window, self._window = self._window, []
-        if not (window and self.speaks):
+        if not (window and self.is_main):
             return
         since, computed = self._window_start
-        if self.engine.steps_computed > computed:  # Not so for the steps of an adopted trial.
-            self._step_s = (time.monotonic() - since) / (self.engine.steps_computed - computed)
-        self._window_start = (time.monotonic(), self.engine.steps_computed)
-        last, incidents = window[-1], len(self.ledger.incidents)
+        if self._computed > computed:  # An adopted trial's steps all arrive at once.
+            self._step_s = (time.monotonic() - since) / (self._computed - computed)
+        self._window_start = (time.monotonic(), self._computed)
+        last, incidents = window[-1], self._incidents.total()
         values = {
-            "loss": fmean(o.loss for o in window),
+            **({"loss": fmean(o.loss for o in window)} if last.has_loss else {}),
             **{f"loss/{t}": fmean(o.terms[t] for o in window if t in o.terms) for t in last.terms},
             "lr": last.lr,
             "lr_scale": last.lr_scale,
@@ -109,53 +114,52 @@ class Reporter:
             "samples_per_s": fmean(o.num_samples for o in window) / self._step_s,
         }
         self._log("train", last.step + 1, values)
-        marks = {"step": last.step + 1, "incidents": incidents - self._told["marked"]}
+        marks = {"step": last.step + 1, "incidents": incidents - self._charted}
         self.board.scalars("train", marks, self.tick)
-        self._told["marked"] = incidents
+        self._charted = incidents
         self.console.progress(last.step + 1, values, self._step_s)
 
     def validation(
-        self, metrics: dict[str, float], samples: Samples | None, rows: list[Row], last: bool
+        self, step: int, metrics: dict[str, float], show: Callable[[Any, int], None], last: bool
     ) -> None:
-        if not self.speaks:
+        """`show` adds examples to a TensorBoard writer, at a tick."""
+        if not self.is_main:
             return
-        step = self.engine.state.step
         self._log("valid", step, metrics)
         self.console.say(f"step {step}: validation  {format_metrics(metrics)}")
         if last or time.monotonic() - self._shown_at >= EXAMPLES_EVERY_S:
             with self.board.guarded() as writer:
-                self.engine.task.show(writer, self.tick, samples, rows)
+                show(writer, self.tick)
             self._shown_at = time.monotonic()
-        self._window_start = (time.monotonic(), self.engine.steps_computed)
-
-    def news(self) -> None:
-        """Tell whatever healing has recorded since the last call."""
-        if not self.speaks:
-            return
-        incidents = self.ledger.incidents
-        for number in range(self._told["incidents"], len(incidents)):
-            incident = incidents[number]
-            with self._or_warn("incidents.jsonl"):
-                files.append_jsonl(self.folder.incidents, [incident])
-            self.console.incident(incident)
-            count = sum(i["cause"] == incident["cause"] for i in incidents[: number + 1])
-            self.board.incident(number + 1, incident, count, self.tick)
-            self._call("incident", incident)
-        self._told["incidents"] = len(incidents)
-        if len(self.engine.plan.quarantine) != self._told["quarantine"]:
-            with self._or_warn("quarantine.jsonl"):
-                self._write_quarantine()
-        for kind in sorted(self.ledger.warnings.keys() - self._warned):
-            self._warned.add(kind)
-            self.console.say(self.ledger.warnings[kind], "yellow")
+        self._window_start = (time.monotonic(), self._computed)
 
     def end(self, summary: Summary, from_hydra: bool) -> None:
-        if self.speaks:
+        if self.is_main:
             self.flush()
-            self.news()
             self.board.end(summary, self.tick)
             self._call("end", asdict(summary))
             self.console.say("\n".join(closing_lines(summary, from_hydra)))
+
+    def _step(self, result: StepResult) -> None:
+        self.tick += 1
+        if result.num_samples:
+            while self.history and self.history[-1].step >= result.step:
+                self.history.pop()
+            self.history.append(result)
+            self._window.append(result)
+        if self.is_main and (sizes := result.readings.get("layers")):
+            self.board.layers(self.layers, sizes, self.tick)
+        if (result.step + 1) % self.every_steps == 0:
+            self.flush()
+
+    def _incident(self, incident: Incident) -> None:
+        with self._or_warn("incidents.jsonl"):
+            files.append_jsonl(self.folder.incidents, [incident])
+        self._incidents[incident["cause"]] += 1
+        self.console.incident(incident)
+        count = self._incidents[incident["cause"]]
+        self.board.incident(self._incidents.total(), incident, count, self.tick)
+        self._call("incident", incident)
 
     def _log(self, split: str, step: int, values: dict[str, float]) -> None:
         row = values | {"split": split, "step": step, "tick": self.tick}
@@ -175,12 +179,9 @@ class Reporter:
         try:
             yield
         except Exception as error:
-            self.ledger.warnings.setdefault(what, f"{what} missed an entry: {describe(error)}")
-
-    def _write_quarantine(self) -> None:
-        rows = quarantine.listing(self.engine.plan, self.engine.samples)
-        self._told["quarantine"] = len(rows)
-        files.write_jsonl(self.folder.quarantine, rows)
+            if what not in self.warnings:
+                self.warnings[what] = f"{what} missed an entry: {describe(error)}"
+                self.console.say(self.warnings[what], "yellow")
 
     def _cut_metrics(self) -> None:
         """Drop what an earlier attempt logged after its checkpoint, and any line that it tore."""

@@ -10,8 +10,8 @@ from rich.console import Console
 from rich.table import Table
 
 from harness.errors import EXIT_INTERRUPTED, InputError
-from harness.storage import files
-from harness.storage.run_folder import FORMAT, RunFolder
+from harness.state import files
+from harness.state.run_folder import FORMAT, RunFolder
 
 FIXED = ("incidents", "lr_scale", "lr")
 
@@ -27,9 +27,8 @@ class Job:
 
     @classmethod
     def read(cls, folder: RunFolder) -> "Job | None":
-        if not folder.job.exists():
+        if (content := folder.read_json(folder.job)) is None:
             return None
-        content = files.read_json(folder.job, FORMAT)
         return cls(content.get("overrides", []), content.get("exit_code"), content.get("error"))
 
     def write(self, folder: RunFolder) -> None:
@@ -72,7 +71,7 @@ class Result:
 
 
 def _as_number(text: str) -> Any:
-    """Only a negative one, which as text would be guarded like a formula. 007 stays text."""
+    """Convert negative numbers, which as text would be escaped like formulas. 007 stays text."""
     try:
         return float(text) if text.startswith("-") else text
     except ValueError:

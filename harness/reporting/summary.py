@@ -4,7 +4,7 @@ import shlex
 from dataclasses import dataclass, field
 from typing import Any
 
-from harness.storage.run_folder import FORMAT
+from harness.state.run_folder import FORMAT
 
 
 @dataclass

@@ -1,19 +1,13 @@
 """Run a step under the tracer: in the user's own loop, in ours, or from a bundle."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-import torch
 from torch import nn
 
-from harness import nest
-from harness.data.samples import Batch
-from harness.engine.passes import Conditions, run_passes
-from harness.engine.step import Engine
 from harness.errors import is_dead_device
-from harness.recipe import Task
 from harness.tracing.finding import Finding, conclude
 from harness.tracing.tracer import Tracer
 
@@ -40,42 +34,21 @@ def explain(model: nn.Module) -> Iterator[Explanation]:
 
 
 def trace_passes(
-    task: Task,
-    batch: Batch,
+    model: nn.Module,
+    run_passes: Callable[[Callable[[int], None]], object],
     ids: list[list[int | str]],
-    device: torch.device,
-    conditions: Conditions,
     break_at: int | None = None,
 ) -> Tracer:
-    """Trace the forward and backward passes. An exception in them is evidence, and not raised."""
-    tracer = Tracer(task.model, break_at)
-    passes = run_passes(task, batch, device, conditions)
+    """Trace a step whose micro-batches hold the samples `ids`. Its exception is only evidence."""
+    tracer = Tracer(model, break_at)
+
+    def on_part(index: int) -> None:
+        tracer.samples = ids[index]
+
     try:
         with tracer.watching():
-            for part in ids:
-                tracer.samples = part
-                next(passes)
+            run_passes(on_part)
     except Exception as error:
         if is_dead_device(error):
             raise
     return tracer
-
-
-def trace_step(engine: Engine) -> Finding | None:
-    """Trace the engine's next step, and leave no trace of having done so."""
-    model_state = engine.state.parts["model"]
-    before = nest.host_copy(model_state.state_dict())
-    restore_buffers = engine.state.remember_buffers()
-    engine.zero_grad()
-    try:
-        batch = engine.feed.load(engine.layout(engine.state.step))
-        ids = [[engine.samples.id(draw.sample) for draw in part] for part in batch.layout]
-        return conclude(trace_passes(engine.task, batch, ids, engine.device, engine.conditions()))
-    except Exception as error:  # No finding is better than a failure of the diagnosis itself.
-        if is_dead_device(error):
-            raise
-        return None
-    finally:
-        engine.zero_grad()
-        restore_buffers()
-        model_state.load_state_dict(before)

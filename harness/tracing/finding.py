@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from harness.numerics import CHECKED_LOSSES
 from harness.tracing.patterns import WEIGHT_WRITE, Advice, advise
 from harness.tracing.tracer import Call, Origin, Tracer
 
@@ -43,7 +44,7 @@ def conclude(tracer: Tracer) -> Finding | None:
     writer = next(iter(writes.values()), None)
     advice = advise(origin) if origin else None
     notes = [f"Written outside the optimizer: {', '.join(list(writes)[:8])}"] if writer else []
-    # Weights that a step rewrites explain their own growth, and no other kind of fault.
+    # A write to the weights is blamed only for the faults that growing weights can cause.
     from_growth = ("overflow", "exp_overflow", "non_finite_weights", "unknown")
     if writer and (advice is None or advice.pattern in from_growth):
         if origin:
@@ -65,7 +66,8 @@ def _finding(
     site = call.site
     if site.called_from:
         notes = [*notes, f"Called from {site.called_from}."]
-    name = "ctc_loss" if site.in_ctc_loss and advice.pattern == "infeasible_ctc" else call.name
+    infeasible = any(advice.pattern == loss.pattern for loss in CHECKED_LOSSES)
+    name = site.in_loss if site.in_loss and infeasible else call.name
     inputs = [statistics(tensor) for tensor in call.inputs[:4]]
     where = site.module, site.file, site.line, site.source
     return Finding(name, phase, *where, *advice, inputs, samples, notes)
@@ -90,12 +92,12 @@ def _affected(origin: Origin) -> list[int | str]:
     output, count = origin.output, len(origin.samples)
     if output is None or not count or (origin.arrived_in not in ("", "an input")):
         return []
-    if origin.intended and not origin.call.site.in_ctc_loss:
+    if origin.intended and not origin.call.site.in_loss:
         return []  # A mask is infinite for healthy samples too.
     bad = ~output.isfinite()
     if count in bad.shape[:2]:
         bad = bad.movedim(bad.shape.index(count), 0)
-    elif not bad.ndim or not len(bad) or len(bad) % count:  # Else heads or frames folded into it.
-        return []
+    elif not bad.ndim or not len(bad) or len(bad) % count:
+        return []  # The first axis is not the batch, nor the batch times heads or frames.
     rows = bad.reshape(count, -1).any(1).tolist()
     return [sample for sample, hit in zip(origin.samples, rows, strict=True) if hit]

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from harness.numerics import CHECKED_LOSSES
 from harness.tracing.tracer import Call, Origin
 
 
@@ -51,7 +52,8 @@ _EDGES: dict[str, tuple[Callable[[Tensor], Tensor], str, str]] = {
 
 def advise(origin: Origin) -> Advice:
     call = origin.call.forward or origin.call
-    for pattern in (_arrived, _ctc, _raised, _unused_branch, _masks, _empty, _edge, _overflow):
+    patterns = _arrived, _infeasible, _raised, _unused_branch, _masks, _empty, _edge, _overflow
+    for pattern in patterns:
         if advice := pattern(origin, call):
             return advice
     return UNKNOWN
@@ -73,14 +75,12 @@ def _arrived(origin: Origin, call: Call) -> Advice | None:
     )
 
 
-def _ctc(origin: Origin, call: Call) -> Advice | None:
-    infinite = origin.output is not None and bool(origin.output.isposinf().any())
-    if infinite and ("ctc_loss" in call.name or (call.site.in_ctc_loss and origin.intended)):
-        return Advice(
-            "infeasible_ctc",
-            "A target needs more frames than the model gives it: one a label, and one a repeat.",
-            "Subsample less, or leave these samples out. zero_infinity would only hide them.",
-        )
+def _infeasible(origin: Origin, call: Call) -> Advice | None:
+    if origin.output is None or not origin.output.isposinf().any():
+        return None
+    for loss in CHECKED_LOSSES:
+        if call.name in loss.operators or (call.site.in_loss == loss.name and origin.intended):
+            return Advice(loss.pattern, loss.cause, loss.fix)
     return None
 
 

@@ -11,6 +11,8 @@ from types import FrameType
 
 import torch
 
+from harness.numerics import CHECKED_LOSSES
+
 _TORCH = Path(torch.__file__).parent
 _HARNESS = Path(__file__).parent.parent
 _STDLIB = Path(sysconfig.get_path("stdlib"))
@@ -23,7 +25,7 @@ class Site:
     module: str = ""  # The path of the innermost nn.Module.
     called_from: str = ""  # The user's own line, when `file` belongs to a library.
     in_optimizer: bool = False
-    in_ctc_loss: bool = False
+    in_loss: str = ""  # The name of the checked loss that made the call, if one did.
 
     @property
     def source(self) -> str:
@@ -41,7 +43,7 @@ def _owner(file: str) -> str:
     if path.is_relative_to(_HARNESS):
         if path.is_relative_to(_HARNESS / "recipes") or path.name == "drills.py":
             return "user"
-        return "ctc" if path.name == "ctc.py" else "framework"
+        return next((loss.name for loss in CHECKED_LOSSES if loss.file == file), "framework")
     if {"site-packages", "dist-packages"} & set(path.parts):
         return "library"
     return "framework" if path.is_relative_to(_STDLIB) or file.startswith("<frozen") else "user"
@@ -61,7 +63,8 @@ def current_site(module: str) -> Site:
         return Site(module=module, in_optimizer="optimizer" in passed)
     caller = f"{found[1].f_code.co_filename}:{found[1].f_lineno}" if len(found) > 1 else ""
     file, line = found[0].f_code.co_filename, found[0].f_lineno
-    return Site(file, line, module, caller, "optimizer" in passed, "ctc" in passed)
+    in_loss = next((loss.name for loss in CHECKED_LOSSES if loss.name in passed), "")
+    return Site(file, line, module, caller, "optimizer" in passed, in_loss)
 
 
 def raised_at(error: BaseException | None) -> str:

@@ -19,13 +19,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from harness import nest
+from harness.numerics import CHECKED_LOSSES
 from harness.numerics.compiling import uncompiled
 from harness.tracing.sites import Site, current_site
 
 # Their first argument is only a destination, and may hold uninitialised memory.
 _OVERWRITES = {"copy", "fill", "zero", "bernoulli", "normal", "uniform", "random", "exponential"}
 # Their other outputs are working memory, which is full of -inf.
-_FIRST_OUTPUT_ONLY = {"ctc_loss", "cudnn_ctc_loss"}
+_FIRST_OUTPUT_ONLY = {name for loss in CHECKED_LOSSES for name in loss.operators}
 
 
 @dataclass
@@ -51,7 +52,7 @@ class Origin:
     samples: list[int | str] = field(default_factory=list)  # Of the micro-batch that was running.
     intended: bool = False  # An infinity written on purpose: a mask.
     arrived_in: str = ""  # It was there before the step, in this weight or input.
-    mask: Site | None = None  # Where the infinities that it choked on were written.
+    mask: Site | None = None  # Where the infinities among its inputs were written.
     dropped_at: Site | None = None  # Where the forward pass selected it away.
 
 
@@ -74,7 +75,7 @@ class Tracer(TorchDispatchMode):
         self._count = 0
         self.samples: list[int | str] = []  # The caller may name the running micro-batch.
         self.culprit: Origin | None = None
-        self.weight_writes: dict[str, Call] = {}  # Outside the optimizer, and growing them.
+        self.weight_writes: dict[str, Call] = {}  # In-place writes that grow a weight.
         self._origins = WeakIdKeyDictionary()  # storage: Origin
         self._calls: dict[int, Call] = {}  # By the sequence number of their autograd node.
         self._modules: list[str] = []
@@ -220,13 +221,13 @@ class Tracer(TorchDispatchMode):
     def _blame(self, call: Call, output: Tensor, sources: list[Origin]) -> Origin:
         made_nan = bool(output.isnan().any())
         accidents = [source for source in sources if not source.intended]
-        # However a row came to be all -inf, it is the softmax that cannot take it.
-        chokes = (
+        # A softmax over a row of -inf is blamed itself, whatever made the row.
+        masked_row = (
             "softmax" in call.name
             and not call.node
             and bool(call.inputs[0].isneginf().all(call.args[1]).any())
         )
-        if accidents and not chokes:
+        if accidents and not masked_row:
             return accidents[0]
         if sources and not made_nan:
             return sources[0]

@@ -1,28 +1,26 @@
-"""The one training loop: step, judge, heal, then snapshot, validate and save.
+"""The one training loop: take a step, then check, validate, snapshot and save as they fall due.
 
-With several processes, all run this loop in step and take each decision together.
+With several processes, all run this loop together and take each decision together.
 """
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Flag, auto
 
 from harness.config import Settings
-from harness.engine.step import Engine
-from harness.engine.symptoms import Symptom
+from harness.distributed import DistContext
 from harness.errors import Interrupted
-from harness.healing.monitor import Monitor
-from harness.healing.run_healer import RunHealer
-from harness.healing.snapshots import Snapshots
-from harness.healing.step_healer import StepHealer
+from harness.healing.events import Event, RolledBack
+from harness.healing.healer import Healer
 from harness.interrupts import Interrupts
 from harness.reporting.reporter import Reporter
-from harness.storage.crashes import CrashLog
-from harness.trainer.archive import Archive
+from harness.state.crashes import CrashLog
+from harness.trainer.checkpointer import Checkpointer
 from harness.trainer.validation import Validator
 
 
-class Duty(Flag):
+class Due(Flag):
     SNAPSHOT = auto()
     VALIDATE = auto()
     SAVE = auto()
@@ -32,105 +30,106 @@ class Duty(Flag):
 @dataclass
 class Loop:
     settings: Settings
-    engine: Engine
-    monitor: Monitor
-    step_healer: StepHealer
-    run_healer: RunHealer
-    snapshots: Snapshots
+    healer: Healer
     validator: Validator
-    archive: Archive
+    checkpointer: Checkpointer
     reporter: Reporter
     interrupts: Interrupts
     crashes: CrashLog
-    seen_to: int = 0  # The step up to which periodic work is done.
-    _saved_at: float = field(default_factory=time.monotonic)
+    dist: DistContext
+    observers: list[Callable[[Event], None]] = field(default_factory=list)  # Besides the reporter.
+
+    def __post_init__(self) -> None:
+        self.state, self.source = self.healer.state, self.healer.source
+        self._begun = False  # Whether this attempt has taken its first snapshot.
+        self._done_to = 0  # The step up to which periodic work is done.
+        self._saved_step, self._saved_at = 0, time.monotonic()
+        self._rolled_back = False  # Since the last save.
 
     def run(self) -> None:
-        """Raises Interrupted, with the run saved, when it is asked to stop."""
-        self.attend()  # A resumed run may still owe a validation.
+        """To the run's end. Raises Interrupted, with the run saved, when it is asked to stop."""
+        self.periodic_work()
         while not self.finished():
             self.step()
-            self.attend()
+            self.periodic_work()
+
+    def catch_up(self) -> None:
+        """In a user's loop: through the step that it has just added.
+
+        Periodic work comes before the step, so that it sees what that loop did after the last one.
+        """
+        while self.state.step < self.source.num_steps:
+            self.periodic_work()
+            if self.state.step < self.source.num_steps:  # An adopted trial may have taken it.
+                self.step()
 
     def step(self) -> None:
-        self.crashes.mark(self.engine.state.step)
-        # Faults that lie in the step itself, such as a bad sample, are healed in here.
-        result = self.step_healer.step()
-        if isinstance(result, Symptom):
-            self.recover(result)
-        else:
-            self.reporter.step(result)
-            if alarms := self.monitor.observe(result):
-                self.recover(alarms[0])
+        self.crashes.mark(self.state.step)
+        self.dispatch(self.healer.step())
 
-    def recover(self, symptom: Symptom) -> None:
-        rollback = self.run_healer.heal(symptom)
-        if rollback is None:
-            return
-        self.reporter.flush()
-        self.reporter.news()
-        for outcome in rollback.outcomes:
-            self.reporter.step(outcome)
-        self.validator.forget_after(rollback.start)
-        self.seen_to = rollback.start
-        self.archive.save(self.engine.state.snapshot())
+    def dispatch(self, events: list[Event]) -> bool:
+        """Pass on what the healer did. Returns whether it rolled back."""
+        for event in events:
+            for observe in (self.reporter.observe, *self.observers):
+                observe(event)
+            if isinstance(event, RolledBack):
+                self.validator.forget_after(event.step)
+                self._done_to, self._rolled_back = event.step, True
+        return any(isinstance(event, RolledBack) for event in events)
 
-    def attend(self) -> None:
-        """Do what is due. Nothing is snapshotted, scored or saved before it has been examined."""
-        while due := self._due():
-            symptom = self.monitor.examine()
-            if symptom is None:
-                break
-            self.recover(symptom)  # That may move the step, and so change what is due.
-        self.reporter.news()
-        if Duty.VALIDATE in due and Duty.STOP not in due:
+    def periodic_work(self) -> None:
+        """No state is scored, snapshotted or saved before it has been checked."""
+        while (due := self._due()) and self.dispatch(self.healer.check()):
+            pass  # A rollback has moved the step, and so changed what is due.
+        if Due.VALIDATE in due and Due.STOP not in due:
             try:
-                self.validate()
+                self._validate()
             except Interrupted:
-                due |= Duty.STOP
+                due |= Due.STOP
         finished = self.finished()  # The validation may have used up the patience.
-        done = finished and not self.validator.is_due()
-        stop = Duty.STOP in due and not done
-        self.keep(snapshot=Duty.SNAPSHOT in due, save=Duty.SAVE in due or stop or finished)
-        self.seen_to = self.engine.state.step
+        stop = Due.STOP in due and not (finished and not self.validator.is_due())
+        snapshot = self.healer.snapshot() if Due.SNAPSHOT in due else None
+        if Due.SAVE in due or stop or finished:
+            self.checkpointer.save(snapshot or self.state.snapshot())
+            self._saved_step, self._saved_at = self.state.step, time.monotonic()
+            self._rolled_back = False
+        self._begun, self._done_to = True, self.state.step
         if stop:
             raise Interrupted
 
-    def keep(self, snapshot: bool, save: bool) -> None:
-        """One copy of the state serves both."""
-        state = self.engine.state
-        taken = self.snapshots.take(state) if snapshot and self.settings.heal.enabled else None
-        if save:
-            self.archive.save(taken or state.snapshot())
-            self._saved_at = time.monotonic()
-
-    def validate(self) -> None:
-        validator = self.validator
-        self.reporter.flush()
-        metrics = validator.run()
-        self.reporter.validation(metrics, validator.samples, validator.rows, self.finished())
-        if validator.beats(metrics, self.archive.best):
-            self.archive.save_best(metrics)
-
     def finished(self) -> bool:
-        return self.engine.state.step >= self.engine.total_steps or self.validator.out_of_patience()
+        at_the_end = self.state.step >= self.source.num_steps and not self.source.is_open
+        return at_the_end or self.validator.out_of_patience()
 
-    def _due(self) -> Duty:
-        config, step = self.settings.trainer, self.engine.state.step
+    def _validate(self) -> None:
+        self.reporter.flush()
+        metrics = self.validator.run()
+        self.reporter.validation(self.state.step, metrics, self.validator.show, self.finished())
+        if self.validator.is_best(metrics):
+            self.checkpointer.save_best(metrics)
+
+    def _due(self) -> Due:
+        config, heal, step = self.settings.trainer, self.settings.heal, self.state.step
+        if first := not self._begun:
+            self._done_to = self._saved_step = step
 
         def passed(every: int | None) -> bool:  # An adopted trial can pass several at once.
-            return every is not None and step // every > self.seen_to // every
+            return every is not None and step // every > self._done_to // every
 
         late = time.monotonic() - self._saved_at >= 60 * config.checkpoint_every_minutes
-        clocks = self.engine.team.gather((late, self.interrupts.requested()))
+        clocks = self.dist.all_gather((late, self.interrupts.requested()))
         overdue, asked_to_stop = map(any, zip(*clocks, strict=True))
-        due = Duty(0)
-        if passed(self.settings.heal.snapshot_every_steps):
-            due |= Duty.SNAPSHOT
+        periodic = passed(heal.snapshot_every_steps)
+        # A user's loop has no setting for this, so it also saves each time its length doubles.
+        doubled = self.source.is_open and periodic and step >= 2 * self._saved_step
+        save = overdue or doubled or self._rolled_back or passed(config.checkpoint_every_steps)
+        due = Due(0)
+        if first or (heal.enabled and (periodic or self.healer.needs_snapshot())):
+            due |= Due.SNAPSHOT
         if self.validator.is_due():
-            due |= Duty.VALIDATE
-        if overdue or passed(config.checkpoint_every_steps) or self.finished():
-            due |= Duty.SAVE
+            due |= Due.VALIDATE
+        if (save and not self.healer.waiting) or (first and step == 0) or self.finished():
+            due |= Due.SAVE
         if asked_to_stop:
-            due |= Duty.STOP
+            due |= Due.STOP
         return due

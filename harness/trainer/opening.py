@@ -1,16 +1,24 @@
-"""Before a run is built: join its processes, and find out whether it continues an earlier one."""
+"""Before a run is built: join its processes, find its folder, and set up its module and source."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
+
 from harness.config import Settings
+from harness.data.map_source import MapSource
+from harness.data.samples import Samples
+from harness.distributed import DistContext
 from harness.numerics.precision import choose_device
-from harness.storage.run_folder import RunFolder
-from harness.team import Team
+from harness.numerics.schedule import Schedule, make_schedule
+from harness.recipe import Task
+from harness.state.run_folder import RunFolder
+from harness.step.loss_module import LossModule
+from harness.step.settings import ScheduledSettings
 
 
 class Opening(NamedTuple):
-    team: Team
+    dist: DistContext
     folder: RunFolder
     before: dict[str, Any] | None  # The config of the run that is continued.
     resume: bool | str  # As `Run.train` takes it.
@@ -18,8 +26,25 @@ class Opening(NamedTuple):
 
 def open_run(settings: Settings, folder_for: Callable[[], RunFolder], resume: object) -> Opening:
     """This also settles `settings.processes`. It writes nothing."""
-    team = Team.join(choose_device(settings.trainer.device), settings.trainer.rank_timeout_s)
-    folder = team.from_leader(folder_for)  # Each process would make up a timestamp of its own.
-    before = team.from_leader(lambda: folder.config_to_resume(resume))
-    settings.processes = settings.processes or (before or {}).get("processes") or team.size
-    return Opening(team, folder, before, bool(before) and ("auto" if resume == "auto" else True))
+    dist = DistContext.join(choose_device(settings.trainer.device), settings.trainer.rank_timeout_s)
+    folder = dist.from_main(folder_for)  # Each process would make up a timestamp of its own.
+    before = dist.from_main(lambda: folder.config_to_resume(resume))
+    settings.processes = settings.processes or (before or {}).get("processes") or dist.world_size
+    return Opening(dist, folder, before, bool(before) and ("auto" if resume == "auto" else True))
+
+
+def supervised(
+    task: Task,
+    optimizer: torch.optim.Optimizer,
+    samples: Samples,
+    settings: Settings,
+    dist: DistContext,
+    schedule: Schedule | None = None,
+    shuffle: bool = True,
+) -> tuple[LossModule, MapSource]:
+    """The module and the source of a run in our own loop."""
+    source = MapSource(samples, settings, dist, shuffle)
+    lrs = ScheduledSettings(
+        optimizer, schedule or make_schedule(settings.schedule, source.num_steps)
+    )
+    return LossModule(task, optimizer, lrs, settings, dist), source

@@ -5,11 +5,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from harness.engine.scoring import Scorer
-from harness.engine.step import Engine
+from harness.data.samples import Samples
 from harness.errors import Infeasible, Interrupted
-from harness.healing.suspects import SampleLosses
-from harness.storage import files
+from harness.healing.healer import Healer
+from harness.state import files
+from harness.step.scoring import Scorer
 
 COLUMNS = ("id", "score", "loss", "label", "prediction", "where", "note")
 # Predictions take a pass over the data, so only the worst get one: a share of what training saw.
@@ -17,14 +17,13 @@ PREDICTED_SHARE = 0.02
 MIN_PREDICTED = 32
 
 
-def write_suspects(path: Path, engine: Engine, losses: SampleLosses, scorer: Scorer) -> None:
-    samples, set_aside = engine.samples, engine.plan.quarantine
+def write_suspects(path: Path, samples: Samples, healer: Healer, scorer: Scorer) -> None:
+    losses, set_aside = healer.monitor.sample_losses, healer.quarantine
     ranked, scores = losses.ranking(samples.strata())
     if not len(ranked):  # The loss was a batch's mean.
         return
-    count = max(
-        MIN_PREDICTED, round(PREDICTED_SHARE * engine.state.step * engine.order.samples_per_step)
-    )
+    trained_on = healer.state.step * healer.source.samples_per_step
+    count = max(MIN_PREDICTED, round(PREDICTED_SHARE * trained_on))
     worst = [index for index in ranked[:count].tolist() if samples.label(index)]
     predicted = {}
     with suppress(Interrupted):  # The run is done, and the list is worth having without them.
@@ -32,18 +31,11 @@ def write_suspects(path: Path, engine: Engine, losses: SampleLosses, scorer: Sco
 
     def row(index: int, score: Any, loss: Any, note: str = "") -> tuple[Any, ...]:
         guess = predicted.get(index, {}).get("prediction", "")
-        return (
-            samples.id(index),
-            score,
-            loss,
-            samples.label(index),
-            guess,
-            samples.where(index),
-            note,
-        )
+        name, label, where = samples.id(index), samples.label(index), samples.where(index)
+        return name, score, loss, label, guess, where, note
 
     def rows() -> Iterator[tuple[Any, ...]]:
-        # A label that cannot even be aligned with its sample is the most suspect of all.
+        # A label that the model cannot even produce is the most suspect of all.
         for index, (_, reason) in set_aside.items():
             if reason.startswith(Infeasible.PREFIX):
                 yield row(index, "", "", reason)
@@ -51,5 +43,5 @@ def write_suspects(path: Path, engine: Engine, losses: SampleLosses, scorer: Sco
             if index not in set_aside:
                 yield row(index, round(score, 2), float(f"{losses.last_loss(index):.4g}"))
 
-    if engine.team.leads:
+    if scorer.dist.is_main:
         files.write_csv(path, COLUMNS, rows())

@@ -2,64 +2,75 @@
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 from harness.config import Settings, minimises
-from harness.data.samples import Samples
-from harness.engine.scoring import Scorer
-from harness.engine.step import Engine
+from harness.data.samples import Samples, checksums
 from harness.errors import InputError
+from harness.healing.healer import Healer
 from harness.recipe import Row
+from harness.step.scoring import Scorer
 
 
 class Validator:
     def __init__(
         self,
-        engine: Engine,
+        healer: Healer,
         samples: Samples | None,
         settings: Settings,
         should_stop: Callable[[], bool],
     ) -> None:
-        self.engine = engine
+        self.healer, self.module, self.source = healer, healer.module, healer.source
         self.samples = samples
         self.data = settings.data
         self.config = config = settings.trainer
         self.should_stop = should_stop
         self.results: dict[int, dict[str, float]] = {}  # By step.
+        self.best: dict[str, Any] | None = None  # The step and metrics of best.pt.
         self.rows: list[Row] = []  # Of the latest validation.
-        self._lethal: dict[int, str] = {}
-        epochs = config.validate_every_epochs * engine.order.steps_per_epoch
+        self._fatal: dict[int, str] = {}
+        epochs = config.validate_every_epochs * self.source.steps_per_epoch
         self.every_steps = config.validate_every_steps or epochs
 
+    @cached_property
+    def identity(self) -> list[Any]:
+        """What two validations must share to be compared."""
+        return [self.samples and checksums(self.samples), self.config.best_metric]
+
     def scorer(self) -> Scorer:
-        engine = self.engine
-        precision = engine.conditions().precision
-        return Scorer(
-            engine.task, engine.device, precision, self.data, engine.team, self.should_stop
-        )
+        task, runner = self.module.task, self.healer.runner
+        assert task is not None
+        precision = runner.conditions().precision  # Healing may have switched to fp32.
+        return Scorer(task, self.module.device, precision, self.data, runner.dist, self.should_stop)
 
     def is_due(self) -> bool:
-        step, last = self.engine.state.step, max(self.results, default=0)
-        at_the_end = step == self.engine.total_steps != last
+        step, last = self.module.state.step, max(self.results, default=0)
+        at_the_end = step == self.source.num_steps != last
         passed = step // self.every_steps > last // self.every_steps
         return self.samples is not None and (passed or at_the_end)
 
     def run(self) -> dict[str, float]:
-        engine, scorer = self.engine, self.scorer()
+        scorer = self.scorer()
         assert self.samples is not None
-        scorer.lethal = self._lethal
-        with engine.state.average.applied():
+        scorer.fatal = self._fatal
+        with self.module.average.applied():
             self.rows = scorer.score(self.samples)
-        if scorer.errors and all("problem" in row for row in self.rows):  # The program fails.
+        if scorer.errors and all(
+            "problem" in row for row in self.rows
+        ):  # A bug, and no bad sample.
             raise scorer.errors[0]
-        metrics = engine.task.metrics(self.rows)
+        metrics = scorer.task.metrics(self.rows)
         if metrics and self.config.best_metric not in metrics:
             raise InputError(
                 f"trainer.best_metric={self.config.best_metric} is not a metric of this run. "
                 f"Choose one of {', '.join(list(metrics)[:8])}."
             )
-        self.results[engine.state.step] = metrics
+        self.results[self.module.state.step] = metrics
         return metrics
+
+    def show(self, writer: Any, tick: int) -> None:
+        self.scorer().task.show(writer, tick, self.samples, self.rows)
 
     def warning(self) -> str | None:
         problems = {i: row["problem"] for i, row in enumerate(self.rows) if "problem" in row}
@@ -80,8 +91,8 @@ class Validator:
         sign = 1 if minimises(self.config.best_metric, self.config.best_mode) else -1
         return math.inf if math.isnan(value) else sign * value
 
-    def beats(self, metrics: dict[str, float], best: dict[str, Any] | None) -> bool:
-        return best is None or self.rank(metrics) < self.rank(best["metrics"])
+    def is_best(self, metrics: dict[str, float]) -> bool:
+        return self.best is None or self.rank(metrics) < self.rank(self.best["metrics"])
 
     def out_of_patience(self) -> bool:
         if self.config.patience is None or not self.results:

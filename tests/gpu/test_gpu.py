@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 import harness
 from harness import nest
-from harness.numerics.ctc import KernelLog
+from harness.numerics.kernels import KernelLog
 from tests import helpers
 from tests.helpers import ROOT, TINY_SPEECH, Blobs, fit, log_of, make_model, on_calls, summary_of
 

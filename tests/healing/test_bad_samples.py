@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
 import harness
-from harness.data.order import Order
+from harness.data.sampler import BatchSampler
 from harness.data.samples import DatasetSamples
 from tests import helpers
 from tests.helpers import Blobs, fit, log_of, loss_fn, make_model, on_calls
@@ -16,7 +16,7 @@ KINDS = [helpers.nan_input, helpers.bad_label, helpers.unreadable, helpers.wrong
 
 
 def batch_at(step, size=320, batch=16):
-    order = Order(DatasetSamples(range(size), None), batch, 1, seed=0)
+    order = BatchSampler(DatasetSamples(range(size), None), batch, 1, seed=0)
     return [draw.sample for draw in order.layout(step)[0]]
 
 

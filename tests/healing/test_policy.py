@@ -3,13 +3,13 @@
 import pytest
 
 from harness.config import HealConfig
-from harness.engine.step import Outcome
-from harness.engine.symptoms import Kind, Symptom
-from harness.healing import verdict
+from harness.healing import curves
 from harness.healing.detectors import LossDetector
 from harness.healing.diagnosis.case import Evidence
-from harness.healing.ledger import Cause, Ledger
+from harness.healing.incidents import Cause, IncidentLog
 from harness.healing.policy import Action, choose_remedy, is_systematic
+from harness.step.result import StepResult
+from harness.step.symptoms import Kind, Symptom
 
 NAN = Symptom(Kind.GRADIENT, 500, "NaN gradient")
 
@@ -17,12 +17,12 @@ NAN = Symptom(Kind.GRADIENT, 500, "NaN gradient")
 @pytest.mark.parametrize(
     ("facts", "earlier", "action"),
     [
-        ({"clean_redo": Outcome(500)}, [], Action.KEEP_REDO),
-        ({"clean_redo": Outcome(500), "ran_cudnn_ctc": True}, [], Action.KEEP_REDO),
+        ({"clean_redo": StepResult(500)}, [], Action.KEEP_REDO),
+        ({"clean_redo": StepResult(500), "kernel_fallback": "CTC is native"}, [], Action.KEEP_REDO),
         (
-            {"clean_redo": Outcome(500), "ran_cudnn_ctc": True},
+            {"clean_redo": StepResult(500), "kernel_fallback": "CTC is native"},
             [(Cause.TRANSIENT, 3)],
-            Action.KEEP_REDO_AND_GO_NATIVE,
+            Action.KEEP_REDO_AND_FALL_BACK,
         ),
         ({"fitting_loss_scale": 8.0}, [], Action.LOWER_LOSS_SCALE),
         ({"guilty": {1: "NaN"}, "fragile": [2]}, [], Action.QUARANTINE),
@@ -34,8 +34,8 @@ NAN = Symptom(Kind.GRADIENT, 500, "NaN gradient")
     ],
 )
 def test_remedies(facts, earlier, action):
-    ledger = Ledger([{"cause": cause, "step": step} for cause, step in earlier])
-    assert choose_remedy(Evidence(NAN, **facts), ledger, HealConfig()).action == action
+    log = IncidentLog([{"cause": cause, "step": step} for cause, step in earlier])
+    assert choose_remedy(Evidence(NAN, **facts), log, HealConfig()).action == action
 
 
 @pytest.mark.parametrize(
@@ -68,8 +68,8 @@ def curve(level):
     ],
 )
 def test_when_a_cut_is_justified(control, lower, best, cut):
-    baseline = verdict.Baseline(2.3, best)
-    assert verdict.justifies_cut(curve(control), curve(lower), baseline) == cut
+    baseline = curves.Baseline(2.3, best)
+    assert curves.justifies_cut(curve(control), curve(lower), baseline) == cut
 
 
 @pytest.mark.parametrize("scale", [1e-6, 1, 1e6])

@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import harness
-from harness.numerics.ctc import KernelLog, frames_needed
+from harness.numerics.ctc import frames_needed
+from harness.numerics.kernels import KernelLog
 
 
 def brute_force(logits, target, blank):

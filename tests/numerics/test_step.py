@@ -9,11 +9,11 @@ from torch import nn
 
 from benchmarks.reads import DeviceReads
 from harness.config import ClipConfig, OptimConfig, ScheduleConfig
-from harness.engine.gauges import LAYERS_EVERY_STEPS, Gauges
 from harness.numerics.clipping import Clipper
 from harness.numerics.optimizers import make_optimizer
 from harness.numerics.precision import GROWTH_INTERVAL_STEPS, LossScale
 from harness.numerics.schedule import make_schedule
+from harness.step.stats import LAYERS_EVERY_STEPS, ModelStats
 from tests.helpers import Blobs, fit, log_of, loss_fn, make_model, nan_weight, on_calls, outlier
 
 
@@ -134,8 +134,8 @@ def test_a_compiled_model_heals_and_is_traced():
 @pytest.mark.parametrize("width", [4, 1024])
 def test_a_layers_update_is_measured_against_its_weights(width):
     layer = nn.Linear(width, width)
-    layer.weight.grad, gauges = torch.ones(width, width), Gauges(layer)
-    with gauges.watching_update(LAYERS_EVERY_STEPS - 1):
+    layer.weight.grad, stats = torch.ones(width, width), ModelStats(layer)
+    with stats.watching_update(LAYERS_EVERY_STEPS - 1):
         layer.weight.data *= 1.1
-    gradient, weights, update = map(float, gauges.layer_sizes(LAYERS_EVERY_STEPS))
+    gradient, weights, update = map(float, stats.layer_sizes(LAYERS_EVERY_STEPS))
     assert (gradient, update / weights) == pytest.approx((width, 0.1), rel=1e-3)

@@ -11,9 +11,9 @@ import torch
 
 import harness
 from harness.cli import main
-from harness.postmortem import exhibits
-from harness.postmortem.packing import pack, unpack
-from harness.storage import tensors
+from harness.postmortem import attachments
+from harness.state import tensors
+from harness.state.packing import pack, unpack
 from tests import helpers
 from tests.helpers import ROOT, Blobs, fit, make_model, on_calls, raising, strict_json, train
 
@@ -111,12 +111,12 @@ def test_after_a_device_assert_it_is_written_from_the_host():
 
 
 def test_a_failure_while_writing_hides_nothing(monkeypatch):
-    monkeypatch.setattr(exhibits, "plot_lead_up", lambda *_: 1 / 0)
+    monkeypatch.setattr(attachments, "plot_lead_up", lambda *_: 1 / 0)
     _, bundle = failing(on_calls({5}, helpers.nan_loss))
     assert bundle["missing"] == [
         "The plot could not be written: ZeroDivisionError: division by zero"
     ]
-    monkeypatch.setattr(exhibits, "layer_growth", lambda *_: 1 / 0)
+    monkeypatch.setattr(attachments, "layer_growth", lambda *_: 1 / 0)
     with pytest.raises(harness.TrainingFailed, match="NaN loss"):
         fit(helpers.nan_loss, heal=False)
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from harness.recipes.vision.multilabel import MultilabelTask, average_precision
 
-from harness.data.order import Order
+from harness.data.sampler import BatchSampler
 from tests.helpers import TINY_VISION, built, class_folders, log_of, train
 
 
@@ -78,7 +78,7 @@ def test_class_weights_give_each_class_the_same_total():
 def test_balanced_sampling_evens_the_classes_and_resumes_exactly():
     options = *uneven_classes(), "recipe.balance=sampling", "data.batch_size=5", "schedule=constant"
     samples = built(*options)[0].train
-    draws = [d for step in range(4) for d in Order(samples, 5, 1, 0).layout(step)[0]]
+    draws = [d for step in range(4) for d in BatchSampler(samples, 5, 1, 0).layout(step)[0]]
     assert 9 <= sum(samples.label(draw.sample) == "red" for draw in draws) <= 11
     assert len(set(draws)) == 20  # A repeat is augmented anew.
     options += ("schedule.warmup_steps=2",)

@@ -9,7 +9,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 
 import harness
-from harness.storage.checkpoints import load_checkpoint
+from harness.state.checkpoints import load_checkpoint
 from tests import helpers
 from tests.helpers import Blobs, accuracy, fit, log_of, loss_fn, make_model, on_calls, summary_of
 

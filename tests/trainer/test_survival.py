@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import harness
 from harness.config import TrainerConfig
-from harness.storage import checkpoints
+from harness.state import checkpoints
 from tests import helpers
 from tests.helpers import ROOT, TINY_VISION, Blobs, fit, log_of, on_calls, summary_of, train
 

@@ -7,30 +7,37 @@ import gc
 
 import torch
 
-from harness.engine.symptoms import Kind
 from harness.errors import is_certain_bug, is_likely_bug
 from harness.healing.diagnosis.case import Case, Evidence
 from harness.healing.diagnosis.loading import reload_samples
 from harness.healing.diagnosis.memory import split_batch
 from harness.healing.diagnosis.numbers import check_state, lower_loss_scale, run_in_fp32
 from harness.healing.diagnosis.samples import swap_samples
+from harness.step.symptoms import Kind
 
 EXPERIMENTS = split_batch, lower_loss_scale, check_state, run_in_fp32, swap_samples
 
 
-def diagnose(case: Case) -> Evidence:
-    if is_certain_bug(case.symptom.error) or reload_samples(case) or _redo(case):
+def diagnose(case: Case) -> Evidence | None:
+    """None if the failed attempt could not be undone: the state must first be restored."""
+    state = case.state
+    explained = state.intact and (
+        is_certain_bug(case.symptom.error) or reload_samples(case) or _redo(case)
+    )
+    if not state.intact:  # Look first, because restoring it would hide a corrupt state.
+        return case.evidence if check_state(case) else None
+    if explained:
         return case.evidence
-    state = case.engine.state
     before = state.snapshot()  # A forward pass may write to the weights.
     try:
         any(experiment(case) for experiment in EXPERIMENTS)
     finally:
         state.restore(before)
-    # A burst of glitches that ended meanwhile would make any experiment look like the cure.
+    # Redo it once more: had a run of transient faults ended meanwhile, whichever experiment came
+    # next would look like the cure.
     found = case.evidence
     if found.fitting_loss_scale is None and case.symptom.is_fault:
-        case.evidence = Evidence(case.symptom, found.tried, ran_cudnn_ctc=found.ran_cudnn_ctc)
+        case.evidence = Evidence(case.symptom, found.tried, kernel_fallback=found.kernel_fallback)
         if _redo(case):
             return case.evidence
         state.restore(before)
@@ -48,14 +55,14 @@ def _redo(case: Case) -> bool:
     if case.symptom.kind == Kind.MEMORY:
         gc.collect()
         torch.cuda.empty_cache()
-    redo = case.engine.compute(case.layout)
+    redo = case.runner.compute(case.layout)
     case.note("Redid the step", redo.symptom)
     if redo.symptom is None and not is_likely_bug(case.symptom.error):
         case.evidence.clean_redo = redo  # Its gradients are still in place.
         return True
-    case.engine.reject()
+    case.module.reject()
     if redo.symptom is None:
         return True  # A bug that comes and goes is still a bug.
-    # A glitch may have hidden the lasting fault, which is the one to explain.
+    # The first symptom may have been a transient one. Explain the one that lasts.
     case.evidence.symptom = redo.symptom
     return reload_samples(case)

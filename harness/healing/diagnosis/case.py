@@ -4,10 +4,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from harness.data.samples import Layout
-from harness.engine.outcome import Outcome
-from harness.engine.step import Engine
-from harness.engine.symptoms import Symptom
-from harness.healing.snapshots import Snapshots
+from harness.healing.runner import StepRunner
+from harness.state.snapshots import Snapshots
+from harness.step.result import StepResult
+from harness.step.symptoms import Symptom
 
 
 @dataclass
@@ -18,11 +18,14 @@ class Evidence:
     guilty: dict[int, str] = field(default_factory=dict)  # They fail whatever the weights.
     fragile: list[int] = field(default_factory=list)  # They fail only here and now.
     lone: bool = False  # The fragile sample is all that quarantine left of its batch.
-    clean_redo: Outcome | None = None
-    ran_cudnn_ctc: bool = False
+    bad_batch: str = ""  # Why the batch as a whole seems to be at fault, if it does.
+    clean_when_refilled: bool = False  # It fails only because samples were taken out.
+    clean_redo: StepResult | None = None
+    kernel_fallback: str | None = None  # If a fast kernel ran: `KernelLog.fallback`.
     fitting_loss_scale: float | None = None
     fitting_size: int | None = None
     fitting_parts: int = 1
+    cannot_split: bool = False
     clean_in_fp32: bool = False
     state_at_fault: bool = False
 
@@ -32,22 +35,23 @@ class Evidence:
 
 
 class Case:
-    def __init__(self, engine: Engine, snapshots: Snapshots, symptom: Symptom) -> None:
-        self.engine = engine
+    def __init__(self, runner: StepRunner, snapshots: Snapshots, symptom: Symptom) -> None:
+        self.runner = runner
+        self.module, self.source, self.state = runner.module, runner.source, runner.state
         self.snapshots = snapshots
-        self.layout = engine.layout(symptom.step)
-        self.conditions = engine.conditions()
-        self.evidence = Evidence(symptom, ran_cudnn_ctc=engine.kernels.last == "cuDNN")
+        self.layout = runner.layout(symptom.step)
+        self.conditions = runner.conditions()
+        self.evidence = Evidence(symptom, kernel_fallback=self.module.kernels.fallback)
 
     @property
     def symptom(self) -> Symptom:
         return self.evidence.symptom
 
-    def probe(self, layout: Layout, **changes: Any) -> Outcome:
+    def probe(self, layout: Layout, **changes: Any) -> StepResult:
         """Compute the step with these samples and changed conditions, and undo it."""
-        outcome = self.engine.compute(layout, replace(self.conditions, **changes))
-        self.engine.reject()
-        return outcome
+        result = self.runner.compute(layout, replace(self.conditions, **changes))
+        self.module.reject()
+        return result
 
     def note(self, experiment: str, result: Symptom | str | None) -> None:
         text = result.text if isinstance(result, Symptom) else result or "clean"
@@ -56,5 +60,5 @@ class Case:
     def use_last_good_weights(self) -> bool:
         snapshot = self.snapshots.last_good(self.symptom.step)
         if snapshot:
-            self.engine.state.parts["model"].load_state_dict(snapshot["model"])
+            self.state.parts["model"].load_state_dict(snapshot["model"])
         return snapshot is not None

@@ -1,17 +1,21 @@
 """A batch ran out of memory: how much of it fits?"""
 
-from harness.data.order import padded_size, split_to_fit
+from harness.data.sampler import padded_size, split_to_fit
 from harness.data.samples import Draw
-from harness.engine.symptoms import Kind, Symptom
 from harness.healing.diagnosis.case import Case
-from harness.healing.diagnosis.search import good_samples
+from harness.healing.diagnosis.search import good_samples, try_earlier_batch
+from harness.step.symptoms import Kind, Symptom
 
 
 def split_batch(case: Case) -> bool:
     """Halve the micro-batch that fails until all fit, or one sample does not fit alone."""
     if case.symptom.kind != Kind.MEMORY:
         return False
-    evidence, sizes, layout = case.evidence, case.engine.samples.sizes, case.layout
+    if not case.module.can_split:
+        try_earlier_batch(case)
+        case.evidence.cannot_split = True
+        return True
+    evidence, sizes, layout = case.evidence, case.source.sizes, case.layout
     symptom: Symptom | None = case.symptom
     while symptom and symptom.kind == Kind.MEMORY:
         part = layout[symptom.part or 0]
@@ -33,7 +37,7 @@ def _any_too_large(case: Case, part: list[Draw]) -> bool:
         return symptom is None or symptom.kind != Kind.MEMORY
 
     if too_large := [draw.sample for draw in part if not fits_alone(draw)]:
-        if any(map(fits_alone, next(good_samples(case.engine, part))[:3])):
+        if any(map(fits_alone, next(good_samples(case.runner, part), [])[:3])):
             case.evidence.guilty = dict.fromkeys(too_large, "does not fit in memory")
         case.note("Ran samples one by one", f"{len(too_large)} did not fit")
     return bool(too_large)

@@ -1,11 +1,11 @@
 """Is it the loss scale, the state or the precision?"""
 
-from harness.engine.symptoms import Kind
 from harness.healing.diagnosis.case import Case
+from harness.step.symptoms import Kind
 
 
 def lower_loss_scale(case: Case) -> bool:
-    scale, floor = case.conditions.loss_scale, case.engine.state.loss_scale.floor
+    scale, floor = case.conditions.loss_scale, case.module.loss_scale.floor
     if case.symptom.kind != Kind.GRADIENT or case.conditions.precision != "fp16":
         return False
 
@@ -23,7 +23,7 @@ def lower_loss_scale(case: Case) -> bool:
 
 
 def check_state(case: Case) -> bool:
-    broken = case.engine.state.non_finite()
+    broken = case.state.non_finite()
     case.note("Checked the state", f"{broken[0]} is not finite" if broken else "finite")
     case.evidence.state_at_fault = bool(broken)
     return bool(broken)

@@ -2,28 +2,38 @@
 
 from harness import nest
 from harness.data.samples import Draw, flatten
-from harness.engine.outcome import Outcome
-from harness.engine.symptoms import NON_FINITE, Kind
 from harness.errors import is_likely_bug
 from harness.healing.diagnosis.case import Case
-from harness.healing.diagnosis.search import SampleSearch, good_samples
+from harness.healing.diagnosis.search import (
+    SampleSearch,
+    good_samples,
+    recent_layouts,
+    try_earlier_batch,
+)
+from harness.step.result import StepResult
+from harness.step.symptoms import NON_FINITE, Kind
 
 OUTLIER_MARGIN = 10.0  # How much more than good samples an outlier must move the statistics.
+UNTESTED_STEPS = 3  # At the start of a user's loop, failing batches are passed over for this long.
 
 
 def swap_samples(case: Case) -> bool:
     """The last experiment, which always ends the diagnosis."""
     symptom, evidence, draws = case.symptom, case.evidence, flatten(case.layout)
-    for good in good_samples(case.engine, draws, singles=symptom.is_fault):
+    good = None
+    for good in good_samples(case.runner, draws, singles=symptom.is_fault):
         search = SampleSearch(case.layout, good, case.probe)
         if (baseline := search.with_only([])).symptom is None:
-            _convict(case, search, baseline)
+            _judge_samples(case, search, baseline)
             evidence.state_at_fault = not evidence.culprits
             return True
-    case.note("Ran other samples in its place", "they fail too")
-    if _is_only_lonely(case, draws):
-        evidence.fragile, evidence.lone = [draws[0].sample], True
-    elif symptom.kind == Kind.EXCEPTION and case.use_last_good_weights():
+    if good:
+        case.note("Ran other samples in its place", "they fail too")
+    if _is_too_small(case, draws):
+        return True
+    if symptom.is_fault:
+        _blame_the_batch(case, draws)
+    if symptom.kind == Kind.EXCEPTION and case.use_last_good_weights():
         # An assertion on values is a symptom of the state. A bug fails with any weights.
         cured = case.probe(case.layout).symptom is None
         case.note("Ran it with last-good weights", "clean" if cured else "it fails too")
@@ -33,21 +43,39 @@ def swap_samples(case: Case) -> bool:
     return True
 
 
-def _is_only_lonely(case: Case, draws: list[Draw]) -> bool:
-    """Quarantine can leave a batch of one, which some layers refuse whatever it holds."""
-    if not len(draws) == 1 < len(flatten(case.engine.dealt(case.symptom.step))):
+def _is_too_small(case: Case, draws: list[Draw]) -> bool:
+    """Quarantine shrinks a batch. BatchNorm refuses one sample, and some code any other size."""
+    evidence, size = case.evidence, len(flatten(case.source.layout(case.symptom.step)))
+    if len(draws) >= size or len(case.layout) > 1:
         return False
-    company = next(good_samples(case.engine, draws * 2))
-    symptom = case.probe([draws + company]).symptom
-    case.note("Ran its one remaining sample in company", symptom)
-    return symptom is None
+    if len(draws) == 1 and (company := next(good_samples(case.runner, draws * 2), None)):
+        symptom = case.probe([draws + company]).symptom
+        case.note("Ran its one remaining sample with others", symptom)
+        if symptom is None:
+            evidence.fragile, evidence.lone = [draws[0].sample], True
+    if case.symptom.error and not evidence.lone:
+        symptom = case.probe([(draws * size)[:size]]).symptom
+        case.note("Filled the batch to its first size", symptom)
+        evidence.clean_when_refilled = symptom is None
+    return evidence.lone or evidence.clean_when_refilled
 
 
-def _convict(case: Case, search: SampleSearch, baseline: Outcome) -> None:
-    """If the state breaks during these probes, they mean nothing, and no sample is blamed."""
-    draws, state, is_fault = search.draws, case.engine.state, case.symptom.is_fault
-    holed = [place for place, draw in enumerate(draws) if _holds_non_finite(case, draw)]
-    places = search.culprits(hints=holed)
+def _blame_the_batch(case: Case, draws: list[Draw]) -> None:
+    """A user's loop offers no batches ahead of this one, and earlier ones may not mix with it."""
+    try_earlier_batch(case)
+    first = case.symptom.step < UNTESTED_STEPS and not recent_layouts(case.runner)
+    if case.source.is_open and first and not case.source.samples:
+        if any(_holds_non_finite(case, draw) for draw in draws):
+            case.evidence.bad_batch = " with a batch that holds NaN or infinity"
+        elif not case.module.needs_result:
+            case.evidence.bad_batch = ", for no known reason: no other batch has trained yet"
+
+
+def _judge_samples(case: Case, search: SampleSearch, baseline: StepResult) -> None:
+    """If the state breaks during these probes, they prove nothing, and no sample is blamed."""
+    draws, state, is_fault = search.draws, case.state, case.symptom.is_fault
+    non_finite = [place for place, draw in enumerate(draws) if _holds_non_finite(case, draw)]
+    places = search.culprits(hints=non_finite)
     case.note("Searched among known-good samples", f"clean without {len(places)} of them")
     if state.non_finite():
         return
@@ -60,7 +88,7 @@ def _convict(case: Case, search: SampleSearch, baseline: Outcome) -> None:
         if alone.symptom is None or alone.symptom.kind == Kind.MEMORY:
             fragile.append(draws[place].sample)
         elif alone.symptom.is_fault or stands_out:
-            hint = " (the sample holds NaN or infinity)" if place in holed else ""
+            hint = " (the sample holds NaN or infinity)" if place in non_finite else ""
             guilty[draws[place].sample] = alone.symptom.text + hint
     if guilty and is_fault and search.fails([]):
         # These weights fail on good samples too, so the last test showed nothing.
@@ -69,17 +97,17 @@ def _convict(case: Case, search: SampleSearch, baseline: Outcome) -> None:
         return
     case.note("Ran each among good ones without augmentation", f"{len(guilty)} failed again")
     case.evidence.guilty = guilty
-    # An alarm may be false, so it takes out none but plain outliers. And when much of a
-    # batch fails with these weights alone, it is the weights that are unwell.
+    # An alarm may be false, so it leaves no sample out as fragile. And if much of a batch fails
+    # with these weights alone, the weights are at fault.
     if is_fault and len(fragile) <= max(2, len(draws) // 4):
         case.evidence.fragile = fragile
 
 
 def _holds_non_finite(case: Case, draw: Draw) -> bool:
-    """That is a hint, and not yet a conviction."""
+    """Only a hint: the model may mask such values."""
     if case.symptom.kind not in NON_FINITE:
         return False
     try:
-        return bool(nest.non_finite(nest.as_tensors(case.engine.feed.sample(draw))))
+        return bool(nest.non_finite(nest.as_tensors(case.source.sample(case.symptom.step, draw))))
     except Exception:  # The search will meet this error too.
         return False

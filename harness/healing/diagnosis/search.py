@@ -9,36 +9,54 @@ import random
 from collections.abc import Callable, Collection, Iterator
 
 from harness.data.samples import Draw, Layout, flatten
-from harness.engine.outcome import Outcome
-from harness.engine.step import Engine
+from harness.healing.diagnosis.case import Case
+from harness.healing.runner import StepRunner
 from harness.seeding import derive_seed
+from harness.step.result import StepResult
 
-Probe = Callable[[Layout], Outcome]
+Probe = Callable[[Layout], StepResult]
 
+RECENT_STEPS = 4  # Whose samples count as known to be good.
 MAX_GUESSES = 6  # Of each size, when no step has yet shown which samples are good.
 
 
 def good_samples(
-    engine: Engine, suspects: list[Draw], singles: bool = False
+    runner: StepRunner, suspects: list[Draw], singles: bool = False
 ) -> Iterator[list[Draw]]:
     """Pools of samples that are likely to be good, the likeliest first."""
-    step, size = engine.state.step, len(suspects)
-    taken = {draw.sample for draw in suspects} | set(engine.plan.quarantine)
+    source, step, size = runner.source, runner.state.step, len(suspects)
+    taken = {draw.sample for draw in suspects} | set(runner.overrides.quarantine)
     trained = [
         draw
-        for earlier in range(step - 1, max(-1, step - 5), -1)
-        for draw in flatten(engine.layout(earlier))
+        for layout in recent_layouts(runner)
+        if source.can_replace(step, layout[0][0])
+        for draw in flatten(layout)
         if draw.sample not in taken
     ]
     if trained:
         yield from filter(None, (trained[:size], trained[size : 2 * size]))
-        return
-    rng = random.Random(derive_seed(engine.seed, "guess", step))
-    everyone = rng.sample(range(len(engine.samples)), min(len(engine.samples), 64 * size))
-    others = [s for s in everyone if s not in taken] or [draw.sample for draw in suspects]
-    # A few samples, repeated, are clean more often than a whole batch is.
-    for count in [size] + [4] * MAX_GUESSES + [1] * MAX_GUESSES * singles:
-        yield [Draw(sample, 0) for sample in rng.sample(others, min(count, len(others)))]
+    elif candidates := source.candidates(step):
+        rng = random.Random(derive_seed(runner.module.seed, "guess", step))
+        chosen = rng.sample(candidates, min(len(candidates), 64 * size))
+        others = [s for s in chosen if s not in taken] or [draw.sample for draw in suspects]
+        # A few samples, repeated, are clean more often than a whole batch is.
+        for count in [size] + [4] * MAX_GUESSES + [1] * MAX_GUESSES * singles:
+            yield [Draw(sample, 0) for sample in rng.sample(others, min(count, len(others)))]
+
+
+def recent_layouts(runner: StepRunner) -> list[Layout]:
+    """Of the last steps that trained on anything, the latest first."""
+    step = runner.state.step
+    return list(filter(None, map(runner.layout, range(max(0, step - RECENT_STEPS), step)[::-1])))
+
+
+def try_earlier_batch(case: Case) -> None:
+    """For recorded batches whose samples cannot be mixed with others: is it this batch?"""
+    recent = recent_layouts(case.runner) if case.source.is_open else []
+    if whole := [each for each in recent if each == case.source.layout(each[0][0].epoch or 0)]:
+        symptom = case.probe(whole[0]).symptom
+        case.note("Ran an earlier batch in its place", symptom)
+        case.evidence.bad_batch = "" if symptom else " with this batch, and not with an earlier one"
 
 
 class SampleSearch:
@@ -50,7 +68,7 @@ class SampleSearch:
         self.good = list(itertools.islice(itertools.cycle(good), len(self.draws)))
         self.probe = probe
 
-    def with_only(self, places: Collection[int], augment: bool = True) -> Outcome:
+    def with_only(self, places: Collection[int], augment: bool = True) -> StepResult:
         draws = iter(
             (draw if augment else Draw(draw.sample, None)) if place in places else good
             for place, (draw, good) in enumerate(zip(self.draws, self.good, strict=True))
@@ -70,7 +88,7 @@ class SampleSearch:
         return found
 
     def _bisect(self, places: list[int]) -> int:
-        """The place that turns the shortest failing prefix bad, alone or with one before it."""
+        """The last place of the shortest prefix that fails."""
         clean, failing = 0, len(places)
         while failing - clean > 1:
             middle = (clean + failing) // 2

@@ -1,0 +1,53 @@
+"""A map-style data set as a source: each step's batch is a function of the seed and the step."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from harness.config import Settings
+from harness.data.loader import BatchLoader
+from harness.data.sampler import BatchSampler
+from harness.data.samples import Batch, Draw, Layout, Samples, checksums
+from harness.data.source import BatchSource
+from harness.distributed import DistContext
+
+
+class MapSource(BatchSource):
+    samples: Samples
+
+    def __init__(
+        self, samples: Samples, settings: Settings, dist: DistContext, shuffle: bool = True
+    ) -> None:
+        config, processes = settings.trainer, settings.processes or dist.world_size
+        self.samples = samples
+        self.dist = dist
+        self.loader = BatchLoader(samples, settings.seed, settings.data)
+        self.sampler = BatchSampler(
+            samples, settings.data.batch_size, config.accumulate, settings.seed, processes, shuffle
+        )
+        self.steps_per_epoch = self.sampler.steps_per_epoch
+        self.num_steps = config.max_steps or config.max_epochs * self.steps_per_epoch
+        self.samples_per_step = self.sampler.samples_per_step
+
+    def layout(self, step: int) -> Layout:
+        return self.sampler.shard(self.global_layout(step), self.dist.rank, self.dist.world_size)
+
+    def global_layout(self, step: int) -> Layout:
+        return self.sampler.layout(step)
+
+    def load(self, step: int, layout: Layout, upcoming: Iterable[Layout] | None = None) -> Batch:
+        return self.loader.load(layout) if upcoming is None else self.loader.batch(layout, upcoming)
+
+    def sample(self, step: int, draw: Draw) -> Any:
+        return self.loader.sample(draw)
+
+    def identity(self) -> dict[str, Any]:
+        sampler = self.sampler
+        return {
+            "the training data": checksums(self.samples),
+            "the batch size": f"{sampler.batch_size} x {sampler.accumulate} x {sampler.processes}",
+            "the seed": sampler.seed,
+            "shuffling": sampler.shuffle,
+        }
+
+    def close(self) -> None:
+        self.loader.close()

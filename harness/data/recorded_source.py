@@ -1,0 +1,143 @@
+"""Batches that a user's own loop has chosen, copied so that their steps can be taken again."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from harness import nest
+from harness.data.samples import Batch, Draw, Layout
+from harness.data.source import BatchSource
+from harness.state.stash import Stash, is_array, stash, unstash
+
+# A sample's number is step x SLOTS + row + 1, or step x SLOTS for a batch that has no rows.
+SLOTS = 2**32
+
+
+@dataclass
+class Record:
+    samples: Sequence[int]
+    batch: Stash | None
+    has_rows: bool  # Whether the first axis of every tensor runs over `samples`.
+    bytes_before: int  # Of all earlier records.
+
+
+class RecordedSource(BatchSource):
+    """If a batch's tensors share their first axis, each row is a sample. Else the batch is."""
+
+    is_open = True
+
+    def __init__(self, noun: str) -> None:
+        self.noun = noun  # What the user calls one step's input: "batch" or "call".
+        self.num_steps, self.samples_per_step = 0, 1
+        self.records: dict[int, Record] = {}
+        self._bytes = 0
+        self._original: tuple[int, Any] | None = None  # Or what its loader raised.
+
+    def add(self, batch: Any, original: Any, divisible: bool = True) -> None:
+        """Record the next step's `batch`. Its first attempt gets `original`, and no copy."""
+        rows, first = batch_length(batch) if divisible else 0, self.num_steps * SLOTS
+        samples = range(first + 1, first + 1 + rows) if rows > 1 else range(first, first + 1)
+        self._add(samples, stash(batch), rows > 1, original)
+
+    def _add(self, samples: Sequence[int], batch: Stash | None, rows: bool, original: Any) -> None:
+        self.records[self.num_steps] = Record(samples, batch, rows, self._bytes)
+        self._original = self.num_steps, original
+        self._bytes += batch["bytes"] if batch else 0
+        self.samples_per_step = max(self.samples_per_step, len(samples))
+        self.num_steps += 1
+
+    def layout(self, step: int) -> Layout:
+        record = self.records.get(step)
+        return [[Draw(sample, step) for sample in record.samples]] if record else []
+
+    def load(self, step: int, layout: Layout, upcoming: Iterable[Layout] | None = None) -> Batch:
+        original, self._original = self._original, None
+        origin = self._origin(layout[0][0]) if layout else None
+        samples = [[draw.sample for draw in part] for part in layout]
+        if origin is not None and samples == [list(self.records[origin].samples)]:
+            if original and original[0] == origin:
+                if isinstance(original[1], Exception):
+                    raise original[1]
+                return Batch(layout, [original[1]], origin)
+            if batch := self.records[origin].batch:
+                return Batch(layout, [unstash(batch)], origin)
+        return Batch(layout, [self._rebuild(step, part) for part in layout])
+
+    def sample(self, step: int, draw: Draw) -> Any:
+        return self.load(step, [[draw]]).parts[0]
+
+    def can_replace(self, step: int, draw: Draw) -> bool:
+        origin = self._origin(draw)
+        own = _row_shapes(self.records[step])
+        return origin is not None and own == _row_shapes(self.records[origin])
+
+    def candidates(self, step: int) -> Sequence[int]:
+        return self.records[step].samples if self.records[step].has_rows else ()
+
+    def id(self, sample: int) -> str | int:
+        step, slot = divmod(sample, SLOTS)
+        return f"{self.noun} {step}" + f", row {slot - 1}" * (slot > 0)
+
+    def identity(self) -> dict[str, Any]:
+        return {}
+
+    def bytes_since(self, step: int) -> int:
+        return self._bytes - self.records[step].bytes_before if step in self.records else 0
+
+    def forget_before(self, step: int) -> None:
+        for old in [old for old in self.records if old < step]:
+            del self.records[old]
+
+    def _origin(self, draw: Draw) -> int | None:
+        """The step whose record holds this sample."""
+        return draw.sample // SLOTS
+
+    def _rebuild(self, step: int, draws: list[Draw]) -> Any:
+        """The step's batch with these rows in place of its own. Its other values stay."""
+        origins: list[Any] = list(map(self._origin, draws))
+        pairs = zip(origins, draws, strict=True)
+        rows = [(s, self.records[s].samples.index(draw.sample)) for s, draw in pairs]
+        batches: dict[int, Any] = {s: self.records[s].batch for s in {step, *origins}}
+        columns = {s: _columns(batch["values"]) for s, batch in batches.items()}
+        size, numbers = len(self.records[step].samples), itertools.count()
+
+        def stack(own: Any) -> Any:
+            number = next(numbers)
+            if len(own) != size:  # A list of names that is not by sample.
+                return own
+            items = [columns[s][number][row] for s, row in rows]
+            if torch.is_tensor(own):
+                return torch.stack(items)
+            return np.stack(items) if is_array(own) else type(own)(items)
+
+        values = nest.map_leaves(stack, batches[step]["values"], _is_column)
+        return unstash(batches[step] | {"values": values})
+
+
+def batch_length(batch: Any) -> int:
+    """The length of the first axis, if all tensors and arrays agree on it. Otherwise 0."""
+    lengths = {len(column) for column in _columns(batch) if is_array(column)}
+    return lengths.pop() if len(lengths) == 1 else 0
+
+
+def _is_column(value: Any) -> bool:
+    """A tensor or an array with a first axis, or a list of texts as `default_collate` makes."""
+    if is_array(value):
+        return value.ndim > 0
+    return type(value) in (list, tuple) and bool(value) and all(type(v) is str for v in value)
+
+
+def _columns(batch: Any) -> list[Any]:
+    return nest.leaves(batch, _is_column)
+
+
+def _row_shapes(record: Record) -> list[Any] | None:
+    """Rows of two batches can be mixed if this is the same for both."""
+    if not (record.has_rows and record.batch):
+        return None
+    columns, size = _columns(record.batch["values"]), len(record.samples)
+    return [(c.shape[1:], str(c.dtype)) if is_array(c) else len(c) == size for c in columns]

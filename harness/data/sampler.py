@@ -1,0 +1,118 @@
+"""Which samples belong to which step: a function of the seed and the step alone."""
+
+import numpy as np
+
+from harness.data.samples import Draw, Layout, Samples
+from harness.seeding import derive_seed
+
+# Samples within this factor of each other's size are shuffled together. That keeps padding low,
+# and still changes a sample's batch-mates from one epoch to the next.
+BUCKET_WIDTH = 1.15
+
+
+class BatchSampler:
+    """The batches of all processes together. `shard` gives each its part."""
+
+    def __init__(
+        self,
+        samples: Samples,
+        batch_size: int,
+        accumulate: int,
+        seed: int,
+        processes: int = 1,
+        shuffle: bool = True,
+    ) -> None:
+        self.batch_size = batch_size
+        self.accumulate = accumulate
+        self.seed = seed
+        self.shuffle = shuffle
+        self.processes = processes  # When the run began. A resume keeps its batches.
+        self.num_samples = count = len(samples)
+        self._sizes, self._limit = samples.sizes, samples.size_limit
+        self._buckets: np.ndarray | None = None
+        self._expected: np.ndarray | None = None  # Each sample's draws in an epoch.
+        self._epochs: dict[int, tuple[np.ndarray, ...]] = {}
+        whole = batch_size * processes
+        if samples.sizes is not None:
+            buckets = (np.log(samples.sizes.clip(min=1)) / np.log(BUCKET_WIDTH)).astype(np.int16)
+            largest = np.zeros(buckets.max() + 1, np.int64)
+            np.maximum.at(largest, buckets, samples.sizes)
+            # Size batches for each bucket's largest sample, so the boundaries hold in every epoch.
+            self._cuts = cut(largest[np.sort(buckets)], batch_size, samples.size_limit, processes)
+            self._buckets = buckets
+        else:
+            # A last batch of one would break BatchNorm, so each shuffled epoch omits one sample.
+            count -= shuffle and count > whole > 1 and count % whole == 1
+            self._cuts = [*range(0, count, whole), count]
+            if samples.weights is not None:
+                self._expected = samples.weights * (self.num_samples / samples.weights.sum())
+        self.steps_per_epoch = -(-(len(self._cuts) - 1) // accumulate)
+        self.samples_per_step = count / self.steps_per_epoch
+
+    def layout(self, step: int) -> Layout:
+        epoch, position = divmod(step, self.steps_per_epoch)
+        if epoch not in self._epochs:
+            # A loader runs ahead of the trainer, so two epochs can be in use.
+            self._epochs = {e: b for e, b in self._epochs.items() if abs(e - epoch) == 1}
+            self._epochs[epoch] = self._shuffle(epoch)
+        indices, variants, batches = self._epochs[epoch]
+        first = position * self.accumulate
+        spans = (slice(*self._cuts[b : b + 2]) for b in batches[first : first + self.accumulate])
+        return [list(map(Draw, indices[s].tolist(), variants[s].tolist())) for s in spans]
+
+    def shard(self, layout: Layout, rank: int, ranks: int) -> Layout:
+        """One process's part. With fewer processes than at the start, each takes several."""
+        shards = ranks * -(-self.processes // ranks)
+        mine = []
+        for part in layout:
+            # Avoid shards of one sample, which BatchNorm refuses, unless pairs would be too large.
+            count = min(shards, max(1, len(part) // min(2, self.batch_size)))
+            limit = self._limit if count < shards else None
+            if limit and len(split_to_fit(self._sizes, part, limit)) > count:
+                count = min(shards, len(part))
+            mine += [part[shard::count] for shard in range(rank, count, ranks)]
+        return mine
+
+    def _shuffle(self, epoch: int) -> tuple[np.ndarray, ...]:
+        """The samples in order, the augmentation of each, and the order of the batches."""
+        rng = np.random.default_rng(derive_seed(self.seed, "order", epoch))
+        indices = rng.permutation(self.num_samples) if self.shuffle else np.arange(self.num_samples)
+        variants, batches = np.broadcast_to(epoch, len(indices)), np.arange(len(self._cuts) - 1)
+        if self._buckets is not None:
+            indices = indices[np.argsort(self._buckets[indices], kind="stable")]
+            batches = rng.permutation(batches)
+        elif self._expected is not None:
+            # Systematic sampling: each sample gets its expected count, rounded up or down.
+            picks = np.arange(len(indices)) + rng.random()
+            places = np.cumsum(self._expected[indices]).searchsorted(picks).clip(max=len(picks) - 1)
+            repeat = np.arange(len(places)) - places.searchsorted(places)
+            mixed = rng.permutation(len(places))
+            # A sample that comes again within the epoch is augmented anew.
+            indices, variants = indices[places][mixed], (epoch + (repeat << 32))[mixed]
+        return indices, variants, batches
+
+
+def cut(sizes: np.ndarray, batch_size: int, limit: int | None, processes: int = 1) -> list[int]:
+    """Where batches begin and end in ascending `sizes`, so that none pads to more than `limit`."""
+    cuts, total = [0], len(sizes)
+    while (start := cuts[-1]) < total:
+        each = batch_size
+        while limit and each > 1 and each * sizes[min(start + each * processes, total) - 1] > limit:
+            each -= 1
+        cuts.append(min(start + each * processes, total))
+    pair_fits = not limit or 2 * int(sizes.max(initial=0)) <= limit
+    if pair_fits and len(cuts) > 2 and total - cuts[-2] == 1 and cuts[-2] - cuts[-3] > 2:
+        cuts[-2] -= 1  # No last batch of one.
+    return cuts
+
+
+def padded_size(sizes: np.ndarray | None, draws: list[Draw]) -> int:
+    """What a micro-batch costs in memory: its samples, times the largest one's size."""
+    return len(draws) * (1 if sizes is None else int(max(sizes[d.sample] for d in draws)))
+
+
+def split_to_fit(sizes: np.ndarray | None, draws: list[Draw], limit: int) -> Layout:
+    """The fewest even parts whose padded size stays within `limit`, down to single samples."""
+    per_part = max(1, limit * len(draws) // max(1, padded_size(sizes, draws)))
+    count = -(-len(draws) // per_part)
+    return [draws[len(draws) * i // count : len(draws) * (i + 1) // count] for i in range(count)]

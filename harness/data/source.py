@@ -1,0 +1,69 @@
+"""Where a run's batches come from. The healer knows data through this interface alone."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from harness.data.samples import Batch, Draw, Layout, Samples
+
+
+class BatchSource(ABC):
+    """Says what each step's batch is, and builds it with samples left out or replaced."""
+
+    num_steps: int  # Whose batches are known.
+    steps_per_epoch = 1
+    samples_per_step: float
+    samples: Samples | None = None  # The data set, if the source has one and can index it.
+    is_open = False  # Whether the user's loop may still add steps. They cannot be read ahead.
+
+    @abstractmethod
+    def layout(self, step: int) -> Layout:
+        """This rank's micro-batches, before healing has taken any sample out."""
+
+    @abstractmethod
+    def load(self, step: int, layout: Layout, upcoming: Iterable[Layout] | None = None) -> Batch:
+        """The step's batch, built from these samples. Only training gives `upcoming`."""
+
+    @abstractmethod
+    def sample(self, step: int, draw: Draw) -> Any:
+        """One sample by itself. Raises if it cannot be loaded."""
+
+    @abstractmethod
+    def identity(self) -> dict[str, Any]:
+        """What a resumed run must share with this one, by name."""
+
+    def global_layout(self, step: int) -> Layout:
+        """The micro-batches of all ranks together."""
+        return self.layout(step)
+
+    def can_replace(self, step: int, draw: Draw) -> bool:
+        """Whether a sample of an earlier step can take a place in this step's batch."""
+        return True
+
+    def candidates(self, step: int) -> Sequence[int]:
+        """The samples to try in this step's batch when none is known to be good."""
+        return range(len(self.samples or ()))
+
+    def id(self, sample: int) -> str | int:
+        return self.samples.id(sample) if self.samples else sample
+
+    def file(self, sample: int) -> Path | None:
+        return self.samples.file(sample) if self.samples else None
+
+    @property
+    def sizes(self) -> np.ndarray | None:
+        return self.samples.sizes if self.samples else None
+
+    def bytes_since(self, step: int) -> int:
+        """The memory that it takes to be able to go back to `step`."""
+        return 0
+
+    def forget_before(self, step: int) -> None:
+        """No rollback will go further back than `step`."""
+        return
+
+    def close(self) -> None:
+        return

@@ -1,1 +1,0 @@
-"""One step as a transaction, and the state and decisions that it runs under."""

@@ -1,0 +1,316 @@
+"""The healer: takes a run's steps, heals what goes wrong, and returns what it did as events.
+
+A fault that lies in the step itself is healed in transaction.py. Here are those whose cause lies
+in earlier steps: roll back, back off, go on, or stop.
+"""
+
+import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from types import MappingProxyType
+from typing import Any
+
+from harness.config import HealConfig
+from harness.data.source import BatchSource
+from harness.distributed import DistContext
+from harness.healing import events
+from harness.healing.branches import Branch
+from harness.healing.detectors import RUNAWAY_STEPS
+from harness.healing.drift import describe_drift
+from harness.healing.incidents import Cause, IncidentLog, Unhealable, incident
+from harness.healing.lr_decision import Conclusion
+from harness.healing.monitor import Monitor
+from harness.healing.overrides import Overrides
+from harness.healing.policy import obstacle_to_cut
+from harness.healing.remedies import traced
+from harness.healing.runner import StepRunner
+from harness.healing.transaction import Transaction
+from harness.healing.trial import Trial, TrialResult
+from harness.state import schemas
+from harness.state.checkpoints import CheckpointStore
+from harness.state.registry import Snapshot
+from harness.state.snapshots import Snapshots
+from harness.step.module import TrainModule
+from harness.step.symptoms import NON_FINITE, Kind, Symptom
+
+BUDGET_STEPS = 1000  # `heal.max_rollbacks` counts within this many.
+MIN_TRIAL_BUDGET = 300  # Trials may cost as many steps as the run has, and at least this many.
+CLIMB_BACK_STEPS = 200  # Calm steps before the LR returns, and steps that must then remain.
+# A trial looks beyond its alarm. In a user's loop those steps have yet to come, so it waits.
+ALARM_WAIT_STEPS = 40
+FIRST_TRIAL_STEP = 120
+
+
+class Healer:
+    """Every method that takes steps raises Unhealable when the run has to stop."""
+
+    def __init__(
+        self,
+        module: TrainModule,
+        source: BatchSource,
+        config: HealConfig,
+        checkpoints: CheckpointStore,
+        dist: DistContext,
+        poll: Callable[[], None],
+    ) -> None:
+        """`poll` is called before each step of a trial, and raises to interrupt it."""
+        self.module, self.source, self.state = module, source, module.state
+        self.config = config
+        self.log = IncidentLog()
+        self.runner = StepRunner(module, source, dist, self.log, Overrides())
+        self.monitor = Monitor(module, len(source.samples or ()), dist, self.log)
+        self.snapshots = Snapshots(config, checkpoints, dist)
+        self.waiting: Symptom | None = None  # An alarm whose trial has yet to run.
+        self._poll = poll
+        self._events: list[events.Event] = []
+        self._told = 0, 0, 0  # Incidents, quarantined samples and warnings that were events.
+
+    @property
+    def quarantine(self) -> Mapping[int, tuple[int, str]]:
+        return MappingProxyType(self.runner.overrides.quarantine)
+
+    def lr_scale(self, step: int) -> float:
+        return self.runner.overrides.lr_scale(step)
+
+    def last_good(self) -> Snapshot | None:
+        """The latest state that is trusted, for when the run has to end in mid-step."""
+        return self.snapshots.last_good(self.waiting.start if self.waiting else self.state.step)
+
+    def step(self) -> list[events.Event]:
+        """Take the next step. A rollback may leave the run at an earlier one."""
+        result = self._transaction().run()
+        if isinstance(result, Symptom):
+            self._heal(result)
+        else:
+            self._events.append(events.Committed(result, self.log.steps_computed))
+            if alarms := self.monitor.observe(result):
+                self._heal_or_wait(alarms[0])
+        waiting = self.waiting
+        if waiting and self.state.step >= max(waiting.step + ALARM_WAIT_STEPS, FIRST_TRIAL_STEP):
+            self._heal(waiting)
+        if not self.config.enabled:
+            self._forget_before(self.state.step - 1)
+        return self.take_events()
+
+    def check(self) -> list[events.Event]:
+        """Afterwards the state is sound, or else the events tell of a rollback."""
+        if self.waiting and not (self.source.is_open and self.snapshots.keeps(self.waiting.start)):
+            rolled_back = self._heal(self.waiting)
+        else:
+            rolled_back = False
+        while not rolled_back and (symptom := self.monitor.check_state()):
+            rolled_back = self._heal(symptom)
+        return self.take_events()
+
+    def snapshot(self) -> Snapshot:
+        """Keep the state, which has just been checked, as one to go back to."""
+        taken = self.snapshots.take(self.state)
+        self._forget_before(min(self.snapshots.held))
+        return taken
+
+    def needs_snapshot(self) -> bool:
+        """Recorded batches are kept back to the oldest snapshot, so large ones need more."""
+        recorded = self.source.bytes_since(max(self.snapshots.held, default=0))
+        return recorded * self.config.keep_snapshots > self.config.max_recorded_mb * 2**20
+
+    def take_events(self) -> list[events.Event]:
+        self._announce()
+        taken, self._events = self._events, []
+        return taken
+
+    def exclude(self, samples: dict[int, tuple[int, str]]) -> None:
+        """Leave out samples that are known to be bad, each from a step and for a reason."""
+        overrides = self.runner.overrides
+        for sample, (start, reason) in samples.items():
+            if sample not in overrides.quarantine:
+                overrides.quarantine[sample] = max(start, self.state.step), reason
+                overrides.screened.add(sample)
+
+    def drop_backoff(self) -> None:
+        """The user has chosen a new LR."""
+        self.runner = replace(
+            self.runner, overrides=self.runner.overrides.fork(self.state.step, 1.0)
+        )
+        self.log.failed_lr_scales.clear()
+
+    def distrust_replay(self, name: str) -> None:
+        """The step changes this object, which no snapshot holds."""
+        self.module.can_replay = False
+        self.log.warnings[f"unregistered {name}"] = (
+            f"The step changes {name}, which harness.protect was not given. A redo, a rollback or "
+            "a resume cannot restore it, so alarms will only warn. Pass it to protect, or make it "
+            "an argument that the step also returns."
+        )
+
+    def give_up(self, failure: Unhealable) -> None:
+        evidence = {"tried": failure.tried}
+        self.log.record(incident(failure.symptom, Cause.UNHEALABLE, "", failure.reason, evidence))
+
+    def state_dict(self) -> schemas.Healing:
+        return {
+            "overrides": schemas.to_stored(schemas.Overrides, self.runner.overrides),
+            "log": schemas.to_stored(schemas.IncidentLog, self.log),
+            "extra_steps": self.log.steps_computed - self.state.step,
+        }
+
+    def load_state_dict(self, stored: schemas.Healing) -> None:
+        schemas.from_stored(schemas.Overrides, stored["overrides"], self.runner.overrides)
+        schemas.from_stored(schemas.IncidentLog, stored["log"], self.log)
+        self.log.steps_computed = self.state.step + stored["extra_steps"]
+
+    def _transaction(self) -> Transaction:
+        def base() -> Snapshot | None:
+            return self.snapshots.on_all_ranks(self.state.step)
+
+        return Transaction(self.runner, self.monitor, self.snapshots, self.config, base)
+
+    def _announce(self) -> None:
+        """Make events of what has been added to the log and the quarantine."""
+        log, quarantine, told = self.log, self.runner.overrides.quarantine, self._told
+        self._told = len(log.incidents), len(quarantine), len(log.warnings)
+        if told == self._told:
+            return
+        self._events += map(events.IncidentRecorded, log.incidents[told[0] :])
+        if new := list(itertools.islice(quarantine.items(), told[1], None)):
+            rows = [{"id": self.source.id(s), "reason": why, "step": at} for s, (at, why) in new]
+            self._events.append(events.Quarantined(rows))
+        self._events += map(events.Warned, list(log.warnings.values())[told[2] :])
+
+    def _forget_before(self, step: int) -> None:
+        if self.source.is_open:  # Other sources can load any step again.
+            self.snapshots.earliest = step
+            self.source.forget_before(step)
+            self.module.settings.forget_before(step)
+
+    def _heal_or_wait(self, alarm: Symptom) -> None:
+        """A jolt needs no loss curves, only a replay, so it never waits."""
+        if self.source.is_open and self._may_try() and alarm.kind != Kind.JOLT:
+            self.waiting = self.waiting or alarm
+        else:
+            self._heal(alarm)
+
+    def _may_try(self) -> bool:
+        affordable = self.log.trial_steps < self._trial_budget()
+        return self.config.diagnoses and self.module.can_replay and affordable
+
+    def _trial_budget(self) -> int:
+        return max(self.source.num_steps, MIN_TRIAL_BUDGET)
+
+    def _heal(self, symptom: Symptom) -> bool:
+        """Returns whether it rolled back."""
+        config, tried = self.config, list(symptom.tried)
+        if symptom is self.waiting:
+            self.waiting = None
+        if not (symptom.is_fault or self._may_try()):
+            self._go_on(symptom, "It was not looked into.")
+            return False
+        if not config.enabled:
+            raise Unhealable(symptom, "Healing is off.", tried)
+        if self.log.rollbacks(since=symptom.step - BUDGET_STEPS) >= config.max_rollbacks:
+            limit = f"heal.max_rollbacks={config.max_rollbacks}"
+            reason = f"Trouble keeps coming back: {limit} within {BUDGET_STEPS} steps is spent."
+            raise Unhealable(symptom, reason, tried)
+        lowest = min(self.runner.overrides.lr_scales.values(), default=1.0)
+        obstacle = obstacle_to_cut(symptom, self.module.has_objective, lowest, self.log, config)
+        trial = Trial(self._transaction(), self._poll, symptom)
+        if not config.diagnoses:  # The classic policy.
+            if symptom.kind not in NON_FINITE:
+                raise Unhealable(symptom, "The classic policy heals only NaN.", tried)
+            if obstacle:
+                raise Unhealable(symptom, f"It keeps coming back, and {obstacle}.", tried)
+            self._back_off_blindly(symptom, trial.state_before_onset(), lowest * config.lr_factor)
+            return True
+
+        result = trial.run(may_cut=not obstacle, budget=self._trial_budget())
+        why = f"It returns on replay, and {obstacle or 'at every lower LR'}."
+        why = describe_drift(result.drifting) if result.drifting else why
+        if result.conclusion == Conclusion.CLEAN_REPLAY:
+            self._roll_back(symptom, result)
+        elif result.conclusion == Conclusion.LOWER_LR_HELPS:
+            self._back_off(symptom, result)
+        elif symptom.kind == Kind.MEMORY:
+            reason = "The optimizer's update does not fit. Use a smaller model, or more memory."
+            raise Unhealable(symptom, reason, result.tried)
+        elif symptom.is_fault:
+            raise Unhealable(symptom, why, result.tried)
+        else:
+            self._dismiss(symptom, result, why)
+            return False
+        return True
+
+    def _roll_back(self, symptom: Symptom, result: TrialResult) -> None:
+        cause, blame = Cause.CORRUPT_STATE, ", gone on replay, so the state was corrupt"
+        if symptom.kind == Kind.MEMORY:
+            cause, blame = Cause.OUT_OF_MEMORY, " in the update, gone on replay"
+        evidence = {"tried": result.tried} | self._trace(cause, symptom)
+        self._adopt(result.branch, symptom, cause, blame, "LR unchanged", evidence)
+
+    def _back_off(self, symptom: Symptom, result: TrialResult) -> None:
+        branch, overrides, last = result.branch, self.runner.overrides, self.source.num_steps
+        start, lr = branch.start, self.module.settings.relative_lr
+        failed, scale = overrides.lr_scale(symptom.step), branch.overrides.lr_scale(start)
+        # A trial early in a warm-up has only shown the rate that it reached to be safe.
+        peak = max(map(lr, range(start, last, last // 200 + 1)))
+        reached = max(map(lr, range(start, result.compared_to)))
+        if 0 < reached < 0.9 * peak:
+            scale = max(scale * reached / peak, self.config.min_lr_scale)
+            base = self.snapshots.on_all_ranks(start)
+            assert base is not None  # The trial came from it.
+            branch = Branch(overrides.fork(start, scale), base)
+        action = f"LR x{scale:.3g}"
+        failed_before = any(s <= failed * 1.001 for s in self.log.failed_lr_scales)
+        back_at = branch.state["step"] + CLIMB_BACK_STEPS
+        if start and not failed_before and back_at + CLIMB_BACK_STEPS <= last:
+            branch.overrides.lr_scales[back_at] = failed
+            action += f" until step {back_at}"
+        self.log.failed_lr_scales.append(failed)
+        evidence = {"tried": result.tried, "lr_scale": scale} | self._trace(
+            Cause.DIVERGENCE, symptom
+        )
+        blame = ", which returns on replay and goes away at a lower LR"
+        self._adopt(branch, symptom, Cause.DIVERGENCE, blame, action, evidence)
+
+    def _back_off_blindly(self, symptom: Symptom, base: Snapshot, scale: float) -> None:
+        branch = Branch(self.runner.overrides.fork(base["step"], scale), base)
+        evidence = {"tried": list(symptom.tried), "lr_scale": scale}
+        self._adopt(
+            branch, symptom, Cause.DIVERGENCE, ", not diagnosed", f"LR x{scale:.3g}", evidence
+        )
+
+    def _trace(self, cause: Cause, symptom: Symptom) -> dict[str, Any]:
+        dist = self.runner.dist
+        mine = dist.rank == (symptom.rank or 0)
+        return dist.first(traced(self.runner, cause, symptom, always=False) if mine else None) or {}
+
+    def _adopt(
+        self, branch: Branch, symptom: Symptom, cause: Cause, blame: str, lr: str, evidence: Any
+    ) -> None:
+        """Make a branch the run itself, so that its steps need not be taken again."""
+        action = f"Rolled back to step {branch.start}; {lr}."
+        evidence = evidence | {"rolled_back_to": branch.start}
+        for each in (incident(symptom, cause, blame, action, evidence), *branch.incidents):
+            self.log.record(each)
+        self.log.trial_steps += self.state.step - branch.state["step"]
+        self.runner, self.waiting = replace(self.runner, overrides=branch.overrides), None
+        self.state.restore(branch.state)
+        self.snapshots.forget_after(branch.start)
+        self._events.append(events.RolledBack(branch.start))
+        self._announce()
+        self._events += (events.Committed(r, self.log.steps_computed) for r in branch.results)
+
+    def _dismiss(self, symptom: Symptom, result: TrialResult, why: str) -> None:
+        """The trial changed nothing. Mute the alarms for as far as its control has been."""
+        control = result.branch
+        for kind in {symptom.kind, *control.symptoms} - {Kind.STATISTICS}:
+            self.log.mute(kind, control.state["step"] + RUNAWAY_STEPS, factor=2)
+        if result.conclusion == Conclusion.NOTHING_HELPS:
+            self._go_on(symptom, why)
+        self.runner.overrides.tolerated_steps.add(symptom.step)
+        self.log.false_alarms.append(
+            {"step": symptom.step, "symptom": symptom.text, "tried": result.tried}
+        )
+
+    def _go_on(self, symptom: Symptom, note: str) -> None:
+        self.log.warn(symptom, note)
+        self.runner.overrides.tolerated_steps.add(symptom.step)
+        self.log.mute(symptom.kind, symptom.step + 1)

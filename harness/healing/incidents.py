@@ -1,0 +1,91 @@
+"""What healing did. This survives rollback and resume, and budgets are counted from it."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+from harness.state.schemas import Incident
+from harness.step.symptoms import Kind, Symptom
+
+
+class Cause(StrEnum):
+    BAD_SAMPLE = "bad_sample"
+    BAD_BATCH = "bad_batch"
+    FRAGILE_OP = "fragile_op"
+    TRANSIENT = "transient"
+    PRECISION = "precision"
+    CORRUPT_STATE = "corrupt_state"
+    DIVERGENCE = "divergence"
+    OUT_OF_MEMORY = "out_of_memory"
+    UNHEALABLE = "unhealable"
+
+
+def incident(
+    symptom: Symptom, cause: Cause, blame: str, action: str, evidence: dict[str, Any]
+) -> Incident:
+    """`blame` completes the sentence that the symptom begins."""
+    return {
+        "step": symptom.step,
+        "rank": symptom.rank,
+        "symptom": symptom.text,
+        "kind": symptom.kind.value,
+        "cause": cause.value,
+        "evidence": evidence,
+        "action": action,
+        "message": f"{symptom.place}: {symptom.text.rstrip('.')}{blame}. {action}",
+    }
+
+
+@dataclass
+class IncidentLog:
+    incidents: list[Incident] = field(default_factory=list)
+    false_alarms: list[dict[str, Any]] = field(default_factory=list)  # Their trial changed nothing.
+    warnings: dict[str, str] = field(default_factory=dict)  # The first of each kind.
+    overflows: int = 0
+    steps_computed: int = 0  # Including all that were rejected or rolled back.
+    trial_steps: int = 0  # Spent on replays. The search for bad samples has its own budget.
+    failed_lr_scales: list[float] = field(default_factory=list)
+    # By kind of alarm. After a false one it is muted for a while, and its threshold doubles.
+    muted_until: dict[str, int] = field(default_factory=dict)
+    tolerance: dict[str, float] = field(default_factory=dict)
+
+    def record(self, new: Incident) -> None:
+        """A fault that a replay meets again is recorded only once."""
+        recurs = new["cause"] in (Cause.FRAGILE_OP, Cause.BAD_BATCH, Cause.PRECISION)
+        if not (recurs and any(old["message"] == new["message"] for old in self.incidents)):
+            self.incidents.append(new)
+
+    def count(self, *causes: Cause, since: int = 0) -> int:
+        return sum(i["cause"] in causes and i["step"] >= since for i in self.incidents)
+
+    def rollbacks(self, since: int) -> int:
+        return sum("rolled_back_to" in i["evidence"] and i["step"] >= since for i in self.incidents)
+
+    def by_cause(self) -> dict[str, int]:
+        return dict(Counter(i["cause"] for i in self.incidents))
+
+    def warn(self, symptom: Symptom, note: str) -> None:
+        self.warnings.setdefault(symptom.kind.value, f"step {symptom.step}: {symptom.text}. {note}")
+
+    def mute(self, kind: Kind, until: int, factor: float = 1.0) -> None:
+        """Ignore this alarm until a step, and multiply its threshold by `factor`."""
+        self.muted_until[kind.value] = max(until, self.muted_until.get(kind, 0))
+        self.tolerance[kind.value] = factor * self.tolerance.get(kind, 1.0)
+
+    def is_muted(self, symptom: Symptom) -> bool:
+        return symptom.step < self.muted_until.get(symptom.kind, 0)
+
+
+@dataclass(eq=False)
+class Unhealable(Exception):
+    """Why a run stops. Healing raises this, and the trainer turns it into a post-mortem."""
+
+    symptom: Symptom
+    reason: str
+    tried: list[str] = field(default_factory=list)
+    samples: list[int] = field(default_factory=list)
+    in_step: bool = True  # False if it came from validation, saving or the like.
+
+    def __str__(self) -> str:
+        return f"{self.symptom.place}: {self.symptom.text.rstrip('.')}. {self.reason}"

@@ -1,0 +1,247 @@
+"""Did a symptom come from the state, from the LR, or from nothing? A pure function decides.
+
+`decide` takes what a trial has measured so far, and gives either the verdict or the next replay
+that it needs. It sees no model and no data. trial.py runs the replays.
+"""
+
+from collections.abc import Collection, Generator, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import TypeVar
+
+from harness.healing import curves
+from harness.healing.curves import BETTER, EARLY_STEPS, FAR_BETTER, LASTING_LEAD, Baseline, Curve
+from harness.step.symptoms import Kind, Symptom
+
+REPLAY_MARGIN_STEPS = 5  # How far a replay must pass the symptom to count as clean.
+RECOVERY_STEPS = 25  # How long the control gets to recover from the symptom by itself.
+MIN_BRANCH_STEPS = 60  # Fewer do not show whether a rate learns.
+MAX_DOUBLINGS = 3  # Of a trial's length, while it cannot tell its branches apart.
+FAILURES_BEFORE_ZERO = 3  # After this many lower rates have failed, test whether any can help.
+BRANCHES_FROM_THE_START = 6  # A search from step 0 usually takes this many, so budget for them.
+FAR_GROWTH = 5.0  # Weights seldom have to grow this much to reach their optimum.
+UNSTABLE = (Kind.RUNAWAY, Kind.COLLAPSE)  # Signs of a high LR, which no hard batch can cause.
+
+CONTROL = "control"  # The branch at the unchanged LR.
+
+
+@dataclass(frozen=True)
+class Situation:
+    """What is known before the trial."""
+
+    symptom: Symptom
+    start: int  # A step before the symptom's onset.
+    first_step: int  # The earliest that can be restored.
+    last_step: int  # The run's length, as far as it is known.
+    baseline: Baseline
+    lr_scale: float
+    lr_factor: float
+    min_lr_scale: float
+    may_cut: bool
+    warming_up: bool  # Whether the LR has only risen before `start`.
+    budget: int  # The count of trial steps that optional replays must not exceed.
+
+
+@dataclass(frozen=True)
+class Replay:
+    """A request: begin this branch at `start`, or go on with it, up to step `until`."""
+
+    branch: str
+    start: int
+    until: int
+    lr_scale: float | None = None  # None: unchanged.
+    stop_on: tuple[Kind, ...] = ()
+    rival: str = CONTROL  # Only this branch and the control may be needed besides.
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """All of one branch so far."""
+
+    start: int
+    step: int  # How far it has come.
+    lr_scale: float
+    losses: Curve  # Empty if the loss says nothing about the model's quality.
+    symptoms: tuple[Symptom, ...] = ()  # The first of each kind.
+    growth: float = 1.0  # Of the weight that has grown most since step 0.
+    trial_steps: int = 0  # That the run has spent, this replay included.
+
+    @property
+    def fault(self) -> Symptom | None:
+        return next((symptom for symptom in self.symptoms if symptom.is_fault), None)
+
+    def shows(self, kinds: Collection[Kind]) -> bool:
+        return any(symptom.is_fault or symptom.kind in kinds for symptom in self.symptoms)
+
+
+class Conclusion(Enum):
+    CLEAN_REPLAY = auto()
+    LOWER_LR_HELPS = auto()
+    RECOVERS = auto()  # By itself, or as well as at any lower LR.
+    NOTHING_HELPS = auto()
+
+
+@dataclass(frozen=True)
+class Verdict:
+    conclusion: Conclusion
+    branch: str  # The one to go on with; otherwise the control.
+    tried: list[str] = field(default_factory=list)  # Each replay and its result, in words.
+    compared_to: int = 0  # The step up to which the lower rates were compared with each other.
+
+
+def decide(situation: Situation, measurements: Sequence[Measurement]) -> Replay | Verdict:
+    """`measurements` are the results of the replays that earlier calls asked for, in order."""
+    reasoning = _Reasoning(situation).conclude()
+    try:
+        request = next(reasoning)
+        for measurement in measurements:
+            request = reasoning.send(measurement)
+    except StopIteration as end:
+        return end.value
+    return request
+
+
+T = TypeVar("T")
+Asks = Generator[Replay, Measurement, T]  # Asks for replays on its way to a T.
+
+
+class _Reasoning:
+    def __init__(self, situation: Situation) -> None:
+        self.situation = situation
+        self.baseline = situation.baseline
+        self.branches: dict[str, Measurement] = {}
+        self.tried: list[str] = []
+        self.trial_steps = 0
+
+    @property
+    def control(self) -> Measurement:
+        return self.branches[CONTROL]
+
+    def conclude(self) -> Asks[Verdict]:
+        """The control comes first: the same steps again, at the unchanged LR."""
+        situation = self.situation
+        start, step = situation.start, situation.symptom.step
+        yield from self._ask(Replay(CONTROL, start, self._past(step)), note_symptoms=False)
+        if not self.control.symptoms:
+            return Verdict(Conclusion.CLEAN_REPLAY, CONTROL, self.tried)
+        end = min(max(step + RECOVERY_STEPS, start + MIN_BRANCH_STEPS), situation.last_step)
+        control = yield from self._ask(Replay(CONTROL, start, end))
+        if not (control.shows(UNSTABLE) or curves.is_hurt(control.losses, self.baseline)):
+            return self._no_cut(Conclusion.RECOVERS)
+        lower = (yield from self._descend(end)) if situation.may_cut else None
+        if lower is None:
+            return self._no_cut(Conclusion.NOTHING_HELPS)
+        if control.fault:  # A run of transient faults may have ended, so try the same LR again.
+            request = Replay("second control", start, self._past(step, control.step), rival=lower)
+            if not (yield from self._ask(request, note_symptoms=False)).symptoms:
+                return Verdict(Conclusion.CLEAN_REPLAY, request.branch, self.tried)
+        if (yield from self._beats_control(lower)):
+            return Verdict(Conclusion.LOWER_LR_HELPS, lower, self.tried, compared_to=end)
+        return self._no_cut(Conclusion.RECOVERS)
+
+    def _no_cut(self, conclusion: Conclusion) -> Verdict:
+        """If the control met only some other alarm, the symptom itself did not return."""
+        returned = self.control.shows([self.situation.symptom.kind])
+        return Verdict(conclusion if returned else Conclusion.CLEAN_REPLAY, CONTROL, self.tried)
+
+    def _descend(self, end: int) -> Asks[str | None]:
+        """Try ever lower rates. Returns the best branch, or None if all show the symptom."""
+        situation, best, failures = self.situation, None, 0
+        start, scale = situation.start, situation.lr_scale
+        affordable = self._affords(BRANCHES_FROM_THE_START * end)
+        if start < EARLY_STEPS or (situation.warming_up and affordable):
+            start = situation.first_step  # The rate was wrong from the start.
+        stop_on = (*UNSTABLE, Kind.SPIKE) if start == 0 else UNSTABLE
+        while (scale := scale * situation.lr_factor) >= situation.min_lr_scale:
+            if (best or not self.control.fault) and not self._affords(end - start):
+                break
+            name, rival = f"x{scale}", best or CONTROL
+            branch = yield from self._ask(Replay(name, start, end, scale, stop_on, rival))
+            if branch.shows(stop_on):
+                if best:
+                    break
+                if (failures := failures + 1) == FAILURES_BEFORE_ZERO:
+                    request = Replay("zero", start, self._past(branch.step), 0.0, stop_on)
+                    if (yield from self._ask(request)).shows(stop_on):
+                        break  # It comes without any update, so no rate can help.
+            elif best is None:
+                best = name
+                if not self._is_promising(branch):
+                    break
+            elif start > 0:
+                # Late in a run any lower rate looks better for a while, as a schedule's end does.
+                if self._lead(branch, self.branches[best]) < FAR_BETTER:
+                    break
+                best = name
+            else:
+                # The first calm rate is still at the edge of stability, so a tie goes to the
+                # lower one. If neither has learned anything, the search goes on.
+                if (gain := self._lead(branch, self.branches[best])) < -BETTER:
+                    break
+                best = name
+                if not branch.losses or (gain <= BETTER and self._has_learned(branch)):
+                    break
+        return best
+
+    def _beats_control(self, name: str) -> Asks[bool]:
+        """On a plateau the two look alike, so both may run on, twice as far each time."""
+        for doubling in range(MAX_DOUBLINGS + 1):
+            control, lower = self.control, self.branches[name]
+            if lower.fault:
+                return False
+            if control.fault or curves.justifies_cut(control.losses, lower.losses, self.baseline):
+                return True
+            if not self._is_worth_running_on(lower):
+                return False
+            if doubling and self._lead(lower, control) > LASTING_LEAD:
+                return True
+            end = min(2 * lower.step - lower.start, self.situation.last_step)
+            cost = 2 * (end - lower.step)
+            if doubling == MAX_DOUBLINGS or not cost or not self._affords(cost):
+                break
+            yield from self._ask(Replay(CONTROL, control.start, end, rival=name))
+            yield from self._ask(Replay(name, lower.start, end, lower.lr_scale))
+        # The control is unstable. If it has also stopped learning, a small lead is enough.
+        ahead = self._has_learned(lower) and self._lead(lower, control) > BETTER
+        return ahead and curves.is_stalled(control.losses)
+
+    def _is_promising(self, lower: Measurement) -> bool:
+        control = self.control
+        if control.fault or not self._has_learned(control):
+            return True
+        return self._lead(lower, control) > (-BETTER if control.shows(UNSTABLE) else BETTER)
+
+    def _is_worth_running_on(self, lower: Measurement) -> bool:
+        """Not if the control keeps up, still learns, and has only grown towards its optimum."""
+        control = self.control
+        if not (control.shows(UNSTABLE) and self._is_promising(lower)):
+            return False
+        behind = self._lead(lower, control) > BETTER
+        return behind or curves.is_stalled(control.losses) or control.growth > FAR_GROWTH
+
+    def _ask(self, request: Replay, note_symptoms: bool = True) -> Asks[Measurement]:
+        branch = self.branches[request.branch] = yield request
+        self.trial_steps = branch.trial_steps
+        if note_symptoms or not branch.symptoms:
+            self.tried.append(_describe(branch, request.lr_scale))
+        return branch
+
+    def _lead(self, branch: Measurement, other: Measurement) -> float:
+        return curves.lead(branch.losses, other.losses, self.baseline)
+
+    def _has_learned(self, branch: Measurement) -> bool:
+        return curves.has_learned(branch.losses, self.baseline)
+
+    def _past(self, *steps: int) -> int:
+        return min(max(steps) + REPLAY_MARGIN_STEPS, self.situation.last_step)
+
+    def _affords(self, steps: int) -> bool:
+        return self.trial_steps + steps <= self.situation.budget
+
+
+def _describe(branch: Measurement, lr_scale: float | None) -> str:
+    rate = "the same LR" if lr_scale is None else f"LR x{lr_scale:.3g}" if lr_scale else "LR zero"
+    seen = branch.fault or next(iter(branch.symptoms), None)
+    result = f"{seen.text} at step {seen.step}" if seen else "no symptom"
+    loss = "" if branch.fault or not branch.losses else f", loss {curves.level(branch.losses):.3g}"
+    return f"Replayed steps {branch.start} to {branch.step} at {rate}: {result}{loss}."

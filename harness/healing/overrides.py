@@ -1,0 +1,80 @@
+"""Every decision that changes how steps run, each with the step from which it applies.
+
+A rollback leaves them alone. State + overrides + step number then determine the step, which is
+what makes replay and resume exact. Only the healer writes to them: healer.py for the whole run,
+and remedies.py for one step.
+"""
+
+import copy
+import itertools
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from harness.data.sampler import split_to_fit
+from harness.data.samples import Layout
+
+
+@dataclass
+class Overrides:
+    # Facts about the data and the machine, which hold whatever the weights are.
+    quarantine: dict[int, tuple[int, str]] = field(default_factory=dict)  # sample: (step, reason)
+    screened: set[int] = field(default_factory=set)  # The samples of it that were never tried.
+    size_limits: dict[int, int] = field(default_factory=dict)  # from step: padded micro-batch size
+    # Decisions that depend on the weights, so that each branch of a trial has its own.
+    lr_scales: dict[int, float] = field(default_factory=dict)  # from step: backoff
+    left_out: dict[int, list[int]] = field(default_factory=dict)  # step: samples
+    tolerated_steps: set[int] = field(default_factory=set)  # Their alarm was a false one.
+    fp32_steps: set[int] = field(default_factory=set)
+    fp32_from: int | None = None
+    reference_kernels_from: int | None = None
+    refill_from: int | None = None  # Repeats of other samples replace those that are left out.
+
+    def apply(self, step: int, layout: Layout, sizes: np.ndarray | None) -> Layout:
+        """Take samples out of a step's fixed batches, and split those that would not fit."""
+        left_out = self.left_out.get(step, ())
+        limit = self.size_limit(step)
+        parts: Layout = []
+        for whole in layout:
+            part = [d for d in whole if self.admits(d.sample, step) and d.sample not in left_out]
+            if _has_begun(self.refill_from, step):
+                part = list(itertools.islice(itertools.cycle(part), len(whole)))
+            if part:
+                parts += [part] if limit is None else split_to_fit(sizes, part, limit)
+        return parts
+
+    def admits(self, sample: int, step: int) -> bool:
+        return sample not in self.quarantine or step < self.quarantine[sample][0]
+
+    def size_limit(self, step: int) -> int | None:
+        return min((n for start, n in self.size_limits.items() if start <= step), default=None)
+
+    def lr_scale(self, step: int) -> float:
+        start = max((start for start in self.lr_scales if start <= step), default=None)
+        return 1.0 if start is None else self.lr_scales[start]
+
+    def in_fp32(self, step: int) -> bool:
+        return step in self.fp32_steps or _has_begun(self.fp32_from, step)
+
+    def uses_reference_kernels(self, step: int) -> bool:
+        return _has_begun(self.reference_kernels_from, step)
+
+    def fork(self, start: int, lr_scale: float | None = None) -> "Overrides":
+        """A copy for a replay from `start`, without what was decided for single steps after it.
+
+        It shares the facts about data and machine, so that none has to be found twice.
+        """
+        facts = self.quarantine, self.screened, self.size_limits
+        shared: dict[int, Any] = {id(fact): fact for fact in facts}
+        fork = copy.deepcopy(self, shared)
+        fork.left_out = {step: out for step, out in fork.left_out.items() if step < start}
+        fork.fp32_steps = {step for step in fork.fp32_steps if step < start}
+        if lr_scale is not None:
+            earlier = {step: scale for step, scale in self.lr_scales.items() if step < start}
+            fork.lr_scales = earlier | {start: lr_scale}
+        return fork
+
+
+def _has_begun(start: int | None, step: int) -> bool:
+    return start is not None and step >= start

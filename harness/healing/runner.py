@@ -1,0 +1,83 @@
+"""Run the next step under a set of overrides: where a source and a module meet."""
+
+import itertools
+from dataclasses import dataclass
+
+from harness.data.samples import Layout
+from harness.data.source import BatchSource
+from harness.distributed import DistContext
+from harness.errors import describe, is_dead_device
+from harness.healing.incidents import IncidentLog
+from harness.healing.overrides import Overrides
+from harness.state.registry import StateRegistry
+from harness.step.module import Conditions, TrainModule
+from harness.step.result import StepResult
+from harness.step.symptoms import Kind, Symptom
+from harness.tracing.explain import trace_passes
+from harness.tracing.finding import Finding, conclude
+
+
+@dataclass(frozen=True)
+class StepRunner:
+    """Each branch of a trial has a runner of its own, which differs only in its overrides."""
+
+    module: TrainModule
+    source: BatchSource
+    dist: DistContext
+    log: IncidentLog
+    overrides: Overrides
+
+    @property
+    def state(self) -> StateRegistry:
+        return self.module.state
+
+    def layout(self, step: int) -> Layout:
+        return self.overrides.apply(step, self.source.layout(step), self.source.sizes)
+
+    def conditions(self) -> Conditions:
+        module, overrides, step = self.module, self.overrides, self.state.step
+        precision = "fp32" if overrides.in_fp32(step) else module.precision
+        return Conditions(
+            module.seed,
+            step,
+            precision,
+            loss_scale=module.loss_scale.value if precision == "fp16" else 1.0,
+            rank=self.dist.rank,
+            lr_scale=overrides.lr_scale(step),
+            reference_kernels=overrides.uses_reference_kernels(step),
+            ignores_statistics=step in overrides.tolerated_steps,
+        )
+
+    def compute(
+        self, layout: Layout | None = None, conditions: Conditions | None = None
+    ) -> StepResult:
+        """The next step, or an experiment on it with other samples or conditions."""
+        step, upcoming = self.state.step, None
+        self.log.steps_computed += 1
+        if layout is None:
+            layout, upcoming = self.layout(step), map(self.layout, itertools.count(step + 1))
+        try:
+            batch = self.source.load(step, layout, upcoming)
+        except Exception as error:
+            return StepResult(step, Symptom(Kind.LOAD, step, describe(error), error))
+        return self.module.compute(batch, conditions or self.conditions())
+
+    def trace(self) -> Finding | None:
+        """Find the next step's first bad operation, and leave the state as it was."""
+        module, step, conditions = self.module, self.state.step, self.conditions()
+        before, intact = self.state.snapshot(), self.state.intact
+        try:
+            batch = self.source.load(step, self.layout(step))
+            ids = [[self.source.id(draw.sample) for draw in part] for part in batch.layout]
+            module.settings.prepare(step, batch)
+            tracer = trace_passes(
+                module.model, lambda on_part: module.run_passes(batch, conditions, on_part), ids
+            )
+            return conclude(tracer)
+        except Exception as error:  # No finding is better than a failure of the diagnosis itself.
+            if is_dead_device(error):
+                raise
+            return None
+        finally:
+            self.state.restore(before)
+            self.state.intact = intact

@@ -1,0 +1,134 @@
+"""Get one step committed: compute it, and while it fails, diagnose, decide and act."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from harness.config import HealConfig
+from harness.errors import is_dead_device, is_likely_bug
+from harness.healing.diagnosis import diagnose, diagnose_numerics
+from harness.healing.diagnosis.case import Case, Evidence
+from harness.healing.incidents import Unhealable
+from harness.healing.monitor import Monitor
+from harness.healing.policy import Action, choose_remedy
+from harness.healing.remedies import Proposal, apply_remedy, propose
+from harness.healing.runner import StepRunner
+from harness.state.registry import Snapshot
+from harness.state.snapshots import Snapshots
+from harness.step.result import StepResult
+from harness.step.symptoms import Kind, Symptom, error_symptom
+
+KEEPS_THE_STEP = (Action.KEEP_REDO, Action.KEEP_REDO_AND_FALL_BACK)
+ENDS_THE_STEP = (Action.STOP, Action.REPLAY)
+
+
+@dataclass
+class Transaction:
+    runner: StepRunner
+    monitor: Monitor
+    snapshots: Snapshots
+    config: HealConfig
+    base: Callable[[], Snapshot | None]  # An earlier state, from which a replay leads here.
+
+    def run(self, heed_alarms: bool = True) -> StepResult | Symptom:
+        """The committed step, or a symptom whose cause lies before this step."""
+        runner, log = self.runner, self.runner.log
+        undone: Symptom | None = None  # Of an attempt that only a replay could undo.
+        # This ends: each remedy removes samples, lowers a bounded number, or is used once.
+        while True:
+            # Each rank computes and diagnoses by itself. Then all apply every rank's remedy.
+            result, proposal = self._attempt(heed_alarms, undone)
+            ends = proposal is not None and proposal.remedy.action in ENDS_THE_STEP
+            dirty = self.config.diagnoses and not (runner.state.intact or ends)
+            votes = runner.dist.all_gather((result, proposal, dirty, log.steps_computed))
+            results, offered, dirty_ranks, counts = zip(*votes, strict=True)
+            log.steps_computed = max(counts)
+            proposals = list(filter(None, offered))
+            stands = all(each.remedy.action in KEEPS_THE_STEP for each in proposals)
+            if any(dirty_ranks) or not stands:
+                runner.module.reject()
+            if symptom := self._apply(proposals):
+                return symptom
+            undone = result.symptom if dirty and not proposal else None
+            if any(dirty_ranks):
+                if symptom := self._restore_by_replay():
+                    return symptom
+            elif stands:
+                return self._commit(list(results))
+
+    def _attempt(
+        self, heed_alarms: bool, undone: Symptom | None
+    ) -> tuple[StepResult, Proposal | None]:
+        runner, diagnoses = self.runner, self.config.diagnoses
+        result = runner.compute()
+        symptom, computed = result.symptom, runner.log.steps_computed
+        evidence: Evidence | None = None
+        if symptom and (symptom.is_fault or (heed_alarms and diagnoses)):
+            runner.module.reject()
+            case = Case(runner, self.snapshots, symptom)
+            evidence = diagnose(case) if diagnoses else diagnose_numerics(case)
+        elif undone:
+            evidence = Evidence(
+                undone, ["Restored the state by replay, and redid the step: clean."]
+            )
+            evidence.clean_redo = None if is_likely_bug(undone.error) else result
+        if evidence is None:
+            return result, None
+        evidence.symptom = evidence.symptom.seen_in(runner.dist)
+        remedy = choose_remedy(evidence, runner.log, self.config)
+        if remedy.action in (Action.FILTER, Action.LOWER_LOSS_SCALE):
+            runner.log.steps_computed = computed - 1  # Routine, and no cost of healing.
+        return evidence.clean_redo or result, propose(remedy, evidence, runner)
+
+    def _apply(self, proposals: list[Proposal]) -> Symptom | None:
+        """A stop comes first. A replay costs most, so it waits until nothing else is left."""
+        replays = [each for each in proposals if each.remedy.action == Action.REPLAY]
+        others = [each for each in proposals if each.remedy.action != Action.REPLAY]
+        # Of several loss scales, the lowest is applied last, and so stays.
+        others.sort(
+            key=lambda p: (p.remedy.action != Action.STOP, -(p.evidence.fitting_loss_scale or 0))
+        )
+        done = set()  # A remedy that several ranks propose alike is applied once.
+        for proposal in others:
+            evidence = proposal.evidence
+            key = proposal.remedy.action, evidence.fitting_size, evidence.fitting_loss_scale
+            if evidence.culprits or evidence.infeasible or evidence.clean_redo or key not in done:
+                apply_remedy(proposal, self.runner, self.config)
+            done.add(key)
+        if replays and all(each.remedy.action in KEEPS_THE_STEP for each in others):
+            evidence = replays[0].evidence
+            return replace(evidence.symptom, tried=tuple(evidence.tried))
+        return None
+
+    def _restore_by_replay(self) -> Symptom | None:
+        """Get back to the start of this step. Returns what went wrong on the way, if anything."""
+        state, step = self.runner.state, self.runner.state.step
+        if (base := self.base()) is None:
+            symptom = Symptom(Kind.STATE, step, "a failed step has changed the state")
+            raise Unhealable(symptom, "No intact state is left to roll back to.")
+        state.restore(base)
+        while state.step < step:
+            result = self.run(heed_alarms=False)
+            if isinstance(result, Symptom):
+                return result
+            self.monitor.observe(result)
+        return None
+
+    def _commit(self, results: list[StepResult]) -> StepResult | Symptom:
+        runner, module, step = self.runner, self.runner.module, self.runner.state.step
+        for alarm in (result.symptom for result in results):
+            if alarm and alarm.step and not self.config.diagnoses:
+                runner.log.warn(alarm, "It was not looked into.")
+        merged = module.merge(results)
+        if isinstance(merged, Symptom):
+            module.reject()
+            return merged
+        failure = None
+        try:
+            module.commit(merged, runner.conditions())
+        except Exception as error:  # The update may be half done, so only a replay can help.
+            if is_dead_device(error) or is_likely_bug(error):
+                raise
+            failure = error_symptom(error, step).seen_in(runner.dist)
+        if failure := runner.dist.first(failure):
+            runner.state.step = step
+        return failure or merged

@@ -1,0 +1,147 @@
+"""`harness.Guard`: our step inside the user's own loop, on the batches of their own loader."""
+
+import itertools
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Self, cast
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from harness.api import check_model, make_settings
+from harness.data.loader_source import LoaderSource, has_indices
+from harness.data.recorded_source import RecordedSource
+from harness.distributed import DistContext
+from harness.integrations.reachable import reachable
+from harness.integrations.user_loop import UserLoop, require_supported
+from harness.recipe import FunctionTask, Loss
+from harness.state.generators import RandomState
+from harness.state.objects import Objects
+from harness.step.loss_module import LossModule
+from harness.step.recorded_settings import RecordedSettings
+
+log = logging.getLogger(__name__)
+
+
+class Guard(UserLoop):
+    """Takes over zero_grad, backward, clipping and the optimizer's step, and heals them.
+
+        with harness.Guard(model, optimizer, loss_fn, loader) as guard:
+            for epoch in range(10):
+                for loss in guard:
+                    scheduler.step()
+
+    Its keywords mean what they do in `harness.fit`, but without a `seed` it leaves the random
+    generators alone. docs/python.md has its limits.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        loss_fn: Callable[[Any, Any], Loss],
+        loader: Iterable[Any],
+        *,
+        run_dir: str | Path | None = None,
+        heal: bool | str | Mapping[str, Any] = True,
+        clip: float | str | Mapping[str, Any] | None = 1.0,
+        precision: str = "fp32",
+        seed: int | None = None,
+        resume: bool | str | Path | None = False,
+        quiet: bool = False,
+    ) -> None:
+        check_model(model, optimizer)
+        require_supported(model)
+        self._loader: Any = loader
+        trainer = {"device": (device := next(model.parameters()).device), "precision": precision}
+        settings = make_settings(seed or 0, {}, None, clip, trainer, heal)
+        source, generators = RecordedSource("batch"), []
+        if has_indices(loader):
+            source = LoaderSource(
+                cast(DataLoader[Any], loader), settings.heal.max_recorded_mb * 2**20
+            )
+            generators = source.generators
+        recorded = RecordedSettings(model, [optimizer], RandomState(device, generators), Objects())
+        module = LossModule(
+            FunctionTask(model, loss_fn), optimizer, recorded, settings, DistContext()
+        )
+        module.seed = None if seed is None else settings.seed
+        if others := _other_modules(loss_fn, model):
+            module.also_restore(others)
+        super().__init__("Guard", module, source, recorded, settings, run_dir, heal, resume, quiet)
+        self._epochs = itertools.count()
+        self._epoch = (
+            -1,
+            recorded.random.state_dict(),
+        )  # Its number, and the generators at its start.
+
+    def __enter__(self) -> Self:
+        super().__enter__()
+        if not self._source.samples:
+            log.warning(
+                "This source of batches cannot rewind, so a bad sample is found anew each time it "
+                "comes. With a DataLoader over a map-style data set, it is named by its index."
+            )
+        return self
+
+    def __iter__(self) -> Iterator[float]:
+        """One pass over the loader. Yields each step's loss, after its update."""
+        self._require_open()
+        for indices, batch in self._batches(next(self._epochs)):
+            self._require_open()
+            done = self._resumed["user_loop"]["losses"] if self._resumed else []
+            if self.steps < len(done):
+                self.losses.append(done[self.steps])
+            else:
+                batch = self._rejoin(batch) if self._resumed else batch
+                if isinstance(self._source, LoaderSource):
+                    self._source.add_indexed(indices, batch)
+                else:
+                    self._source.add(batch, batch)
+                self._take_step()
+            yield self.losses[-1]
+            self._take_up_generators()
+
+    def _batches(self, epoch: int) -> Iterator[tuple[Any, Any]]:
+        """Each batch with its indices, if it has any. After a resume, also those that are done."""
+        source, random = self._source, self._recorded.random
+        saved_epoch, saved_random = self._saved("epoch") or (-1, {})
+        self._take_up_generators()
+        if epoch == saved_epoch:
+            random.load_state_dict(saved_random)  # So that it is shuffled as it was.
+        self._epoch = epoch, random.state_dict()
+        if not isinstance(source, LoaderSource):
+            return zip(itertools.repeat(None), self._loader)
+        if epoch < saved_epoch:  # Its batches are all done, so there is no need to load them.
+            return zip(self._loader.batch_sampler, itertools.repeat(None))
+        return source.epoch()
+
+    def _take_up_generators(self) -> None:
+        """Where the saved run ended, go on with the generators that it ended with."""
+        saved = self._resumed and self._resumed["user_loop"]
+        if saved and saved["arrays"] is None and self.steps == len(saved["losses"]):
+            self._recorded.random.load_state_dict(self._saved("random"))
+
+    def _saved(self, name: str) -> Any:
+        return self._resumed and self._resumed["user_loop"]["settings"][name]
+
+    def _capture(self) -> dict[str, Any]:
+        return super()._capture() | {"epoch": self._epoch}
+
+    def _after_restore(self, own: dict[str, Any]) -> None:
+        """The loop starts over, so that its scheduler and its epochs arrive where they were."""
+        self._recorded.load_state_dict(own)
+        self.losses = []
+
+
+def _other_modules(loss_fn: Callable[..., Any], model: nn.Module) -> nn.ModuleList:
+    """Those that the loss function uses and could write to, such as a momentum teacher."""
+    own = {*model.parameters(), *model.buffers()}
+    found = {
+        each: None for each in reachable({"loss": loss_fn}).values() if isinstance(each, nn.Module)
+    }
+    extra = {each: {*each.parameters(), *each.buffers()} - own for each in found}
+    lazy = nn.parameter.is_lazy
+    return nn.ModuleList(each for each, new in extra.items() if new and not any(map(lazy, new)))

@@ -1,0 +1,185 @@
+"""`harness.protect`: healing for a step function that stays as its author wrote it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from harness import nest
+from harness.api import make_settings
+from harness.data.recorded_source import RecordedSource
+from harness.errors import InputError
+from harness.healing import events
+from harness.integrations.reachable import fingerprint, is_stateful, reachable
+from harness.integrations.user_loop import UserLoop, require_supported
+from harness.state import schemas
+from harness.state.generators import GENERATOR_TYPES, RandomState
+from harness.state.objects import Objects
+from harness.state.packing import pack, unpack
+from harness.state.parts import optimized_parameters
+from harness.state.tensors import is_storable
+from harness.step.function_io import Arguments, linked
+from harness.step.function_module import FunctionModule
+from harness.step.recorded_settings import RecordedSettings
+
+
+def protect(
+    function: Callable[..., Any],
+    *objects: Any,
+    run_dir: str | Path | None = None,
+    heal: bool | str | Mapping[str, Any] = True,
+    resume: bool | str | Path | None = False,
+    quiet: bool = False,
+) -> "ProtectedStep":
+    """Heal the calls of your own step function. docs/python.md has the details.
+
+        with harness.protect(train_step, model, optimizer, scheduler) as step:
+            for batch in loader:
+                loss = step(batch)
+
+    Args:
+        function: Does a whole step: zero_grad, backward, clip and step, any number of each.
+        objects: What it changes: anything with `state_dict` and `load_state_dict`, tensors, and
+            random generators other than the global ones.
+
+    The keywords mean what they do in `harness.fit`.
+    """
+    if not callable(function):
+        raise InputError("protect needs the step function first, and then what that changes.")
+    return ProtectedStep(function, objects, run_dir, heal, resume, quiet)
+
+
+class ProtectedStep(UserLoop):
+    """Call it as you would the function."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        objects: Sequence[Any],
+        run_dir: str | Path | None,
+        heal: Any,
+        resume: bool | str | Path | None,
+        quiet: bool,
+    ) -> None:
+        self._function, self._given = function, list({id(o): o for o in objects}.values())
+        found = reachable({"the step": function})
+        model, optimizers, generators, others = _sort(self._given, found)
+        device = _device_of(optimized_parameters(*optimizers))
+        recorded = RecordedSettings(
+            model, optimizers, RandomState(device, generators), Objects(others)
+        )
+        scalers = {o for o in (*others, *found.values()) if isinstance(o, torch.amp.GradScaler)}
+        enabled = [scaler for scaler in scalers if scaler.is_enabled()]
+        self._module = FunctionModule(function, model, optimizers, recorded, enabled)
+        settings = make_settings(0, {}, None, None, {"device": device}, heal)
+        source, options = RecordedSource("call"), (run_dir, heal, resume, quiet)
+        super().__init__("protect", self._module, source, recorded, settings, *options)
+        self._output: Any = None  # Of the last call that trained.
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self._require_open()
+        links = self._module.links
+        arguments: Arguments = dict([*enumerate(args), *kwargs.items()])
+        if self._resumed:
+            arguments = self._rejoin(arguments | unpack(self._resumed["user_loop"]["links"]))
+        recorded = links.link(arguments)
+        self._source.add(recorded, arguments, divisible=not linked(recorded))
+        # Looking costs time, so do it in the first calls and then ever more rarely.
+        looks = self.steps.bit_count() <= 1 or self.steps < 8
+        before = self._not_given(arguments) if looks else {}
+        self._take_step()
+        self._name_changes(before, self._not_given(arguments) if looks else {})
+        links.returned(self._output)
+        return self._output
+
+    def _observe(self, event: events.Event) -> None:
+        super()._observe(event)
+        if isinstance(event, events.Committed) and event.result.samples:
+            # Take it out of the result, which the reporter keeps for hundreds of steps.
+            self._output, event.result.output = event.result.output, None
+
+    def _after_restore(self, own: dict[str, Any]) -> None:
+        assert self._resumed is not None
+        if self._resumed["user_loop"]["arrays"] is None:  # The run was saved after its last call.
+            self._resumed = None
+        else:  # Until its first call, the loop draws as it did at the start, as for a shuffle.
+            self._recorded.random.load_state_dict(own["random"])
+
+    def _progress(self, step: int) -> schemas.UserLoop:
+        record = self._source.records.get(step)
+        arguments = record.batch["values"] if record and record.batch else {}
+        return {**super()._progress(step), "links": pack(linked(arguments))}
+
+    def _not_given(self, arguments: Arguments) -> dict[str, tuple[Any, list[Any]]]:
+        """By name, what the function can reach and no snapshot holds, with its fingerprint."""
+        passed = {key: value for key, value in arguments.items() if not torch.is_tensor(value)}
+        roots = {f"argument {key}": value for key, value in passed.items() if is_stateful(value)}
+        known = {*map(id, self._given), *map(id, self._recorded.random.generators)}
+        held = [o.state_dict() for o in self._given if hasattr(o, "state_dict")]
+        tensors = [self._module.links.params, self._given, held]
+        memory = {_address(tensor) for _, tensor in nest.tensors(tensors)}
+
+        def is_held(value: Any) -> bool:
+            if isinstance(value, nn.Module | Tensor):  # Also a layer, or a wrapper, of a model.
+                own = value if isinstance(value, Tensor) else value.state_dict()
+                return all(_address(tensor) in memory for _, tensor in nest.tensors(own))
+            return id(value) in known
+
+        found = reachable(roots | {"the step": self._function}).items()
+        return {name: (value, fingerprint(value)) for name, value in found if not is_held(value)}
+
+    def _name_changes(self, before: dict[str, Any], after: dict[str, Any]) -> None:
+        changed = {n: after[n][0] for n in before if n in after and before[n][1] != after[n][1]}
+        names = [f"`{name}`" for name in changed]
+        if not names and self._module.can_replay:
+            names = [f"an optimizer ({type(o).__name__})" for o in self._module.other_optimizers]
+        for name in names:
+            self._run.healer.distrust_replay(name)
+        if names:
+            self._run.loop.dispatch(self._run.healer.take_events())
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)
+
+
+def _sort(
+    objects: Sequence[Any], found: dict[str, Any]
+) -> tuple[nn.Module, list[Optimizer], list[Any], list[Any]]:
+    """The modules as one model, the optimizers, the generators, and all others."""
+    names = {id(value): name for name, value in found.items()}
+    modules, optimizers, generators, others = nn.ModuleDict(), [], [], []
+    for number, each in enumerate(objects, 1):
+        about = f"Object {number} of protect ({type(each).__name__})"
+        if not is_stateful(each):
+            raise InputError(f"{about} has no state_dict and load_state_dict. Give it both.")
+        if isinstance(each, nn.Module):
+            name = names.get(id(each), "").rpartition(".")[2]
+            usable = name.isidentifier() and not hasattr(modules, name)
+            modules[name if usable else f"module_{number}"] = each
+        elif isinstance(each, Optimizer):
+            optimizers.append(each)
+        elif isinstance(each, GENERATOR_TYPES):
+            generators.append(each)
+        elif isinstance(each, Tensor) or is_storable(each.state_dict()):
+            others.append(each)
+        else:
+            raise InputError(
+                f"{about} has a state_dict that no checkpoint could load without running code. "
+                "Put only tensors, arrays, numbers, texts, lists and dicts in it."
+            )
+    if not optimizers:
+        raise InputError("protect needs the optimizers that the step uses. Pass them after it.")
+    model = next(iter(modules.values())) if len(modules) == 1 else modules
+    require_supported(model)
+    return model, optimizers, generators, others
+
+
+def _device_of(params: list[Tensor]) -> torch.device:
+    if len(devices := {param.device for param in params}) > 1:
+        listed = ", ".join(sorted(map(str, devices)))
+        raise InputError(f"protect needs all parameters on one device, and they are on {listed}.")
+    return devices.pop()

@@ -1,0 +1,108 @@
+"""Files for a person to look at: the lead-up as a plot, and the offending samples."""
+
+import math
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from PIL import Image
+from torch import Tensor
+
+from harness import nest
+from harness.data.samples import Draw
+from harness.data.source import BatchSource
+from harness.errors import describe
+from harness.state import files
+from harness.state.packing import pack
+from harness.state.tensors import save_tensors
+from harness.step.result import StepResult
+from harness.tracing.finding import statistics
+
+MAX_SAMPLES = 8
+MAX_SAMPLE_BYTES = 20 * 2**20
+NOTABLE_GROWTH = 2.0
+
+
+def layer_growth(
+    names: Sequence[str], history: Sequence[StepResult]
+) -> dict[str, dict[int, float]]:
+    """Each weight's norm by step, against its first one. Those that doubled first come first."""
+    readings = {o.step: o.readings["weights"] for o in history if o.readings.get("weights")}
+    first = next(iter(readings.values()), [])
+    curves = {
+        name: {step: norms[i] / first[i] for step, norms in readings.items()}
+        for i, name in enumerate(names[: len(first)])
+        if first[i] > 0
+    }
+    return dict(sorted(curves.items(), key=lambda c: (doubled_at(c[1]), -max(c[1].values()))))
+
+
+def doubled_at(curve: dict[int, float]) -> float:
+    return min((s for s, ratio in curve.items() if ratio > NOTABLE_GROWTH), default=math.inf)
+
+
+def plot_lead_up(
+    path: Path, history: Sequence[StepResult], growth: dict[str, dict[int, float]]
+) -> None:
+    from matplotlib.figure import Figure  # Slow to import, and a healthy run never needs it.
+
+    figure = Figure(figsize=(10, 6), layout="constrained")
+    loss, norm, lr, layers = figure.subplots(2, 2, sharex=True).flat
+    steps = [o.step for o in history]
+    curves = {
+        loss: ("loss", [o.loss for o in history]),
+        norm: ("gradient norm", [o.grad_norm for o in history]),
+        lr: ("learning rate", [o.lr for o in history]),
+    }
+    for axes, (title, values) in curves.items():
+        axes.plot(steps, values, marker=".", markersize=3)
+        axes.set_title(title)
+        if min(values) > 0 and max(values) > 100 * min(values):
+            axes.set_yscale("log")
+    for name, curve in list(growth.items())[:5]:
+        layers.semilogy(list(curve), list(curve.values()), label=name.replace("$", r"\$"))
+    layers.set_title("weight norm against its first reading")
+    if growth:
+        layers.legend(fontsize="small")
+    lr.set_xlabel("step")
+    layers.set_xlabel("step")
+    figure.savefig(path, dpi=90)
+
+
+def export_samples(folder: Path, source: BatchSource, step: int, draws: list[Draw]) -> list[str]:
+    """Copy each sample's file, and write what the model saw of it. Returns the files' names."""
+    if not draws:
+        return []
+    folder.mkdir()
+    for draw in draws[:MAX_SAMPLES]:
+        stem, file = f"{draw.sample}", source.file(draw.sample)
+        if file and file.is_file() and file.stat().st_size <= MAX_SAMPLE_BYTES:
+            shutil.copyfile(file, folder / f"{stem}-{file.name[-100:]}")
+        lines = [f"sample {source.id(draw.sample)}"]
+        try:
+            item = source.sample(step, draw)
+        except Exception as error:
+            lines.append(f"It does not load: {describe(error)}")
+        else:
+            tensors = list(nest.tensors(nest.as_tensors(item)))
+            lines += [f"{name or 'tensor'}: {statistics(t)}" for name, t in tensors]
+            lines.append(f"\n{item!r:.4000}")
+            if nest.bytes_in(tensors) <= MAX_SAMPLE_BYTES:
+                save_tensors(folder / f"{stem}.pt", {"sample": pack(item)})
+                if tensors:
+                    _draw(folder / f"{stem}.png", tensors[0][1])
+        files.write_text(folder / f"{stem}.txt", "\n".join(lines) + "\n")
+    return sorted(path.name for path in folder.iterdir())
+
+
+def _draw(path: Path, tensor: Tensor) -> None:
+    """An image or a spectrogram as a picture, with NaN and infinity in red."""
+    x = tensor.detach().float()
+    x = x.T[None] if x.ndim == 2 else x
+    if x.ndim != 3 or len(x) not in (1, 3) or not x.numel():
+        return
+    bad, x = ~x.isfinite().all(0), x.nan_to_num(0, 0, 0)
+    x = ((x - x.min()) / (x.max() - x.min()).clamp(min=1e-30) * 255).expand(3, -1, -1)
+    pixels = x.permute(1, 2, 0).byte().numpy().copy()
+    pixels[bad.numpy()] = 255, 0, 0
+    Image.fromarray(pixels).save(path)

@@ -1,0 +1,132 @@
+"""Disk checkpoints: written in the background, atomic, verified on load, versioned and rotated."""
+
+import logging
+from collections.abc import Collection, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from harness.errors import InputError, describe
+from harness.state.files import Damaged
+from harness.state.migrations import upgrade
+from harness.state.schemas import FORMATS
+from harness.state.tensors import load_tensors, save_tensors
+
+log = logging.getLogger(__name__)
+
+MAX_PENDING_WRITES = 2  # A best and a step checkpoint often come together.
+
+
+def load_checkpoint(path: Path) -> dict[str, Any]:
+    return upgrade("checkpoint", path, load_tensors(path))
+
+
+def load_trained(path: Path, best: bool = False) -> dict[str, Any]:
+    """A checkpoint, or a run folder's last or best one, with its scored `weights` and `step`."""
+    path = path.expanduser()
+    if path.is_dir():
+        checkpoints = CheckpointStore(path / "checkpoints", writable=False)
+        steps = checkpoints.steps()
+        path = checkpoints.best_path if best or not steps else checkpoints.path(steps[-1])
+    if not path.is_file():
+        raise InputError(f"There is no checkpoint {path}. Give a run folder, or a file in one.")
+    content = load_checkpoint(path)
+    if state := content.pop("state", None):
+        content |= {"weights": state["model"]["weights"] | state["average"], "step": state["step"]}
+    return content
+
+
+class CheckpointStore:
+    def __init__(self, folder: Path, keep: int = 2, writable: bool = True) -> None:
+        self.folder = folder
+        self.keep = keep
+        self.writable = writable
+        self.best_path = folder / "best.pt"
+        self.problems: dict[str, str] = {}  # Files that were damaged, or could not be written.
+        self.unsaved: str | None = None  # Why the latest step checkpoint is missing, if it is.
+        self._abandoned: set[int] = set()
+        self._writer = ThreadPoolExecutor(1)
+        self._pending: list[Future[None]] = []
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step:08d}.pt"
+
+    def steps(self) -> list[int]:
+        self.wait()
+        return self._steps()
+
+    def save(self, step: int, content: Mapping[str, Any]) -> None:
+        """`content` must not change afterwards."""
+        self._submit(self._save_and_prune, step, content)
+
+    def save_best(self, content: Mapping[str, Any]) -> None:
+        self._submit(self._write, self.best_path, content)
+
+    def abandon_after(self, step: int) -> None:
+        """Ignore the checkpoints that a rollback has undone. The next save deletes them."""
+        self._abandoned |= {s for s in self.steps() if s > step}
+
+    def tidy(self, kept: Collection[int]) -> None:
+        """Finish a rotation that a kill cut short. `kept` is the newest checkpoint's list."""
+        self._abandoned |= set(self.steps()) - set(kept)
+        for partial in self.folder.glob(".*.partial") if self.writable else ():
+            partial.unlink()
+
+    def wait(self, for_all_but: int = 0) -> None:
+        while len(self._pending) > for_all_but:
+            self._pending.pop(0).result()
+
+    def best(self) -> dict[str, Any] | None:
+        """The step and metrics of best.pt, which may be newer than any other checkpoint."""
+        self.wait()
+        content = self._load(self.best_path) if self.best_path.exists() else None
+        return content and {key: content[key] for key in ("step", "metrics")}
+
+    def newest(self, after: int = -1, up_to: float = float("inf")) -> dict[str, Any] | None:
+        """The latest intact checkpoint in a range of steps."""
+        if after >= up_to:
+            return None
+        steps = [step for step in reversed(self.steps()) if after < step <= up_to]
+        return next(filter(None, (self._load(self.path(step)) for step in steps)), None)
+
+    def _load(self, path: Path) -> dict[str, Any] | None:
+        try:
+            return load_checkpoint(path)
+        except Damaged as error:
+            self._report(path.name, f"{error} It was passed over.")
+            return None
+
+    def _steps(self) -> list[int]:
+        numbers = (path.stem.removeprefix("step-") for path in self.folder.glob("step-*.pt"))
+        return sorted({int(number) for number in numbers if number.isdecimal()} - self._abandoned)
+
+    def _submit(self, *call: Any) -> None:
+        if self.writable:
+            self.wait(for_all_but=MAX_PENDING_WRITES - 1)
+            self._pending.append(self._writer.submit(*call))
+
+    def _save_and_prune(self, step: int, content: Mapping[str, Any]) -> None:
+        intact = [s for s in self._steps() if s < step and self.path(s).name not in self.problems]
+        # Step 0 stays: a rate that was wrong from the start rolls back to it.
+        kept = sorted({0, *[*intact, step][-self.keep :]})
+        self.unsaved = self._write(self.path(step), {**content, "kept": kept})
+        if not self.unsaved:
+            for other in {*self._steps(), *self._abandoned} - set(kept):
+                self.path(other).unlink(missing_ok=True)
+            self._abandoned = set()
+
+    def _write(self, path: Path, content: Mapping[str, Any]) -> str | None:
+        """What went wrong, if anything. A disk that is full now may not be so next time."""
+        try:
+            self.folder.mkdir(exist_ok=True)
+            save_tensors(path, {"format": FORMATS["checkpoint"], **content})
+        except (OSError, RuntimeError) as error:  # torch wraps the OSError of a write.
+            why = describe(error.__context__ or error)
+            return self._report("write", f"{path} could not be written ({why}).")
+        return None
+
+    def _report(self, key: str, text: str) -> str:
+        if self.problems.get(key) != text:
+            log.warning(text)
+        self.problems[key] = text
+        return text

@@ -1,0 +1,45 @@
+"""The states of the random generators, for loops in which the harness does not seed them."""
+
+import random
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+GENERATOR_TYPES = torch.Generator | random.Random | np.random.Generator | np.random.RandomState
+
+
+class RandomState:
+    """The global generators of Python, NumPy, torch and the device, and any `others`."""
+
+    def __init__(self, device: torch.device, others: Sequence[Any] = ()) -> None:
+        self.device = device
+        self.generators = [random, np.random, torch.default_generator, *others]
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {"host": [_get(generator) for generator in self.generators]}
+        if self.device.type != "cpu":
+            state["device"] = torch.get_device_module(self.device).get_rng_state(self.device)
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for generator, saved in zip(self.generators, state["host"], strict=False):
+            _set(generator, saved)
+        if self.device.type != "cpu" and "device" in state:
+            torch.get_device_module(self.device).set_rng_state(state["device"], self.device)
+
+
+def _get(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
+
+
+def _set(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif hasattr(generator, "setstate"):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)

@@ -1,0 +1,109 @@
+"""What a user's step function changes besides modules and optimizers, as parts of the registry."""
+
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from harness import nest
+from harness.state.stash import Stash, stash, unstash
+
+
+def version(tensor: Tensor) -> int:
+    """Autograd's count of the in-place writes to a tensor and to its views."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def finish_scaler_step(scaler: torch.amp.GradScaler) -> None:
+    """After an abandoned step, `unscale_` and `step` would raise until `update` is called."""
+    with suppress(AssertionError):  # The scaler has not been used yet.
+        scaler.update(scaler.get_scale())
+
+
+class Objects:
+    """Schedulers, scalers, tensors and anything else with a `state_dict`.
+
+    It can tell which have changed since `mark`, without having copied their tensors.
+    """
+
+    def __init__(self, objects: Sequence[Any] = ()) -> None:
+        self.objects = objects
+        self.mark()
+
+    def state_dict(self) -> list[Stash]:
+        return [stash(_state_of(each)) for each in self.objects]
+
+    def load_state_dict(self, states: Sequence[Stash | None]) -> None:
+        for each, state in zip(self.objects, states, strict=True):
+            if state and isinstance(each, Tensor):
+                each.detach().copy_(state["values"])
+            elif state:
+                each.load_state_dict(unstash(state))
+        self.mark()
+
+    def mark(self) -> None:
+        self._marks = [_leaves(each) for each in self.objects]
+
+    def changes(self) -> list[Stash | None]:
+        """The state of each object that has changed since `mark`, and None for the others."""
+        before = self._marks
+        self.mark()
+        return [
+            None if len(old) == len(new) and all(map(_same, old, new)) else stash(_state_of(each))
+            for each, old, new in zip(self.objects, before, self._marks, strict=True)
+        ]
+
+
+def _state_of(each: Any) -> Any:
+    return each if isinstance(each, Tensor) else each.state_dict()
+
+
+def _leaves(each: Any) -> list[tuple[Any, int]]:
+    """Each value in an object's state, with its version if it is a tensor."""
+    values = nest.leaves(_state_of(each), lambda value: not isinstance(value, dict | list | tuple))
+    return [
+        (v.detach(), version(v)) if torch.is_tensor(v) else (nest.host_copy(v), 0) for v in values
+    ]
+
+
+def _same(old: tuple[Any, int], new: tuple[Any, int]) -> bool:
+    (was, was_version), (now, now_version) = old, new
+    if type(was) is not type(now):
+        return False
+    if isinstance(was, Tensor):  # `state_dict` may return the live tensor, or a clone.
+        return was_version == now_version if was.is_set_to(now) else torch.equal(was, now)
+    return was is now or bool(np.array_equal(was, now))
+
+
+class Gradients:
+    """They outlive a call when the user's step accumulates over several."""
+
+    def __init__(self, params: list[Tensor]) -> None:
+        self.params = params
+        self._marks: list[tuple[weakref.ref[Tensor], int] | None] = []
+
+    def state_dict(self) -> list[Tensor | None]:
+        return [param.grad for param in self.params]
+
+    def load_state_dict(self, grads: list[Tensor | None]) -> None:
+        for param, grad in zip(self.params, grads, strict=True):
+            param.grad = None if grad is None else grad.to(param.device, copy=True)
+
+    def mark(self) -> None:
+        # Weak references: `zero_grad` must still be able to free the memory.
+        grads = self.state_dict()
+        self._marks = [None if g is None else (weakref.ref(g), version(g)) for g in grads]
+
+    def undo(self) -> bool:
+        """Drop the gradients made since `mark`. False if an earlier one has been added to."""
+        exact = True
+        for param, mark in zip(self.params, self._marks, strict=True):
+            if mark is None or param.grad is None or param.grad is not mark[0]():
+                param.grad = None
+            else:
+                exact &= version(param.grad) == mark[1]
+        return exact

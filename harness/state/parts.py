@@ -1,0 +1,99 @@
+"""Models and optimizers as parts of the registry, where their own `state_dict` falls short."""
+
+import copy
+import hashlib
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from harness import nest
+
+
+def optimized_parameters(*optimizers: Optimizer) -> list[Tensor]:
+    return [p for each in optimizers for group in each.param_groups for p in group["params"]]
+
+
+class ModelState:
+    """A model's state_dict, with the non-persistent buffers that it leaves out."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        # Attention masks and the bounds of quantisation observers are infinite from the start.
+        self._masks = set(nest.non_finite(dict(model.named_buffers())))
+
+    def checked_tensors(self) -> dict[str, Tensor]:
+        buffers = {name: b for name, b in self.model.named_buffers() if name not in self._masks}
+        return dict(self.model.named_parameters()) | buffers
+
+    def state_dict(self) -> dict[str, Any]:
+        weights = self.model.state_dict()
+        buffers = self.model.named_buffers(remove_duplicate=False)
+        others = {name: buffer for name, buffer in buffers if name not in weights}
+        return {"weights": weights, "other_buffers": others}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        device = next(self.model.parameters(), torch.empty(0)).device
+        for prefix, module in self.model.named_modules():
+            for key, buffer in module._buffers.items():
+                name = f"{prefix}.{key}" if prefix else key
+                saved = state["weights"].get(name, state["other_buffers"].get(name))
+                if buffer is None or saved is None or saved.shape != buffer.shape:
+                    # A forward pass has filled or grown it.
+                    module._buffers[key] = None if saved is None else saved.to(device, copy=True)
+                elif name in state["other_buffers"]:
+                    buffer.detach().copy_(saved)
+        self.model.load_state_dict(state["weights"])
+
+
+class OutsideParameters:
+    """What the optimizers train besides the model, such as a loss's own temperature."""
+
+    def __init__(self, model: nn.Module, optimizers: list[Optimizer]) -> None:
+        inside = set(model.parameters())
+        self.params = [p for p in optimized_parameters(*optimizers) if p not in inside]
+
+    def checked_tensors(self) -> dict[str, Any]:
+        return {"outside_parameters": self.params}
+
+    def state_dict(self) -> list[Tensor]:
+        return self.params
+
+    def load_state_dict(self, state: list[Tensor]) -> None:
+        for param, saved in zip(self.params, state, strict=True):
+            param.detach().copy_(saved)
+
+
+class OptimizerState:
+    def __init__(self, name: str, optimizer: Optimizer, model: nn.Module) -> None:
+        self.name = name
+        self.optimizer = optimizer
+        self._names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
+
+    def checked_tensors(self) -> dict[str, Any]:
+        moments = enumerate(self.optimizer.state.items())
+        return {self.name: {self._names.get(p, i): state for i, (p, state) in moments}}
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.optimizer.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        groups = self.optimizer.param_groups
+        # Copy: the optimizer would keep the snapshot's tensors, and update them in place.
+        self.optimizer.load_state_dict(copy.deepcopy(state))
+        # Loading makes new dicts, but the user's code may hold on to the old ones.
+        for group, loaded in zip(groups, self.optimizer.param_groups, strict=True):
+            group.update(loaded)
+        self.optimizer.param_groups = groups
+
+
+def weights_sha256(model: nn.Module) -> str:
+    digest = hashlib.sha256()
+    for name, tensor in sorted(model.state_dict().items()):
+        if isinstance(tensor, Tensor):
+            digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+            digest.update(
+                tensor.cpu().to_dense().contiguous().flatten().view(torch.uint8).numpy().data
+            )
+    return digest.hexdigest()

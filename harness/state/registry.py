@@ -1,0 +1,42 @@
+"""Everything that a step changes, registered once by name: to save, to restore and to check."""
+
+from typing import Any, Protocol
+
+from harness import nest
+
+Snapshot = dict[str, Any]  # `schemas.State` lists its keys.
+
+
+class Stateful(Protocol):
+    """A part may also have `checked_tensors()`: a dict of the tensors that must stay finite."""
+
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+class StateRegistry:
+    def __init__(self, **parts: Stateful) -> None:
+        self.parts = parts
+        self.step = 0  # Steps committed, which is also the number of the next one.
+        self.intact = True  # False from a rejected step that left a trace, until a restore.
+
+    def register(self, **parts: Stateful) -> None:
+        self.parts.update(parts)
+
+    def snapshot(self) -> Snapshot:
+        # Copy: `state_dict()` returns the live tensors.
+        parts = {name: part.state_dict() for name, part in self.parts.items()}
+        return nest.host_copy({"step": self.step} | parts)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        self.step, self.intact = snapshot["step"], True
+        for name, part in self.parts.items():
+            part.load_state_dict(snapshot[name])
+
+    def non_finite(self) -> list[str]:
+        """The names of the tensors that hold a NaN or an infinity."""
+        checked = (
+            p.checked_tensors() for p in self.parts.values() if hasattr(p, "checked_tensors")
+        )
+        return nest.non_finite({name: value for each in checked for name, value in each.items()})

@@ -1,0 +1,49 @@
+"""Undo a forward pass without a snapshot, by copying only what it can change."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from harness import nest
+
+
+class Savepoint:
+    """It holds the buffers, and the weights that a forward pass has been seen to write to."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self._written: set[Tensor] = set()  # Such as a momentum teacher's weights.
+        self._buffers: list[tuple[nn.Module, str, Any, Any]] = []
+        self._weights: dict[Tensor, Tensor] = {}
+        self._watched: list[tuple[Tensor, Tensor]] = []
+
+    def take(self, watch: bool) -> None:
+        """With `watch`, also copy all other weights to the host, for `finds_new_writes`."""
+        self._buffers = [
+            (module, name, buffer, None if buffer is None else buffer.detach().clone())
+            for module in self.model.modules()
+            for name, buffer in module._buffers.items()
+        ]
+        self._weights = {weight: weight.detach().clone() for weight in self._written}
+        others = [p for p in self.model.parameters() if p not in self._written] if watch else []
+        self._watched = list(zip(others, nest.host_copy(others), strict=True))
+
+    def finds_new_writes(self) -> bool:
+        """Whether a watched weight has changed. From now on, each savepoint holds it.
+
+        Values are compared because a write through `.data` leaves no other sign.
+        """
+        watched, self._watched = self._watched, []
+        changed = [weight for weight, old in watched if not torch.equal(weight.cpu(), old)]
+        written = {weight for weight in changed if not nest.non_finite(weight)}  # NaN is a fault.
+        self._written |= written
+        return bool(written)
+
+    def restore(self) -> None:
+        for module, name, buffer, values in self._buffers:
+            if buffer is not None:
+                buffer.data = values.clone()
+            module._buffers[name] = buffer  # The module may have replaced it.
+        for weight, values in self._weights.items():
+            weight.detach().copy_(values)

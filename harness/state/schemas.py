@@ -1,0 +1,180 @@
+"""What the stored files hold. These keys are the format, whatever the classes call their fields.
+
+To change one, raise the format's version and add a step to migrations.py. docs/formats.md has
+the files that people read: the logs, summary.json and config.yaml.
+"""
+
+import copy
+from typing import Any, NotRequired, TypedDict
+
+FORMATS = {"run folder": 1, "checkpoint": 2, "bundle": 2}
+
+
+def to_stored(schema: Any, source: object, **attributes: str) -> Any:
+    """A copy of `source` with exactly the schema's keys.
+
+    If a class renames an attribute, map the stored key to the new name in `attributes`.
+    """
+    keys = schema.__annotations__
+    return {key: copy.deepcopy(getattr(source, attributes.get(key, key))) for key in keys}
+
+
+def from_stored(schema: Any, stored: Any, target: object, **attributes: str) -> None:
+    for key in schema.__annotations__:
+        setattr(target, attributes.get(key, key), copy.copy(stored[key]))
+
+
+class Incident(TypedDict):
+    """A row of incidents.jsonl."""
+
+    step: int
+    rank: int | None
+    symptom: str
+    kind: str
+    cause: str
+    evidence: dict[str, Any]
+    action: str
+    message: str
+
+
+class Overrides(TypedDict):
+    quarantine: dict[int, tuple[int, str]]  # sample: (first step, reason)
+    screened: set[int]
+    size_limits: dict[int, int]  # first step: limit
+    lr_scales: dict[int, float]  # first step: factor
+    left_out: dict[int, list[int]]  # step: samples
+    tolerated_steps: set[int]
+    fp32_steps: set[int]
+    fp32_from: int | None
+    reference_kernels_from: int | None
+    refill_from: int | None
+
+
+class IncidentLog(TypedDict):
+    incidents: list[Incident]
+    false_alarms: list[dict[str, Any]]
+    warnings: dict[str, str]
+    overflows: int
+    trial_steps: int
+    failed_lr_scales: list[float]
+    muted_until: dict[str, int]
+    tolerance: dict[str, float]
+
+
+class Healing(TypedDict):
+    overrides: Overrides
+    log: IncidentLog
+    extra_steps: int
+
+
+class LossDetector(TypedDict):
+    losses: list[float]
+    start: float
+    best: float
+    last_near_best: int
+
+
+class SizeDetector(TypedDict):
+    history: dict[int, Any]
+    initial: Any
+    spreads: list[float]
+    widest: float
+
+
+class State(TypedDict):
+    """A snapshot. A second optimizer is `optimizer_2`, and so on."""
+
+    step: int
+    model: dict[str, Any]  # weights, other_buffers
+    outside_parameters: list[Any]
+    optimizer: dict[str, Any]
+    loss_scale: dict[str, float]  # value, clean_steps
+    average: dict[str, Any]
+    loss_detector: LossDetector
+    size_detector: SizeDetector
+    sample_losses: dict[str, Any]  # level, spread, steps, table
+    clipper: NotRequired[dict[str, Any]]  # recent_norms
+    # From a user's own loop:
+    loop: NotRequired[dict[str, Any]]  # random, groups, training, trainable
+    other_modules: NotRequired[dict[str, Any]]  # As `model`.
+    objects: NotRequired[list[Any]]
+    gradients: NotRequired[list[Any]]
+    outputs: NotRequired[dict[str, Any]]
+
+
+class Description(TypedDict):
+    """In every checkpoint, besides `format`."""
+
+    config: dict[str, Any]
+    labels: dict[str, Any]
+    outputs: list[str]
+
+
+class StepCheckpoint(Description):
+    """step-N.pt. The store adds `kept`, the steps whose checkpoints this one leaves in place."""
+
+    state: dict[str, Any]  # State
+    healing: Healing
+    tick: int
+    base_lrs: list[float]
+    identity: dict[str, Any]  # What a resumed run must share with this one.
+    validations: dict[int, dict[str, float]]
+    validation_identity: list[Any]
+    user_loop: "UserLoop | None"
+
+
+class BestCheckpoint(Description):
+    step: int
+    weights: dict[str, Any]
+    metrics: dict[str, float]
+
+
+class UserLoop(TypedDict):
+    losses: list[float]  # By step.
+    lrs: list[float]
+    settings: dict[str, Any]  # As `State.loop`, for the next step, with `objects` and `epoch`.
+    arrays: Any  # The tensors of the next step's batch. None if that step had not begun.
+    links: Any  # The next call's arguments that hold outputs of the last one, packed.
+
+
+class Conditions(TypedDict):
+    seed: int | None  # None: state.pt holds the generators' states instead.
+    step: int
+    precision: str
+    loss_scale: float
+    rank: int
+
+
+class Bundle(TypedDict):
+    """bundle.json"""
+
+    format: int
+    entry: str  # "train", "fit", "Guard" or "protect"
+    step: int
+    rank: int | None
+    symptom: str
+    kind: str
+    reason: str
+    tried: list[str]
+    error_type: str | None
+    raised_at: str
+    traceback: str
+    finding: dict[str, Any] | None  # The public fields of `harness.explain`'s finding.
+    batch: list[list[int | str]]
+    suspects: list[int | str]
+    sample_files: list[str]
+    conditions: Conditions
+    device: str
+    eval_modules: list[str]
+    frozen: list[str]
+    history: list[dict[str, float]]
+    growth: list[str]
+    sources: dict[str, str] | None
+    versions: dict[str, Any]
+    missing: list[str]
+    config: dict[str, Any]
+    labels: dict[str, Any]
+    code: dict[str, Any] | None
+    description: str
+    parameters: dict[str, Any]
+    incidents: list[Incident]

@@ -1,0 +1,58 @@
+"""Earlier states to go back to.
+
+A rollback's target is a step number, computed from step numbers alone. Whichever state is held
+at or before it, in memory or on disk, leads there by replay. So neither the clock nor a resume
+changes where a rollback ends.
+"""
+
+from harness.config import HealConfig
+from harness.distributed import DistContext
+from harness.state.checkpoints import CheckpointStore
+from harness.state.registry import Snapshot, StateRegistry
+
+AGE_STEPS = 20  # Healthy steps beyond a snapshot before it is trusted.
+
+
+class Snapshots:
+    def __init__(self, config: HealConfig, checkpoints: CheckpointStore, dist: DistContext) -> None:
+        self.config = config
+        self.checkpoints = checkpoints
+        self.dist = dist
+        self.held: dict[int, Snapshot] = {}
+        self.earliest = 0  # The first step whose batch can still be loaded.
+
+    def take(self, state: StateRegistry) -> Snapshot:
+        """Copy a state that has just been checked. The oldest goes first, to free its memory."""
+        self.held.pop(state.step, None)
+        while len(self.held) >= self.config.keep_snapshots:
+            del self.held[min(self.held)]
+        self.held[state.step] = state.snapshot()
+        return self.held[state.step]
+
+    def keeps(self, onset: int) -> bool:
+        """Whether a state from before `onset` will still be held after the next snapshot."""
+        staying = sorted(self.held, reverse=True)[: self.config.keep_snapshots - 1]
+        return min(staying, default=onset + 1) <= self.target(onset)
+
+    def forget_after(self, step: int) -> None:
+        self.held = {s: snapshot for s, snapshot in self.held.items() if s <= step}
+        self.checkpoints.abandon_after(step)
+
+    def target(self, onset: int, depth: int = 0) -> int:
+        """The last snapshot step that was trusted by `onset`. Each depth goes four times as far."""
+        every = self.config.snapshot_every_steps
+        distance = AGE_STEPS + every * (4**depth - 1)
+        return max(self.earliest, (onset - distance) // every * every)
+
+    def on_all_ranks(self, step: int) -> Snapshot | None:
+        """`at_or_before`, where every process asks and all must get the same state."""
+        return self.dist.from_main(lambda: self.at_or_before(step))
+
+    def at_or_before(self, step: int) -> Snapshot | None:
+        step = max(step, self.earliest)
+        in_memory = max((s for s in self.held if s <= step), default=-1)
+        on_disk = self.checkpoints.newest(after=in_memory, up_to=step)
+        return on_disk["state"] if on_disk else self.held.get(in_memory)
+
+    def last_good(self, step: int) -> Snapshot | None:
+        return self.at_or_before(self.target(step))

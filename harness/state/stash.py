@@ -1,0 +1,41 @@
+"""A copy of a nest in host memory that remembers which device each tensor came from."""
+
+from typing import Any, TypedDict
+
+import numpy as np
+from torch import Tensor
+
+from harness import nest
+
+
+class Stash(TypedDict):
+    values: Any
+    placements: list[tuple[str, bool]]  # Of each tensor: its device and `requires_grad`.
+    bytes: int
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, Tensor | np.ndarray)
+
+
+def arrays_in(values: Any) -> list[Any]:
+    return nest.leaves(values, is_array)
+
+
+def stash(values: Any) -> Stash:
+    arrays, copied = arrays_in(values), nest.host_copy(values)
+    tensors = [array for array in arrays if isinstance(array, Tensor)]
+    size = nest.bytes_in(tensors) + sum(a.nbytes for a in arrays if isinstance(a, np.ndarray))
+    placements = [(str(tensor.device), tensor.requires_grad) for tensor in tensors]
+    return {"values": copied, "placements": placements, "bytes": size}
+
+
+def unstash(stashed: Stash) -> Any:
+    """A fresh copy each time: whoever receives it may change it in place."""
+    placements = iter(stashed["placements"])
+
+    def place(tensor: Tensor) -> Tensor:
+        device, requires_grad = next(placements)
+        return tensor.to(device).requires_grad_(requires_grad)
+
+    return nest.map_tensors(place, nest.host_copy(stashed["values"]))

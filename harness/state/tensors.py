@@ -1,0 +1,66 @@
+"""Files of tensors, which are verified on load and never run code."""
+
+import errno
+import io
+import pickle
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from harness import nest
+from harness.errors import InputError, describe
+from harness.state.files import Damaged, replacing
+
+ARRAY = "__ndarray__"  # The only key of a dict that stands for a NumPy array.
+# These say nothing about the file. Called damaged, a good checkpoint would be skipped and pruned.
+SYSTEM_ERRORS = (errno.EIO, errno.EACCES, errno.ESTALE, errno.EMFILE, errno.ENOMEM, errno.ETIMEDOUT)
+
+
+def save_tensors(path: Path, content: dict[str, Any]) -> None:
+    with replacing(path) as file:
+        torch.save(_encode(content), file)
+
+
+def is_storable(value: Any) -> bool:
+    """Whether `value` would load again without running code."""
+    buffer = io.BytesIO()
+    try:
+        torch.save(_encode(value), buffer)
+        torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
+    except (pickle.PickleError, TypeError, AttributeError):
+        return False
+    return True
+
+
+def _encode(content: Any) -> Any:
+    """Replace NumPy's numbers and arrays, which a `weights_only` load refuses."""
+
+    def encode(value: Any) -> Any:
+        return value.item() if isinstance(value, np.generic) else {ARRAY: torch.tensor(value)}
+
+    return nest.map_leaves(encode, content, lambda v: isinstance(v, np.generic | np.ndarray))
+
+
+def _is_encoded_array(value: Any) -> bool:
+    return isinstance(value, dict) and ARRAY in value
+
+
+def load_tensors(path: Path) -> dict[str, Any]:
+    """Load without running code, after checking the checksums that torch.load ignores."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip() is not None:
+                raise zipfile.BadZipFile("a checksum does not match")
+        content = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise Damaged(f"{path} holds more than plain data, so it was not loaded.") from None
+    except Exception as error:  # What a torn file raises depends on where it was cut.
+        if isinstance(error, MemoryError) or getattr(error, "errno", None) in SYSTEM_ERRORS:
+            raise InputError(f"Cannot read {path} now ({describe(error)}). Try again.") from None
+        raise Damaged(f"{path} is damaged ({describe(error)}).") from None
+    if not isinstance(content, dict):
+        raise Damaged(f"{path} was not written by this program.")
+    return nest.map_leaves(lambda leaf: leaf[ARRAY].numpy(), content, _is_encoded_array)

@@ -1,0 +1,1 @@
+"""Running one step: the TrainModule interface, and the modules that implement it."""

@@ -1,0 +1,139 @@
+"""The usual step: a loss function, one optimizer, and our precision, clipping and averaging."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+import torch
+from torch import Tensor, nn
+
+from harness.config import Settings
+from harness.data.samples import Batch
+from harness.distributed import DistContext
+from harness.numerics.clipping import Clipper
+from harness.numerics.compiling import compiled
+from harness.numerics.precision import INITIAL_SCALE, choose_device, choose_precision
+from harness.recipe import Task
+from harness.state.parts import ModelState, optimized_parameters
+from harness.state.savepoint import Savepoint
+from harness.step import stats
+from harness.step.gradient_sync import GradientSync
+from harness.step.module import Conditions, OnPart, TrainModule
+from harness.step.passes import Pass, run_passes
+from harness.step.result import StepResult
+from harness.step.settings import StepSettings
+from harness.step.symptoms import Kind, Symptom, if_non_finite
+
+
+class LossModule(TrainModule):
+    task: Task
+
+    def __init__(
+        self,
+        task: Task,
+        optimizer: torch.optim.Optimizer,
+        settings: StepSettings,
+        config: Settings,
+        dist: DistContext,
+    ) -> None:
+        trainer = config.trainer
+        self.task, self.optimizer, self.seed = task, optimizer, config.seed
+        self.device = choose_device(trainer.device)
+        self.precision = choose_precision(trainer.precision, self.device)
+        super().__init__(task.model.to(self.device), [optimizer], settings, trainer.average_decay)
+        self.loss_scale.floor = trainer.min_loss_scale
+        self.loss_scale.lower_to(INITIAL_SCALE)
+        self.clipper = Clipper(config.clip)
+        self.state.register(clipper=self.clipper)
+        if self.stats.norm_layer_names:
+            self.split_note = "BatchNorm statistics now come from each part"
+        self._compiles = trainer.compile
+        # A loss may have parameters of its own, which only the optimizer knows.
+        self._optimized = optimized_parameters(optimizer)
+        self._params = list(dict.fromkeys([*self._optimized, *self.model.parameters()]))
+        self._sync = GradientSync(self.model, self._optimized, dist)
+
+    def also_restore(self, others: nn.Module) -> None:
+        """Cover modules that the loss function uses besides the model, such as a teacher."""
+        self.state.register(other_modules=ModelState(others))
+        self._savepoint = Savepoint(nn.ModuleList([self.model, others]))
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        if not self.model.training:  # If it is, layers that the user put in eval mode stay so.
+            self.model.train()
+        with super().running(), compiled(self.model) if self._compiles else nullcontext():
+            yield
+
+    def run_passes(self, batch: Batch, conditions: Conditions, on_part: OnPart) -> list[Pass]:
+        self._zero_grad()
+        return run_passes(self.task, batch, self.device, conditions, on_part)
+
+    def merge(self, results: list[StepResult]) -> StepResult | Symptom:
+        return self._sync.merge(results, self._measure_gradients)
+
+    def compare_replicas(self, step: int, norms: dict[int, list[float]]) -> Symptom | None:
+        return self._sync.compare(step, norms)
+
+    def _measure(self, batch: Batch, conditions: Conditions, on_part: OnPart) -> StepResult:
+        step = conditions.step
+        if not batch.parts:  # Quarantine can leave a step empty.
+            self._zero_grad()
+            return StepResult(step)
+        with self.stats.observing(step) as measured:
+            passes = self.run_passes(batch, conditions, on_part)
+        if conditions.loss_scale != 1:
+            torch._foreach_mul_(self._grads(), 1 / conditions.loss_scale)
+        terms = dict.fromkeys(name for one in passes for name in one.terms)
+        readings = stats.read(
+            {
+                "loss": [one.loss for one in passes],
+                "per sample": [one.per_sample for one in passes if one.per_sample is not None],
+                **{f"term {t}": [one.terms[t] for one in passes if t in one.terms] for t in terms},
+                **self._measure_gradients(),
+                **measured,
+            }
+        )
+        loss, norm = sum(readings.pop("loss")), math.hypot(*readings["gradients"])
+        return StepResult(
+            step,
+            if_non_finite(Kind.LOSS, step, loss) or if_non_finite(Kind.GRADIENT, step, norm),
+            loss=loss,
+            terms={name: sum(readings.pop(f"term {name}")) for name in terms},
+            sample_losses=readings.pop("per sample"),
+            without_gradient=[i for i, param in enumerate(self._optimized) if param.grad is None],
+            grad_norm=norm,
+            loss_scale=conditions.loss_scale,
+            readings=readings,
+        )
+
+    def _undo(self) -> None:
+        self._savepoint.restore()
+        self._zero_grad()
+
+    def _update(self, result: StepResult, conditions: Conditions) -> None:
+        step = conditions.step
+        with self.settings.updating(self.optimizer, step, conditions.lr_scale):
+            result.lr = float(self.optimizer.param_groups[0]["lr"])
+            if result.samples:
+                largest = max(result.readings["largest_gradient"], default=0)
+                result.clipped = self.clipper.clip(self._grads(), result.grad_norm, largest)
+                with self.stats.watching_update(step):
+                    self.optimizer.step()
+                self.average.update(step)
+                self.loss_scale.count_clean_step()
+
+    def _zero_grad(self) -> None:
+        for param in self._params:
+            param.grad = None
+
+    def _grads(self) -> list[Tensor]:
+        return [param.grad for param in self._optimized if param.grad is not None]
+
+    def _measure_gradients(self) -> dict[str, list[Tensor]]:
+        values = stats.gradient_values(self._optimized)
+        by_value = self.clipper.config.mode == "value"
+        return {
+            "gradients": stats.norms(values),
+            "largest_gradient": [v.abs().max() for v in values] if by_value else [],
+        }

@@ -1,0 +1,35 @@
+"""What one step measured."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from harness.step.symptoms import Symptom
+
+
+@dataclass
+class StepResult:
+    step: int
+    symptom: Symptom | None = None
+    samples: list[int] = field(default_factory=list)
+    loss: float = math.nan  # NaN without a symptom: the step reports no loss.
+    terms: dict[str, float] = field(default_factory=dict)  # The loss's named parts.
+    sample_losses: list[float] = field(default_factory=list)  # If the loss gives one for each.
+    grad_norm: float = math.nan
+    without_gradient: list[int] = field(default_factory=list)  # Indices in the optimizer.
+    loss_scale: float = 1.0
+    variance_growth: float = 1.0  # Of the normalisation layer whose statistics grew most.
+    readings: dict[str, list[float]] = field(default_factory=dict)
+    output: Any = None  # What a user's step function returned.
+    # `commit` fills these in.
+    lr: float = 0.0
+    lr_scale: float = 1.0
+    clipped: bool = False
+
+    @property
+    def num_samples(self) -> int:
+        return len(self.samples)
+
+    @property
+    def has_loss(self) -> bool:
+        return not math.isnan(self.loss)

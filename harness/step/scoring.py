@@ -1,0 +1,120 @@
+"""Run a model over samples without training it: for validation, suspects and predictions."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from harness.config import DataConfig
+from harness.data.loader import BatchLoader
+from harness.data.sampler import cut
+from harness.data.samples import Draw, Layout, Samples
+from harness.data.workers import WorkerLost
+from harness.distributed import DistContext
+from harness.errors import BadSample, Interrupted, describe, is_certain_bug, is_dead_device
+from harness.numerics.precision import autocast
+from harness.recipe import Row, Task
+
+Method = Callable[[Any, int], list[Row]]
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode, and afterwards each layer's own mode: some may be frozen on purpose."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+@dataclass
+class Scorer:
+    task: Task
+    device: torch.device
+    precision: str
+    data: DataConfig
+    dist: DistContext = field(default_factory=DistContext)
+    should_stop: Callable[[], bool] = lambda: False
+    fatal: dict[int, str] = field(default_factory=dict)  # Samples that crash a worker.
+    errors: list[Exception] = field(default_factory=list)  # Those other than BadSample.
+
+    def score(self, samples: Samples, indices: Sequence[int] | None = None) -> list[Row]:
+        """A row for each sample, exactly once. An unusable one's row has a `problem`."""
+        chosen = range(len(samples)) if indices is None else indices
+        rows = self._rows(samples, chosen, self.task.score)
+        return [
+            self.task.score_unusable(samples, index) | row if "problem" in row else row
+            for index, row in zip(chosen, rows, strict=True)
+        ]
+
+    def predict(self, samples: Samples) -> list[Row]:
+        return self._rows(samples, range(len(samples)), self.task.predict)
+
+    def _rows(self, samples: Samples, indices: Sequence[int], method: Method) -> list[Row]:
+        layouts = self._layouts(samples, np.array(indices, int))[
+            self.dist.rank :: self.dist.world_size
+        ]
+        found: dict[int, Row] = {}
+        with closing(BatchLoader(samples, 0, self.data)) as loader, evaluating(self.task.model):
+            for number, layout in enumerate(layouts, 1):
+                if self.should_stop():
+                    break
+                upcoming = map(layouts.__getitem__, range(number, len(layouts)))
+                found |= self._try(loader, layout[0], method, upcoming)
+        rows = {index: row for part in self.dist.all_gather(found) for index, row in part.items()}
+        if len(rows) < len(indices):
+            raise Interrupted
+        return [rows[index] for index in indices]
+
+    def _layouts(self, samples: Samples, indices: np.ndarray) -> list[Layout]:
+        sizes = np.ones(len(indices)) if samples.sizes is None else samples.sizes[indices]
+        order = np.argsort(sizes, kind="stable")
+        cuts = cut(sizes[order], self.data.batch_size, samples.size_limit)
+        return [[[Draw(i, None) for i in indices[order[a:b]].tolist()]] for a, b in pairwise(cuts)]
+
+    def _try(
+        self,
+        loader: BatchLoader,
+        draws: list[Draw],
+        method: Method,
+        upcoming: Iterator[Layout] | None = None,
+    ) -> dict[int, Row]:
+        """A batch that fails is halved, so that one bad sample spoils no other's score."""
+        if len(draws) > 1 and any(draw.sample in self.fatal for draw in draws):
+            return self._singly(loader, draws, method)
+        try:
+            if draws[0].sample in self.fatal:
+                raise BadSample(self.fatal[draws[0].sample])
+            (batch,) = loader.batch([draws], upcoming or ()).parts
+            with autocast(self.device, self.precision):
+                rows = method(self.task.to_device(batch, self.device), len(draws))
+            if any(math.isnan(row.get("loss", 0)) for row in rows):
+                raise BadSample("its loss is NaN")
+            return {draw.sample: row for draw, row in zip(draws, rows, strict=True)}
+        except Exception as error:
+            if is_certain_bug(error) or is_dead_device(error):
+                raise
+            if isinstance(error, WorkerLost):  # Each further loss could take a whole timeout.
+                loader.close()
+                if len(draws) > 1:
+                    return self._singly(loader, draws, method)
+                self.fatal[draws[0].sample] = describe(error)
+            if len(draws) == 1:
+                if not isinstance(error, BadSample):
+                    self.errors.append(error)
+                return {draws[0].sample: {"problem": describe(error)}}
+        half = len(draws) // 2
+        return self._try(loader, draws[:half], method) | self._try(loader, draws[half:], method)
+
+    def _singly(self, loader: BatchLoader, draws: list[Draw], method: Method) -> dict[int, Row]:
+        return {draw.sample: self._try(loader, [draw], method)[draw.sample] for draw in draws}

@@ -1,0 +1,123 @@
+"""Measurements of the model. They stay on the device until `read`, to save syncs."""
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from harness import nest
+
+READ_EVERY_STEPS = 5
+READ_EVERY_STEP_UNTIL = 10  # A rate that is far too high shows within the first updates.
+LAYERS_EVERY_STEPS = 50
+MAX_LAYERS = 24  # The most layers whose gradients and updates are charted.
+MAX_COPIED = 2**18  # A larger layer's update is measured on evenly spaced rows of it.
+VARIANCE_FLOOR = 1e-3  # A running variance below this counts as this, so ratios stay meaningful.
+
+
+def is_due(step: int) -> bool:
+    return step < READ_EVERY_STEP_UNTIL or step % READ_EVERY_STEPS == 0
+
+
+def norms(tensors: list[Tensor]) -> list[Tensor]:
+    if not tensors:
+        return []
+    with torch.no_grad():
+        return list(torch._foreach_norm(tensors))
+
+
+def gradient_values(params: Iterable[Tensor]) -> list[Tensor]:
+    grads = (param.grad for param in params if param.grad is not None)
+    return [grad.coalesce().values() if grad.is_sparse else grad for grad in grads]
+
+
+def read(groups: dict[str, list[Tensor]]) -> dict[str, list[float]]:
+    """Bring groups of scalars, or of vectors, to the host together: on a GPU, in a single sync."""
+    with torch.no_grad():
+        flat = {
+            name: (torch.cat if g[0].ndim else torch.stack)(g) for name, g in groups.items() if g
+        }
+        values = iter(torch.cat(list(flat.values())).tolist() if flat else ())
+    return {name: list(islice(values, len(flat.get(name, ())))) for name in groups}
+
+
+class ModelStats:
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.weights = {n: p for n, p in model.named_parameters() if p.is_floating_point()}
+        self._norm_layers: dict[str, Any] = {
+            name: module
+            for name, module in model.named_modules()
+            if isinstance(getattr(module, "running_var", None), Tensor)
+        }
+        self.norm_layer_names = list(self._norm_layers)
+        layers = [name for name, w in self.weights.items() if w.ndim > 1 and w.requires_grad]
+        self.layers = layers[:: -(-len(layers) // MAX_LAYERS) or 1]
+        self._layer_sizes: tuple[int, list[Tensor]] = (-1, [])
+
+    @contextmanager
+    def watching_update(self, step: int) -> Iterator[None]:
+        """Now and then, measure the update inside the block. The next step reads the result."""
+        if (step + 1) % LAYERS_EVERY_STEPS or not self.layers:
+            yield
+            return
+        weights = [self.weights[name] for name in self.layers]
+        rows = [weight.detach()[:: weight.numel() // MAX_COPIED + 1] for weight in weights]
+        before = [each.clone() for each in rows]
+        dense = [w.grad if w.grad is not None and not w.grad.is_sparse else w[:0] for w in weights]
+        sizes = norms(dense) + norms(before)
+        yield
+        torch._foreach_sub_(before, rows)
+        self._layer_sizes = step + 1, sizes + norms(before)
+
+    def layer_sizes(self, step: int) -> list[Tensor]:
+        """The norms of the layers' gradients, then of their rows, then of the rows' updates."""
+        return self._layer_sizes[1] if self._layer_sizes[0] == step else []
+
+    def weight_norms(self) -> list[Tensor]:
+        return norms(list(self.weights.values()))
+
+    def variance_norms(self) -> list[Tensor]:
+        return norms([layer.running_var for layer in self._norm_layers.values()])
+
+    def variance_growth(self, readings: dict[str, list[float]]) -> tuple[float, str]:
+        """The most that a running variance grew in a step, and in which layer."""
+        pairs = zip(readings["variances_before"], readings["variances"], strict=True)
+        growths = (b / max(a, VARIANCE_FLOOR) if math.isfinite(b) else math.inf for a, b in pairs)
+        named = zip(growths, self.norm_layer_names, strict=True)
+        return max(named, key=lambda pair: pair[0], default=(1.0, ""))
+
+    @contextmanager
+    def observing(self, step: int) -> Iterator[dict[str, list[Tensor]]]:
+        """Measure around a step's passes. Afterwards the dict is ready for `read`."""
+        measured = {"layers": self.layer_sizes(step), "variances_before": self.variance_norms()}
+        with self._output_spread(is_due(step)) as measured["spread"]:
+            yield measured
+        measured["variances"] = self.variance_norms()
+        if "weights" not in measured:  # A step that updates inside the block measures them first.
+            measured["weights"] = self.weight_norms() if is_due(step) else []
+
+    @contextmanager
+    def _output_spread(self, wanted: bool) -> Iterator[list[Tensor]]:
+        """Collects how much the model's output differs between samples and positions."""
+        spreads: list[Tensor] = []
+
+        def measure(module: nn.Module, inputs: Any, output: Any) -> None:
+            floats = (t for _, t in nest.tensors(output) if t.is_floating_point() and t.ndim)
+            first = next(floats, None)
+            if first is not None and not spreads and first.numel():
+                rows = first.detach().float().reshape(-1, first.shape[-1] if first.ndim > 1 else 1)
+                if len(rows) > 1:
+                    spreads.append(rows.std(0).mean())
+
+        hookable = not isinstance(self.model, torch.jit.ScriptModule)
+        hook = self.model.register_forward_hook(measure) if wanted and hookable else None
+        try:
+            yield spreads
+        finally:
+            if hook:
+                hook.remove()

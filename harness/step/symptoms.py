@@ -1,0 +1,89 @@
+"""What can be seen to be wrong, before anyone knows why."""
+
+import math
+import traceback
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from typing import Any
+
+import torch
+
+from harness.distributed import DistContext
+from harness.errors import describe
+
+
+class Kind(StrEnum):
+    # Faults: the run cannot go on as it is.
+    LOSS = "non_finite_loss"
+    GRADIENT = "non_finite_gradient"
+    STATE = "non_finite_state"
+    EXCEPTION = "exception"
+    LOAD = "load_error"
+    MEMORY = "out_of_memory"
+    REPLICAS = "replicas_differ"
+    CRASH = "crash_loop"
+    # Alarms: everything is finite, and it may be nothing.
+    STATISTICS = "statistics_jump"
+    SPIKE = "loss_spike"
+    CLIMB = "loss_climb"
+    RUNAWAY = "runaway_weights"
+    JOLT = "state_jolt"
+    COLLAPSE = "output_collapse"
+
+
+NON_FINITE = frozenset({Kind.LOSS, Kind.GRADIENT, Kind.STATE})
+FAULTS = NON_FINITE | {Kind.EXCEPTION, Kind.LOAD, Kind.MEMORY, Kind.REPLICAS, Kind.CRASH}
+
+
+@dataclass(frozen=True)
+class Symptom:
+    kind: Kind
+    step: int
+    text: str  # Such as "NaN loss".
+    error: Exception | None = None
+    onset: int | None = None  # When it began, if that was before `step`.
+    part: int | None = None  # The micro-batch that raised.
+    rank: int | None = None  # The process that saw it, if there are several and not all did.
+    tried: tuple[str, ...] = ()  # The experiments that have failed to explain it.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"error": None}  # An exception may not be picklable.
+
+    def seen_in(self, dist: DistContext) -> "Symptom":
+        """With this process's rank, if there are several."""
+        return replace(self, rank=dist.rank) if dist.world_size > 1 else self
+
+    @property
+    def start(self) -> int:
+        return self.step if self.onset is None else self.onset
+
+    @property
+    def place(self) -> str:
+        return f"step {self.step}" + ("" if self.rank is None else f", rank {self.rank}")
+
+    @property
+    def is_fault(self) -> bool:
+        return self.kind in FAULTS
+
+
+def if_non_finite(kind: Kind, step: int, value: float) -> Symptom | None:
+    """`value` is a loss or a gradient norm, as `kind` says."""
+    if math.isfinite(value):
+        return None
+    what = "loss" if kind == Kind.LOSS else "gradient"
+    return Symptom(kind, step, f"{'NaN' if math.isnan(value) else 'infinite'} {what}")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    phrases = ("out of memory", "can't allocate memory", "_STATUS_ALLOC_FAILED", "bad_alloc")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
+        isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
+    )
+
+
+def error_symptom(error: Exception, step: int, part: int | None = None) -> Symptom:
+    if is_out_of_memory(error):
+        # The traceback's frames hold the activations that have to be freed before a retry.
+        traceback.clear_frames(error.__traceback__)
+        return Symptom(Kind.MEMORY, step, "out of memory", error, part=part)
+    return Symptom(Kind.EXCEPTION, step, describe(error), error, part=part)

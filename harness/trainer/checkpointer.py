@@ -1,0 +1,132 @@
+"""What goes into a checkpoint, and taking a run up again from one."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from harness import nest
+from harness.errors import InputError
+from harness.healing.healer import Healer
+from harness.reporting.reporter import Reporter
+from harness.state import schemas
+from harness.state.checkpoints import CheckpointStore
+from harness.state.registry import Snapshot
+from harness.state.run_folder import RunInfo
+from harness.trainer.validation import Validator
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Checkpointer:
+    store: CheckpointStore
+    healer: Healer
+    validator: Validator
+    reporter: Reporter
+    info: RunInfo
+    user_loop: Callable[[int], schemas.UserLoop | None] = lambda step: None
+
+    def __post_init__(self) -> None:
+        self.module, self.source = self.healer.module, self.healer.source
+
+    def save(self, state: Snapshot) -> None:
+        """`state` has been checked: an unchecked one could rotate the good ones away."""
+        content: schemas.StepCheckpoint = {
+            **self._description(),
+            "state": state,
+            "healing": self.healer.state_dict(),
+            "tick": self.reporter.tick - (self.module.state.step - state["step"]),
+            "base_lrs": self.module.settings.base_lrs,
+            "identity": self._identity,
+            "validations": dict(self.validator.results),
+            "validation_identity": self.validator.identity,
+            "user_loop": self.user_loop(state["step"]),
+        }
+        self.store.save(state["step"], content)
+
+    def save_best(self, metrics: dict[str, float]) -> None:
+        """The weights that were scored, which are the averaged ones if there is an average."""
+        step = self.module.state.step
+        with self.module.average.applied():
+            weights = nest.host_copy(self.module.model.state_dict())
+        best = schemas.BestCheckpoint(
+            **self._description(), step=step, weights=weights, metrics=metrics
+        )
+        self.store.save_best(best)
+        self.validator.best = {"step": step, "metrics": metrics}
+
+    def save_last_good(self) -> None:
+        state = self.healer.last_good() if self.store.writable else None
+        if state and state["step"] > max(self.store.steps(), default=-1):
+            self.save(state)
+
+    def require_saved(self) -> None:
+        self.store.wait()
+        if self.store.unsaved:
+            raise InputError(f"{self.store.unsaved} Make room, and resume the run.")
+
+    def resume(self) -> dict[str, Any] | None:
+        """Returns the checkpoint, or None if the run was killed before its first."""
+        saved = self.healer.runner.dist.from_main(self._newest)
+        if saved is None:
+            return None
+        step, length, validator = saved["state"]["step"], self.source.num_steps, self.validator
+        for name, value in self._identity.items():
+            if (was := saved["identity"].get(name)) != value:
+                raise InputError(
+                    f"Cannot resume {self.store.folder.parent}: {name} changed since it was "
+                    f"saved ({_difference(was, value)}). "
+                    "Put that back as it was, or start a new run from its weights with init_from."
+                )
+        if step > length and not self.source.is_open:
+            raise InputError(
+                f"The run is at step {step}, beyond a length of {length} steps. "
+                "Raise max_steps, or start a new run."
+            )
+        self.module.state.restore(saved["state"])
+        self.healer.load_state_dict(saved["healing"])
+        self.reporter.tick = saved["tick"]
+        if saved["validation_identity"] == validator.identity:
+            validator.best, validator.results = saved["best"], saved["validations"]
+        else:
+            log.info("Validation has changed, so earlier scores and the best are forgotten.")
+        # At the run's end, validate again: the summary's scores are measured, never recalled.
+        validator.forget_after(step - (step == length))
+        self.store.tidy(saved["kept"])
+        log.info("Resuming from step %d.", step)
+        if step == length > 0:
+            log.info("That is the run's whole length. Raise max_steps to train on.")
+        if saved["base_lrs"] != (lrs := self.module.settings.base_lrs):
+            self.healer.drop_backoff()
+            log.info("The LR is now %g, without any earlier backoff.", lrs[0])
+        return saved
+
+    def _description(self) -> schemas.Description:
+        outputs = list(self.module.task.outputs()) if self.module.task else []
+        return {"config": self.info.config, "labels": self.info.labels, "outputs": outputs}
+
+    def _newest(self) -> dict[str, Any] | None:
+        saved = self.store.newest()
+        if saved is None and self.store.steps():
+            raise InputError(f"No checkpoint in {self.store.folder} is intact.")
+        return saved and saved | {"best": self.store.best()}
+
+    @cached_property
+    def _identity(self) -> dict[str, Any]:
+        """What a resumed run must share with the one that it continues."""
+        entry = self.info.entry
+        loop = "the trainer's" if entry in ("train", "fit") else f"one with harness.{entry}"
+        about = {"the loop": loop, "the vocabulary or class list": self.info.labels}
+        return about | self.module.identity() | self.source.identity()
+
+
+def _difference(was: Any, now: Any) -> str:
+    if isinstance(was, dict) and isinstance(now, dict):
+        key = next(key for key in was | now if was.get(key) != now.get(key))
+        return f"{key}: {_difference(was.get(key), now.get(key))}"
+    if isinstance(was, list) and isinstance(now, list):
+        gone, new = ([x for x in a if x not in b][:10] for a, b in ((was, now), (now, was)))
+        return f"new {new}, gone {gone}" if gone or new else "another order"
+    return f"was {was}, is {now}"
