@@ -1,80 +1,72 @@
 """The lines of a user's text file, one at a time, however it was saved."""
 
-import codecs
 import logging
 import re
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
+from charset_normalizer import from_bytes
+from charset_normalizer.utils import identify_sig_or_bom
+
 from harness.errors import InputError
 
 log = logging.getLogger(__name__)
 
 MAX_LINE_CHARACTERS = 1_000_000
-# The UTF-32 mark begins with the UTF-16 one, so it comes first.
-MARKS = {
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-# What other code pages look like when they are read as Windows-1252.
-NOT_WESTERN = re.compile(
-    r"[À-ÿ]{4}|[\0\ufffd]|[^\W\d][\xa1\xa3-\xa9\xac\xaf\xb1\xb3\xb6\xb8\xb9\xbc-\xbf][^\W\d]"
-)
+SAMPLED_LINES = 1000  # Non-ASCII lines that decide the encoding. A whole file may not fit memory.
+ADVICE = "Give a table saved as UTF-8, or name its encoding, such as data.encoding=cp1251."
 
 
 def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
-    """Without `encoding`: what a byte-order mark says, else UTF-8, else Windows-1252."""
+    """A byte-order mark overrides `encoding`. With neither, the file is UTF-8 or Windows-1252."""
     try:
         with path.open("rb") as file:
-            start = file.read(4)
-        encoding = next((name for m, name in MARKS.items() if start.startswith(m)), encoding)
-        lines = _bounded_lines(path, encoding or "latin-1")
-        for line in lines if encoding else _utf8_or_western(path, lines):
-            yield line.lstrip("\ufeff")  # Joined files have a mark in the middle too.
+            marked, _ = identify_sig_or_bom(file.read(4))
+        encoding = marked or encoding or _detect_encoding(path)
+        for _, line in _numbered_lines(path, encoding):
+            yield line.lstrip("\ufeff")  # Concatenated files have a mark in the middle too.
     except IsADirectoryError:
         raise InputError(f"{path} is a folder. Give a file.") from None
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    except UnicodeError:
-        raise InputError(f"{path} is not {encoding} text. Check data.encoding.") from None
 
 
-def _bounded_lines(path: Path, encoding: str) -> Iterator[str]:
+def _detect_encoding(path: Path) -> str:
+    sample: dict[int, bytes] = {}
+    for number, line in _numbered_lines(path, "latin-1"):  # Latin-1 keeps every byte as it is.
+        if "\0" in line:  # A binary file, or UTF-16 without a byte-order mark.
+            raise InputError(f"{path}, line {number}: holds a NUL byte. {ADVICE}")
+        if not line.isascii():
+            sample[number] = line.encode("latin-1")
+            if len(sample) == SAMPLED_LINES:
+                break
+    # chunk_size=0 turns off the test for natural text, which refuses valid tables such as "ÉTÉ".
+    match = from_bytes(
+        b"".join(sample.values()),
+        cp_isolation=["utf_8", "cp1252"],
+        chunk_size=0,
+        preemptive_behaviour=False,  # Or "coding=cp1252" in a cell would count as a declaration.
+    ).best()
+    if match and match.encoding == "cp1252":
+        message = "%s is read as Windows-1252. If line %d should not say %r, set data.encoding."
+        log.warning(message, path, min(sample), re.findall(r"\w*[^\0-\x7f]\w*", str(match))[0])
+    return match.encoding if match else "utf_8"  # Without a match, reading names the bad line.
+
+
+def _numbered_lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
+    number = 0
     with path.open(encoding=encoding) as file:
-        for number, line in enumerate(iter(partial(file.readline, MAX_LINE_CHARACTERS + 1), ""), 1):
-            if len(line) > MAX_LINE_CHARACTERS:
-                raise InputError(
-                    f"{path}, line {number}: longer than {MAX_LINE_CHARACTERS:,} characters. "
-                    "Give a manifest or table with one sample on each line."
-                )
-            yield line
-
-
-def _utf8_or_western(path: Path, lines: Iterator[str]) -> Iterator[str]:
-    """`lines` were read as Latin-1, which keeps their bytes."""
-    told = False
-    for number, line in enumerate(lines, 1):
-        if line.isascii() and "\0" not in line:
-            yield line
-            continue
-        raw = line.encode("latin-1")
+        lines = iter(partial(file.readline, MAX_LINE_CHARACTERS + 1), "")
         try:
-            line, plausible = raw.decode(), "\0" not in line
-        except UnicodeDecodeError:
-            line = raw.decode("cp1252", "replace")
-            plausible = not NOT_WESTERN.search(line)
-            if plausible and not told:
-                told = True
-                log.warning(
-                    "%s is read as Windows-1252. If line %d should not say %r, set data.encoding.",
-                    *(path, number, re.findall(r"\w*[^\0-\x7f]\w*", line)[0]),
-                )
-        if not plausible:
-            raise InputError(
-                f"{path}, line {number}: neither UTF-8 nor Western European text. Give a table "
-                "saved as UTF-8, or name its encoding, such as data.encoding=cp1251."
-            )
-        yield line
+            for number, line in enumerate(lines, 1):
+                if len(line) > MAX_LINE_CHARACTERS:
+                    raise InputError(
+                        f"{path}, line {number}: longer than {MAX_LINE_CHARACTERS:,} characters. "
+                        "Give a manifest or table with one sample on each line."
+                    )
+                yield number, line
+        except UnicodeError as error:
+            if isinstance(error, UnicodeDecodeError):  # Raised for a whole block of lines.
+                number += error.object.count(b"\n", 0, error.start)
+            raise InputError(f"{path}, line {number + 1}: not {encoding} text. {ADVICE}") from None

@@ -1,11 +1,22 @@
+import random
 from pathlib import Path
 
 import pytest
 
 from harness import InputError
+from harness.data.lines import SAMPLED_LINES, read_lines
 from harness.data.tables import read_table, to_number
 
 CLEAN = "path,labels\n007.png,café\nb c.png,NA\n"
+WESTERN = [
+    *("café à la crème", "Größe über", "ação", "hyvää päivää", "þú ert", "señor ¿qué?", "ÉTÉ"),
+    *("É", "œuvre €5", "£5 ± 2°", "½ µm²", "“x” y…", "plain"),
+]
+OTHER_SCRIPTS = [
+    *("привет мир", "καλημέρα", "你好 世界", "こんにちは カタカナ", "안녕하세요", "مرحبا", "שלום"),
+    *("नमस्ते दुनिया", "สวัสดี", "Tiếng Việt", "był żółty", "ሰላም", "😀 😊 👍", "\ufffd"),
+    "coding=cp1252 é",  # Text in a table declares nothing.
+]
 
 
 def read(content, name="table.csv", encoding=None):
@@ -40,6 +51,46 @@ def test_another_code_page_is_read_when_it_is_named():
     assert read(russian, encoding="cp1251") == [("a.png", "привет")]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_a_byte_order_mark_overrides_the_named_encoding(encoding):
+    assert read(f"\ufeff{CLEAN}".encode(encoding), encoding="cp1251") == read(CLEAN)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+def test_valid_text_in_any_script_is_never_misread_or_refused(encoding, caplog):
+    rng, path = random.Random(0), Path("table")
+    for text in WESTERN + OTHER_SCRIPTS * (encoding != "cp1252"):
+        for rows in (1, 3, 40, 2 * SAMPLED_LINES):
+            form = rng.choice(["{0}.png,{1}", "{1}\t{0}.wav", '{{"audio": "{0}", "text": "{1}"}}'])
+            cells = (" ".join(rng.choices(text.split(), k=rng.randint(1, 3))) for _ in range(rows))
+            table = "\n".join(form.format(*row) for row in enumerate(cells))
+            path.write_text(table, encoding, newline=rng.choice(["\n", "\r\n", "\r"]))
+            assert "".join(read_lines(path)) == table
+    assert bool(caplog.text) == (encoding == "cp1252")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_one_accented_letter_at_the_end_of_a_big_file(encoding):
+    Path("table").write_text("a.png,plain\n" * 200_000 + "b.png,café", encoding)
+    assert list(read_lines(Path("table")))[-1] == "b.png,café"
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding", "word"),
+    [("un café", "cp1252", "café"), ("привет", "cp1251", "ïðèâåò"), ("był żółty", "cp1250", "by³")],
+)
+def test_a_table_read_as_windows_1252_warns_with_a_word_to_check(text, encoding, word, caplog):
+    read(f"path,labels\na.png,{text}\nb.png,{text}\n".encode(encoding))
+    (warning,) = caplog.messages
+    assert f"If line 2 should not say {word!r}, set data.encoding" in warning
+
+
+def test_a_late_line_in_another_encoding_is_refused_with_its_number():
+    table = ("path,labels\n" + "a.png,café\n" * 5000).encode() + "b.png,café\n".encode("cp1252")
+    with pytest.raises(InputError, match="line 5002: not utf_8 text"):
+        read(table)
+
+
 @pytest.mark.parametrize("delimiter", ["\t", ","])
 def test_an_unpaired_quote_swallows_no_row(delimiter):
     texts = ['"Open', "plain", 'closed."', '"Yes" she said', 'a 5" nail', '"last']
@@ -69,8 +120,8 @@ def test_a_broken_row_carries_its_problem_and_spoils_no_other(name, content):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("path,labels\na.png,привет\n".encode("cp1251"), "line 2: .*data.encoding"),
-        ("path,labels\na.png,był tu żółty\n".encode("cp1250"), "line 2: .*data.encoding"),
+        ("path,labels\na.png,こんにちは、\n".encode("shift_jis"), "line 2: .*data.encoding"),
+        (random.Random(0).randbytes(10**5), r"line \d+: .*data.encoding"),
         (CLEAN.encode("utf-16-le"), "line 1: .*data.encoding"),
         ("a.png,cat\n", "has no header"),
         ("path,Path\na,b\n", "same name"),
