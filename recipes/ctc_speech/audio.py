@@ -19,7 +19,6 @@ from harness.errors import BadSample
 from .manifest import Clip
 
 HEADER = np.dtype([("seconds", "f8"), ("rate", "i4"), ("channels", "i4")])
-SCAN_CHUNK = 1000  # Clips in one cache entry.
 SCAN_THREADS = 8  # They wait for storage more than they compute.
 SEGMENT_SLACK_S = 0.5  # How far a segment may reach past the end of its file.
 UNKNOWN_WAV_SIZE = 0x7FFF0000  # From here up, a writer that could not seek has left a placeholder.
@@ -32,12 +31,11 @@ def scan(clips: Packed[Clip], cache: DiskCache) -> np.ndarray:
         with ThreadPoolExecutor(SCAN_THREADS) as threads:
             return np.array(list(threads.map(header, chunk)), HEADER)
 
-    headers = np.zeros(len(clips), HEADER)
-    for start in range(0, len(clips), SCAN_CHUNK):
-        chunk = [clips[i] for i in range(start, min(start + SCAN_CHUNK, len(clips)))]
+    headers = [np.zeros(0, HEADER)]
+    for chunk in clips.chunks():
         key = "headers", [identity(clip) for clip in chunk]
-        headers[start : start + SCAN_CHUNK] = cache.get(key, partial(read, chunk))
-    return headers
+        headers.append(cache.get(key, partial(read, chunk)))
+    return np.concatenate(headers)
 
 
 def identity(clip: Clip) -> object:

@@ -57,10 +57,10 @@ class SpeechRecipe(Recipe):
 
     def read_test(self, data: DataConfig, labels: Labels) -> SpeechSamples:
         clips = self._valid(Path(data.valid), data) if data.valid else self._splits(data)[1]
-        return self._to_score(clips, data, labels)
+        return self._eval_samples(clips, data, labels)
 
     def read_files(self, files: list[Path], data: DataConfig, labels: Labels) -> SpeechSamples:
-        return self._to_score(Packed(Clip, (Clip(str(f), str(f)) for f in files)), data, labels)
+        return self._eval_samples(Packed(Clip, (Clip(str(f), str(f)) for f in files)), data, labels)
 
     def build(self, make_model: Callable[..., nn.Module], labels: Labels) -> Task:
         vocabulary = Vocabulary(labels["characters"])
@@ -76,14 +76,11 @@ class SpeechRecipe(Recipe):
         frontend = model.frontend() if hasattr(model, "frontend") else LogMel(self.features)
         return SpeechTask(model, frontend, vocabulary, self.ctc_backend)
 
-    def _clips(self, sources: list[Path], data: DataConfig) -> Packed[Clip]:
-        return read_clips(sources, data, self.text.normalise)
-
     def _valid(self, path: Path, data: DataConfig) -> Packed[Clip]:
         everything, own = own_splits(path)
-        return self._clips(own or everything, data)
+        return read_clips(own or everything, data, self.text.normalise)
 
-    def _to_score(self, clips: Packed[Clip], data: DataConfig, labels: Labels) -> SpeechSamples:
+    def _eval_samples(self, clips: Packed[Clip], data: DataConfig, labels: Labels) -> SpeechSamples:
         samples = SpeechSamples(clips, data, self.max_seconds)
         samples.vocabulary = Vocabulary(labels["characters"])
         return samples
@@ -92,7 +89,7 @@ class SpeechRecipe(Recipe):
         train, valid = own_splits(Path(data.train or SAMPLE))
         if not train:
             raise InputError(f"{data.train} has no training split. Give its manifest or folder.")
-        clips = self._clips(train, data)
+        clips = read_clips(train, data, self.text.normalise)
         if data.valid or valid:
             return clips, self._valid(Path(data.valid or data.train or SAMPLE), data)
         held = hold_out(map(_group_key(clips), clips), data.valid_share)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,11 +10,11 @@ import torch
 from torch import Tensor
 
 from harness.config import DataConfig
-from harness.data.cache import DiskCache, MemoryCache
 from harness.data.packed import CHUNK_ROWS, Packed
-from harness.data.samples import Inspection, Samples, digest_of
+from harness.data.samples import Inspection, digest_of
 from harness.errors import BadSample, Infeasible, InputError
 
+from ..samples import ManifestSamples
 from . import audio
 from .features import AugmentConfig, Frontend, LogMel, augment
 from .manifest import Clip
@@ -43,7 +42,8 @@ class Hearing:
         return self._known[length]
 
 
-class SpeechSamples(Samples):
+class SpeechSamples(ManifestSamples):
+    rows: Packed[Clip]
     sizes: np.ndarray
     vocabulary: Vocabulary  # The recipe sets this, once it has seen the training transcripts.
     hearing: Hearing  # And the task sets this.
@@ -55,10 +55,9 @@ class SpeechSamples(Samples):
         max_seconds: float,
         augment: AugmentConfig | None = None,  # Only a training set has any.
     ) -> None:
-        self.clips = clips
+        super().__init__(clips, data)
         self.max_seconds = max_seconds
         self.augment = augment
-        self._memory, self._disk = MemoryCache(), DiskCache(data)
         self.characters: set[str] = set()
         self.broken_rows: dict[int, str] = {}
         seconds: list[np.ndarray] = []
@@ -81,11 +80,11 @@ class SpeechSamples(Samples):
         """Measure the clips that have no duration, and enough others to see what they are like."""
         chosen = self.seconds == 0
         chosen[:: -(-len(chosen) // SURVEYED_CLIPS)] = True
-        headers = audio.scan(self.clips.select(chosen), self._disk)
+        headers = audio.scan(self.rows.select(chosen), self._disk)
         listed, real = self.seconds[chosen], headers["seconds"]
         known = (listed > 0) & (real > 0)
         if known.any() and np.median(listed[known] / real[known]) > 100:
-            clip = self.clips[np.flatnonzero(chosen)[known.argmax()]]
+            clip = self.rows[np.flatnonzero(chosen)[known.argmax()]]
             raise InputError(
                 f"{clip.where}: a duration of {clip.duration_s:g} is not in seconds. "
                 "Convert the durations, or remove them."
@@ -93,23 +92,11 @@ class SpeechSamples(Samples):
         self.seconds[chosen] = np.where(real > 0, real, listed)
         return headers[real > 0]
 
-    def __len__(self) -> int:
-        return len(self.clips)
-
-    def id(self, index: int) -> str:
-        return self.clips[index].id
-
-    def file(self, index: int) -> Path:
-        return Path(self.clips[index].file)
-
-    def where(self, index: int) -> str:
-        return self.clips[index].where
-
     def label(self, index: int) -> str:
-        return self.clips[index].text
+        return self.rows[index].text
 
     def listing(self) -> Iterator[tuple[str, str]]:
-        return map(attrgetter("id", "text"), self.clips)
+        return map(attrgetter("id", "text"), self.rows)
 
     def strata(self) -> np.ndarray:
         """By length, because a short clip's loss for each character varies more."""
@@ -123,7 +110,7 @@ class SpeechSamples(Samples):
         # A listed duration may be wrong, so the audio has the last word. But when a thousand
         # bear the manifest out, the rest will too, and the run should be refused at once.
         for some in (slice(None, None, len(suspects) // SURVEYED_CLIPS + 1), slice(None)):
-            seconds[some] = audio.scan(self.clips.select(suspects[some]), self._disk)["seconds"]
+            seconds[some] = audio.scan(self.rows.select(suspects[some]), self._disk)["seconds"]
             short = self._too_short(seconds, self._frames_needed[suspects])
             if short[some].all():
                 break
@@ -132,7 +119,9 @@ class SpeechSamples(Samples):
         return self.broken_rows | {i: self._why_infeasible(i, n) for i, n in unfit.items()}
 
     def load(self, index: int, augment: bool) -> dict[str, Any]:
-        features, text = self._memory.get(index, self._features), self.clips[index].text
+        if index in self.broken_rows:
+            raise BadSample(self.rows[index].problem)
+        features, text = self._memory.get(index, self._features), self.rows[index].text
         item = torch.from_numpy(features)
         if text and not features.any():
             raise BadSample("the audio is silent, and its transcript is not empty")
@@ -159,7 +148,7 @@ class SpeechSamples(Samples):
         }
 
     def inspect(self, index: int) -> Inspection:
-        clip, features = self.clips[index], self.load(index, augment=False)["features"]
+        clip, features = self.rows[index], self.load(index, augment=False)["features"]
         seconds, rate, channels = audio.header(clip)
         unknown, given = self.vocabulary.unknown(clip.text), self.hearing.output_frames(features)
         remarks = {
@@ -183,11 +172,9 @@ class SpeechSamples(Samples):
 
     def waveform(self, index: int) -> Tensor:
         rate = self.hearing.frontend.sample_rate
-        return audio.read_audio(self.clips[index], rate, self.max_seconds)
+        return audio.read_audio(self.rows[index], rate, self.max_seconds)
 
     def _features(self, index: int) -> np.ndarray:
-        if index in self.broken_rows:
-            raise BadSample(self.clips[index].problem)
         frontend = self.hearing.frontend
 
         def compute() -> np.ndarray:
@@ -196,7 +183,7 @@ class SpeechSamples(Samples):
         if not isinstance(frontend, LogMel):  # A waveform is no quicker to read from a cache.
             return compute()
         settings = frontend.config, self.max_seconds, torch.__version__
-        return self._disk.get(("log-mel 1", settings, audio.identity(self.clips[index])), compute)
+        return self._disk.get(("log-mel 1", settings, audio.identity(self.rows[index])), compute)
 
     def _augmented(self, index: int, features: Tensor) -> Tensor:
         frontend = self.hearing.frontend

@@ -15,10 +15,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from harness.data.packed import Packed
 from harness.errors import InputError, describe
 
-from .pictures import Picture, Pictures
+from .pictures import InMemoryImages, Picture
 
 IDX_IMAGES = re.compile(r"(.*)(train|t10k|test)-images[-.]idx3-ubyte(\.gz)?")
 CIFAR_FILES = {
@@ -38,7 +37,7 @@ DAMAGE = (
 )
 
 
-def read_archive(path: Path, split: str) -> Pictures | None:
+def read_archive(path: Path, split: str) -> InMemoryImages | None:
     """The "train" or "test" images at `path`. None if it holds no such files."""
     try:
         return _idx(path, split) or _cifar(path, split)
@@ -56,18 +55,18 @@ def _files(path: Path) -> list[Path]:
     return sorted(file for file in [*path.iterdir(), *inner] if file.is_file())
 
 
-def _pictures(name: str, pixels: np.ndarray, labels: list[str]) -> Pictures:
+def _pictures(split: str, pixels: np.ndarray, labels: list[str]) -> InMemoryImages:
     if len(pixels) != len(labels):
         raise ValueError(f"{len(pixels)} images have {len(labels)} labels")
-    rows = (Picture(f"{name}/{i}", i, (label,)) for i, label in enumerate(labels))
-    return Pictures(Packed(Picture, rows), partial(_from_array, pixels))
+    rows = (Picture(f"{split}/{i}", "", (label,)) for i, label in enumerate(labels))
+    return InMemoryImages(rows, partial(_from_array, pixels))
 
 
-def _from_array(pixels: np.ndarray, picture: Picture) -> Image.Image:
-    return Image.fromarray(pixels[int(picture.source)])
+def _from_array(pixels: np.ndarray, name: str) -> Image.Image:
+    return Image.fromarray(pixels[int(name.rpartition("/")[2])])
 
 
-def _idx(path: Path, split: str) -> Pictures | None:
+def _idx(path: Path, split: str) -> InMemoryImages | None:
     found = {
         match[1]: file
         for file in _files(path)
@@ -100,7 +99,7 @@ def _idx_array(file: Path) -> np.ndarray:
     return np.frombuffer(raw, np.uint8, math.prod(shape), offset=4 + 4 * len(shape)).reshape(shape)
 
 
-def _cifar(path: Path, split: str) -> Pictures | None:
+def _cifar(path: Path, split: str) -> InMemoryImages | None:
     contents = dict(_cifar_contents(path, (CIFAR_FILES[split], CIFAR_FILES["names"])))
     meta = [contents.pop(name) for name in list(contents) if CIFAR_FILES["names"].fullmatch(name)]
     if not contents:

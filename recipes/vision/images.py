@@ -3,7 +3,6 @@
 import os
 import random
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import PIL
@@ -12,11 +11,13 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from harness.config import DataConfig
-from harness.data.cache import DiskCache, MemoryCache, fingerprint
-from harness.data.samples import Inspection, Samples, digest_of
+from harness.data.cache import fingerprint
+from harness.data.packed import Packed
+from harness.data.samples import Inspection, digest_of
 from harness.errors import BadSample, require
 
-from .pictures import Picture, Pictures
+from ..samples import ManifestSamples
+from .pictures import InMemoryImages, Picture
 
 Image.MAX_IMAGE_PIXELS = None  # `max_megapixels` takes its place, and admits a phone's 200.
 DARKEST = 20  # Of 255. Twelve bits of data in a 16-bit file reach 16.
@@ -63,23 +64,20 @@ def as_displayed(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
-class ImageSamples(Samples):
+class ImageSamples(ManifestSamples):
     def __init__(
         self,
-        pictures: Pictures,
+        rows: Packed[Picture],
         config: ImageConfig,
         data: DataConfig,
         classes: list[str],
         several: bool,
     ) -> None:
-        self.pictures = pictures
-        self.rows = pictures.rows
+        super().__init__(rows, data)
         self.config = config
         self.numbers = {name: number for number, name in enumerate(classes)}
         self.several = several
         self.rarest: np.ndarray | None = None  # Of each training image's classes.
-        self._memory, self._disk = MemoryCache(), DiskCache(data)
-        self.look(View(config.size or View.size))
 
     def look(self, view: View) -> None:
         self.view = view
@@ -88,19 +86,6 @@ class ImageSamples(Samples):
         self._offset = np.array(view.mean, np.float32)[:, None, None] / std
         self._shift = round(self.config.shift * view.size)
         self._reflected = np.pad(np.arange(view.size), self._shift, "reflect")
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def id(self, index: int) -> str:
-        return self.rows[index].id
-
-    def file(self, index: int) -> Path | None:
-        source = self.rows[index].source
-        return Path(source) if isinstance(source, str) else None
-
-    def where(self, index: int) -> str:
-        return self.rows[index].where
 
     def label(self, index: int) -> str:
         return "; ".join(self.rows[index].labels)
@@ -151,10 +136,9 @@ class ImageSamples(Samples):
         return self._memory.get(index, self._decode)
 
     def _decode(self, index: int) -> np.ndarray:
-        picture = self.rows[index]
-        if self.pictures.make:
-            return self._fitted(self.pictures.make(picture))
-        file = str(picture.source)
+        if isinstance(self.rows, InMemoryImages):
+            return self._fitted(self.rows.image(self.id(index)))
+        file = self.rows[index].file
         if not os.path.getsize(file):
             raise BadSample("the file is empty")
         with Image.open(file) as image:

@@ -1,9 +1,6 @@
 """The task of the `vision_multilabel` recipe: any number of labels for each image."""
 
 import math
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,34 +8,20 @@ from torch import Tensor
 
 from harness.recipe import Row, mean_of
 
-from . import figures
 from .images import ImageSamples
 from .task import ImageTask
 
 
-@dataclass
 class MultilabelTask(ImageTask):
-    """The first `exclusive` outputs share a softmax. Each of the others is a sigmoid."""
-
-    exclusive: int
-
     def losses(self, logits: Tensor, targets: Tensor, training: bool) -> Tensor:
         """Logits go straight into both losses, so that no probability can leave [0, 1]."""
         n, weighted = self.exclusive, training and "counts" in self.labels
-        present = (targets * self._weights if weighted else targets).to(
-            logits.device, non_blocking=True
-        )
+        present = targets * self.class_weights if weighted else targets
+        present = present.to(logits.device, non_blocking=True)
         absent = 1 - targets[:, n:].to(logits.device, non_blocking=True)
         terms = (self.log_probs(logits) * present).sum(1)
         terms = terms + (F.logsigmoid(-logits[:, n:]) * absent).sum(1)
         return -terms / (absent.shape[1] + bool(n))
-
-    @cached_property
-    def _weights(self) -> Tensor:
-        """A label's images weigh as much as those without it, or as those of its rivals."""
-        counts, n = torch.tensor(self.labels["counts"], dtype=torch.float32), self.exclusive
-        without = (self.labels["images"] - counts[n:]).clamp(min=1)
-        return torch.cat([counts[:n].mean() / counts[:n], without / counts[n:]])
 
     def log_probs(self, logits: Tensor) -> Tensor:
         n = self.exclusive
@@ -86,9 +69,6 @@ class MultilabelTask(ImageTask):
             "loss": mean_of(rows, "loss"),
             **{f"recall/{self.outputs()[i]}": float(hits[i] / actual[i]) for i in occurring},
         }
-
-    def show(self, board: Any, tick: int, samples: ImageSamples, rows: list[Row]) -> None:
-        figures.show_mistakes(board, tick, samples, rows)
 
 
 def average_precision(scores: Tensor, targets: Tensor) -> float:

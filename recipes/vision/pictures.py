@@ -3,12 +3,10 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 from PIL import Image
 
 from harness.config import DataConfig
@@ -28,20 +26,19 @@ NOT_IMAGES = {".h5", ".hdf", ".mpg", ".mpeg", ".ps", ".eps", ".bufr", ".grib", "
 
 class Picture(NamedTuple):
     id: str
-    source: str | int  # A file, or a number that `Pictures.make` understands.
+    file: str  # Empty in `InMemoryImages`.
     labels: tuple[str, ...] = ()
     group: str = ""
     where: str = ""
     problem: str = ""  # Why its row cannot be used.
 
 
-@dataclass
-class Pictures:
-    rows: Packed[Picture]
-    make: Callable[[Picture], Image.Image] | None = None  # For those that are not files.
+class InMemoryImages(Packed[Picture]):
+    """Rows whose images are not files. `image` returns the one with a given id."""
 
-    def select(self, which: np.ndarray) -> "Pictures":
-        return replace(self, rows=self.rows.select(which))
+    def __init__(self, rows: Iterable[Picture], image: Callable[[str], Image.Image]) -> None:
+        super().__init__(Picture, rows)
+        self.image = image
 
 
 def own_folders(root: Path) -> tuple[Path, Path | None]:
@@ -65,7 +62,7 @@ def own_folders(root: Path) -> tuple[Path, Path | None]:
     return root, None
 
 
-def read_class_folders(root: Path, data: DataConfig) -> Pictures:
+def read_class_folders(root: Path, data: DataConfig) -> Packed[Picture]:
     """Hidden files, and files that are not images, are passed over."""
     suffixes = {s for s, kind in Image.registered_extensions().items() if kind in Image.OPEN}
     suffixes -= NOT_IMAGES
@@ -80,17 +77,16 @@ def read_class_folders(root: Path, data: DataConfig) -> Pictures:
     pictures = Packed(Picture, rows())
     if not pictures:
         raise InputError(f"{root} has no images in class folders. Lay it out as CLASS/IMAGE.jpg.")
-    return Pictures(pictures)
+    return pictures
 
 
-def read_picture_table(path: Path, data: DataConfig, several: bool) -> Pictures:
+def read_picture_table(path: Path, data: DataConfig, several: bool) -> Packed[Picture]:
     """With `several`, a row may have any number of labels."""
 
     def rows() -> Iterator[Picture]:
         labelled = False
-        for record, name, file, group, where, problem in listing.read_entries(
-            path, IMAGE_COLUMNS, data
-        ):
+        entries = listing.read_entries(path, IMAGE_COLUMNS, data)
+        for record, name, file, group, where, problem in entries:
             labels, trouble = _labels(record, data, several)
             labelled |= not (trouble or problem)
             if not several and len(labels) != 1:
@@ -107,7 +103,7 @@ def read_picture_table(path: Path, data: DataConfig, several: bool) -> Pictures:
             f"{path}: {example!r} may be one label or several. Set data.label_separator=' ' if "
             "spaces part the labels, and data.label_separator=';' if they do not."
         )
-    return Pictures(pictures)
+    return pictures
 
 
 def _spaced_labels(pictures: Packed[Picture]) -> str | None:

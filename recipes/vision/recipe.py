@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
 
@@ -20,10 +20,12 @@ from . import synthetic
 from .archives import read_archive
 from .images import ImageConfig, ImageSamples
 from .multilabel import MultilabelTask
-from .pictures import Picture, Pictures, own_folders, read_class_folders, read_picture_table
+from .pictures import Picture, own_folders, read_class_folders, read_picture_table
 from .single_label import VisionTask
 
 MAX_UNKNOWN_SHARE = 0.1  # Of validation images whose class training lacks. More is a mix-up.
+
+Rows = Packed[Picture]
 
 
 @dataclass
@@ -44,13 +46,13 @@ class ImageRecipe(Recipe):
         classes = self._classes(counts, data)
         labels: Labels = {"classes": classes}
         if self.balance == "weights":
-            labels |= {"counts": [counts[c] for c in classes], "images": len(train_pictures.rows)}
+            labels |= {"counts": [counts[c] for c in classes], "images": len(train_pictures)}
         train = ImageSamples(train_pictures, self.images, data, classes, self.several)
         train.rarest = _rarest_labels(train_pictures, counts)
         if self.balance == "sampling":
             train.weights = 1 / np.bincount(train.rarest)[train.rarest]
             train.weights[list(train.screen())] = 0
-        valid = self._to_score(valid_pictures, data, labels)
+        valid = self._eval_samples(valid_pictures, data, labels)
         description = (
             f"Data: {data.train or 'the built-in synthetic shapes'}; "
             f"{listing.counted(len(train), 'image')} to train, {len(valid):,} to validate, "
@@ -60,11 +62,11 @@ class ImageRecipe(Recipe):
 
     def read_test(self, data: DataConfig, labels: Labels) -> ImageSamples:
         pictures = self._valid(Path(data.valid), data) if data.valid else self._splits(data)[1]
-        return self._to_score(pictures, data, labels)
+        return self._eval_samples(pictures, data, labels)
 
     def read_files(self, files: list[Path], data: DataConfig, labels: Labels) -> ImageSamples:
         rows = Packed(Picture, (Picture(str(file), str(file)) for file in files))
-        return self._to_score(Pictures(rows), data, labels)
+        return self._eval_samples(rows, data, labels)
 
     def _classes(self, counts: Counter[str], data: DataConfig) -> list[str]:
         if len(counts) < 2 - self.several:
@@ -73,23 +75,22 @@ class ImageRecipe(Recipe):
             )
         return sorted(counts)
 
-    def _to_score(self, pictures: Pictures, data: DataConfig, labels: Labels) -> ImageSamples:
+    def _eval_samples(self, pictures: Rows, data: DataConfig, labels: Labels) -> ImageSamples:
         known = set(labels["classes"])
         unknown = {name: n for name, n in _count_labels(pictures).items() if name not in known}
-        if sum(unknown.values()) > max(1, MAX_UNKNOWN_SHARE * len(pictures.rows)):
+        if sum(unknown.values()) > max(1, MAX_UNKNOWN_SHARE * len(pictures)):
             raise InputError(
                 f"Validation has classes that training lacks: {', '.join(sorted(unknown)[:10])}. "
                 "Give the classes the same names in both."
             )
         return ImageSamples(pictures, self.images, data, labels["classes"], self.several)
 
-    def _splits(self, data: DataConfig) -> tuple[Pictures, Pictures]:
+    def _splits(self, data: DataConfig) -> tuple[Rows, Rows]:
         valid = self._valid(Path(data.valid), data) if data.valid else None
         if not data.train:
-            train = synthetic.pictures("train", self.several)
-            return train, valid or synthetic.pictures("valid", self.several)
-        path = Path(data.train)
-        if archived := read_archive(path, "train"):
+            train: Rows = synthetic.pictures("train", self.several)
+            valid = valid or synthetic.pictures("valid", self.several)
+        elif archived := read_archive(path := Path(data.train), "train"):
             train = archived
             if not (valid or "-ubyte" in path.name):
                 valid = read_archive(path, "test")
@@ -99,15 +100,15 @@ class ImageRecipe(Recipe):
             valid = valid or (self._listed(own_valid, data) if own_valid else None)
         if valid:
             return train, valid
-        groups = (row.group or row.id for row in train.rows)
+        groups = (row.group or row.id for row in train)
         held = hold_out(groups, data.valid_share, _rarest_labels(train, _count_labels(train)))
         return train.select(~held), train.select(held)
 
-    def _valid(self, path: Path, data: DataConfig) -> Pictures:
+    def _valid(self, path: Path, data: DataConfig) -> Rows:
         train, valid = _own_splits(path)
         return read_archive(path, "test") or self._listed(valid or train, data)
 
-    def _listed(self, path: Path, data: DataConfig) -> Pictures:
+    def _listed(self, path: Path, data: DataConfig) -> Rows:
         if path.is_dir():
             return read_class_folders(path, data)
         if path.name.endswith((".gz", ".tgz", ".tar", ".zip")):
@@ -117,7 +118,7 @@ class ImageRecipe(Recipe):
 
 @dataclass
 class VisionRecipe(ImageRecipe):
-    several: ClassVar[bool] = False
+    several = False
 
     label_smoothing: float = 0.0
 
@@ -127,13 +128,14 @@ class VisionRecipe(ImageRecipe):
         require(0 <= smoothing < 1, "recipe.label_smoothing", smoothing, "0 or more, and below 1")
 
     def build(self, make_model: Callable[..., nn.Module], labels: Labels) -> Task:
-        model = make_model(num_classes=len(labels["classes"]))
-        return VisionTask(model, labels, self.images, self.mixup, self.label_smoothing)
+        count = len(labels["classes"])
+        model = make_model(num_classes=count)
+        return VisionTask(model, labels, self.images, self.mixup, count, self.label_smoothing)
 
 
 @dataclass
 class MultilabelRecipe(ImageRecipe):
-    several: ClassVar[bool] = True
+    several = True
 
     exclusive: list[str] = field(default_factory=list)  # Each image has exactly one of these.
 
@@ -155,7 +157,7 @@ class MultilabelRecipe(ImageRecipe):
         others = [name for name in super()._classes(counts, data) if name not in self.exclusive]
         return [*self.exclusive, *others]
 
-    def _listed(self, path: Path, data: DataConfig) -> Pictures:
+    def _listed(self, path: Path, data: DataConfig) -> Rows:
         pictures, group = super()._listed(path, data), set(self.exclusive)
         if not group:
             return pictures
@@ -164,9 +166,9 @@ class MultilabelRecipe(ImageRecipe):
             row
             if row.problem or len(group & set(row.labels)) == 1
             else row._replace(problem=problem)
-            for row in pictures.rows
+            for row in pictures
         )
-        return replace(pictures, rows=Packed(Picture, rows))
+        return Packed(Picture, rows)
 
 
 def _own_splits(path: Path) -> tuple[Path, Path | None]:
@@ -179,12 +181,12 @@ def _own_splits(path: Path) -> tuple[Path, Path | None]:
     return (table, valid) if table and table.stem != "metadata" else own_folders(path)
 
 
-def _count_labels(pictures: Pictures) -> Counter[str]:
-    return Counter(name for row in pictures.rows for name in row.labels)
+def _count_labels(pictures: Rows) -> Counter[str]:
+    return Counter(name for row in pictures for name in row.labels)
 
 
-def _rarest_labels(pictures: Pictures, counts: Counter[str]) -> np.ndarray:
+def _rarest_labels(pictures: Rows, counts: Counter[str]) -> np.ndarray:
     """A number for each image's rarest label, which is its class if it has one label."""
     ranks = {name: i for i, name in enumerate(sorted(counts, key=lambda n: (counts[n], n)))}
-    rarest = (min(map(ranks.__getitem__, r.labels), default=len(ranks)) for r in pictures.rows)
+    rarest = (min(map(ranks.__getitem__, r.labels), default=len(ranks)) for r in pictures)
     return np.fromiter(rarest, np.int32)

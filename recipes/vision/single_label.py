@@ -2,10 +2,8 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -30,14 +28,8 @@ class VisionTask(ImageTask):
             label_smoothing=self.label_smoothing * training,
         )
         if training and "counts" in self.labels:
-            losses = losses * self._weights[targets].to(logits.device, non_blocking=True)
+            losses = losses * self.class_weights[targets].to(logits.device, non_blocking=True)
         return losses
-
-    @cached_property
-    def _weights(self) -> Tensor:
-        """Each class weighs the same in all, and the mean weight of an image is 1."""
-        counts = torch.tensor(self.labels["counts"], dtype=torch.float32)
-        return counts.mean() / counts
 
     def log_probs(self, logits: Tensor) -> Tensor:
         return logits.log_softmax(1)
@@ -69,5 +61,5 @@ class VisionTask(ImageTask):
         }
 
     def show(self, board: Any, tick: int, samples: ImageSamples, rows: list[Row]) -> None:
-        figures.show_mistakes(board, tick, samples, rows)
+        super().show(board, tick, samples, rows)
         board.add_figure("examples/confusion", figures.confusion(rows), tick)

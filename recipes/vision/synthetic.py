@@ -5,9 +5,7 @@ import random
 
 from PIL import Image, ImageDraw
 
-from harness.data.packed import Packed
-
-from .pictures import Picture, Pictures
+from .pictures import InMemoryImages, Picture
 
 # Each outline as its corners' distances from the centre, evenly spaced around it.
 SHAPES = {"circle": [1.0] * 24, "square": [1.0] * 4, "triangle": [1.0] * 3, "cross": [1, 0.35] * 4}
@@ -16,10 +14,10 @@ COUNTS = {"train": 2000, "valid": 400}
 SIDE = 64
 
 
-def pictures(split: str, with_traits: bool) -> Pictures:
+def pictures(split: str, with_traits: bool) -> InMemoryImages:
     names = (f"synthetic/{split}/{number}" for number in range(COUNTS[split]))
-    rows = (Picture(name, 0, _labels(name)[: None if with_traits else 1]) for name in names)
-    return Pictures(Packed(Picture, rows), _draw)
+    rows = (Picture(name, "", _labels(name)[: None if with_traits else 1]) for name in names)
+    return InMemoryImages(rows, _draw)
 
 
 def _labels(name: str) -> tuple[str, ...]:
@@ -27,8 +25,8 @@ def _labels(name: str) -> tuple[str, ...]:
     return rng.choice(list(SHAPES)), *(trait for trait in TRAITS if rng.random() < 0.4)
 
 
-def _draw(picture: Picture) -> Image.Image:
-    labels, rng = _labels(picture.id), random.Random(f"{picture.id} drawing")
+def _draw(name: str) -> Image.Image:
+    labels, rng = _labels(name), random.Random(f"{name} drawing")
     image = Image.frombytes("RGB", (SIDE, SIDE), rng.randbytes(3 * SIDE * SIDE))
     image = image.point(lambda value: value // 2)
     radius = rng.uniform(19, 24) if "large" in labels else rng.uniform(12, 16)

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from harness.recipe import Labels, Row, Task
 
 from ..export import export_program
+from . import figures
 from .images import ImageConfig, ImageSamples, View
 
 
@@ -22,6 +24,7 @@ class ImageTask(Task):
     labels: Labels
     images: ImageConfig
     mixup: float
+    exclusive: int  # This many outputs share a softmax. Each one after them is a sigmoid.
 
     @abstractmethod
     def losses(self, logits: Tensor, targets: Tensor, training: bool) -> Tensor:
@@ -38,6 +41,13 @@ class ImageTask(Task):
     def view(self) -> View:
         own = getattr(self.model, "view", View())
         return replace(own, size=self.images.size or own.size)
+
+    @cached_property
+    def class_weights(self) -> Tensor:
+        """Softmax classes weigh the same in total, and a sigmoid's positives as its negatives."""
+        counts, n = torch.tensor(self.labels["counts"], dtype=torch.float32), self.exclusive
+        negatives = (self.labels["images"] - counts[n:]).clamp(min=1)
+        return torch.cat([counts[:n].mean() / counts[:n], negatives / counts[n:]])
 
     def outputs(self) -> list[str]:
         return self.labels["classes"]
@@ -74,6 +84,9 @@ class ImageTask(Task):
     def predict(self, batch: list[Tensor], size: int) -> list[Row]:
         each = self.log_probs(self.logits(batch[0])).cpu()
         return [{"prediction": self.name(row), "log_probs": row} for row in each]
+
+    def show(self, board: Any, tick: int, samples: ImageSamples, rows: list[Row]) -> None:
+        figures.show_mistakes(board, tick, samples, rows)
 
     def export(self, folder: Path) -> None:
         if hasattr(self.model, "export"):

@@ -107,9 +107,7 @@ def test_infeasible_clips_are_filtered_whatever_the_manifest_says_and_count_in_v
 
 def test_the_sample_is_small_synthetic_and_has_unseen_voices():
     corpus, _ = built()
-    train_voices, valid_voices = (
-        {c.speaker for c in s.clips} for s in (corpus.train, corpus.valid)
-    )
+    train_voices, valid_voices = ({c.speaker for c in s.rows} for s in (corpus.train, corpus.valid))
     assert len(train_voices) > 4
     assert not train_voices & valid_voices
     assert sum(path.stat().st_size for path in SAMPLE.glob("synthetic-*.opus")) < 3e6

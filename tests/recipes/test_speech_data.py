@@ -107,7 +107,7 @@ def test_librispeech_folders_with_and_without_their_own_split():
         ("dev-clean/84/1/84-1-0000.flac", "a b"),
     )
     corpus, _ = built("data.train=LibriSpeech/train-clean-5")
-    assert len({c.speaker for c in corpus.valid.clips}) == 1
+    assert len({c.speaker for c in corpus.valid.rows}) == 1
     assert len(corpus.valid) == 2
 
 
