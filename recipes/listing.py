@@ -31,13 +31,13 @@ class Entry(NamedTuple):
     problem: str
 
 
-def named(own: str | None, usual: tuple[str, ...]) -> tuple[str, ...]:
-    return (own,) if own else usual
+def column_names(configured: str | None, usual: tuple[str, ...]) -> tuple[str, ...]:
+    return (configured,) if configured else usual
 
 
 def read_entries(table: Path, usual_paths: tuple[str, ...], data: DataConfig) -> Iterator[Entry]:
-    paths = named(data.columns.path, usual_paths + PATH_COLUMNS)
-    groups, source = named(data.columns.group, GROUP_COLUMNS), table.name
+    paths = column_names(data.columns.path, usual_paths + PATH_COLUMNS)
+    groups, source = column_names(data.columns.group, GROUP_COLUMNS), table.name
     records = read_table(table, paths, data.encoding)
     top = list(itertools.islice(records, PROBED_ROWS))
     if not top:
@@ -45,7 +45,7 @@ def read_entries(table: Path, usual_paths: tuple[str, ...], data: DataConfig) ->
     require_column(top, paths, "path")
     if data.columns.group:
         require_column(top, groups, "group")
-    root = _root(table, [_portable(r.text(paths) or "") for r in top], data)
+    root = _root(table, [_normalise_path(r.text(paths) or "") for r in top], data)
     prefix = os.path.join(root, "")
     for record in itertools.chain(top, records):
         name = (record.text(paths) or "").strip()
@@ -53,7 +53,7 @@ def read_entries(table: Path, usual_paths: tuple[str, ...], data: DataConfig) ->
         yield Entry(
             record,
             name or f"{source}:{record.line}",
-            prefix + name if plain else os.path.join(root, _portable(name)),
+            prefix + name if plain else os.path.join(root, _normalise_path(name)),
             record.text(groups) or "",
             f"{source}, line {record.line}",
             record.problem or ("" if name else "the row names no file"),
@@ -71,7 +71,7 @@ def require_column(records: list[Record], names: tuple[str, ...], setting: str) 
         )
 
 
-def _portable(name: str) -> str:
+def _normalise_path(name: str) -> str:
     name = name.strip().replace("\\", "/")
     return os.path.expanduser(name) if name.startswith("~") else name
 
@@ -97,7 +97,7 @@ def group_of(name: str, listed: str, data: DataConfig) -> str:
     return match[match.lastindex or 0]
 
 
-def own_tables(folder: Path) -> tuple[Path | None, Path | None]:
+def find_split_tables(folder: Path) -> tuple[Path | None, Path | None]:
     """The training and validation tables in a corpus's folder, as Common Voice has them."""
 
     def first(names: tuple[str, ...]) -> Path | None:
@@ -123,5 +123,5 @@ def is_visible(name: str) -> bool:
     return not name.startswith((".", "__MACOSX", "@eaDir"))
 
 
-def counted(number: int, noun: str) -> str:
+def plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -35,7 +35,7 @@ def run_hydra(function: Callable[[DictConfig], Any], arguments: list[str], *last
     try:
         hydra.main("pkg://harness.conf", "config", version_base="1.3")(function)()
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
-        raise InputError(_in_short(error)) from None
+        raise InputError(_one_line_message(error)) from None
     except OSError as error:
         raise InputError(
             f"Cannot use {error.filename}: {error.strerror}. Check the path."
@@ -53,7 +53,7 @@ def config_of(arguments: list[str]) -> RunConfig | None:
     return compose.typed(RunConfig, found[0]) if found else None
 
 
-def _in_short(error: Exception) -> str:
+def _one_line_message(error: Exception) -> str:
     if unknown := re.match(r"Could not override '([^'=]+)'", str(error)):
         return compose.unknown_key_message(unknown[1])
     if plugin := re.search(rf"Could not find 'hydra/\w+/({'|'.join(EXTRAS)})", str(error)):

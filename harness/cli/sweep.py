@@ -43,13 +43,13 @@ def run_member(request: Request, number: int, overrides: list[str]) -> float:
     try:
         config = typed(RunConfig, request.config)
         if folder.config_to_resume(config.resume and "auto") and earlier:
-            _require_same(earlier, job, folder)
+            _require_same_settings(earlier, job, folder)
         job.write(folder)
-        exit_code, stopped = _run_apart(request, config)
+        exit_code, stopped = _run_in_subprocess(request, config)
         job = Job.read(folder) or job
         if job.exit_code is None:  # It did not live to say.
             job.exit_code = EXIT_INTERRUPTED if stopped else EXIT_FAILED
-            job.error = None if stopped else f"The process {_how_it_ended(exit_code)}."
+            job.error = None if stopped else f"The process {_describe_exit(exit_code)}."
     except InputError as error:
         job = Job((earlier or job).overrides, EXIT_BAD_INPUT, str(error))
     job.write(folder)
@@ -71,7 +71,7 @@ def conclude(folder: Path) -> int:
     return max(EXIT_FAILED if r.job.exit_code is None else r.job.exit_code for r in results)
 
 
-def _require_same(earlier: Job, job: Job, folder: RunFolder) -> None:
+def _require_same_settings(earlier: Job, job: Job, folder: RunFolder) -> None:
     was, now = earlier.settings, job.settings
     for key in was | now:
         if was.get(key) != now.get(key) and not key.startswith(MAY_CHANGE):
@@ -81,24 +81,24 @@ def _require_same(earlier: Job, job: Job, folder: RunFolder) -> None:
             )
 
 
-def _run_apart(request: Request, config: RunConfig) -> tuple[int, bool]:
+def _run_in_subprocess(request: Request, config: RunConfig) -> tuple[int, bool]:
     """The process's exit code, and whether the sweep was told to stop meanwhile."""
     command = [sys.executable, "-P", "-m", "harness.cli.request"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     received: list[int] = []
     with subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, bufsize=0) as process:
 
-        def pass_on(number: int, frame: Any) -> None:
+        def forward_signal(number: int, frame: Any) -> None:
             received.append(number)
             process.terminate()
 
-        with handling(config.trainer, pass_on):
+        with handling(config.trainer, forward_signal):
             assert process.stdin is not None
             process.stdin.write(json.dumps(asdict(request)).encode() + b"\n")
             return process.wait(), bool(received)
 
 
-def _how_it_ended(exit_code: int) -> str:
+def _describe_exit(exit_code: int) -> str:
     if exit_code < 0:
         return f"was ended by {signal.Signals(-exit_code).name}"
     return f"exited with code {exit_code}"

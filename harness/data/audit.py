@@ -40,12 +40,12 @@ class Audit:
                     texts = [found]
                 else:
                     self.traits.update(found.traits)
-                    texts = [*found.remarks, *self._repeats(found.digest, split, index, splits)]
+                    texts = [*found.remarks, *self._duplicates(found.digest, split, index, splits)]
                 for text in texts:
                     place = samples.where(index), samples.id(index)
                     yield Problem(split, *place, isinstance(found, str), text)
 
-    def _repeats(
+    def _duplicates(
         self, digest: bytes, split: str, index: int, splits: dict[str, Samples]
     ) -> Iterator[str]:
         first_split, first = self._first_seen.setdefault(digest, (split, index))
@@ -56,8 +56,8 @@ class Audit:
             yield f"{what} {other}"
 
     def _inspections(self, samples: Samples) -> Iterator[Inspection | str]:
-        count, everyone = self.config.workers or min(16, os.cpu_count() or 1), range(len(samples))
-        chunks = [everyone[i : i + CHUNK_SAMPLES] for i in everyone[::CHUNK_SAMPLES]]
+        count, indices = self.config.workers or min(16, os.cpu_count() or 1), range(len(samples))
+        chunks = [indices[i : i + CHUNK_SAMPLES] for i in indices[::CHUNK_SAMPLES]]
         workers = Workers(partial(_inspect, samples), count, self.config.worker_timeout_s)
         with closing(workers):
             for number, chunk in enumerate(chunks, 1):
@@ -67,10 +67,12 @@ class Audit:
                     )
                 except WorkerLost:
                     workers.close()
-                    yield from itertools.chain(*(_alone(workers, index) for index in chunk))
+                    yield from itertools.chain(*(_inspect_one(workers, index) for index in chunk))
 
 
-def _alone(workers: Workers[range, list[Inspection | str]], index: int) -> list[Inspection | str]:
+def _inspect_one(
+    workers: Workers[range, list[Inspection | str]], index: int
+) -> list[Inspection | str]:
     try:
         return workers.result(range(index, index + 1))
     except WorkerLost as error:

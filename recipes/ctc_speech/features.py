@@ -67,7 +67,7 @@ class LogMel(Frontend):
         return num_samples.clamp(min=self.window) // self.hop + 1
 
     def forward(self, waveform: Tensor) -> Tensor:
-        waveform = _at_least(waveform, self.window)
+        waveform = _pad_to(waveform, self.window)
         power = self.mel(waveform / waveform.abs().max().clamp(min=1e-8)).T
         features = (power + 1e-6).log().double()  # So that sums do not depend on the threads.
         features = features - features.mean(0)
@@ -86,17 +86,17 @@ class Waveform(Frontend):
         return num_samples.clamp(min=self.sample_rate // 20)
 
     def forward(self, waveform: Tensor) -> Tensor:
-        x = _at_least(waveform, self.sample_rate // 20).double()
+        x = _pad_to(waveform, self.sample_rate // 20).double()
         if self.standardise:
             x = (x - x.mean()) / (x.var(correction=0) + 1e-7).sqrt()
         return x.float()[:, None]
 
 
-def _at_least(waveform: Tensor, length: int) -> Tensor:
+def _pad_to(waveform: Tensor, length: int) -> Tensor:
     return F.pad(waveform, (0, length - len(waveform))) if waveform.shape[0] < length else waveform
 
 
-def spectrogram_picture(waveform: Tensor, sample_rate: int) -> Tensor:
+def spectrogram_image(waveform: Tensor, sample_rate: int) -> Tensor:
     """[1, bands, frames] between 0 and 1, with low frequencies at the bottom."""
     bands = LogMel(FeatureConfig(sample_rate, 64, 32, 10))(waveform).T.flip(0)
     return (bands[None] / 5 + 0.5).clamp(0, 1)

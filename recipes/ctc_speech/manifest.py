@@ -37,11 +37,11 @@ class Clip(NamedTuple):
     problem: str = ""  # Why its row cannot be used.
 
 
-def own_splits(path: Path) -> tuple[list[Path], list[Path]]:
+def find_splits(path: Path) -> tuple[list[Path], list[Path]]:
     """What to read for training and for validation, when `path` may be a whole corpus."""
     if not path.is_dir():
         return [path], []
-    train, valid = listing.own_tables(path)
+    train, valid = listing.find_split_tables(path)
     if train or valid:
         return [train] if train else [], [valid] if valid else []
     root = path / "LibriSpeech" if (path / "LibriSpeech").is_dir() else path
@@ -60,7 +60,7 @@ def read_clips(sources: list[Path], data: DataConfig, normalise: Normalise) -> P
 
 
 def _table(path: Path, data: DataConfig, normalise: Normalise) -> Iterator[Clip]:
-    texts = listing.named(data.columns.text, TEXT_COLUMNS)
+    texts = listing.column_names(data.columns.text, TEXT_COLUMNS)
     entries = listing.read_entries(path, AUDIO_COLUMNS, data)
     top = list(itertools.islice(entries, listing.PROBED_ROWS))
     listing.require_column([entry.record for entry in top], texts, "text")

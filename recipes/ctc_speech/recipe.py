@@ -14,9 +14,9 @@ from harness.errors import InputError, require, require_choice
 from harness.numerics.ctc import BACKENDS
 from harness.recipe import Corpus, Labels, Recipe, Task
 
-from ..listing import counted
+from ..listing import plural
 from .features import AugmentConfig, FeatureConfig, LogMel
-from .manifest import Clip, own_splits, read_clips
+from .manifest import Clip, find_splits, read_clips
 from .samples import SpeechSamples
 from .task import SpeechTask
 from .text import TextConfig, Vocabulary
@@ -48,10 +48,10 @@ class SpeechRecipe(Recipe):
         if unknown := vocabulary.unknown(valid.characters):
             lines.append(f"Only in validation, and so always errors: {unknown}")
         other_rate = int((train.headers["rate"] != self.features.sample_rate).sum())
-        if (several := int((train.headers["channels"] > 1).sum())) or other_rate:
+        if (multichannel := int((train.headers["channels"] > 1).sum())) or other_rate:
             lines.append(
-                f"Of {counted(len(train.headers), 'clip')} looked at, {other_rate} will be "
-                f"resampled and {several} mixed down."
+                f"Of {plural(len(train.headers), 'clip')} looked at, {other_rate} will be "
+                f"resampled and {multichannel} mixed down."
             )
         return Corpus(train, valid, {"characters": vocabulary.characters}, "\n".join(lines))
 
@@ -77,8 +77,8 @@ class SpeechRecipe(Recipe):
         return SpeechTask(model, frontend, vocabulary, self.ctc_backend)
 
     def _valid(self, path: Path, data: DataConfig) -> Packed[Clip]:
-        everything, own = own_splits(path)
-        return read_clips(own or everything, data, self.text.normalise)
+        train, valid = find_splits(path)
+        return read_clips(valid or train, data, self.text.normalise)
 
     def _eval_samples(self, clips: Packed[Clip], data: DataConfig, labels: Labels) -> SpeechSamples:
         samples = SpeechSamples(clips, data, self.max_seconds)
@@ -86,7 +86,7 @@ class SpeechRecipe(Recipe):
         return samples
 
     def _splits(self, data: DataConfig) -> tuple[Packed[Clip], Packed[Clip]]:
-        train, valid = own_splits(Path(data.train or SAMPLE))
+        train, valid = find_splits(Path(data.train or SAMPLE))
         if not train:
             raise InputError(f"{data.train} has no training split. Give its manifest or folder.")
         clips = read_clips(train, data, self.text.normalise)
@@ -124,4 +124,4 @@ def _group_key(clips: Packed[Clip]) -> Callable[[Clip], str]:
 
 
 def _size(samples: SpeechSamples) -> str:
-    return f"{counted(len(samples), 'clip')} ({samples.seconds.sum() / 60:,.1f} min)"
+    return f"{plural(len(samples), 'clip')} ({samples.seconds.sum() / 60:,.1f} min)"

@@ -23,30 +23,30 @@ from .text import Vocabulary, characters_and_frames
 # CPU kernels are built and cached for each shape, so fewer shapes save time and memory.
 PAD_FRAMES_TO = 16
 SIZES_PER_S = 100
-SURVEYED_CLIPS = 1000  # Whose headers are read at the start, when the manifest has durations.
+SAMPLED_CLIPS = 1000  # Whose headers are read at the start, when the manifest has durations.
 LENGTH_STRATA = 8
 
 
 @dataclass
-class Hearing:
+class InputSpec:
     """How a model takes its input."""
 
     frontend: Frontend
     output_lengths: Callable[[Tensor], Tensor]
-    _known: dict[int, int] = field(default_factory=dict)
+    _frames_by_length: dict[int, int] = field(default_factory=dict)
 
     def output_frames(self, features: Tensor) -> int:
         length = features.shape[0]
-        if length not in self._known:
-            self._known[length] = int(self.output_lengths(torch.tensor([length])))
-        return self._known[length]
+        if length not in self._frames_by_length:
+            self._frames_by_length[length] = int(self.output_lengths(torch.tensor([length])))
+        return self._frames_by_length[length]
 
 
 class SpeechSamples(ManifestSamples):
     rows: Packed[Clip]
     sizes: np.ndarray
     vocabulary: Vocabulary  # The recipe sets this, once it has seen the training transcripts.
-    hearing: Hearing  # And the task sets this.
+    input_spec: InputSpec  # And the task sets this.
 
     def __init__(
         self,
@@ -72,14 +72,14 @@ class SpeechSamples(ManifestSamples):
             needed.append(frames)
             seconds.append(np.array([clip.duration_s for clip in chunk]))
         self.seconds, self._frames_needed = np.concatenate(seconds), np.concatenate(needed)
-        self.headers = self._survey()
+        self.headers = self._read_headers()
         self.sizes = np.ceil(self.seconds.clip(max=max_seconds) * SIZES_PER_S).astype(np.int32)
         self.size_limit = round(data.batch_seconds * SIZES_PER_S)
 
-    def _survey(self) -> np.ndarray:
+    def _read_headers(self) -> np.ndarray:
         """Measure the clips that have no duration, and enough others to see what they are like."""
         chosen = self.seconds == 0
-        chosen[:: -(-len(chosen) // SURVEYED_CLIPS)] = True
+        chosen[:: -(-len(chosen) // SAMPLED_CLIPS)] = True
         headers = audio.scan(self.rows.select(chosen), self._disk)
         listed, real = self.seconds[chosen], headers["seconds"]
         known = (listed > 0) & (real > 0)
@@ -105,18 +105,19 @@ class SpeechSamples(ManifestSamples):
 
     def screen(self) -> dict[int, str]:
         """Broken rows, and clips too short for their transcript. `load` checks the real audio."""
-        suspects = np.flatnonzero(self._too_short(self.seconds, self._frames_needed))
-        seconds = self.seconds[suspects]
+        candidates = np.flatnonzero(self._too_short(self.seconds, self._frames_needed))
+        seconds = self.seconds[candidates]
         # A listed duration may be wrong, so the audio has the last word. But when a thousand
         # bear the manifest out, the rest will too, and the run should be refused at once.
-        for some in (slice(None, None, len(suspects) // SURVEYED_CLIPS + 1), slice(None)):
-            seconds[some] = audio.scan(self.rows.select(suspects[some]), self._disk)["seconds"]
-            short = self._too_short(seconds, self._frames_needed[suspects])
-            if short[some].all():
+        for subset in (slice(None, None, len(candidates) // SAMPLED_CLIPS + 1), slice(None)):
+            headers = audio.scan(self.rows.select(candidates[subset]), self._disk)
+            seconds[subset] = headers["seconds"]
+            short = self._too_short(seconds, self._frames_needed[candidates])
+            if short[subset].all():
                 break
-        given = self._frames_in(seconds[short]).tolist()
-        unfit = dict(zip(suspects[short].tolist(), given, strict=True))
-        return self.broken_rows | {i: self._why_infeasible(i, n) for i, n in unfit.items()}
+        given = self._output_frames(seconds[short]).tolist()
+        unfit = dict(zip(candidates[short].tolist(), given, strict=True))
+        return self.broken_rows | {i: self._infeasible_message(i, n) for i, n in unfit.items()}
 
     def load(self, index: int, augment: bool) -> dict[str, Any]:
         if index in self.broken_rows:
@@ -125,9 +126,9 @@ class SpeechSamples(ManifestSamples):
         item = torch.from_numpy(features)
         if text and not features.any():
             raise BadSample("the audio is silent, and its transcript is not empty")
-        given = self.hearing.output_frames(item)
+        given = self.input_spec.output_frames(item)
         if self.augment and given < self._frames_needed[index]:
-            raise Infeasible(self._why_infeasible(index, given))
+            raise Infeasible(self._infeasible_message(index, given))
         if augment:
             item = self._augmented(index, item)
         labels = torch.from_numpy(np.array(self.vocabulary.encode(text), np.int64))
@@ -150,18 +151,18 @@ class SpeechSamples(ManifestSamples):
     def inspect(self, index: int) -> Inspection:
         clip, features = self.rows[index], self.load(index, augment=False)["features"]
         seconds, rate, channels = audio.header(clip)
-        unknown, given = self.vocabulary.unknown(clip.text), self.hearing.output_frames(features)
+        unknown, given = self.vocabulary.unknown(clip.text), self.input_spec.output_frames(features)
         remarks = {
             "the transcript is empty": not clip.text,
             "the audio is silent": not features.any(),
             f"unknown characters: {unknown}": unknown,
-            self._why_infeasible(index, given): given < self._frames_needed[index],
+            self._infeasible_message(index, given): given < self._frames_needed[index],
             f"listed as {clip.duration_s:g} s, but {seconds:.2f} s long": (
                 clip.duration_s and abs(clip.duration_s - seconds) > 0.5 + 0.1 * seconds
             ),
         }
         traits = {
-            "resampled": rate != self.hearing.frontend.sample_rate,
+            "resampled": rate != self.input_spec.frontend.sample_rate,
             "mixed down": channels > 1,
         }
         return Inspection(
@@ -171,11 +172,11 @@ class SpeechSamples(ManifestSamples):
         )
 
     def waveform(self, index: int) -> Tensor:
-        rate = self.hearing.frontend.sample_rate
+        rate = self.input_spec.frontend.sample_rate
         return audio.read_audio(self.rows[index], rate, self.max_seconds)
 
     def _features(self, index: int) -> np.ndarray:
-        frontend = self.hearing.frontend
+        frontend = self.input_spec.frontend
 
         def compute() -> np.ndarray:
             return frontend(self.waveform(index)).numpy()
@@ -186,24 +187,24 @@ class SpeechSamples(ManifestSamples):
         return self._disk.get(("log-mel 1", settings, audio.identity(self.rows[index])), compute)
 
     def _augmented(self, index: int, features: Tensor) -> Tensor:
-        frontend = self.hearing.frontend
+        frontend = self.input_spec.frontend
         if not (self.augment and isinstance(frontend, LogMel)):
             return features
         changed = augment(features, self.augment, frontend.config.hop_ms, min_frames=1)
-        if self.hearing.output_frames(changed) < self._frames_needed[index]:  # Sped up too far.
+        if self.input_spec.output_frames(changed) < self._frames_needed[index]:  # Sped up too far.
             changed = augment(features, self.augment, frontend.config.hop_ms, len(features))
         return changed
 
-    def _frames_in(self, seconds: np.ndarray) -> np.ndarray:
-        frontend = self.hearing.frontend
+    def _output_frames(self, seconds: np.ndarray) -> np.ndarray:
+        frontend = self.input_spec.frontend
         lengths = torch.from_numpy(seconds.clip(max=self.max_seconds) * frontend.sample_rate)
-        return self.hearing.output_lengths(frontend.num_frames(lengths.round().long())).numpy()
+        return self.input_spec.output_lengths(frontend.num_frames(lengths.round().long())).numpy()
 
     def _too_short(self, seconds: np.ndarray, needed: np.ndarray) -> np.ndarray:
         known = (seconds > 0) & (seconds <= self.max_seconds)
-        return known & (self._frames_in(seconds) < needed)
+        return known & (self._output_frames(seconds) < needed)
 
-    def _why_infeasible(self, index: int, given: int) -> str:
+    def _infeasible_message(self, index: int, given: int) -> str:
         return (
             f"{Infeasible.PREFIX} for CTC: the transcript needs {self._frames_needed[index]} "
             f"output frames and the model gives {given}. "

@@ -13,9 +13,9 @@ from harness.numerics.ctc import ctc_loss
 from harness.recipe import Row, Task, mean_of
 
 from ..export import export_program
-from .features import Frontend, spectrogram_picture
+from .features import Frontend, spectrogram_image
 from .models import valid_frames
-from .samples import Hearing, SpeechSamples
+from .samples import InputSpec, SpeechSamples
 from .text import BLANK, EDITS, Vocabulary, count_errors
 
 COLLAPSED_BLANK_SHARE = 0.98
@@ -38,7 +38,7 @@ class SpeechTask(Task):
         return batch | {"features": super().to_device(batch["features"], device)}
 
     def prepare(self, samples: SpeechSamples) -> None:
-        samples.hearing = Hearing(self.frontend, self.model.output_lengths)
+        samples.input_spec = InputSpec(self.frontend, self.model.output_lengths)
 
     def screen(self, samples: SpeechSamples) -> dict[int, str]:
         return samples.screen()
@@ -49,12 +49,12 @@ class SpeechTask(Task):
     def score(self, batch: dict[str, Any], size: int) -> list[Row]:
         logits, lengths = self._forward(batch)
         losses = self._losses(batch, logits, lengths).tolist()
-        guesses = self._decode(logits, lengths)
+        hypotheses = self._decode(logits, lengths)
         return [
-            {"prediction": guess, **count_errors(text, guess)}
+            {"prediction": hypothesis, **count_errors(text, hypothesis)}
             # An infeasible clip has no loss. It is counted, and its errors count too.
             | ({"infeasible": 1} if loss == math.inf else {"loss": loss})
-            for text, guess, loss in zip(batch["texts"], guesses, losses, strict=True)
+            for text, hypothesis, loss in zip(batch["texts"], hypotheses, losses, strict=True)
         ]
 
     def score_unusable(self, samples: SpeechSamples, index: int) -> Row:
@@ -88,14 +88,12 @@ class SpeechTask(Task):
         rate = self.frontend.sample_rate
         for number, index in enumerate(range(0, len(rows), -(-len(rows) // SHOWN_CLIPS)), 1):
             with suppress(ValueError, OSError):  # The summary names unusable clips.
-                waveform, tag = (
-                    samples.waveform(index)[: SHOWN_SECONDS * rate],
-                    f"examples/{number}",
-                )
+                waveform = samples.waveform(index)[: SHOWN_SECONDS * rate]
+                tag = f"examples/{number}"
                 lines = samples.id(index), samples.label(index), rows[index].get("prediction", "")
                 text = "    clip   {}\n    said   {}\n    heard  {}".format(*lines)
                 board.add_text(tag, text, tick)
-                board.add_image(f"{tag}/spectrogram", spectrogram_picture(waveform, rate), tick)
+                board.add_image(f"{tag}/spectrogram", spectrogram_image(waveform, rate), tick)
                 board.add_audio(f"{tag}/audio", waveform.clamp(-1, 1), tick, rate)
 
     def export(self, folder: Path) -> None:

@@ -17,7 +17,7 @@ from PIL import Image
 
 from harness.errors import InputError, describe
 
-from .pictures import InMemoryImages, Picture
+from .manifest import ImageRow, InMemoryImages
 
 IDX_IMAGES = re.compile(r"(.*)(train|t10k|test)-images[-.]idx3-ubyte(\.gz)?")
 CIFAR_FILES = {
@@ -55,10 +55,10 @@ def _files(path: Path) -> list[Path]:
     return sorted(file for file in [*path.iterdir(), *inner] if file.is_file())
 
 
-def _pictures(split: str, pixels: np.ndarray, labels: list[str]) -> InMemoryImages:
+def _in_memory(split: str, pixels: np.ndarray, labels: list[str]) -> InMemoryImages:
     if len(pixels) != len(labels):
         raise ValueError(f"{len(pixels)} images have {len(labels)} labels")
-    rows = (Picture(f"{split}/{i}", "", (label,)) for i, label in enumerate(labels))
+    rows = (ImageRow(f"{split}/{i}", "", (label,)) for i, label in enumerate(labels))
     return InMemoryImages(rows, partial(_from_array, pixels))
 
 
@@ -87,7 +87,7 @@ def _idx(path: Path, split: str) -> InMemoryImages | None:
     pixels = _idx_array(file)
     if prefix.startswith("emnist"):  # Stored by columns.
         pixels = pixels.transpose(0, 2, 1)
-    return _pictures(split, pixels, list(map(str, _idx_array(labels).tolist())))
+    return _in_memory(split, pixels, list(map(str, _idx_array(labels).tolist())))
 
 
 def _idx_array(file: Path) -> np.ndarray:
@@ -113,7 +113,7 @@ def _cifar(path: Path, split: str) -> InMemoryImages | None:
     elif meta:
         names = meta[0].decode().split()
     images = pixels.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
-    return _pictures(split, images, [str(names[number]) for number in numbers.tolist()])
+    return _in_memory(split, images, [str(names[number]) for number in numbers.tolist()])
 
 
 def _cifar_contents(path: Path, wanted: tuple[re.Pattern[str], ...]) -> Iterator[tuple[str, bytes]]:

@@ -17,7 +17,7 @@ from harness.data.samples import Inspection, digest_of
 from harness.errors import BadSample, require
 
 from ..samples import ManifestSamples
-from .pictures import InMemoryImages, Picture
+from .manifest import ImageRow, InMemoryImages
 
 Image.MAX_IMAGE_PIXELS = None  # `max_megapixels` takes its place, and admits a phone's 200.
 DARKEST = 20  # Of 255. Twelve bits of data in a 16-bit file reach 16.
@@ -39,8 +39,8 @@ class ImageConfig:
 
 
 @dataclass(frozen=True)
-class View:
-    """How a model takes its input. A model with a `view` attribute has its own."""
+class InputSpec:
+    """How a model takes its input. A model with a `input_spec` attribute has its own."""
 
     size: int = 32
     crop: float = 1.0  # The share of the shorter side that is kept.
@@ -67,42 +67,47 @@ def as_displayed(image: Image.Image) -> Image.Image:
 class ImageSamples(ManifestSamples):
     def __init__(
         self,
-        rows: Packed[Picture],
+        rows: Packed[ImageRow],
         config: ImageConfig,
         data: DataConfig,
         classes: list[str],
-        several: bool,
+        multilabel: bool,
     ) -> None:
         super().__init__(rows, data)
         self.config = config
-        self.numbers = {name: number for number, name in enumerate(classes)}
-        self.several = several
-        self.rarest: np.ndarray | None = None  # Of each training image's classes.
+        self.class_to_index = {name: number for number, name in enumerate(classes)}
+        self.multilabel = multilabel
+        self.rarest_labels: np.ndarray | None = None  # Of each training image's classes.
 
-    def look(self, view: View) -> None:
-        self.view = view
-        std = np.array(view.std, np.float32)[:, None, None]
+    def set_input_spec(self, spec: InputSpec) -> None:
+        self.input_spec = spec
+        std = np.array(spec.std, np.float32)[:, None, None]
         self._scale = 1 / (255 * std)
-        self._offset = np.array(view.mean, np.float32)[:, None, None] / std
-        self._shift = round(self.config.shift * view.size)
-        self._reflected = np.pad(np.arange(view.size), self._shift, "reflect")
+        self._offset = np.array(spec.mean, np.float32)[:, None, None] / std
+        self._shift = round(self.config.shift * spec.size)
+        self._reflected = np.pad(np.arange(spec.size), self._shift, "reflect")
 
     def label(self, index: int) -> str:
         return "; ".join(self.rows[index].labels)
 
     def strata(self) -> np.ndarray | None:
-        return self.rarest
+        return self.rarest_labels
 
     def screen(self) -> dict[int, str]:
         return {i: f"{row.where}: {row.problem}" for i, row in enumerate(self.rows) if row.problem}
 
     def load(self, index: int, augment: bool) -> tuple[Tensor, Tensor]:
-        picture = self.rows[index]
-        if picture.problem:
-            raise BadSample(picture.problem)
-        if unknown := [name for name in picture.labels if name not in self.numbers]:
+        row = self.rows[index]
+        if row.problem:
+            raise BadSample(row.problem)
+        if unknown := [name for name in row.labels if name not in self.class_to_index]:
             raise BadSample(f"no training image has its label {unknown[0]!r}")
-        pixels, size, scale, offset = self.pixels(index), self.view.size, self._scale, self._offset
+        pixels, size, scale, offset = (
+            self.pixels(index),
+            self.input_spec.size,
+            self._scale,
+            self._offset,
+        )
         if augment:
             top, left = random.randint(0, 2 * self._shift), random.randint(0, 2 * self._shift)
             columns = self._reflected[left : left + size]
@@ -114,13 +119,13 @@ class ImageSamples(ManifestSamples):
         values = pixels.astype(np.float32)
         values *= scale
         values -= offset
-        return torch.from_numpy(values), self.target(picture)
+        return torch.from_numpy(values), self.target(row)
 
-    def target(self, picture: Picture) -> Tensor:
-        known = [self.numbers[name] for name in picture.labels if name in self.numbers]
-        if not self.several:
+    def target(self, row: ImageRow) -> Tensor:
+        known = [self.class_to_index[name] for name in row.labels if name in self.class_to_index]
+        if not self.multilabel:
             return torch.from_numpy(np.array(known[0] if known else -1))
-        flags = np.zeros(len(self.numbers), np.float32)
+        flags = np.zeros(len(self.class_to_index), np.float32)
         flags[known] = 1
         return torch.from_numpy(flags)
 
@@ -137,7 +142,7 @@ class ImageSamples(ManifestSamples):
 
     def _decode(self, index: int) -> np.ndarray:
         if isinstance(self.rows, InMemoryImages):
-            return self._fitted(self.rows.image(self.id(index)))
+            return self._resize_and_crop(self.rows.image(self.id(index)))
         file = self.rows[index].file
         if not os.path.getsize(file):
             raise BadSample("the file is empty")
@@ -149,15 +154,15 @@ class ImageSamples(ManifestSamples):
                     f"Scale it down, or raise recipe.images.max_megapixels={limit:g}"
                 )
             if image.width * image.height < CACHED_FROM_PIXELS:
-                return self._fitted(image)
-            key = "pixels 1", self.view, PIL.__version__, fingerprint(file)
-            return self._disk.get(key, lambda: self._fitted(image))
+                return self._resize_and_crop(image)
+            key = "pixels 1", self.input_spec, PIL.__version__, fingerprint(file)
+            return self._disk.get(key, lambda: self._resize_and_crop(image))
 
-    def _fitted(self, image: Image.Image) -> np.ndarray:
-        size, method = self.view.size, Image.Resampling[self.view.interpolation.upper()]
+    def _resize_and_crop(self, image: Image.Image) -> np.ndarray:
+        size, method = self.input_spec.size, Image.Resampling[self.input_spec.interpolation.upper()]
         image.draft(None, (4 * size, 4 * size))  # A large JPEG decodes at a fraction of its size.
         image = as_displayed(image)
-        side = min(image.size) * self.view.crop
+        side = min(image.size) * self.input_spec.crop
         left, top = (image.width - side) / 2, (image.height - side) / 2
-        fitted = image.resize((size, size), method, (left, top, left + side, top + side))
-        return np.asarray(fitted).transpose(2, 0, 1).copy()
+        resized = image.resize((size, size), method, (left, top, left + side, top + side))
+        return np.asarray(resized).transpose(2, 0, 1).copy()

@@ -27,10 +27,10 @@ class MultilabelTask(ImageTask):
         n = self.exclusive
         return torch.cat([logits[:, :n].log_softmax(1), F.logsigmoid(logits[:, n:])], dim=1)
 
-    def name(self, log_probs: Tensor) -> str:
-        return "; ".join(self.outputs()[i] for i in self._chosen(log_probs))
+    def decode(self, log_probs: Tensor) -> str:
+        return "; ".join(self.outputs()[i] for i in self._predicted(log_probs))
 
-    def _chosen(self, log_probs: Tensor) -> list[int]:
+    def _predicted(self, log_probs: Tensor) -> list[int]:
         n = self.exclusive
         likely = (log_probs[n:] > math.log(0.5)).nonzero()[:, 0] + n
         return [int(log_probs[:n].argmax()), *likely.tolist()] if n else likely.tolist()
@@ -39,8 +39,8 @@ class MultilabelTask(ImageTask):
         logits = self.logits(batch[0])
         losses = self.losses(logits, batch[1], False).tolist()
         return [
-            {"prediction": self.name(scores), "loss": loss}
-            | {"scores": scores.tolist(), "target": target, "chosen": self._chosen(scores)}
+            {"prediction": self.decode(scores), "loss": loss}
+            | {"scores": scores.tolist(), "target": target, "chosen": self._predicted(scores)}
             for scores, target, loss in zip(
                 self.log_probs(logits.double()).cpu(), batch[1].tolist(), losses, strict=True
             )

@@ -19,18 +19,18 @@ from .. import listing
 from . import synthetic
 from .archives import read_archive
 from .images import ImageConfig, ImageSamples
+from .manifest import ImageRow, find_split_folders, read_class_folders, read_image_table
 from .multilabel import MultilabelTask
-from .pictures import Picture, own_folders, read_class_folders, read_picture_table
 from .single_label import VisionTask
 
 MAX_UNKNOWN_SHARE = 0.1  # Of validation images whose class training lacks. More is a mix-up.
 
-Rows = Packed[Picture]
+Rows = Packed[ImageRow]
 
 
 @dataclass
 class ImageRecipe(Recipe):
-    several: ClassVar[bool]  # Whether an image can have any number of labels.
+    multilabel: ClassVar[bool]  # Whether an image can have any number of labels.
 
     images: ImageConfig
     balance: str = "none"  # For uneven classes: `weights` in the loss, or `sampling`.
@@ -41,63 +41,63 @@ class ImageRecipe(Recipe):
         require(self.mixup >= 0, "recipe.mixup", self.mixup, "0 or more")
 
     def read(self, data: DataConfig) -> Corpus:
-        train_pictures, valid_pictures = self._splits(data)
-        counts = _count_labels(train_pictures)
+        train_rows, valid_rows = self._splits(data)
+        counts = _count_labels(train_rows)
         classes = self._classes(counts, data)
         labels: Labels = {"classes": classes}
         if self.balance == "weights":
-            labels |= {"counts": [counts[c] for c in classes], "images": len(train_pictures)}
-        train = ImageSamples(train_pictures, self.images, data, classes, self.several)
-        train.rarest = _rarest_labels(train_pictures, counts)
+            labels |= {"counts": [counts[c] for c in classes], "images": len(train_rows)}
+        train = ImageSamples(train_rows, self.images, data, classes, self.multilabel)
+        train.rarest_labels = _rarest_labels(train_rows, counts)
         if self.balance == "sampling":
-            train.weights = 1 / np.bincount(train.rarest)[train.rarest]
+            train.weights = 1 / np.bincount(train.rarest_labels)[train.rarest_labels]
             train.weights[list(train.screen())] = 0
-        valid = self._eval_samples(valid_pictures, data, labels)
+        valid = self._eval_samples(valid_rows, data, labels)
         description = (
             f"Data: {data.train or 'the built-in synthetic shapes'}; "
-            f"{listing.counted(len(train), 'image')} to train, {len(valid):,} to validate, "
+            f"{listing.plural(len(train), 'image')} to train, {len(valid):,} to validate, "
             f"{len(classes)} classes."
         )
         return Corpus(train, valid, labels, description)
 
     def read_test(self, data: DataConfig, labels: Labels) -> ImageSamples:
-        pictures = self._valid(Path(data.valid), data) if data.valid else self._splits(data)[1]
-        return self._eval_samples(pictures, data, labels)
+        rows = self._valid(Path(data.valid), data) if data.valid else self._splits(data)[1]
+        return self._eval_samples(rows, data, labels)
 
     def read_files(self, files: list[Path], data: DataConfig, labels: Labels) -> ImageSamples:
-        rows = Packed(Picture, (Picture(str(file), str(file)) for file in files))
+        rows = Packed(ImageRow, (ImageRow(str(file), str(file)) for file in files))
         return self._eval_samples(rows, data, labels)
 
     def _classes(self, counts: Counter[str], data: DataConfig) -> list[str]:
-        if len(counts) < 2 - self.several:
+        if len(counts) < 2 - self.multilabel:
             raise InputError(
                 f"{data.train} has too few classes: {sorted(counts)}. Check its labels."
             )
         return sorted(counts)
 
-    def _eval_samples(self, pictures: Rows, data: DataConfig, labels: Labels) -> ImageSamples:
+    def _eval_samples(self, rows: Rows, data: DataConfig, labels: Labels) -> ImageSamples:
         known = set(labels["classes"])
-        unknown = {name: n for name, n in _count_labels(pictures).items() if name not in known}
-        if sum(unknown.values()) > max(1, MAX_UNKNOWN_SHARE * len(pictures)):
+        unknown = {name: n for name, n in _count_labels(rows).items() if name not in known}
+        if sum(unknown.values()) > max(1, MAX_UNKNOWN_SHARE * len(rows)):
             raise InputError(
                 f"Validation has classes that training lacks: {', '.join(sorted(unknown)[:10])}. "
                 "Give the classes the same names in both."
             )
-        return ImageSamples(pictures, self.images, data, labels["classes"], self.several)
+        return ImageSamples(rows, self.images, data, labels["classes"], self.multilabel)
 
     def _splits(self, data: DataConfig) -> tuple[Rows, Rows]:
         valid = self._valid(Path(data.valid), data) if data.valid else None
         if not data.train:
-            train: Rows = synthetic.pictures("train", self.several)
-            valid = valid or synthetic.pictures("valid", self.several)
+            train: Rows = synthetic.shapes("train", self.multilabel)
+            valid = valid or synthetic.shapes("valid", self.multilabel)
         elif archived := read_archive(path := Path(data.train), "train"):
             train = archived
             if not (valid or "-ubyte" in path.name):
                 valid = read_archive(path, "test")
         else:
-            path, own_valid = _own_splits(path)
-            train = self._listed(path, data)
-            valid = valid or (self._listed(own_valid, data) if own_valid else None)
+            path, own_valid = _find_splits(path)
+            train = self._read_rows(path, data)
+            valid = valid or (self._read_rows(own_valid, data) if own_valid else None)
         if valid:
             return train, valid
         groups = (row.group or row.id for row in train)
@@ -105,20 +105,20 @@ class ImageRecipe(Recipe):
         return train.select(~held), train.select(held)
 
     def _valid(self, path: Path, data: DataConfig) -> Rows:
-        train, valid = _own_splits(path)
-        return read_archive(path, "test") or self._listed(valid or train, data)
+        train, valid = _find_splits(path)
+        return read_archive(path, "test") or self._read_rows(valid or train, data)
 
-    def _listed(self, path: Path, data: DataConfig) -> Rows:
+    def _read_rows(self, path: Path, data: DataConfig) -> Rows:
         if path.is_dir():
             return read_class_folders(path, data)
         if path.name.endswith((".gz", ".tgz", ".tar", ".zip")):
             raise InputError(f"{path} is an archive. Unpack it, and give the folder.")
-        return read_picture_table(path, data, self.several)
+        return read_image_table(path, data, self.multilabel)
 
 
 @dataclass
 class VisionRecipe(ImageRecipe):
-    several = False
+    multilabel = False
 
     label_smoothing: float = 0.0
 
@@ -135,7 +135,7 @@ class VisionRecipe(ImageRecipe):
 
 @dataclass
 class MultilabelRecipe(ImageRecipe):
-    several = True
+    multilabel = True
 
     exclusive: list[str] = field(default_factory=list)  # Each image has exactly one of these.
 
@@ -157,36 +157,36 @@ class MultilabelRecipe(ImageRecipe):
         others = [name for name in super()._classes(counts, data) if name not in self.exclusive]
         return [*self.exclusive, *others]
 
-    def _listed(self, path: Path, data: DataConfig) -> Rows:
-        pictures, group = super()._listed(path, data), set(self.exclusive)
+    def _read_rows(self, path: Path, data: DataConfig) -> Rows:
+        rows, group = super()._read_rows(path, data), set(self.exclusive)
         if not group:
-            return pictures
+            return rows
         problem = f"it needs exactly one of recipe.exclusive: {', '.join(self.exclusive)}"
-        rows = (
+        checked = (
             row
             if row.problem or len(group & set(row.labels)) == 1
             else row._replace(problem=problem)
-            for row in pictures
+            for row in rows
         )
-        return Packed(Picture, rows)
+        return Packed(ImageRow, checked)
 
 
-def _own_splits(path: Path) -> tuple[Path, Path | None]:
+def _find_splits(path: Path) -> tuple[Path, Path | None]:
     if not path.exists():
         raise InputError(f"{path} does not exist. Check the path.")
     if not path.is_dir():
         return path, None
-    table, valid = listing.own_tables(path)
+    table, valid = listing.find_split_tables(path)
     # Beside class folders, a metadata.csv is a stray file.
-    return (table, valid) if table and table.stem != "metadata" else own_folders(path)
+    return (table, valid) if table and table.stem != "metadata" else find_split_folders(path)
 
 
-def _count_labels(pictures: Rows) -> Counter[str]:
-    return Counter(name for row in pictures for name in row.labels)
+def _count_labels(rows: Rows) -> Counter[str]:
+    return Counter(name for row in rows for name in row.labels)
 
 
-def _rarest_labels(pictures: Rows, counts: Counter[str]) -> np.ndarray:
+def _rarest_labels(rows: Rows, counts: Counter[str]) -> np.ndarray:
     """A number for each image's rarest label, which is its class if it has one label."""
     ranks = {name: i for i, name in enumerate(sorted(counts, key=lambda n: (counts[n], n)))}
-    rarest = (min(map(ranks.__getitem__, r.labels), default=len(ranks)) for r in pictures)
+    rarest = (min(map(ranks.__getitem__, r.labels), default=len(ranks)) for r in rows)
     return np.fromiter(rarest, np.int32)

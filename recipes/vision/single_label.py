@@ -34,7 +34,7 @@ class VisionTask(ImageTask):
     def log_probs(self, logits: Tensor) -> Tensor:
         return logits.log_softmax(1)
 
-    def name(self, log_probs: Tensor) -> str:
+    def decode(self, log_probs: Tensor) -> str:
         return self.outputs()[int(log_probs.argmax())]
 
     def score(self, batch: list[Tensor], size: int) -> list[Row]:
@@ -50,9 +50,9 @@ class VisionTask(ImageTask):
 
     def metrics(self, rows: list[Row]) -> dict[str, float]:
         actual = Counter(row["label"] for row in rows)
-        guessed = Counter(row["prediction"] for row in rows if "prediction" in row)
+        predicted = Counter(row["prediction"] for row in rows if "prediction" in row)
         hits = Counter(row["label"] for row in rows if row.get("prediction") == row["label"])
-        f1 = [2 * hits[name] / (actual[name] + guessed[name]) for name in actual | guessed]
+        f1 = [2 * hits[name] / (actual[name] + predicted[name]) for name in actual | predicted]
         return {
             "accuracy": hits.total() / len(rows),
             "macro_f1": sum(sorted(f1)) / len(f1),

@@ -5,7 +5,7 @@ import random
 
 from PIL import Image, ImageDraw
 
-from .pictures import InMemoryImages, Picture
+from .manifest import ImageRow, InMemoryImages
 
 # Each outline as its corners' distances from the centre, evenly spaced around it.
 SHAPES = {"circle": [1.0] * 24, "square": [1.0] * 4, "triangle": [1.0] * 3, "cross": [1, 0.35] * 4}
@@ -14,9 +14,9 @@ COUNTS = {"train": 2000, "valid": 400}
 SIDE = 64
 
 
-def pictures(split: str, with_traits: bool) -> InMemoryImages:
+def shapes(split: str, with_traits: bool) -> InMemoryImages:
     names = (f"synthetic/{split}/{number}" for number in range(COUNTS[split]))
-    rows = (Picture(name, "", _labels(name)[: None if with_traits else 1]) for name in names)
+    rows = (ImageRow(name, "", _labels(name)[: None if with_traits else 1]) for name in names)
     return InMemoryImages(rows, _draw)
 
 

@@ -15,7 +15,7 @@ from harness.recipe import Labels, Row, Task
 
 from ..export import export_program
 from . import figures
-from .images import ImageConfig, ImageSamples, View
+from .images import ImageConfig, ImageSamples, InputSpec
 
 
 @dataclass
@@ -34,12 +34,12 @@ class ImageTask(Task):
     def log_probs(self, logits: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def name(self, log_probs: Tensor) -> str:
+    def decode(self, log_probs: Tensor) -> str:
         """One image's prediction in words."""
 
     @property
-    def view(self) -> View:
-        own = getattr(self.model, "view", View())
+    def input_spec(self) -> InputSpec:
+        own = getattr(self.model, "input_spec", InputSpec())
         return replace(own, size=self.images.size or own.size)
 
     @cached_property
@@ -53,7 +53,7 @@ class ImageTask(Task):
         return self.labels["classes"]
 
     def prepare(self, samples: ImageSamples) -> None:
-        samples.look(self.view)
+        samples.set_input_spec(self.input_spec)
 
     def screen(self, samples: ImageSamples) -> dict[int, str]:
         return samples.screen()
@@ -83,16 +83,16 @@ class ImageTask(Task):
 
     def predict(self, batch: list[Tensor], size: int) -> list[Row]:
         each = self.log_probs(self.logits(batch[0])).cpu()
-        return [{"prediction": self.name(row), "log_probs": row} for row in each]
+        return [{"prediction": self.decode(row), "log_probs": row} for row in each]
 
     def show(self, board: Any, tick: int, samples: ImageSamples, rows: list[Row]) -> None:
         figures.show_mistakes(board, tick, samples, rows)
 
     def export(self, folder: Path) -> None:
         if hasattr(self.model, "export"):
-            return self.model.export(folder, self.outputs(), self.view)
-        size = self.view.size
-        about = {"input": f"RGB between 0 and 1 [images, 3, {size}, {size}]", **asdict(self.view)}
+            return self.model.export(folder, self.outputs(), self.input_spec)
+        spec, size = self.input_spec, self.input_spec.size
+        about = {"input": f"RGB between 0 and 1 [images, 3, {size}, {size}]", **asdict(spec)}
         about |= {"output": "log-probabilities [images, outputs]", "outputs": self.outputs()}
         del about["mean"], about["std"]  # The program applies them.
         examples = torch.rand(2, 3, size, size), torch.rand(1, 3, size, size)
@@ -106,6 +106,6 @@ class _Classifier(nn.Module):
         self.model = task.model
 
     def forward(self, images: Tensor) -> Tensor:
-        view = self.task.view
-        mean, std = (torch.tensor(values)[:, None, None] for values in (view.mean, view.std))
+        spec = self.task.input_spec
+        mean, std = (torch.tensor(values)[:, None, None] for values in (spec.mean, spec.std))
         return self.task.log_probs(self.task.logits((images - mean) / std))

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from harness.errors import InputError, describe, import_extra
 
-from .images import View
+from .images import InputSpec
 
 
 class Timm(nn.Module):
@@ -42,19 +42,19 @@ class Timm(nn.Module):
             self.net.set_grad_checkpointing()
         own = timm.data.resolve_model_data_config(self.net)
         size, mean, std = own["input_size"][-1], tuple(own["mean"]), tuple(own["std"])
-        self.view = View(
+        self.input_spec = InputSpec(
             options.get("img_size", size), own["crop_pct"], own["interpolation"], mean, std
         )
 
     def forward(self, images: Tensor) -> Tensor:
         return self.net(images)
 
-    def export(self, folder: Path, classes: list[str], view: View) -> None:
+    def export(self, folder: Path, classes: list[str], spec: InputSpec) -> None:
         """A folder for `timm.create_model("local-dir:...", pretrained=True)`."""
         import timm
 
         about = {"label_names": classes, "pretrained_cfg": {"num_classes": len(classes)}}
         self.net.pretrained_cfg = self.net.pretrained_cfg | {
-            "input_size": (3, view.size, view.size)
+            "input_size": (3, spec.size, spec.size)
         }
         timm.models.save_for_hf(self.net, str(folder), about, safe_serialization=True)

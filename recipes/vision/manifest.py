@@ -24,7 +24,7 @@ NOT_LABELS = ("id", "index", "unnamed0", "note", "notes", "remarks", "comment", 
 NOT_IMAGES = {".h5", ".hdf", ".mpg", ".mpeg", ".ps", ".eps", ".bufr", ".grib", ".wmf", ".emf"}
 
 
-class Picture(NamedTuple):
+class ImageRow(NamedTuple):
     id: str
     file: str  # Empty in `InMemoryImages`.
     labels: tuple[str, ...] = ()
@@ -33,15 +33,15 @@ class Picture(NamedTuple):
     problem: str = ""  # Why its row cannot be used.
 
 
-class InMemoryImages(Packed[Picture]):
+class InMemoryImages(Packed[ImageRow]):
     """Rows whose images are not files. `image` returns the one with a given id."""
 
-    def __init__(self, rows: Iterable[Picture], image: Callable[[str], Image.Image]) -> None:
-        super().__init__(Picture, rows)
+    def __init__(self, rows: Iterable[ImageRow], image: Callable[[str], Image.Image]) -> None:
+        super().__init__(ImageRow, rows)
         self.image = image
 
 
-def own_folders(root: Path) -> tuple[Path, Path | None]:
+def find_split_folders(root: Path) -> tuple[Path, Path | None]:
     """The training and validation folders of a corpus. Without any, `root` holds the classes."""
     folders = {
         p.name.lower(): p for p in root.iterdir() if p.is_dir() and listing.is_visible(p.name)
@@ -62,71 +62,71 @@ def own_folders(root: Path) -> tuple[Path, Path | None]:
     return root, None
 
 
-def read_class_folders(root: Path, data: DataConfig) -> Packed[Picture]:
+def read_class_folders(root: Path, data: DataConfig) -> Packed[ImageRow]:
     """Hidden files, and files that are not images, are passed over."""
     suffixes = {s for s, kind in Image.registered_extensions().items() if kind in Image.OPEN}
     suffixes -= NOT_IMAGES
 
-    def rows() -> Iterator[Picture]:
+    def read() -> Iterator[ImageRow]:
         for folder in sorted(p for p in root.iterdir() if listing.is_visible(p.name)):
             for file in listing.visible_files(folder):
                 if os.path.splitext(file)[1].lower() in suffixes:
                     name = folder.name + file[len(str(folder)) :].replace(os.sep, "/")
-                    yield Picture(name, file, (folder.name,), listing.group_of(name, "", data))
+                    yield ImageRow(name, file, (folder.name,), listing.group_of(name, "", data))
 
-    pictures = Packed(Picture, rows())
-    if not pictures:
+    rows = Packed(ImageRow, read())
+    if not rows:
         raise InputError(f"{root} has no images in class folders. Lay it out as CLASS/IMAGE.jpg.")
-    return pictures
+    return rows
 
 
-def read_picture_table(path: Path, data: DataConfig, several: bool) -> Packed[Picture]:
-    """With `several`, a row may have any number of labels."""
+def read_image_table(path: Path, data: DataConfig, multilabel: bool) -> Packed[ImageRow]:
+    """With `multilabel`, a row may have any number of labels."""
 
-    def rows() -> Iterator[Picture]:
+    def read() -> Iterator[ImageRow]:
         labelled = False
         entries = listing.read_entries(path, IMAGE_COLUMNS, data)
         for record, name, file, group, where, problem in entries:
-            labels, trouble = _labels(record, data, several)
-            labelled |= not (trouble or problem)
-            if not several and len(labels) != 1:
-                trouble = trouble or f"the row has {len(labels)} labels, and needs one"
-            problem = problem or trouble
+            labels, label_problem = _labels(record, data, multilabel)
+            labelled |= not (label_problem or problem)
+            if not multilabel and len(labels) != 1:
+                label_problem = label_problem or f"the row has {len(labels)} labels, and needs one"
+            problem = problem or label_problem
             group = "" if problem else listing.group_of(name, group, data)
-            yield Picture(name, file, () if problem else labels, group, where, problem)
+            yield ImageRow(name, file, () if problem else labels, group, where, problem)
         if not labelled:
             raise record.error(f"{problem}. Name the labels' column in data.columns.label.")
 
-    pictures = Packed(Picture, rows())
-    if several and not data.label_separator and (example := _spaced_labels(pictures)):
+    rows = Packed(ImageRow, read())
+    if multilabel and not data.label_separator and (example := _spaced_labels(rows)):
         raise InputError(
             f"{path}: {example!r} may be one label or several. Set data.label_separator=' ' if "
             "spaces part the labels, and data.label_separator=';' if they do not."
         )
-    return pictures
+    return rows
 
 
-def _spaced_labels(pictures: Packed[Picture]) -> str | None:
+def _spaced_labels(rows: Packed[ImageRow]) -> str | None:
     """A label that shares a word with another, in a table where no row has two labels."""
-    if any(len(row.labels) > 1 for row in pictures):
+    if any(len(row.labels) > 1 for row in rows):
         return None
-    names = sorted({name for row in pictures for name in row.labels})
+    names = sorted({name for row in rows for name in row.labels})
     words = Counter(word for name in names for word in set(name.split()))
     return next((n for n in names if " " in n and any(words[w] > 1 for w in n.split())), None)
 
 
-def _labels(record: Record, data: DataConfig, several: bool) -> tuple[tuple[str, ...], str]:
+def _labels(record: Record, data: DataConfig, multilabel: bool) -> tuple[tuple[str, ...], str]:
     """From one column that lists them, or from a column of 0 and 1 for each. Or a problem."""
-    column = record.column(listing.named(data.columns.label, LABEL_COLUMNS))
+    column = record.column(listing.column_names(data.columns.label, LABEL_COLUMNS))
     if column or data.columns.label:
         listed = record.values.get(column or "")
-        if listed is None and not (several and column):
+        if listed is None and not (multilabel and column):
             return (), f"the row has nothing under {column or data.columns.label}"
         if not isinstance(listed, list):
             text = "" if listed is None else str(listed)
             separator = re.escape(data.label_separator or "") or "[;,|]"
-            listed = re.split(separator, text.strip("[]")) if several else [text]
-            if several and text.startswith("["):  # A Python list, as pandas saves one.
+            listed = re.split(separator, text.strip("[]")) if multilabel else [text]
+            if multilabel and text.startswith("["):  # A Python list, as pandas saves one.
                 listed = [name.strip().strip("'\"") for name in listed]
         names = list(filter(None, (str(name).strip() for name in listed)))
         if len(names) > 2 and all(re.fullmatch(r"[01](\.0*)?", name) for name in names):
