@@ -1,4 +1,7 @@
-"""Tune the process's memory. Only the command does this: `fit` runs in the user's own."""
+"""Tune memory management for the command. `fit` leaves the user's process as it is.
+
+`mallopt` is called directly: glibc reads its tunables from the environment only at process start.
+"""
 
 import ctypes
 import functools

@@ -1,4 +1,7 @@
-"""Arrays that are slow to compute, kept in memory and on disk. A cache never changes a result."""
+"""Arrays that are slow to compute, kept in memory and on disk. A cache never changes a result.
+
+Not diskcache or joblib: they unpickle what is in a shared folder, and check no checksum.
+"""
 
 import hashlib
 import io

@@ -1,7 +1,7 @@
 """Read JSONL, CSV and TSV files as rows that know where they came from.
 
 A row that cannot be parsed is a row too, and carries its problem: one torn line in 300,000 must
-not stop a run.
+not stop a run. `csv` parses only single rows: given a file, an unpaired quote swallows later rows.
 """
 
 import csv

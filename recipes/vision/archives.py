@@ -1,4 +1,7 @@
-"""The MNIST family's and CIFAR's files, as they are distributed."""
+"""The MNIST family's and CIFAR's files, as they are distributed.
+
+Not torchvision.datasets: it needs its own unpacked folder layout, and cannot read binary CIFAR.
+"""
 
 import gzip
 import io
