@@ -17,11 +17,11 @@ TRAIN_NAMES = ("train", "training")
 VALID_NAMES = ("valid", "val", "validation", "dev", "eval", "test", "testing")
 TABLE_SUFFIXES = (".jsonl", ".json", ".tsv", ".csv")
 MEDIA_FOLDERS = ("clips", "images", "wavs", "audio")  # Beside a table that has bare file names.
-PROBED_ROWS = 1000  # To find where relative paths start.
+PROBED_ROWS = 1000  # Rows that are used to check the columns and find the root folder.
 
 
 class Entry(NamedTuple):
-    """A table's row, as far as every recipe reads it."""
+    """The fields of a table's row that every recipe reads."""
 
     record: Record
     id: str  # The path as the table has it, or the line if it has none.
@@ -49,7 +49,7 @@ def read_entries(table: Path, usual_paths: tuple[str, ...], data: DataConfig) ->
     prefix = os.path.join(root, "")
     for record in itertools.chain(top, records):
         name = (record.text(paths) or "").strip()
-        plain = name[:1].isalnum() and "\\" not in name and ":" not in name  # Most are.
+        plain = name[:1].isalnum() and "\\" not in name and ":" not in name  # The fast path.
         yield Entry(
             record,
             name or f"{source}:{record.line}",

@@ -14,18 +14,18 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
 
 @functools.cache
 def import_torch() -> None:
-    """Its objects live for good, and the garbage collector would spend seconds on walking them."""
+    """Freeze torch's objects, or the garbage collector spends seconds scanning them in vain."""
     gc.disable()
     try:
-        import_module("torch._dynamo")  # Every optimizer imports this half too.
+        import_module("torch._dynamo")  # Building any optimizer imports this anyway.
         gc.freeze()
     finally:
         gc.enable()
 
 
 def keep_freed_memory() -> None:
-    """Else glibc returns old activations and snapshots, and new ones fault their pages in anew."""
+    """Keep freed blocks: if glibc returns them to the OS, every step page-faults them back in."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(M_MMAP_THRESHOLD, 32 * 2**20)  # The most that it allows.
-        mallopt(M_TRIM_THRESHOLD, -1)  # Never.
+        mallopt(M_MMAP_THRESHOLD, 32 * 2**20)  # Smaller blocks use the heap. glibc's maximum.
+        mallopt(M_TRIM_THRESHOLD, -1)  # Never shrink the heap.

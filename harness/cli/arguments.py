@@ -45,7 +45,7 @@ def flags_first(arguments: list[str]) -> list[str]:
 
 
 def quote_paths(arguments: list[str]) -> list[str]:
-    """Hydra's grammar has no room for `~`, accents or brackets, and people's paths do."""
+    """Quote paths and patterns: Hydra's grammar rejects a bare `~`, accent or bracket."""
     sweep = is_sweep(arguments)
     quoted = []
     for argument in arguments:

@@ -44,7 +44,7 @@ def build_recipe(node: dict[str, Any]) -> Recipe:
 
 def build_task(recipe: Recipe, model_node: dict[str, Any], labels: Labels) -> Task:
     def make_model(**offered: Any) -> nn.Module:
-        """A model gets those of the recipe's facts that it has a parameter for."""
+        """Pass on only the arguments, such as `num_classes`, that the constructor accepts."""
         constructor, options = locate(model_node, "model")
         signature = inspect.signature(constructor)
         from_recipe = {key: value for key, value in offered.items() if key in signature.parameters}
@@ -94,7 +94,7 @@ def _targets(config: dict[str, Any]) -> set[str]:
 
 
 def _own_targets() -> set[str]:
-    """Exactly those in our configs. A prefix would let in whatever our modules import."""
+    """The targets in the shipped configs. A prefix test would admit what our modules import."""
     conf = resources.files("harness.conf")
     configs = [file for group in ("recipe", "model") for file in (conf / group).iterdir()]
     return {target for file in configs for target in _targets(yaml.safe_load(file.read_bytes()))}

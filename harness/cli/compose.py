@@ -22,7 +22,7 @@ GROUPS = ("recipe", "model", "optimizer", "schedule", "experiment", "drill")
 def register() -> None:
     ConfigStore.instance().store("schema", RunConfig)
 
-    # The built-in samples are small and meant for a first look, so they have their own length.
+    # Lets a config choose another value, such as fewer epochs, for the built-in sample data.
     def if_sample(then: Any, otherwise: Any, *, _root_: DictConfig) -> Any:
         return then if _root_.data.train is None else otherwise
 
@@ -55,7 +55,7 @@ def with_overrides(data: dict[str, Any], overrides: list[str]) -> DataConfig:
     if "${" in str(data):
         raise InputError("The run's data settings hold an interpolation, so they were altered.")
     pairs = [o.split("=", 1) if re.match(r"[\w.]+=", o) else ["data.valid", o] for o in overrides]
-    if any(key == "data.valid" for key, _ in pairs):  # These told of the training data's files.
+    if any(key == "data.valid" for key, _ in pairs):  # New data: reset the old files' settings.
         data = data | {"root": None, "group_pattern": None, "encoding": None}
         data["columns"] = data["columns"] | {"group": None}
     config = OmegaConf.create({"data": data})

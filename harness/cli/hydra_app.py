@@ -1,4 +1,4 @@
-"""Run a function under Hydra, with its complaints as one-line errors."""
+"""Run a function under Hydra, and turn Hydra's errors into one-line messages."""
 
 import os
 import re
@@ -24,14 +24,14 @@ EXTRAS = ("optuna", "joblib", "submitit")
 
 
 def run_hydra(function: Callable[[DictConfig], Any], arguments: list[str], *last: str) -> None:
-    """`last` are overrides that win over those of a resumed run too."""
+    """The overrides in `last` take precedence over all others, a resumed run's included."""
     compose.register()
     resume = [a.removeprefix("resume=").strip("'\"") for a in arguments if a.startswith("resume=")]
     if resume and resume[-1] not in ("", "null", "auto"):
         arguments = prepare_resume(Path(resume[-1]), arguments)
     argv = sys.argv
     sys.argv = ["harness", *flags_first(quote_paths([*arguments, *last]))]
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # Raise them, instead of printing them and exiting.
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises errors instead of exiting.
     try:
         hydra.main("pkg://harness.conf", "config", version_base="1.3")(function)()
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
@@ -45,7 +45,7 @@ def run_hydra(function: Callable[[DictConfig], Any], arguments: list[str], *last
 
 
 def config_of(arguments: list[str]) -> RunConfig | None:
-    """What a training command adds up to. None if a flag such as --cfg had Hydra print instead."""
+    """The config of a training command. None if a flag such as --cfg made Hydra only print."""
     found: list[Any] = []
     with tempfile.TemporaryDirectory() as scratch:  # Hydra insists on a run folder.
         no_sweep = "hydra.mode=RUN", f"hydra.run.dir={scratch}"

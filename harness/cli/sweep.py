@@ -21,12 +21,12 @@ from harness.interrupts import handling
 from harness.reporting.results import Job, print_results, read_results, write_results
 from harness.state.run_folder import RunFolder
 
-# When a sweep is run again, any other change would put a different job into this one's folder.
+# Settings that may differ when a sweep is rerun. Any other change makes it a different job.
 MAY_CHANGE = ("trainer.", "heal.", "data.worker", "data.cache", "launcher")
 
 
 class Watcher(Callback):
-    """Hydra tells only its callbacks where a sweep goes."""
+    """Records the sweep's folder, which Hydra passes only to callbacks."""
 
     folder: ClassVar[Path | None] = None
 
@@ -35,7 +35,7 @@ class Watcher(Callback):
 
 
 def run_member(request: Request, number: int, overrides: list[str]) -> float:
-    """Returns the job's objective. A failed job gets the worst there is, so a search goes on."""
+    """Returns the job's objective: the worst possible if it failed, so that a search goes on."""
     print(f"\nJob {number}: {' '.join(overrides)}", flush=True)
     folder, job = RunFolder(Path(request.folder)), Job(overrides)
     earlier = Job.read(folder) if folder.is_used() else None
@@ -47,7 +47,7 @@ def run_member(request: Request, number: int, overrides: list[str]) -> float:
         job.write(folder)
         exit_code, stopped = _run_in_subprocess(request, config)
         job = Job.read(folder) or job
-        if job.exit_code is None:  # It did not live to say.
+        if job.exit_code is None:  # The process died before it recorded its result.
             job.exit_code = EXIT_INTERRUPTED if stopped else EXIT_FAILED
             job.error = None if stopped else f"The process {_describe_exit(exit_code)}."
     except InputError as error:

@@ -21,7 +21,7 @@ class Problem(NamedTuple):
     split: str
     where: str
     id: str | int
-    unusable: bool  # If not, training takes the sample as it is.
+    unusable: bool  # False for a remark: training still uses the sample.
     text: str
 
 
@@ -80,7 +80,7 @@ def _inspect_one(
 
 
 def _inspect(samples: Samples, indices: range) -> list[Inspection | str]:
-    """What each sample is like, or why it cannot be used."""
+    """Each sample's inspection, or the reason why it is unusable."""
     found: list[Inspection | str] = []
     for index in indices:
         try:

@@ -22,12 +22,12 @@ from harness.config import DataConfig
 log = logging.getLogger(__name__)
 
 MEMORY_BYTES = 256 * 2**20  # For each split.
-BUSY_WAIT_S = 0.2  # For another job's write. After that, computing is quicker.
+BUSY_WAIT_S = 0.2  # How long to wait for another job's lock. After that, recomputing is quicker.
 SCHEMA = "CREATE TABLE IF NOT EXISTS entries (key BLOB UNIQUE, crc INT, written REAL, value BLOB)"
 
 
 def fingerprint(file: str) -> tuple[Any, ...]:
-    """What changes when a file does. The ctime shows a copy that kept its size and mtime."""
+    """A cache key for a file. The ctime catches a replacement with the same size and mtime."""
     try:
         status = os.stat(file)
     except (OSError, ValueError):
@@ -36,7 +36,7 @@ def fingerprint(file: str) -> tuple[Any, ...]:
 
 
 class MemoryCache:
-    """It fills once and never evicts: under a shuffle, no sample is likelier than another.
+    """Fills once and never evicts: with shuffled access, eviction cannot raise the hit rate.
 
     Only the process that made it fills it, so memory does not multiply with loader workers.
     """
@@ -57,14 +57,14 @@ class MemoryCache:
 
 
 class DiskCache:
-    """One SQLite file, which any number of jobs share. Whatever goes wrong with it is a miss."""
+    """One SQLite file, which any number of jobs share. Any error counts as a cache miss."""
 
     def __init__(self, config: DataConfig) -> None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "healing-harness"
         self.path = Path(config.cache_dir or home).expanduser() / "cache-1.sqlite"
         self.limit = int(config.cache_gb * 2**30)
         self.opened = time.time()
-        self._connections: dict[int, sqlite3.Connection] = {}  # A fork must not use its parent's.
+        self._connections: dict[int, sqlite3.Connection] = {}  # By pid: SQLite is not fork-safe.
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_connections": {}}
@@ -84,7 +84,7 @@ class DiskCache:
         return array
 
     def _store(self, db: sqlite3.Connection, key: bytes, value: bytes) -> None:
-        """A full cache drops what earlier runs wrote. Dropping this run's would only churn."""
+        """When full, evict only earlier runs' entries: this run needs its own again next epoch."""
         oldest = "SELECT rowid FROM entries ORDER BY rowid LIMIT 16"
         while True:
             try:
@@ -115,7 +115,7 @@ class DiskCache:
     def _connection(self) -> sqlite3.Connection:
         if os.getpid() not in self._connections:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            if self.path.exists() and self.path.stat().st_size > self.limit:  # It was lowered.
+            if self.path.exists() and self.path.stat().st_size > self.limit:  # A lowered limit.
                 self.path.unlink()
             db = sqlite3.connect(self.path, BUSY_WAIT_S, isolation_level=None)
             db.execute("PRAGMA synchronous = OFF")

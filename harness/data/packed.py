@@ -1,6 +1,6 @@
 """Millions of rows in one buffer.
 
-A forked worker copies every Python object that it touches, because it counts references to it.
+Reading a Python object writes its reference count, so a forked worker copies the object's page.
 A buffer is one object, so its pages stay shared however many workers read it.
 """
 

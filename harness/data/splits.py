@@ -13,8 +13,8 @@ from harness.errors import InputError
 def hold_out(groups: Iterable[str], share: float, strata: np.ndarray | None = None) -> np.ndarray:
     """Which samples go to validation, given each one's group and its stratum's number.
 
-    A group stays on one side. Each stratum gives as near to `share` as its groups allow, and
-    never all that it has.
+    A group is never split. The held-out part of each stratum is as near to `share` as its groups
+    allow, and is never the whole stratum.
     """
     keys = np.fromiter(map(_key, groups), np.int64)
     strata = np.zeros(len(keys), int) if strata is None else strata

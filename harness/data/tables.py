@@ -22,7 +22,7 @@ from harness.errors import InputError
 
 DELIMITERS = "\t,;|"
 MAX_TITLE_ROWS = 50  # Rows above a header.
-MAX_CELL_LINES = 50  # Of a quoted cell with line breaks in it.
+MAX_CELL_LINES = 50  # The most lines that one quoted cell may span.
 FILE_NAME = re.compile(r"\S\.[a-z]\w{1,4}\W*$", re.IGNORECASE)
 
 Lines = Iterator[tuple[int, str]]
@@ -40,7 +40,7 @@ def to_number(value: Any) -> float | None:
     except (ValueError, TypeError, OverflowError):
         text = str(value)
     text = "".join(unicodedata.normalize("NFKC", text).split())
-    if "," in text and "." in text:  # The first separates thousands.
+    if "," in text and "." in text:  # Whichever comes first is the thousands separator.
         text = text.replace(min(",.", key=text.index), "")
     with suppress(ValueError):
         return float(text.replace(",", "."))
@@ -48,7 +48,7 @@ def to_number(value: Any) -> float | None:
 
 
 class Header(dict[tuple[str, ...], str | None]):
-    """From the names that a column may have to the one that it has. Each is looked up once."""
+    """Maps a column's accepted names to the name that this table uses, and caches the result."""
 
     def __init__(self, names: tuple[str, ...]) -> None:
         self.names = names
@@ -68,7 +68,7 @@ class Record:
     problem: str = ""
 
     def column(self, names: tuple[str, ...]) -> str | None:
-        """This row's own spelling of the first of `names` that it has."""
+        """The first of `names` that this row has, spelled as in the file."""
         return self.header[names]
 
     def get(self, names: tuple[str, ...]) -> Any:
@@ -115,7 +115,7 @@ def read_table(
 
 
 def _json_rows(path: Path, lines: Lines) -> Iterator[Record]:
-    decode = json.JSONDecoder(parse_float=str, strict=False).raw_decode  # A text of 1.50 stays so.
+    decode = json.JSONDecoder(parse_float=str, strict=False).raw_decode  # "1.50" keeps its zero.
     header = lru_cache(256)(Header)
     for number, line in lines:
         if not (line := line.strip()):
@@ -131,7 +131,7 @@ def _json_rows(path: Path, lines: Lines) -> Iterator[Record]:
 
 
 def _cells(text: str, delimiter: str) -> list[str] | None:
-    """None if its quotes are not those of CSV."""
+    """The cells of one row, or None if its quoting is not valid CSV."""
     if '"' not in text:
         return [cell.strip() for cell in text.split(delimiter)]
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
@@ -152,7 +152,7 @@ def _delimited_rows(
     ahead: deque[tuple[int, str]] = deque()
 
     def with_line_breaks(text: str) -> list[str] | None:
-        """A quoted cell may go on in the next lines, but never swallows a row of its own."""
+        """Continue a quoted cell on the next lines. Give up at a line that names a file."""
         ahead.extend(itertools.islice(lines, MAX_CELL_LINES - len(ahead)))
         for count, (_, line) in enumerate(ahead, 1):
             own = line.split(delimiter)
@@ -166,7 +166,7 @@ def _delimited_rows(
 
     while row := ahead.popleft() if ahead else next(lines, None):
         number, line = row
-        # Common Voice and others write quotes as they are, unpaired ones too.
+        # Common Voice and others do not escape quotes, so invalid CSV is split literally.
         cells = _cells(line, delimiter) or with_line_breaks(line)
         literal = line.split(delimiter)
         if cells is None or (len(cells) < len(header) and len(literal) == len(header)):

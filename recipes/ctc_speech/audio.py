@@ -19,9 +19,9 @@ from harness.errors import BadSample
 from .manifest import Clip
 
 HEADER = np.dtype([("seconds", "f8"), ("rate", "i4"), ("channels", "i4")])
-SCAN_THREADS = 8  # They wait for storage more than they compute.
+SCAN_THREADS = 8  # Reading headers is I/O-bound.
 SEGMENT_SLACK_S = 0.5  # How far a segment may reach past the end of its file.
-UNKNOWN_WAV_SIZE = 0x7FFF0000  # From here up, a writer that could not seek has left a placeholder.
+UNKNOWN_WAV_SIZE = 0x7FFF0000  # Sizes from here up are placeholders in streamed WAV files.
 
 
 def scan(clips: Packed[Clip], cache: DiskCache) -> np.ndarray:
@@ -39,7 +39,7 @@ def scan(clips: Packed[Clip], cache: DiskCache) -> np.ndarray:
 
 
 def identity(clip: Clip) -> object:
-    """All that a clip's audio depends on."""
+    """A cache key for a clip's audio."""
     return fingerprint(clip.file), clip.offset_s, clip.offset_s is not None and clip.duration_s
 
 
@@ -47,7 +47,7 @@ def header(clip: Clip) -> tuple[float, int, int]:
     try:
         with _open(clip) as audio:
             return _span(clip, audio)[1] / audio.samplerate, audio.samplerate, audio.channels
-    except (BadSample, OSError):  # Training will meet it, and say why.
+    except (BadSample, OSError):  # Loading the clip reports the error later.
         return 0.0, 0, 0
 
 

@@ -1,4 +1,4 @@
-"""What a model hears of a waveform, and its augmentation."""
+"""Feature extraction from waveforms, and feature augmentation."""
 
 import random
 from dataclasses import dataclass
@@ -69,7 +69,7 @@ class LogMel(Frontend):
     def forward(self, waveform: Tensor) -> Tensor:
         waveform = _pad_to(waveform, self.window)
         power = self.mel(waveform / waveform.abs().max().clamp(min=1e-8)).T
-        features = (power + 1e-6).log().double()  # So that sums do not depend on the threads.
+        features = (power + 1e-6).log().double()  # float32 sums vary with the thread count.
         features = features - features.mean(0)
         return (features / features.std().clamp(min=1e-5)).float().contiguous()
 

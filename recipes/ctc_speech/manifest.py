@@ -38,7 +38,7 @@ class Clip(NamedTuple):
 
 
 def find_splits(path: Path) -> tuple[list[Path], list[Path]]:
-    """What to read for training and for validation, when `path` may be a whole corpus."""
+    """The training and validation sources at `path`: a manifest, or a corpus's folder."""
     if not path.is_dir():
         return [path], []
     train, valid = listing.find_split_tables(path)
@@ -73,7 +73,7 @@ def _table(path: Path, data: DataConfig, normalise: Normalise) -> Iterator[Clip]
             duration_s = round(end_s - offset_s, 6) if end_s > offset_s else None
         if text is None:
             problem = problem or "the row has no transcript"
-        # A duration alone can be measured, but a segment's bounds cannot.
+        # A bad duration alone is read from the file instead. A segment needs valid bounds.
         elif offset not in (None, "") and (offset_s is None or (duration and duration_s is None)):
             problem = problem or "the segment's bounds are not seconds, such as 2.5"
         if data.group_pattern and not problem:

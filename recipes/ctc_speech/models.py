@@ -1,6 +1,6 @@
 """Acoustic models: (features [B, T, F], lengths [B]) -> logits [B, T', classes].
 
-Each also answers `output_lengths`, so that a clip too short for its transcript is known
+Each also has `output_lengths`, so that a clip too short for its transcript is known
 before it is ever batched. Lengths stay on the host.
 """
 
@@ -103,7 +103,7 @@ class ConvBiLSTM(nn.Module):
 
 
 class Conformer(nn.Module):
-    """torchaudio's Conformer. Its convolutions carry position, so there is no encoding of it."""
+    """torchaudio's Conformer. Its convolutions make a positional encoding unnecessary."""
 
     def __init__(
         self,

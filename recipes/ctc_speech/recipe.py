@@ -110,7 +110,7 @@ class SpeechRecipe(Recipe):
 
 
 def _group_key(clips: Packed[Clip]) -> Callable[[Clip], str]:
-    """The widest unit of which there are several: the speaker, the recording, or the clip."""
+    """Split by speaker if there are several, else by recording, else by clip."""
 
     def recording(clip: Clip) -> str:
         return clip.id.rpartition("@")[0] if clip.offset_s else clip.id

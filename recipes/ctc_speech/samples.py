@@ -1,4 +1,4 @@
-"""Clips as samples: features, labels, and whether the one can hold the other."""
+"""Clips as samples: features, labels, and the check that a clip is long enough for CTC."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -23,13 +23,13 @@ from .text import Vocabulary, characters_and_frames
 # CPU kernels are built and cached for each shape, so fewer shapes save time and memory.
 PAD_FRAMES_TO = 16
 SIZES_PER_S = 100
-SAMPLED_CLIPS = 1000  # Whose headers are read at the start, when the manifest has durations.
+SAMPLED_CLIPS = 1000  # How many headers are read to spot-check a manifest's durations.
 LENGTH_STRATA = 8
 
 
 @dataclass
 class InputSpec:
-    """How a model takes its input."""
+    """The features that a model takes, and how many output frames it makes of them."""
 
     frontend: Frontend
     output_lengths: Callable[[Tensor], Tensor]
@@ -46,7 +46,7 @@ class SpeechSamples(ManifestSamples):
     rows: Packed[Clip]
     sizes: np.ndarray
     vocabulary: Vocabulary  # The recipe sets this, once it has seen the training transcripts.
-    input_spec: InputSpec  # And the task sets this.
+    input_spec: InputSpec  # `SpeechTask.prepare` sets this.
 
     def __init__(
         self,
@@ -77,7 +77,7 @@ class SpeechSamples(ManifestSamples):
         self.size_limit = round(data.batch_seconds * SIZES_PER_S)
 
     def _read_headers(self) -> np.ndarray:
-        """Measure the clips that have no duration, and enough others to see what they are like."""
+        """Read the header of each clip without a duration, and of a sample of the others."""
         chosen = self.seconds == 0
         chosen[:: -(-len(chosen) // SAMPLED_CLIPS)] = True
         headers = audio.scan(self.rows.select(chosen), self._disk)
@@ -99,7 +99,7 @@ class SpeechSamples(ManifestSamples):
         return map(attrgetter("id", "text"), self.rows)
 
     def strata(self) -> np.ndarray:
-        """By length, because a short clip's loss for each character varies more."""
+        """Length buckets, because the per-character loss of short clips varies more."""
         edges = np.quantile(self.sizes, np.arange(1, LENGTH_STRATA) / LENGTH_STRATA)
         return edges.searchsorted(self.sizes)
 
@@ -107,8 +107,8 @@ class SpeechSamples(ManifestSamples):
         """Broken rows, and clips too short for their transcript. `load` checks the real audio."""
         candidates = np.flatnonzero(self._too_short(self.seconds, self._frames_needed))
         seconds = self.seconds[candidates]
-        # A listed duration may be wrong, so the audio has the last word. But when a thousand
-        # bear the manifest out, the rest will too, and the run should be refused at once.
+        # A listed duration may be wrong, so check the headers. If a sample of them confirms the
+        # manifest, skip the rest: reading them all would delay the refusal of a large corpus.
         for subset in (slice(None, None, len(candidates) // SAMPLED_CLIPS + 1), slice(None)):
             headers = audio.scan(self.rows.select(candidates[subset]), self._disk)
             seconds[subset] = headers["seconds"]

@@ -114,7 +114,7 @@ class SpeechTask(Task):
         return [self.vocabulary.decode(best[:n]) for best, n in pairs]
 
     def _losses(self, batch: dict[str, Any], logits: Tensor, lengths: Tensor) -> Tensor:
-        """Each clip's loss for one character, so that long clips do not outweigh short ones."""
+        """Each clip's loss per character, so that long clips do not outweigh short ones."""
         labels, counts = batch["labels"], batch["label_lengths"]
         logits = logits.transpose(0, 1)
         losses = ctc_loss(logits, labels, lengths, counts, BLANK, "none", backend=self.backend)

@@ -71,7 +71,7 @@ def characters_and_frames(texts: list[str]) -> tuple[set[str], np.ndarray]:
     codes = np.frombuffer("".join(texts).encode("utf-32-le", "surrogatepass"), "<u4")
     lengths = np.fromiter(map(len, texts), np.int32)
     ends = lengths.cumsum()
-    repeats = np.flatnonzero(codes[1:] == codes[:-1])  # A blank must part each from the next.
+    repeats = np.flatnonzero(codes[1:] == codes[:-1])  # CTC needs a blank between repeats.
     inner = repeats.searchsorted(ends - 1) - repeats.searchsorted(ends - lengths)
     return set(map(chr, np.flatnonzero(np.bincount(codes)))), lengths + inner.clip(min=0)
 

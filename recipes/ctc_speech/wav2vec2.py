@@ -14,7 +14,7 @@ from .models import valid_frames
 
 
 class Wav2Vec2(nn.Module):
-    """The head is made for our alphabet, and keeps the pretrained rows of what both know."""
+    """A new CTC head for `characters`, with the pretrained rows of those that the model knew."""
 
     def __init__(
         self,
@@ -50,7 +50,7 @@ class Wav2Vec2(nn.Module):
         self._replace_head(known)
         if gradient_checkpointing:
             self.net.gradient_checkpointing_enable({"use_reentrant": False})
-        # Or it would compute a gradient for the waveform, through layers that may be frozen.
+        # Otherwise backward runs down to the waveform, even through frozen layers.
         self.net.base_model.feature_extractor._requires_grad = False
         self.train()
 
@@ -73,9 +73,9 @@ class Wav2Vec2(nn.Module):
 
     def forward(self, features: Tensor, lengths: Tensor) -> Tensor:
         config, mask = self.net.config, None
-        if self.extractor.return_attention_mask:  # The others were trained without one.
+        if self.extractor.return_attention_mask:  # Some models were pretrained without a mask.
             mask = valid_frames(lengths, features.shape[1], features.device).long()
-        # Its own SpecAugment raises if a mask is longer than the clips, and blots out short ones.
+        # Skip the model's SpecAugment on short clips: it would mask most of them, or raise.
         masks = config.apply_spec_augment
         room = 3 * config.mask_time_length * max(1, config.mask_time_min_masks)
         config.apply_spec_augment = masks and int(self.output_lengths(lengths.min())) >= room

@@ -51,7 +51,7 @@ def read_archive(path: Path, split: str) -> InMemoryImages | None:
 
 
 def _files(path: Path) -> list[Path]:
-    """Also those in the one folder that unpacking or torchvision leaves them in."""
+    """The files in `path`, and in the subfolder that unpacking or torchvision creates."""
     if not path.is_dir():
         return [path]
     inner = [*path.glob("raw/*"), *path.glob("*/raw/*-ubyte*"), *path.glob("cifar-10*/*")]

@@ -1,4 +1,4 @@
-"""Pictures of a validation, for TensorBoard."""
+"""Figures of validation results, for TensorBoard."""
 
 from collections import Counter
 from typing import Any

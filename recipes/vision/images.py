@@ -19,8 +19,8 @@ from harness.errors import BadSample, require
 from ..samples import ManifestSamples
 from .manifest import ImageRow, InMemoryImages
 
-Image.MAX_IMAGE_PIXELS = None  # `max_megapixels` takes its place, and admits a phone's 200.
-DARKEST = 20  # Of 255. Twelve bits of data in a 16-bit file reach 16.
+Image.MAX_IMAGE_PIXELS = None  # Pillow refuses 200-megapixel photos. `max_megapixels` applies.
+DARKEST = 20  # Of 255. A darker image gets a remark: 12-bit data in a 16-bit file peaks at 16.
 CACHED_FROM_PIXELS = 64 * 64  # A smaller file decodes as quickly as it is looked up.
 
 
@@ -40,7 +40,7 @@ class ImageConfig:
 
 @dataclass(frozen=True)
 class InputSpec:
-    """How a model takes its input. A model with a `input_spec` attribute has its own."""
+    """The preprocessing that a model expects. Its `input_spec` attribute overrides this one."""
 
     size: int = 32
     crop: float = 1.0  # The share of the shorter side that is kept.
@@ -77,7 +77,7 @@ class ImageSamples(ManifestSamples):
         self.config = config
         self.class_to_index = {name: number for number, name in enumerate(classes)}
         self.multilabel = multilabel
-        self.rarest_labels: np.ndarray | None = None  # Of each training image's classes.
+        self.rarest_labels: np.ndarray | None = None  # Each training image's rarest class.
 
     def set_input_spec(self, spec: InputSpec) -> None:
         self.input_spec = spec

@@ -20,7 +20,7 @@ IMAGE_COLUMNS = ("image", "image_path", "image_file", "image_name", "img", "img_
 LABEL_COLUMNS = ("labels", "label", "tags", "class", "classes", "class_name", "category")
 FLAGS = {"true": True, "yes": True, "x": True, "false": False, "no": False}
 NOT_LABELS = ("id", "index", "unnamed0", "note", "notes", "remarks", "comment", "comments")
-# Pillow registers these, and people keep them beside their images for other purposes.
+# Pillow claims these suffixes, but in a data set they are other data.
 NOT_IMAGES = {".h5", ".hdf", ".mpg", ".mpeg", ".ps", ".eps", ".bufr", ".grib", ".wmf", ".emf"}
 
 
@@ -50,7 +50,7 @@ def find_split_folders(root: Path) -> tuple[Path, Path | None]:
         next((folders[name] for name in names if name in folders), None)
         for names in (listing.TRAIN_NAMES, listing.VALID_NAMES)
     )
-    # Beside other classes, `train` is a class too.
+    # A `train` folder beside others, with no validation folder, is a class: pictures of trains.
     if train and (valid or len(folders) == 1):
         return train, valid
     for name, folder in folders.items():
@@ -116,7 +116,7 @@ def _spaced_labels(rows: Packed[ImageRow]) -> str | None:
 
 
 def _labels(record: Record, data: DataConfig, multilabel: bool) -> tuple[tuple[str, ...], str]:
-    """From one column that lists them, or from a column of 0 and 1 for each. Or a problem."""
+    """A row's labels and its problem, if any. They are in one column, or in a 0/1 column each."""
     column = record.column(listing.column_names(data.columns.label, LABEL_COLUMNS))
     if column or data.columns.label:
         listed = record.values.get(column or "")

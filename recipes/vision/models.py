@@ -26,7 +26,7 @@ class Whitening(nn.Module):
     """Decorrelate each 2 x 2 patch, so that fine detail and colour count as much as brightness.
 
     For natural images, sums and differences of neighbours and of colours are close to the
-    principal components. So this needs no look at the data, only a norm to even them out.
+    principal components. So fixed kernels and a norm suffice, with no pass over the data.
     """
 
     CHANNELS = 12

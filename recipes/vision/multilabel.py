@@ -14,7 +14,7 @@ from .task import ImageTask
 
 class MultilabelTask(ImageTask):
     def losses(self, logits: Tensor, targets: Tensor, training: bool) -> Tensor:
-        """Logits go straight into both losses, so that no probability can leave [0, 1]."""
+        """Computed from logits: a loss on probabilities fails when rounding leaves [0, 1]."""
         n, weighted = self.exclusive, training and "counts" in self.labels
         present = targets * self.class_weights if weighted else targets
         present = present.to(logits.device, non_blocking=True)
@@ -48,7 +48,7 @@ class MultilabelTask(ImageTask):
 
     def score_unusable(self, samples: ImageSamples, index: int) -> Row:
         target = samples.target(samples.rows[index]).tolist()
-        # The worst ranking there is: last for the labels that it has, and first for the rest.
+        # The worst possible ranking: last for the labels that it has, and first for the rest.
         scores = [-math.inf if has else math.inf for has in target]
         return {"scores": scores, "target": target, "chosen": []}
 

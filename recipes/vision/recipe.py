@@ -23,7 +23,7 @@ from .manifest import ImageRow, find_split_folders, read_class_folders, read_ima
 from .multilabel import MultilabelTask
 from .single_label import VisionTask
 
-MAX_UNKNOWN_SHARE = 0.1  # Of validation images whose class training lacks. More is a mix-up.
+MAX_UNKNOWN_SHARE = 0.1  # Of validation images. If more have a class that training lacks, stop.
 
 Rows = Packed[ImageRow]
 

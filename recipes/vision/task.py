@@ -35,7 +35,7 @@ class ImageTask(Task):
 
     @abstractmethod
     def decode(self, log_probs: Tensor) -> str:
-        """One image's prediction in words."""
+        """The names of the classes that are predicted for one image."""
 
     @property
     def input_spec(self) -> InputSpec:
@@ -66,18 +66,18 @@ class ImageTask(Task):
         images, targets = batch
         if not (self.mixup and self.model.training):
             return self.losses(self.model(images).float(), targets, True)
-        # Each image keeps the larger share, so that the loss in its place is mostly its own.
+        # Each image keeps the larger share, so that a per-sample loss blames the right image.
         share = 0.5 + abs(float(np.random.beta(self.mixup, self.mixup)) - 0.5)
         logits = self.model(images.roll(1, 0).lerp(images, share)).float()
         own, other = (self.losses(logits, t, True) for t in (targets, targets.roll(1, 0)))
         return other.lerp(own, share)
 
     def logits(self, images: Tensor) -> Tensor:
-        """To score with: a model that was trained on both views is asked about both."""
+        """Test-time augmentation: with `flip`, the mean logits of an image and its mirror."""
         logits = self.model(images).float()
         if not self.images.flip:
             return logits
-        if self.images.shift:  # One pixel puts the second view on another grid of the pooling.
+        if self.images.shift:  # A one-pixel shift gives the mirror another pooling alignment.
             images = F.pad(images, (1, 0, 1, 0), "reflect")[..., :-1, :-1]
         return (logits + self.model(images.flip(-1)).float()) / 2
 

@@ -34,7 +34,7 @@ class Timm(nn.Module):
             raise InputError(
                 f"Cannot load model.name={name} ({describe(error)}). Give a hub name or a folder."
             ) from None
-        # timm keeps a head of the same size, whatever its classes were.
+        # Reset the head: timm keeps the pretrained one if the number of classes is the same.
         for layer in self.net.get_classifier().modules():
             if hasattr(layer, "reset_parameters"):
                 layer.reset_parameters()
