@@ -2,6 +2,7 @@
 
 import csv
 import json
+import multiprocessing
 import random
 import shutil
 import tempfile
@@ -118,6 +119,15 @@ def fit(loss=loss_fn, data=None, model=None, optimizer=None, lr=1e-2, **options)
     if "run_dir" not in options and not isinstance(options.get("resume"), str | Path):
         defaults["run_dir"] = tempfile.mkdtemp(dir=".")
     return harness.fit(model, optimizer, loss, data or Blobs(), **defaults | options)
+
+
+def in_a_process(function, *arguments, **options):
+    """Returns the exit code."""
+    context = multiprocessing.get_context("fork")
+    process = context.Process(target=function, args=arguments, kwargs=options)
+    process.start()
+    process.join(100)
+    return process.exitcode
 
 
 def strict_json(text):

@@ -11,7 +11,7 @@ import torch
 from harness import nest
 from harness.data.samples import Batch, Draw, Layout
 from harness.data.source import BatchSource
-from harness.state.stash import Stash, is_array, stash, unstash
+from harness.state.stash import Stash, arrays_in, is_array, stash, unstash, with_arrays
 
 # A sample's number is step x SLOTS + row + 1, or step x SLOTS for a batch that has no rows.
 SLOTS = 2**32
@@ -56,16 +56,17 @@ class RecordedSource(BatchSource):
 
     def load(self, step: int, layout: Layout, upcoming: Iterable[Layout] | None = None) -> Batch:
         original, self._original = self._original, None
-        origin = self._origin(layout[0][0]) if layout else None
-        samples = [[draw.sample for draw in part] for part in layout]
-        if origin is not None and samples == [list(self.records[origin].samples)]:
-            if original and original[0] == origin:
+        record, origin = self.records[step], self._origin(layout[0][0]) if layout else step
+        if origin == step and [[d.sample for d in part] for part in layout] == [[*record.samples]]:
+            if original and original[0] == step:
                 if isinstance(original[1], Exception):
                     raise original[1]
-                return Batch(layout, [original[1]], origin)
-            if batch := self.records[origin].batch:
-                return Batch(layout, [unstash(batch)], origin)
-        return Batch(layout, [self._rebuild(step, part) for part in layout])
+                return Batch(layout, [original[1]], step)
+            if record.batch:
+                return Batch(layout, [unstash(record.batch)], step)
+        parts = [self._rebuild(step, part) for part in layout]
+        # A step may draw its batch itself, so a batch without rows brings its generators along.
+        return Batch(layout, parts, step if record.has_rows or self.samples else origin)
 
     def sample(self, step: int, draw: Draw) -> Any:
         return self.load(step, [[draw]]).parts[0]
@@ -97,11 +98,14 @@ class RecordedSource(BatchSource):
         return draw.sample // SLOTS
 
     def _rebuild(self, step: int, draws: list[Draw]) -> Any:
-        """The step's batch with these rows in place of its own. Its other values stay."""
+        """The step's batch with these samples in place of its own. Its other values stay."""
         origins: list[Any] = list(map(self._origin, draws))
+        batches: dict[int, Any] = {s: self.records[s].batch for s in {step, *origins}}
+        if not self.records[step].has_rows:
+            arrays = arrays_in(batches[origins[0]]["values"])
+            return unstash(batches[step] | {"values": with_arrays(batches[step]["values"], arrays)})
         pairs = zip(origins, draws, strict=True)
         rows = [(s, self.records[s].samples.index(draw.sample)) for s, draw in pairs]
-        batches: dict[int, Any] = {s: self.records[s].batch for s in {step, *origins}}
         columns = {s: _columns(batch["values"]) for s, batch in batches.items()}
         size, numbers = len(self.records[step].samples), itertools.count()
 
@@ -136,8 +140,10 @@ def _columns(batch: Any) -> list[Any]:
 
 
 def _row_shapes(record: Record) -> list[Any] | None:
-    """Rows of two batches can be mixed if this is the same for both."""
-    if not (record.has_rows and record.batch):
+    """Samples of one batch can replace those of another if this is the same for both."""
+    if not record.batch:
         return None
+    if not record.has_rows:
+        return [(type(array), array.ndim) for array in arrays_in(record.batch["values"])]
     columns, size = _columns(record.batch["values"]), len(record.samples)
     return [(c.shape[1:], str(c.dtype)) if is_array(c) else len(c) == size for c in columns]

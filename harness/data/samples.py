@@ -125,7 +125,7 @@ class Batch:
 
     layout: Layout
     parts: list[Any]
-    origin: int | None = None  # For a recorded batch, the step at which it was recorded.
+    origin: int | None = None  # If it was recorded: the step whose generators go with it.
 
 
 def flatten(layout: Layout) -> list[Draw]:

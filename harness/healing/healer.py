@@ -15,6 +15,7 @@ from harness.data.source import BatchSource
 from harness.distributed import DistContext
 from harness.healing import events
 from harness.healing.branches import Branch
+from harness.healing.curves import TAIL_STEPS
 from harness.healing.detectors import RUNAWAY_STEPS
 from harness.healing.drift import describe_drift
 from harness.healing.incidents import Cause, IncidentLog, Unhealable, incident
@@ -199,9 +200,10 @@ class Healer:
     def _heal(self, symptom: Symptom) -> bool:
         """Returns whether it rolled back."""
         config, tried = self.config, list(symptom.tried)
-        if symptom is self.waiting:
+        if waited := symptom is self.waiting:
             self.waiting = None
-        if not (symptom.is_fault or self._may_try()):
+        too_short = waited and self.source.num_steps < TAIL_STEPS  # To compare loss curves.
+        if too_short or not (symptom.is_fault or self._may_try()):
             self._go_on(symptom, "It was not looked into.")
             return False
         if not config.enabled:

@@ -49,15 +49,18 @@ class StepRunner:
         )
 
     def compute(
-        self, layout: Layout | None = None, conditions: Conditions | None = None
+        self,
+        layout: Layout | None = None,
+        conditions: Conditions | None = None,
+        batch_of: int | None = None,
     ) -> StepResult:
-        """The next step, or an experiment on it with other samples or conditions."""
+        """The next step, or an experiment on it with other samples, conditions or another batch."""
         step, upcoming = self.state.step, None
         self.log.steps_computed += 1
         if layout is None:
             layout, upcoming = self.layout(step), map(self.layout, itertools.count(step + 1))
         try:
-            batch = self.source.load(step, layout, upcoming)
+            batch = self.source.load(step if batch_of is None else batch_of, layout, upcoming)
         except Exception as error:
             return StepResult(step, Symptom(Kind.LOAD, step, describe(error), error))
         return self.module.compute(batch, conditions or self.conditions())

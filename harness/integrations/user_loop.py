@@ -9,7 +9,6 @@ from typing import Any, Self
 
 import torch
 
-from harness import nest
 from harness.api import folder_for
 from harness.config import Settings
 from harness.data.recorded_source import RecordedSource
@@ -19,7 +18,7 @@ from harness.healing import events
 from harness.reporting.summary import Summary
 from harness.state import schemas
 from harness.state.run_folder import RunInfo
-from harness.state.stash import arrays_in, is_array, unstash
+from harness.state.stash import arrays_in, unstash, with_arrays
 from harness.step.module import TrainModule
 from harness.step.recorded_settings import RecordedSettings
 from harness.trainer.run import Run
@@ -138,16 +137,15 @@ class UserLoop:
             self._recorded.load_state_dict(own)
             return batch
         saved = unstash(arrays)
-        if [each.shape for each in saved] != [each.shape for each in arrays_in(batch)]:
-            return batch
-        return nest.map_leaves(lambda offered: saved.pop(0), batch, is_array) if saved else batch
+        fits = [each.shape for each in saved] == [each.shape for each in arrays_in(batch)]
+        return with_arrays(batch, saved) if saved and fits else batch
 
     def _take_step(self) -> None:
         """The source has just recorded a batch."""
         self.rolled_back_to = None
         self._recorded.record(self._source.num_steps - 1, self._capture())
         with self._in_control():
-            self._run.loop.catch_up()
+            self._run.loop.run()
 
     def _require_open(self) -> None:
         if self._open is None:

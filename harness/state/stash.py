@@ -22,6 +22,12 @@ def arrays_in(values: Any) -> list[Any]:
     return nest.leaves(values, is_array)
 
 
+def with_arrays(values: Any, arrays: list[Any]) -> Any:
+    """The same nest with other tensors and arrays, given in the order of `arrays_in`."""
+    others = iter(arrays)
+    return nest.map_leaves(lambda own: next(others), values, is_array)
+
+
 def stash(values: Any) -> Stash:
     arrays, copied = arrays_in(values), nest.host_copy(values)
     tensors = [array for array in arrays if isinstance(array, Tensor)]

@@ -1,4 +1,4 @@
-"""The one training loop: take a step, then check, validate, snapshot and save as they fall due.
+"""The one training loop: check, validate, snapshot and save as they fall due, then take a step.
 
 With several processes, all run this loop together and take each decision together.
 """
@@ -47,25 +47,20 @@ class Loop:
         self._rolled_back = False  # Since the last save.
 
     def run(self) -> None:
-        """To the run's end. Raises Interrupted, with the run saved, when it is asked to stop."""
-        self.periodic_work()
-        while not self.finished():
-            self.step()
-            self.periodic_work()
+        """To the run's end, or through the step that a user's loop has just added.
 
-    def catch_up(self) -> None:
-        """In a user's loop: through the step that it has just added.
-
-        Periodic work comes before the step, so that it sees what that loop did after the last one.
+        Raises Interrupted, with the run saved, when it is asked to stop.
         """
-        while self.state.step < self.source.num_steps:
-            self.periodic_work()
-            if self.state.step < self.source.num_steps:  # An adopted trial may have taken it.
-                self.step()
-
-    def step(self) -> None:
-        self.crashes.mark(self.state.step)
-        self.dispatch(self.healer.step())
+        while self.state.step < self.source.num_steps or not self.source.is_open:
+            due = self._due()
+            # No state is scored, snapshotted or saved before it has been checked.
+            if due and self.dispatch(self.healer.check()):
+                continue  # A rollback has moved the step, and so changed what is due.
+            self._periodic_work(due)
+            if self.finished():
+                return
+            self.crashes.mark(self.state.step)
+            self.dispatch(self.healer.step())
 
     def dispatch(self, events: list[Event]) -> bool:
         """Pass on what the healer did. Returns whether it rolled back."""
@@ -77,10 +72,7 @@ class Loop:
                 self._done_to, self._rolled_back = event.step, True
         return any(isinstance(event, RolledBack) for event in events)
 
-    def periodic_work(self) -> None:
-        """No state is scored, snapshotted or saved before it has been checked."""
-        while (due := self._due()) and self.dispatch(self.healer.check()):
-            pass  # A rollback has moved the step, and so changed what is due.
+    def _periodic_work(self, due: Due) -> None:
         if Due.VALIDATE in due and Due.STOP not in due:
             try:
                 self._validate()

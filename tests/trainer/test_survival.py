@@ -1,7 +1,6 @@
 """Interrupts, crashes and storage faults."""
 
 import errno
-import multiprocessing
 import os
 import signal
 import subprocess
@@ -29,12 +28,7 @@ def sending(number):
 
 
 def in_a_process(*arguments, **options):
-    process = multiprocessing.get_context("fork").Process(
-        target=fit, args=arguments, kwargs=options
-    )
-    process.start()
-    process.join(100)
-    return process.exitcode
+    return helpers.in_a_process(fit, *arguments, **options)
 
 
 @pytest.fixture

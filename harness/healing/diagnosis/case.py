@@ -47,9 +47,9 @@ class Case:
     def symptom(self) -> Symptom:
         return self.evidence.symptom
 
-    def probe(self, layout: Layout, **changes: Any) -> StepResult:
+    def probe(self, layout: Layout, batch_of: int | None = None, **changes: Any) -> StepResult:
         """Compute the step with these samples and changed conditions, and undo it."""
-        result = self.runner.compute(layout, replace(self.conditions, **changes))
+        result = self.runner.compute(layout, replace(self.conditions, **changes), batch_of)
         self.module.reject()
         return result
 

@@ -28,7 +28,7 @@ def good_samples(
     taken = {draw.sample for draw in suspects} | set(runner.overrides.quarantine)
     trained = [
         draw
-        for layout in recent_layouts(runner)
+        for layout in recent_layouts(runner).values()
         if source.can_replace(step, layout[0][0])
         for draw in flatten(layout)
         if draw.sample not in taken
@@ -44,19 +44,19 @@ def good_samples(
             yield [Draw(sample, 0) for sample in rng.sample(others, min(count, len(others)))]
 
 
-def recent_layouts(runner: StepRunner) -> list[Layout]:
+def recent_layouts(runner: StepRunner) -> dict[int, Layout]:
     """Of the last steps that trained on anything, the latest first."""
-    step = runner.state.step
-    return list(filter(None, map(runner.layout, range(max(0, step - RECENT_STEPS), step)[::-1])))
+    steps = range(max(0, runner.state.step - RECENT_STEPS), runner.state.step)
+    return {step: layout for step in reversed(steps) if (layout := runner.layout(step))}
 
 
 def try_earlier_batch(case: Case) -> None:
-    """For recorded batches whose samples cannot be mixed with others: is it this batch?"""
-    recent = recent_layouts(case.runner) if case.source.is_open else []
-    if whole := [each for each in recent if each == case.source.layout(each[0][0].epoch or 0)]:
-        symptom = case.probe(whole[0]).symptom
-        case.note("Ran an earlier batch in its place", symptom)
-        case.evidence.bad_batch = "" if symptom else " with this batch, and not with an earlier one"
+    """A recorded batch may hold more than samples, or samples that mix with no others."""
+    recent = recent_layouts(case.runner) if case.source.is_open else {}
+    if recent and not case.source.samples:
+        symptom = case.probe(recent[max(recent)], batch_of=max(recent)).symptom
+        case.note(f"Ran the inputs of step {max(recent)} in its place", symptom)
+        case.evidence.bad_batch = "" if symptom else " with these inputs, and not with earlier ones"
 
 
 class SampleSearch:
