@@ -36,6 +36,7 @@ from harness.step.symptoms import NON_FINITE, Kind, Symptom
 
 BUDGET_STEPS = 1000  # `heal.max_rollbacks` counts within this many.
 MIN_TRIAL_BUDGET = 300  # Trials may cost as many steps as the run has, and at least this many.
+MIN_OPEN_TRIAL_BUDGET = 1000  # The same for a user's loop, whose length is not known.
 CLIMB_BACK_STEPS = 200  # Calm steps before the LR returns, and steps that must then remain.
 # A trial looks beyond its alarm. In a user's loop those steps have yet to come, so it waits.
 ALARM_WAIT_STEPS = 40
@@ -63,6 +64,7 @@ class Healer:
         self.snapshots = Snapshots(config, checkpoints, dist)
         self.waiting: Symptom | None = None  # An alarm whose trial has yet to run.
         self._poll = poll
+        self._min_budget = MIN_OPEN_TRIAL_BUDGET if source.is_open else MIN_TRIAL_BUDGET
         self._events: list[events.Event] = []
         self._told = 0, 0, 0  # Incidents, quarantined samples and warnings that were events.
 
@@ -195,7 +197,7 @@ class Healer:
         return self.config.diagnoses and self.module.can_replay and affordable
 
     def _trial_budget(self) -> int:
-        return max(self.source.num_steps, MIN_TRIAL_BUDGET)
+        return max(self.source.num_steps, self._min_budget)
 
     def _heal(self, symptom: Symptom) -> bool:
         """Returns whether it rolled back."""

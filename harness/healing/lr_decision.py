@@ -135,9 +135,13 @@ class _Reasoning:
             request = Replay("second control", start, self._past(step, control.step), rival=lower)
             if not (yield from self._ask(request, note_symptoms=False)).symptoms:
                 return Verdict(Conclusion.CLEAN_REPLAY, request.branch, self.tried)
-        if (yield from self._beats_control(lower)):
-            return Verdict(Conclusion.LOWER_LR_HELPS, lower, self.tried, compared_to=end)
-        return self._no_cut(Conclusion.RECOVERS)
+        if not (yield from self._beats_control(lower)):
+            return self._no_cut(Conclusion.RECOVERS)
+        chosen = self.branches[lower]
+        longer = min(max(2 * end, chosen.step), situation.last_step)
+        if chosen.start == 0 and chosen.losses and end < longer and self._affords(3 * longer):
+            lower, end = (yield from self._refine(lower, longer)), longer
+        return Verdict(Conclusion.LOWER_LR_HELPS, lower, self.tried, compared_to=end)
 
     def _no_cut(self, conclusion: Conclusion) -> Verdict:
         """If the control met only some other alarm, the symptom itself did not return."""
@@ -204,6 +208,27 @@ class _Reasoning:
         # The control is unstable. If it has also stopped learning, a small lead is enough.
         ahead = self._has_learned(lower) and self._lead(lower, control) > BETTER
         return ahead and curves.is_stalled(control.losses)
+
+    def _refine(self, best: str, end: int) -> Asks[str]:
+        """A rate for the whole run deserves a longer comparison with its neighbours.
+
+        Only the loss counts here. The first calm rate may be too high for later, and a well-tuned
+        one may set off an alarm while its weights grow to their size.
+        """
+        situation, first = self.situation, best
+        scale = (yield from self._ask(Replay(best, 0, end, self.branches[best].lr_scale))).lr_scale
+        # A higher rate is the riskier one, so it has to be clearly better.
+        for factor, margin in ((situation.lr_factor, 0.0), (1 / situation.lr_factor, BETTER)):
+            rate = scale * factor
+            while situation.min_lr_scale <= rate < 0.99 * situation.lr_scale and self._affords(end):
+                rival = yield from self._ask(Replay(f"x{rate}", 0, end, rate, rival=best))
+                holder = self.branches[best]
+                if rival.fault or not (holder.fault or self._lead(rival, holder) > margin):
+                    break
+                best, rate = f"x{rate}", rate * factor
+            if best != first:
+                break
+        return best
 
     def _is_promising(self, lower: Measurement) -> bool:
         control = self.control

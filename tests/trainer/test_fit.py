@@ -167,3 +167,18 @@ def test_the_optimizer_keeps_its_own_lr():
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     fit(model=model, optimizer=optimizer, schedule="cosine", max_steps=10)
     assert optimizer.param_groups[0]["lr"] == 0.1
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_without_shuffling_every_epoch_has_every_sample_in_order(workers):
+    seen = []
+
+    def loss(model, batch):
+        seen.append(batch.tolist())
+        return model(batch[:, None].float()).mean()
+
+    options = {"data": range(9), "batch_size": 4, "workers": workers, "run_dir": "run"}
+    fit(loss, model=nn.Linear(1, 1), max_steps=6, shuffle=False, **options)
+    assert seen == [[0, 1, 2, 3], [4, 5, 6, 7], [8]] * 2
+    with pytest.raises(harness.InputError, match="shuffling changed"):
+        fit(loss, model=nn.Linear(1, 1), resume=True, **options)

@@ -1,0 +1,141 @@
+"""`harness.protect` on the example programs: what it heals, and what it adds to a step."""
+
+import io
+import json
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from functools import partial
+from inspect import signature
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import nn
+
+import harness
+from benchmarks.jobs import Job, Result, print_table, run_jobs
+from benchmarks.setups import PatchTransformer, cnn
+from benchmarks.turns import take_turns
+from examples import char_lstm, char_transformer, gan
+
+EXAMPLES: dict[str, Any] = {"Transformer": char_transformer, "LSTM": char_lstm, "GAN": gan}
+SEEDS = range(5)
+# Each model, with a batch size that makes its step take about 20 ms.
+TIMED: dict[str, tuple[Callable[[], nn.Module], int]] = {
+    "CNN": (cnn, 160),
+    "Transformer": (PatchTransformer, 64),
+}
+BLOCK_STEPS, BLOCKS, WARM_UP_STEPS = 50, 24, 300  # From then on, old records are dropped.
+
+
+@contextmanager
+def unprotected(function: Callable[..., Any], *objects: Any, **options: Any) -> Iterator[Any]:
+    """Takes the place of `harness.protect`, and leaves a plain loop."""
+    step: Any = partial(function)
+    step.steps = 0
+    yield step
+
+
+def train(name: str, times: int, protected: bool, seed: int) -> Result:
+    example = EXAMPLES[name]
+    lr = times * signature(example.main).parameters["lr"].default
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        redirect_stdout(io.StringIO()),
+        mock.patch.object(harness, "protect", harness.protect if protected else unprotected),
+    ):
+        model = example.main(lr=lr, seed=seed, run_dir=folder)
+        summary = json.loads(Path(folder, "summary.json").read_text()) if protected else {}
+    weights = [tensor.double().sum().item() for tensor in model.state_dict().values()]
+    loss = example.held_out_loss(model) if name != "GAN" else None
+    return summary | {"loss": loss, "weights": weights}
+
+
+def time_steps(name: str) -> Result:
+    """Both loops take turns in one process, on synthetic images."""
+    make_model, batch_size = TIMED[name]
+    torch.manual_seed(0)
+    images, labels = torch.randn(4096, 1, 28, 28), torch.randint(10, (4096,))
+
+    def loop(protect: Any, on_step: Callable[[], object]) -> None:
+        model = make_model()
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9999)
+
+        def train_step(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+            optimizer.zero_grad()
+            loss = nn.functional.cross_entropy(model(x), y)
+            loss.backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            scheduler.step()
+            return loss
+
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            protect(train_step, model, optimizer, scheduler, run_dir=folder, quiet=True) as step,
+        ):
+            for _ in range(WARM_UP_STEPS + BLOCKS * BLOCK_STEPS + 1):
+                rows = torch.randint(len(images), (batch_size,))
+                step(images[rows], labels[rows])
+                on_step()
+
+    loops = {"protected": harness.protect, "plain": unprotected}
+    seconds = take_turns({key: partial(loop, protect) for key, protect in loops.items()})
+    starts = range(WARM_UP_STEPS, WARM_UP_STEPS + BLOCKS * BLOCK_STEPS, BLOCK_STEPS)
+    return {key: [sum(each[i : i + BLOCK_STEPS]) for i in starts] for key, each in seconds.items()}
+
+
+def job(kind: str, *arguments: Any) -> Result:
+    return time_steps(*arguments) if kind == "time" else train(*arguments)
+
+
+def _healing_row(results: dict[Job, Result], name: str) -> list[object]:
+    def runs(times: int, protected: bool) -> list[Result]:
+        return [results["train", name, times, protected, seed] for seed in SEEDS]
+
+    tuned, healthy = runs(1, False), runs(1, True)
+    same = sum(a["weights"] == b["weights"] for a, b in zip(tuned, healthy, strict=True))
+    row = [name, f"{same}/{len(SEEDS)}", max(run["extra_steps"] for run in healthy)]
+    if name == "GAN":
+        return [*row, "-", "-", "-", "-"]
+    healed = runs(100, True)
+    gaps = [a["loss"] / b["loss"] - 1 for a, b in zip(healed, tuned, strict=True)]
+    losses = (f"{fmean(run['loss'] for run in each):.3f}" for each in (tuned, healed))
+    return [
+        *row,
+        *losses,
+        ", ".join(f"{gap:+.1%}" for gap in gaps),
+        max(r["extra_steps"] for r in healed),
+    ]
+
+
+def _timing_row(name: str, run: Result) -> list[object]:
+    ratios = [ours / plain for ours, plain in zip(run["protected"], run["plain"], strict=True)]
+    step_ms, error = 1000 * fmean(run["plain"]) / BLOCK_STEPS, stdev(ratios) / len(ratios) ** 0.5
+    return [name, f"{step_ms:.1f}", f"{fmean(ratios):.3f} ± {error:.3f}"]
+
+
+def main() -> None:
+    jobs: list[Job] = [("time", name) for name in TIMED]
+    jobs += [("train", n, 1, on, seed) for n in EXAMPLES for on in (False, True) for seed in SEEDS]
+    jobs += [("train", name, 100, True, seed) for name in ("Transformer", "LSTM") for seed in SEEDS]
+    results = run_jobs("protect", job, jobs, timed=True)
+    header = [
+        "Same weights",
+        "Most extra steps",
+        "Tuned loss",
+        "At x100",
+        "By seed",
+        "Most extra steps",
+    ]
+    print_table(["", *header], (_healing_row(results, name) for name in EXAMPLES))
+    rows = (_timing_row(name, results["time", name]) for name in TIMED)
+    print_table(["", "Plain step, in ms", "With `protect`"], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,82 @@
+"""The LR decision, with made-up loss curves in the place of a model."""
+
+from dataclasses import replace
+
+import pytest
+
+from harness.healing.curves import Baseline
+from harness.healing.lr_decision import Conclusion, Measurement, Replay, Situation, decide
+from harness.step.symptoms import Kind, Symptom
+
+NAN = Symptom(Kind.LOSS, 20, "NaN loss")
+RUNAWAY = Symptom(Kind.RUNAWAY, 20, "runaway weights")
+SPIKE = Symptom(Kind.SPIKE, 20, "loss spike")
+SITUATION = Situation(
+    RUNAWAY,
+    start=0,
+    first_step=0,
+    last_step=400,
+    baseline=Baseline(2.3, float("inf")),
+    lr_scale=1.0,
+    lr_factor=0.1,
+    min_lr_scale=1e-5,
+    may_cut=True,
+    warming_up=False,
+    budget=400,
+)
+
+
+def trial(world, **changes):
+    """`world(scale, until)` gives a replay's loss level and symptoms."""
+    situation, measurements, reached, spent = replace(SITUATION, **changes), [], {}, 0
+    while isinstance(answer := decide(situation, measurements), Replay):
+        assert decide(situation, measurements) == answer
+        scale = 1.0 if answer.lr_scale is None else answer.lr_scale
+        level, symptoms = world(round(scale, 6), answer.until)
+        spent += answer.until - reached.get(answer.branch, (answer.start,))[0]
+        reached[answer.branch] = answer.until, scale
+        losses = {step: level * (1 + 0.01 * (step % 3)) for step in range(answer.until) if level}
+        measurements.append(Measurement(0, answer.until, scale, losses, symptoms, 1.0, spent))
+    return answer.conclusion, round(reached[answer.branch][1], 6)
+
+
+def ladder(*rungs):
+    """One (level, symptoms) for each tenth of the rate. The last holds for all below it."""
+    scales = [round(0.1**n, 6) for n in range(len(rungs))]
+    return lambda scale, until: dict(zip(scales, rungs, strict=True)).get(scale, rungs[-1])
+
+
+@pytest.mark.parametrize(
+    ("symptom", "world", "expected"),
+    [
+        (NAN, ladder((1.0, ())), (Conclusion.CLEAN_REPLAY, 1)),
+        (NAN, ladder((1.0, (SPIKE,))), (Conclusion.CLEAN_REPLAY, 1)),  # Only another alarm.
+        (SPIKE, ladder((1.0, (SPIKE,))), (Conclusion.RECOVERS, 1)),
+        (NAN, ladder((9.0, (NAN,))), (Conclusion.NOTHING_HELPS, 1)),
+        (RUNAWAY, ladder((1.0, (RUNAWAY,)), (1.3, ())), (Conclusion.RECOVERS, 1)),
+        (NAN, ladder((9.0, (NAN,)), (1.0, ()), (1.5, ())), (Conclusion.LOWER_LR_HELPS, 0.1)),
+        (NAN, ladder((9.0, (NAN,)), (1.0, ()), (1.0, ())), (Conclusion.LOWER_LR_HELPS, 0.01)),
+        (NAN, ladder((0, (NAN,)), (0, ())), (Conclusion.LOWER_LR_HELPS, 0.01)),  # Without a loss.
+    ],
+)
+def test_verdicts(symptom, world, expected):
+    assert trial(world, symptom=symptom) == expected
+
+
+def test_no_lower_rate_is_tried_without_the_right_to_cut():
+    assert trial(ladder((9.0, (RUNAWAY,)), (1.0, ())), may_cut=False)[0] == Conclusion.NOTHING_HELPS
+
+
+@pytest.mark.parametrize(("budget", "scale"), [(400, 0.01), (1000, 0.1)])
+def test_given_the_budget_a_rate_with_an_alarm_and_the_best_loss_wins(budget, scale):
+    world = ladder((9.0, (RUNAWAY,)), (0.8, (RUNAWAY,)), (1.4, ()), (2.0, ()))
+    assert trial(world, budget=budget) == (Conclusion.LOWER_LR_HELPS, scale)
+
+
+@pytest.mark.parametrize(("budget", "scale"), [(400, 0.01), (1000, 0.001)])
+def test_given_the_budget_a_rate_that_only_starts_well_loses(budget, scale):
+    def world(scale, until):
+        late = {0.01: 1.9, 0.001: 1.5}.get(scale, 2.2)
+        return (9.0, (RUNAWAY,)) if scale == 1 else (2.0 if until <= 60 else late, ())
+
+    assert trial(world, budget=budget) == (Conclusion.LOWER_LR_HELPS, scale)
