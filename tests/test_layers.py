@@ -34,11 +34,16 @@ def test_only_the_healer_writes_to_the_overrides():
 
     trees = {name: ast.parse(path.read_text()) for name, path in sources().items()}
     writers = {name for name, tree in trees.items() if any(map(writes, ast.walk(tree)))}
+    writers -= {"state/migrations.py"}  # It edits a stored dict.
     assert writers == {"healing/healer.py", "healing/remedies.py"}
 
 
 def test_only_the_numerics_know_ctc():
-    knowing = {name for name, path in sources().items() if "ctc" in path.read_text().lower()}
+    knowing = {
+        name
+        for name, path in sources().items()
+        if re.search(r"(?i)(?<![a-z])ctc", path.read_text())
+    }
     # The public name, the examples in the command's help, and a key of the first format.
     allowed = {"__init__.py", "cli/__init__.py", "state/migrations.py"}
     assert {name for name in knowing if not name.startswith("numerics/")} == allowed

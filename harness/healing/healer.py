@@ -32,7 +32,7 @@ from harness.state.checkpoints import CheckpointStore
 from harness.state.registry import Snapshot
 from harness.state.snapshots import Snapshots
 from harness.step.module import TrainModule
-from harness.step.symptoms import NON_FINITE, Kind, Symptom
+from harness.step.symptoms import FAULTS, NON_FINITE, Kind, Symptom
 
 BUDGET_STEPS = 1000  # `heal.max_rollbacks` counts within this many.
 MIN_TRIAL_BUDGET = 300  # Trials may cost as many steps as the run has, and at least this many.
@@ -41,6 +41,7 @@ CLIMB_BACK_STEPS = 200  # Calm steps before the LR returns, and steps that must 
 # A trial looks beyond its alarm. In a user's loop those steps have yet to come, so it waits.
 ALARM_WAIT_STEPS = 40
 FIRST_TRIAL_STEP = 120
+WAITS = set(Kind) - FAULTS - {Kind.STATISTICS}  # That one holds up its step, so it cannot wait.
 
 
 class Healer:
@@ -63,6 +64,7 @@ class Healer:
         self.monitor = Monitor(module, len(source.samples or ()), dist, self.log)
         self.snapshots = Snapshots(config, checkpoints, dist)
         self.waiting: Symptom | None = None  # An alarm whose trial has yet to run.
+        self._natural_jolts_to = -1  # Up to this step, jolts are known to return on replay.
         self._poll = poll
         self._min_budget = MIN_OPEN_TRIAL_BUDGET if source.is_open else MIN_TRIAL_BUDGET
         self._events: list[events.Event] = []
@@ -87,7 +89,7 @@ class Healer:
         else:
             self._events.append(events.Committed(result, self.log.steps_computed))
             if alarms := self.monitor.observe(result):
-                self._heal_or_wait(alarms[0])
+                self._heal(alarms[0])
         waiting = self.waiting
         if waiting and self.state.step >= max(waiting.step + ALARM_WAIT_STEPS, FIRST_TRIAL_STEP):
             self._heal(waiting)
@@ -97,12 +99,13 @@ class Healer:
 
     def check(self) -> list[events.Event]:
         """Afterwards the state is sound, or else the events tell of a rollback."""
-        if self.waiting and not (self.source.is_open and self.snapshots.keeps(self.waiting.start)):
-            rolled_back = self._heal(self.waiting)
-        else:
-            rolled_back = False
+        waiting, rolled_back = self.waiting, False
+        if waiting and not (self.source.is_open and self.snapshots.keeps(waiting.start)):
+            rolled_back = self._heal(waiting)
         while not rolled_back and (symptom := self.monitor.check_state()):
             rolled_back = self._heal(symptom)
+            if self.waiting and not symptom.is_fault:
+                break
         return self.take_events()
 
     def snapshot(self) -> Snapshot:
@@ -185,12 +188,16 @@ class Healer:
             self.source.forget_before(step)
             self.module.settings.forget_before(step)
 
-    def _heal_or_wait(self, alarm: Symptom) -> None:
-        """A jolt needs no loss curves, only a replay, so it never waits."""
-        if self.source.is_open and self._may_try() and alarm.kind != Kind.JOLT:
-            self.waiting = self.waiting or alarm
-        else:
-            self._heal(alarm)
+    def _wait(self, alarm: Symptom) -> bool:
+        """A jolt may be corruption, which a short replay shows at once. Returns whether it was."""
+        if alarm.kind == Kind.JOLT and alarm.step > self._natural_jolts_to:
+            result = Trial(self._transaction(), self._poll, alarm).run(may_cut=False, budget=0)
+            if result.conclusion == Conclusion.CLEAN_REPLAY:
+                self._roll_back(alarm, result)
+                return True
+            self._natural_jolts_to = max(alarm.step + ALARM_WAIT_STEPS, FIRST_TRIAL_STEP)
+        self.waiting = self.waiting or alarm
+        return False
 
     def _may_try(self) -> bool:
         affordable = self.log.trial_steps < self._trial_budget()
@@ -202,9 +209,13 @@ class Healer:
     def _heal(self, symptom: Symptom) -> bool:
         """Returns whether it rolled back."""
         config, tried = self.config, list(symptom.tried)
-        if waited := symptom is self.waiting:
-            self.waiting = None
-        too_short = waited and self.source.num_steps < TAIL_STEPS  # To compare loss curves.
+        too_short = False
+        if symptom is self.waiting:
+            self.waiting, too_short = None, self.source.num_steps < TAIL_STEPS
+            if self.log.is_muted(symptom):  # Another trial has met it meanwhile, and dismissed it.
+                return False
+        elif self.source.is_open and self._may_try() and symptom.kind in WAITS:
+            return self._wait(symptom)
         if too_short or not (symptom.is_fault or self._may_try()):
             self._go_on(symptom, "It was not looked into.")
             return False
@@ -296,6 +307,7 @@ class Healer:
             self.log.record(each)
         self.log.trial_steps += self.state.step - branch.state["step"]
         self.runner, self.waiting = replace(self.runner, overrides=branch.overrides), None
+        self._natural_jolts_to = -1
         self.state.restore(branch.state)
         self.snapshots.forget_after(branch.start)
         self._events.append(events.RolledBack(branch.start))

@@ -134,6 +134,8 @@ class Guard(UserLoop):
         """The loop starts over, so that its scheduler and its epochs arrive where they were."""
         self._recorded.load_state_dict(own)
         self.losses = []
+        # Without this flag, a scheduler warns that it was stepped before the optimizer.
+        vars(self._run.module.optimizers[0])["_opt_called"] = True
 
 
 def _other_modules(loss_fn: Callable[..., Any], model: nn.Module) -> nn.ModuleList:

@@ -51,6 +51,7 @@ class UserLoop:
         self.losses: list[float] = []  # By step. A rollback replaces those that it undoes.
         self.rolled_back_to: int | None = None  # If the latest step ended in a rollback.
         self._source, self._recorded, self._state = source, recorded, module.state
+        module.state.register(loop=recorded)
         if not (isinstance(heal, Mapping) and "keep_snapshots" in heal):
             settings.heal.keep_snapshots = KEEP_SNAPSHOTS
         folder, self._resume = folder_for(run_dir, resume)

@@ -48,9 +48,7 @@ class FunctionModule(TrainModule):
         params = list(dict.fromkeys([*optimized_parameters(*optimizers), *model.parameters()]))
         self.links = Links(params)
         self._gradients = Gradients(params)
-        self.state.register(
-            loop=settings, objects=settings.objects, gradients=self._gradients, outputs=self.links
-        )
+        self.state.register(objects=settings.objects, gradients=self._gradients, outputs=self.links)
         self._calls: list[UpdateHooks] = []  # Of the running attempt: one for each micro-batch.
         self._before: Snapshot | None = None
         self._has_loss = self._adversarial = False

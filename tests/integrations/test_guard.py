@@ -195,6 +195,17 @@ def test_the_users_own_loader_and_generators_decide_the_weights(name):
     assert (healed, guard.summary.incidents) == (weights, {"transient": 1, "corrupt_state": 1})
 
 
+def test_a_false_alarm_leaves_the_generators_as_they_were():
+    def hard_patch(model, batch):
+        return helpers.loss_fn(model, batch) + 10 * (70 < model[1].num_batches_tracked < 76)
+
+    loader = LOADERS["global generator"]
+    weights, guard = program(loader, hard_patch, epochs=8)
+    assert (guard.summary.status, len(guard.summary.false_alarms)) == ("completed", 1)
+    assert weights == program(loader, hard_patch, guard=False, epochs=8)[0]
+
+
+@pytest.mark.filterwarnings("error:Detected call of")
 @pytest.mark.parametrize("name", LOADERS)
 def test_a_killed_or_a_finished_run_resumes_to_the_same_weights(name):
     def kill(guard):

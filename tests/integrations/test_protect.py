@@ -99,6 +99,12 @@ def test_a_finished_run_can_be_extended_and_then_rolled_back(kind):
     assert (run.weights, run.next_draws) == (plain(kind).weights, plain(kind).next_draws)
 
 
+def test_a_blown_layer_is_rolled_back_at_once():
+    program = Program()
+    run = also_after(program, lambda it: it == 62 and program.model[0].weight.data.mul_(1000)).run()
+    assert (run.summary.incidents, run.weights) == ({"corrupt_state": 1}, plain(Program).weights)
+
+
 @pytest.mark.parametrize("at", [49, 119], ids=["before a snapshot", "after the last call"])
 def test_damage_that_no_call_has_met_yet_is_rolled_back(at):
     run = nan_weight_after(loops.SchedulerOutside(), at).run()
