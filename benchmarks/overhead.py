@@ -35,7 +35,7 @@ class Stopwatch:
     def attach(self, run: Run) -> None:
         self._wrap("data", run.source, "load")
         self._wrap("healing", run.healer.monitor, "observe", "check_state")
-        self._wrap("healing", run.module._savepoint, "take")
+        self._wrap("healing", run.module.savepoint, "take")
         self._wrap("healing", run.module.stats, "weight_norms", "variance_norms")
         self._wrap("healing", run.healer, "snapshot")
         self._wrap("logging", run.loop.reporter, "observe")

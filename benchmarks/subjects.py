@@ -22,7 +22,7 @@ from harness.distributed import DistContext
 from harness.numerics.optimizers import make_optimizer
 from harness.recipe import FunctionTask, Task, total_loss
 from harness.state.run_folder import RunFolder, RunInfo
-from harness.trainer.opening import supervised
+from harness.trainer.opening import module_and_source
 from harness.trainer.run import Run
 
 LARGE = "50M parameters"
@@ -102,9 +102,9 @@ class Subject:
         self.task.loss = loss  # type: ignore[method-assign]
         config = replace(self.config, heal=replace(self.config.heal, enabled=heal))
         dist = DistContext()
-        module, source = supervised(self.task, self.optimizer, self.samples, config, dist)
+        module, source = module_and_source(self.task, self.optimizer, self.samples, config, dist)
         with tempfile.TemporaryDirectory() as folder:
             run = Run(module, source, config, RunFolder(Path(folder)), RunInfo("fit", {}), dist)
             yield run
-        if run.ending.summary.extra_steps:
+        if run.finalizer.summary.extra_steps:
             raise RuntimeError("An alarm took extra steps, so this was not a healthy run.")

@@ -24,9 +24,10 @@ from harness.errors import InputError, require
 from harness.recipe import FunctionTask, Loss
 from harness.reporting.reporter import Callback
 from harness.reporting.summary import Summary
+from harness.state.parts import has_lazy_layers
 from harness.state.run_folder import RunFolder, RunInfo
 from harness.step.scoring import evaluating
-from harness.trainer.opening import open_run, supervised
+from harness.trainer.opening import module_and_source, open_run
 from harness.trainer.run import Run
 
 NAMED_SCHEDULE_WARMUP = 0.1
@@ -91,10 +92,12 @@ def fit(
     settings = make_settings(seed, data, schedule, clip, trainer, heal)
     dist, folder, _, resume = open_run(settings, lambda: named_folder, resume)
     task, samples = FunctionTask(model, loss_fn, metrics_fn), DatasetSamples(dataset, collate_fn)
-    if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+    if has_lazy_layers(model):
         _materialise(task, samples, settings)
     function = schedule if callable(schedule) else None
-    module, source = supervised(task, optimizer, samples, settings, dist, function, bool(shuffle))
+    module, source = module_and_source(
+        task, optimizer, samples, settings, dist, function, bool(shuffle)
+    )
     valid_samples = None if valid is None else DatasetSamples(valid, collate_fn)
     shown = {"batch_size": settings.data.batch_size, "seed": settings.seed}
     info = RunInfo("fit", asdict(settings), parameters={"lr": module.settings.peak_lr} | shown)

@@ -126,6 +126,7 @@ class DistContext:
             )
 
     def _exchange(self, value: Any) -> list[Any]:
+        """Like `all_gather_object`, which takes two collectives where this usually takes one."""
         if self.world_size == 1:
             return [value]
         body = pickle.dumps(value)

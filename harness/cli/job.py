@@ -19,7 +19,7 @@ from harness.numerics.optimizers import make_optimizer
 from harness.numerics.precision import choose_device
 from harness.reporting.summary import Summary
 from harness.state.run_folder import RunFolder, RunInfo
-from harness.trainer.opening import open_run, supervised
+from harness.trainer.opening import module_and_source, open_run
 from harness.trainer.run import Run
 from harness.transfer import start_from
 
@@ -48,7 +48,7 @@ def run_job(
     corpus.train.sizes = dist.from_main(lambda: _first_sizes(corpus.train, folder, bool(resume)))
     train = drills.FaultySamples(corpus.train) if config.drill.faults else corpus.train
     keep_freed_memory()
-    module, source = supervised(task, optimizer, train, config, dist)
+    module, source = module_and_source(task, optimizer, train, config, dist)
     drills.inject_all(module, source, config.drill)
 
     choices = before["choices"] if before else choices

@@ -16,7 +16,7 @@ def replay(folder: Path, trust: bool, debug: bool, device: str) -> int:
         advice = f"Call harness.replay({str(folder)!r}, model, loss_fn) there."
         raise InputError(
             f"This run came from harness.{entry}, so only your program can build its model. "
-            + ("Read its report.md." if entry == "protect" else advice)
+            + (advice if entry in ("fit", "Guard") else "Read its report.md.")
         )
     require_trust(code, bundle.folder, trust)
     task = build_task(build_recipe(code["recipe"]), code["model"], bundle.manifest["labels"])

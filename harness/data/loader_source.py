@@ -62,7 +62,7 @@ class LoaderSource(RecordedSource):
         self.max_bytes = max_bytes
         self.samples = DatasetSamples(loader.dataset, loader.collate_fn)
         self._tee = _Tee(loader.batch_sampler)
-        self._twin: DataLoader[Any] | None = None  # The same loader, with the tee.
+        self._indexed_loader: DataLoader[Any] | None = None  # The same loader, with the tee.
 
     @property
     def generators(self) -> list[torch.Generator]:
@@ -73,9 +73,9 @@ class LoaderSource(RecordedSource):
 
     def epoch(self) -> Iterator[tuple[list[int], Any]]:
         """One pass over the loader: each batch's indices, and the batch or what it raised."""
-        if self._twin is None or not self.loader.persistent_workers:
-            self._twin = self._loader_with(batch_sampler=self._tee)
-        batches = iter(self._twin)
+        if self._indexed_loader is None or not self.loader.persistent_workers:
+            self._indexed_loader = self._loader_with(batch_sampler=self._tee)
+        batches = iter(self._indexed_loader)
         while True:
             try:
                 batch = next(batches)
@@ -120,7 +120,7 @@ class LoaderSource(RecordedSource):
         return {"the training data": checksums(self.samples)}
 
     def close(self) -> None:
-        self._twin = None  # This ends persistent workers.
+        self._indexed_loader = None  # This ends persistent workers.
 
     @property
     def _needs_worker(self) -> bool:

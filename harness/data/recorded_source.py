@@ -65,7 +65,7 @@ class RecordedSource(BatchSource):
             if record.batch:
                 return Batch(layout, [unstash(record.batch)], step)
         parts = [self._rebuild(step, part) for part in layout]
-        # A step may draw its batch itself, so a batch without rows brings its generators along.
+        # Without rows, the step may draw its own data, so take the other step's generators too.
         return Batch(layout, parts, step if record.has_rows or self.samples else origin)
 
     def sample(self, step: int, draw: Draw) -> Any:

@@ -4,7 +4,6 @@ A fault that lies in the step itself is healed in transaction.py. Here are those
 in earlier steps: roll back, back off, go on, or stop.
 """
 
-import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from types import MappingProxyType
@@ -19,7 +18,7 @@ from harness.healing.curves import TAIL_STEPS
 from harness.healing.detectors import RUNAWAY_STEPS
 from harness.healing.drift import describe_drift
 from harness.healing.incidents import Cause, IncidentLog, Unhealable, incident
-from harness.healing.lr_decision import Conclusion
+from harness.healing.lr_decision import Conclusion, scale_for_the_peak, step_to_climb_back
 from harness.healing.monitor import Monitor
 from harness.healing.overrides import Overrides
 from harness.healing.policy import obstacle_to_cut
@@ -37,7 +36,6 @@ from harness.step.symptoms import FAULTS, NON_FINITE, Kind, Symptom
 BUDGET_STEPS = 1000  # `heal.max_rollbacks` counts within this many.
 MIN_TRIAL_BUDGET = 300  # Trials may cost as many steps as the run has, and at least this many.
 MIN_OPEN_TRIAL_BUDGET = 1000  # The same for a user's loop, whose length is not known.
-CLIMB_BACK_STEPS = 200  # Calm steps before the LR returns, and steps that must then remain.
 # A trial looks beyond its alarm. In a user's loop those steps have yet to come, so it waits.
 ALARM_WAIT_STEPS = 40
 FIRST_TRIAL_STEP = 120
@@ -67,8 +65,7 @@ class Healer:
         self._natural_jolts_to = -1  # Up to this step, jolts are known to return on replay.
         self._poll = poll
         self._min_budget = MIN_OPEN_TRIAL_BUDGET if source.is_open else MIN_TRIAL_BUDGET
-        self._events: list[events.Event] = []
-        self._told = 0, 0, 0  # Incidents, quarantined samples and warnings that were events.
+        self._events = events.EventQueue()
 
     @property
     def quarantine(self) -> Mapping[int, tuple[int, str]]:
@@ -87,7 +84,7 @@ class Healer:
         if isinstance(result, Symptom):
             self._heal(result)
         else:
-            self._events.append(events.Committed(result, self.log.steps_computed))
+            self._events.add(events.Committed(result, self.log.steps_computed))
             if alarms := self.monitor.observe(result):
                 self._heal(alarms[0])
         waiting = self.waiting
@@ -115,14 +112,14 @@ class Healer:
         return taken
 
     def needs_snapshot(self) -> bool:
-        """Recorded batches are kept back to the oldest snapshot, so large ones need more."""
-        recorded = self.source.bytes_since(max(self.snapshots.held, default=0))
+        """Records go back to the oldest snapshot. Large ones need early snapshots, to drop some."""
+        newest = max(self.snapshots.held, default=0)
+        recorded = self.source.bytes_since(newest) + self.module.settings.bytes_since(newest)
         return recorded * self.config.keep_snapshots > self.config.max_recorded_mb * 2**20
 
     def take_events(self) -> list[events.Event]:
-        self._announce()
-        taken, self._events = self._events, []
-        return taken
+        self._events.add_news(self.runner)
+        return self._events.take()
 
     def exclude(self, samples: dict[int, tuple[int, str]]) -> None:
         """Leave out samples that are known to be bad, each from a step and for a reason."""
@@ -134,19 +131,13 @@ class Healer:
 
     def drop_backoff(self) -> None:
         """The user has chosen a new LR."""
-        self.runner = replace(
-            self.runner, overrides=self.runner.overrides.fork(self.state.step, 1.0)
-        )
+        overrides = self.runner.overrides.fork(self.state.step, 1.0)
+        self.runner = replace(self.runner, overrides=overrides)
         self.log.failed_lr_scales.clear()
 
-    def distrust_replay(self, name: str) -> None:
-        """The step changes this object, which no snapshot holds."""
-        self.module.can_replay = False
-        self.log.warnings[f"unregistered {name}"] = (
-            f"The step changes {name}, which harness.protect was not given. A redo, a rollback or "
-            "a resume cannot restore it, so alarms will only warn. Pass it to protect, or make it "
-            "an argument that the step also returns."
-        )
+    def warn(self, kind: str, text: str) -> None:
+        """Once for each kind: on the console, and in the summary."""
+        self.log.warnings.setdefault(kind, text)
 
     def give_up(self, failure: Unhealable) -> None:
         evidence = {"tried": failure.tried}
@@ -170,18 +161,6 @@ class Healer:
 
         return Transaction(self.runner, self.monitor, self.snapshots, self.config, base)
 
-    def _announce(self) -> None:
-        """Make events of what has been added to the log and the quarantine."""
-        log, quarantine, told = self.log, self.runner.overrides.quarantine, self._told
-        self._told = len(log.incidents), len(quarantine), len(log.warnings)
-        if told == self._told:
-            return
-        self._events += map(events.IncidentRecorded, log.incidents[told[0] :])
-        if new := list(itertools.islice(quarantine.items(), told[1], None)):
-            rows = [{"id": self.source.id(s), "reason": why, "step": at} for s, (at, why) in new]
-            self._events.append(events.Quarantined(rows))
-        self._events += map(events.Warned, list(log.warnings.values())[told[2] :])
-
     def _forget_before(self, step: int) -> None:
         if self.source.is_open:  # Other sources can load any step again.
             self.snapshots.earliest = step
@@ -190,7 +169,8 @@ class Healer:
 
     def _wait(self, alarm: Symptom) -> bool:
         """A jolt may be corruption, which a short replay shows at once. Returns whether it was."""
-        if alarm.kind == Kind.JOLT and alarm.step > self._natural_jolts_to:
+        spent = self.log.rollbacks(since=alarm.step - BUDGET_STEPS) >= self.config.max_rollbacks
+        if alarm.kind == Kind.JOLT and alarm.step > self._natural_jolts_to and not spent:
             result = Trial(self._transaction(), self._poll, alarm).run(may_cut=False, budget=0)
             if result.conclusion == Conclusion.CLEAN_REPLAY:
                 self._roll_back(alarm, result)
@@ -262,35 +242,26 @@ class Healer:
 
     def _back_off(self, symptom: Symptom, result: TrialResult) -> None:
         branch, overrides, last = result.branch, self.runner.overrides, self.source.num_steps
-        start, lr = branch.start, self.module.settings.relative_lr
+        start, lr, tried = branch.start, self.module.settings.relative_lr, result.tried
         failed, scale = overrides.lr_scale(symptom.step), branch.overrides.lr_scale(start)
-        # A trial early in a warm-up has only shown the rate that it reached to be safe.
-        peak = max(map(lr, range(start, last, last // 200 + 1)))
-        reached = max(map(lr, range(start, result.compared_to)))
-        if 0 < reached < 0.9 * peak:
-            scale = max(scale * reached / peak, self.config.min_lr_scale)
-            base = self.snapshots.on_all_ranks(start)
+        if (safe := scale_for_the_peak(scale, lr, start, result.compared_to, last)) != scale:
+            scale, base = max(safe, self.config.min_lr_scale), self.snapshots.on_all_ranks(start)
             assert base is not None  # The trial came from it.
             branch = Branch(overrides.fork(start, scale), base)
         action = f"LR x{scale:.3g}"
         failed_before = any(s <= failed * 1.001 for s in self.log.failed_lr_scales)
-        back_at = branch.state["step"] + CLIMB_BACK_STEPS
-        if start and not failed_before and back_at + CLIMB_BACK_STEPS <= last:
+        if back_at := step_to_climb_back(start, branch.state["step"], last, failed_before):
             branch.overrides.lr_scales[back_at] = failed
             action += f" until step {back_at}"
         self.log.failed_lr_scales.append(failed)
-        evidence = {"tried": result.tried, "lr_scale": scale} | self._trace(
-            Cause.DIVERGENCE, symptom
-        )
+        evidence = {"tried": tried, "lr_scale": scale} | self._trace(Cause.DIVERGENCE, symptom)
         blame = ", which returns on replay and goes away at a lower LR"
         self._adopt(branch, symptom, Cause.DIVERGENCE, blame, action, evidence)
 
     def _back_off_blindly(self, symptom: Symptom, base: Snapshot, scale: float) -> None:
         branch = Branch(self.runner.overrides.fork(base["step"], scale), base)
-        evidence = {"tried": list(symptom.tried), "lr_scale": scale}
-        self._adopt(
-            branch, symptom, Cause.DIVERGENCE, ", not diagnosed", f"LR x{scale:.3g}", evidence
-        )
+        action, evidence = f"LR x{scale:.3g}", {"tried": list(symptom.tried), "lr_scale": scale}
+        self._adopt(branch, symptom, Cause.DIVERGENCE, ", not diagnosed", action, evidence)
 
     def _trace(self, cause: Cause, symptom: Symptom) -> dict[str, Any]:
         dist = self.runner.dist
@@ -310,9 +281,9 @@ class Healer:
         self._natural_jolts_to = -1
         self.state.restore(branch.state)
         self.snapshots.forget_after(branch.start)
-        self._events.append(events.RolledBack(branch.start))
-        self._announce()
-        self._events += (events.Committed(r, self.log.steps_computed) for r in branch.results)
+        self._events.add(events.RolledBack(branch.start))
+        self._events.add_news(self.runner)
+        self._events.add(*(events.Committed(r, self.log.steps_computed) for r in branch.results))
 
     def _dismiss(self, symptom: Symptom, result: TrialResult, why: str) -> None:
         """The trial changed nothing. Mute the alarms for as far as its control has been."""

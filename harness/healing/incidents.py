@@ -52,7 +52,9 @@ class IncidentLog:
 
     def record(self, new: Incident) -> None:
         """A fault that a replay meets again is recorded only once."""
-        recurs = new["cause"] in (Cause.FRAGILE_OP, Cause.BAD_BATCH, Cause.PRECISION)
+        recurs = (
+            new["cause"] in (Cause.FRAGILE_OP, Cause.PRECISION) or "Passed over" in new["action"]
+        )
         if not (recurs and any(old["message"] == new["message"] for old in self.incidents)):
             self.incidents.append(new)
 

@@ -1,6 +1,6 @@
 """A run that never learns must not pass in silence. This gathers the evidence at its end."""
 
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -56,14 +56,10 @@ def _dead_share(module: TrainModule, task: Task, batch: Any) -> float | None:
             dead.append(units.flatten(1).amax(1).cpu() <= 0)
 
     relus = [layer for layer in task.model.modules() if isinstance(layer, nn.ReLU)]
-    hooks = [relu.register_forward_hook(count) for relu in relus]
-    before = module.state.snapshot()  # A loss function may have side effects.
-    try:
+    with module.state.preserved(), ExitStack() as hooks:  # A loss may have side effects.
+        for relu in relus:
+            hooks.enter_context(relu.register_forward_hook(count))
         task.loss(batch)
-    finally:
-        module.state.restore(before)
-        for hook in hooks:
-            hook.remove()
     return float(torch.cat(dead).float().mean()) if dead else None
 
 

@@ -49,7 +49,7 @@ class Monitor:
             return symptom
         own = {"weights": module.stats.weight_norms(), "variances": module.stats.variance_norms()}
         norms = dist.all_gather(stats.read(own))
-        if split := module.compare_replicas(step, dict(enumerate(n["weights"] for n in norms))):
+        if split := module.sync.compare(step, dict(enumerate(n["weights"] for n in norms))):
             return split
         sizes = norms[0]["weights"] + norms[0]["variances"]
         jolts = self.sizes.jolt(step, sizes, self.log.tolerance)

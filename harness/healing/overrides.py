@@ -20,7 +20,7 @@ from harness.data.samples import Layout
 class Overrides:
     # Facts about the data and the machine, which hold whatever the weights are.
     quarantine: dict[int, tuple[int, str]] = field(default_factory=dict)  # sample: (step, reason)
-    screened: set[int] = field(default_factory=set)  # The samples of it that were never tried.
+    screened: set[int] = field(default_factory=set)  # Those of them that were excluded up front.
     size_limits: dict[int, int] = field(default_factory=dict)  # from step: padded micro-batch size
     # Decisions that depend on the weights, so that each branch of a trial has its own.
     lr_scales: dict[int, float] = field(default_factory=dict)  # from step: backoff
@@ -34,7 +34,7 @@ class Overrides:
     def apply(self, step: int, layout: Layout, sizes: np.ndarray | None) -> Layout:
         """Take samples out of a step's fixed batches, and split those that would not fit."""
         left_out = self.left_out.get(step, ())
-        limit = self.size_limit(step)
+        limit = min((n for start, n in self.size_limits.items() if start <= step), default=None)
         parts: Layout = []
         for whole in layout:
             part = [d for d in whole if self.admits(d.sample, step) and d.sample not in left_out]
@@ -46,9 +46,6 @@ class Overrides:
 
     def admits(self, sample: int, step: int) -> bool:
         return sample not in self.quarantine or step < self.quarantine[sample][0]
-
-    def size_limit(self, step: int) -> int | None:
-        return min((n for start, n in self.size_limits.items() if start <= step), default=None)
 
     def lr_scale(self, step: int) -> float:
         start = max((start for start in self.lr_scales if start <= step), default=None)

@@ -47,7 +47,9 @@ def apply_remedy(proposal: Proposal, runner: StepRunner, config: HealConfig) -> 
     blame = f" from {quarantine.name_samples(runner.source, culprits)}" if culprits else ""
     blame = f",{blame}" if blame and symptom.error else blame  # It follows an error's own text.
     if remedy.action == Action.REFILL or (culprits and module.needs_full_batches):
-        overrides.refill_from = step if overrides.refill_from is None else overrides.refill_from
+        overrides.refill_from = (
+            step if overrides.refill_from is None else min(step, overrides.refill_from)
+        )
         runner.log.warnings["refill"] = (
             "The step needs batches of one size, so repeats of a batch's other samples replace "
             "those that are left out."

@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import dataclass
+from functools import partial
 
 from harness.data.samples import Layout
 from harness.data.source import BatchSource
@@ -68,19 +69,14 @@ class StepRunner:
     def trace(self) -> Finding | None:
         """Find the next step's first bad operation, and leave the state as it was."""
         module, step, conditions = self.module, self.state.step, self.conditions()
-        before, intact = self.state.snapshot(), self.state.intact
         try:
             batch = self.source.load(step, self.layout(step))
             ids = [[self.source.id(draw.sample) for draw in part] for part in batch.layout]
-            module.settings.prepare(step, batch)
-            tracer = trace_passes(
-                module.model, lambda on_part: module.run_passes(batch, conditions, on_part), ids
-            )
-            return conclude(tracer)
+            with self.state.preserved():
+                module.settings.prepare(step, batch)
+                run = partial(module.run_passes, batch, conditions)
+                return conclude(trace_passes(module.model, run, ids))
         except Exception as error:  # No finding is better than a failure of the diagnosis itself.
             if is_dead_device(error):
                 raise
             return None
-        finally:
-            self.state.restore(before)
-            self.state.intact = intact

@@ -18,7 +18,6 @@ from harness.step.result import StepResult
 from harness.step.symptoms import Kind, Symptom, error_symptom
 
 KEEPS_THE_STEP = (Action.KEEP_REDO, Action.KEEP_REDO_AND_FALL_BACK)
-ENDS_THE_STEP = (Action.STOP, Action.REPLAY)
 
 
 @dataclass
@@ -32,13 +31,12 @@ class Transaction:
     def run(self, heed_alarms: bool = True) -> StepResult | Symptom:
         """The committed step, or a symptom whose cause lies before this step."""
         runner, log = self.runner, self.runner.log
-        undone: Symptom | None = None  # Of an attempt that only a replay could undo.
-        # This ends: each remedy removes samples, lowers a bounded number, or is used once.
+        undone: Symptom | None = None  # Of the last attempt, if undoing it took a replay.
+        # The loop ends: each remedy removes samples, lowers a bounded number, or is used once.
         while True:
             # Each rank computes and diagnoses by itself. Then all apply every rank's remedy.
             result, proposal = self._attempt(heed_alarms, undone)
-            ends = proposal is not None and proposal.remedy.action in ENDS_THE_STEP
-            dirty = self.config.diagnoses and not (runner.state.intact or ends)
+            dirty = self.config.diagnoses and not runner.state.intact
             votes = runner.dist.all_gather((result, proposal, dirty, log.steps_computed))
             results, offered, dirty_ranks, counts = zip(*votes, strict=True)
             log.steps_computed = max(counts)
@@ -50,7 +48,7 @@ class Transaction:
                 return symptom
             undone = result.symptom if dirty and not proposal else None
             if any(dirty_ranks):
-                if symptom := self._restore_by_replay():
+                if symptom := self._restore_by_replay(runner.dist.first(undone)):
                     return symptom
             elif stands:
                 return self._commit(list(results))
@@ -99,8 +97,11 @@ class Transaction:
             return replace(evidence.symptom, tried=tuple(evidence.tried))
         return None
 
-    def _restore_by_replay(self) -> Symptom | None:
-        """Get back to the start of this step. Returns what went wrong on the way, if anything."""
+    def _restore_by_replay(self, failure: Symptom | None) -> Symptom | None:
+        """Get back to the start of this step. Returns a symptom that needs a trial instead."""
+        # Check first: the replay would erase a corrupt state, and make the fault look transient.
+        if failure and (found := self.monitor.check_state()):
+            return replace(failure, tried=(f"Checked the state: {found.text}.",))
         state, step = self.runner.state, self.runner.state.step
         if (base := self.base()) is None:
             symptom = Symptom(Kind.STATE, step, "a failed step has changed the state")
@@ -118,7 +119,7 @@ class Transaction:
         for alarm in (result.symptom for result in results):
             if alarm and alarm.step and not self.config.diagnoses:
                 runner.log.warn(alarm, "It was not looked into.")
-        merged = module.merge(results)
+        merged = module.sync.merge(results)
         if isinstance(merged, Symptom):
             module.reject()
             return merged

@@ -1,14 +1,21 @@
 """Run the replays that lr_decision.py asks for, from ever further back. This judges nothing."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from harness.errors import Interrupted
 from harness.healing.branches import Branch
 from harness.healing.curves import Baseline
 from harness.healing.drift import drifting_layers
 from harness.healing.incidents import Unhealable
-from harness.healing.lr_decision import CONTROL, Conclusion, Measurement, Replay, Situation, decide
+from harness.healing.lr_decision import (
+    CONTROL,
+    Conclusion,
+    Measurement,
+    ReplayRequest,
+    TrialContext,
+    decide,
+)
 from harness.healing.transaction import Transaction
 from harness.state.registry import Snapshot
 from harness.step.symptoms import Kind, Symptom
@@ -37,40 +44,28 @@ class Trial:
         self.depth = min(recent // 2, MAX_DEPTH)
 
     def run(self, may_cut: bool, budget: int) -> TrialResult:
-        """Leaves the state as it was found. `budget` is that of `Situation`."""
-        runner, symptom, config = self.runner, self.symptom, self.main.config
-        found, spent, losses = (
-            runner.state.snapshot(),
-            runner.log.trial_steps,
-            self.main.monitor.loss,
-        )
+        """Leaves the state as it was found. `budget` is that of `TrialContext`."""
+        log, losses, symptom = self.runner.log, self.main.monitor.loss, self.symptom
+        spent, baseline = log.trial_steps, Baseline(losses.start, losses.best)
         memory = symptom.kind == Kind.MEMORY  # In the update, which no LR makes smaller.
-        situation = Situation(
-            symptom,
-            start=0,
-            first_step=self.snapshots.earliest,
-            last_step=runner.source.num_steps,
-            baseline=Baseline(losses.start, losses.best),
-            lr_scale=runner.overrides.lr_scale(symptom.step),
-            lr_factor=config.lr_factor,
-            min_lr_scale=config.min_lr_scale,
-            may_cut=may_cut and not memory,
-            warming_up=False,
-            budget=budget,
-        )
         try:
-            while True:
-                result = self._measure(situation, self.state_before_onset())
-                hopeless = result.conclusion == Conclusion.NOTHING_HELPS and symptom.is_fault
-                deepest = self.depth == MAX_DEPTH or result.branch.start <= situation.first_step
-                if not hopeless or deepest or result.drifting or memory:
-                    return result
-                self.depth += 1
+            with self.runner.state.preserved():
+                while True:
+                    result = self._measure(baseline, may_cut and not memory, budget)
+                    hopeless = result.conclusion == Conclusion.NOTHING_HELPS and symptom.is_fault
+                    earliest = result.branch.start <= self.snapshots.earliest
+                    if (
+                        not hopeless
+                        or earliest
+                        or self.depth == MAX_DEPTH
+                        or result.drifting
+                        or memory
+                    ):
+                        return result
+                    self.depth += 1
         except Interrupted:  # The resumed run repeats these trials, and needs the same budget.
-            runner.log.trial_steps = spent
+            log.trial_steps = spent
             raise
-        finally:
-            runner.state.restore(found)
 
     def state_before_onset(self) -> Snapshot:
         symptom = self.symptom
@@ -83,15 +78,25 @@ class Trial:
         branch = Branch(self.runner.overrides.fork(target), held)
         return held if branch.advance(self.main, self.poll, target).fault else branch.state
 
-    def _measure(self, situation: Situation, base: Snapshot) -> TrialResult:
-        module, start = self.runner.module, base["step"]
-        lr = module.settings.relative_lr
-        rising = all(lr(earlier) < lr(start) for earlier in range(0, start, start // 20 + 1))
-        situation = replace(situation, start=start, warming_up=rising)
+    def _measure(self, baseline: Baseline, may_cut: bool, budget: int) -> TrialResult:
+        module, base = self.runner.module, self.state_before_onset()
+        start, lr = base["step"], module.settings.relative_lr
+        context = TrialContext(
+            self.symptom,
+            start,
+            first_step=self.snapshots.earliest,
+            last_step=self.runner.source.num_steps,
+            baseline=baseline,
+            lr_scale=self.runner.overrides.lr_scale(self.symptom.step),
+            config=self.main.config,
+            may_cut=may_cut,
+            warming_up=all(lr(step) < lr(start) for step in range(0, start, start // 20 + 1)),
+            budget=budget,
+        )
         bases, drifting = {start: base}, {}
         branches: dict[str, Branch] = {}
         measurements: list[Measurement] = []
-        while isinstance(answer := decide(situation, measurements), Replay):
+        while isinstance(answer := decide(context, measurements), ReplayRequest):
             # Each branch holds a copy of the state, so drop those that are out of the race.
             needed = CONTROL, answer.rival, answer.branch
             branches = {name: branch for name, branch in branches.items() if name in needed}

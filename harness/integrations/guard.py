@@ -14,11 +14,12 @@ from harness.api import check_model, make_settings
 from harness.data.loader_source import LoaderSource, has_indices
 from harness.data.recorded_source import RecordedSource
 from harness.distributed import DistContext
-from harness.integrations.reachable import reachable
+from harness.integrations.other_modules import OtherModules
 from harness.integrations.user_loop import UserLoop, require_supported
 from harness.recipe import FunctionTask, Loss
 from harness.state.generators import RandomState
-from harness.state.objects import Objects
+from harness.state.objects import ExtraState
+from harness.state.savepoint import Savepoint
 from harness.step.loss_module import LossModule
 from harness.step.recorded_settings import RecordedSettings
 
@@ -63,21 +64,24 @@ class Guard(UserLoop):
                 cast(DataLoader[Any], loader), settings.heal.max_recorded_mb * 2**20
             )
             generators = source.generators
-        recorded = RecordedSettings(model, [optimizer], RandomState(device, generators), Objects())
-        module = LossModule(
-            FunctionTask(model, loss_fn), optimizer, recorded, settings, DistContext()
+        recorded = RecordedSettings(
+            model, [optimizer], RandomState(device, generators), ExtraState()
         )
+        others = OtherModules(loss_fn, model)
+        task = FunctionTask(model, others.watched_loss() if others.modules else loss_fn)
+        module = LossModule(task, optimizer, recorded, settings, DistContext())
         module.seed = None if seed is None else settings.seed
-        if others := _other_modules(loss_fn, model):
-            module.also_restore(others)
+        if others.modules:
+            module.state.register(other_modules=others)
+            module.savepoint = Savepoint(nn.ModuleList([model, others.modules]))
         super().__init__("Guard", module, source, recorded, settings, run_dir, heal, resume, quiet)
         self._epochs = itertools.count()
-        self._epoch = (
-            -1,
-            recorded.random.state_dict(),
-        )  # Its number, and the generators at its start.
+        # The running epoch's number, and the generators at its start.
+        self._epoch = -1, recorded.random.state_dict()
 
     def __enter__(self) -> Self:
+        if not (model := self._run.module.model).training:  # As `fit` does.
+            model.train()
         super().__enter__()
         if not self._source.samples:
             log.warning(
@@ -136,14 +140,3 @@ class Guard(UserLoop):
         self.losses = []
         # Without this flag, a scheduler warns that it was stepped before the optimizer.
         vars(self._run.module.optimizers[0])["_opt_called"] = True
-
-
-def _other_modules(loss_fn: Callable[..., Any], model: nn.Module) -> nn.ModuleList:
-    """Those that the loss function uses and could write to, such as a momentum teacher."""
-    own = {*model.parameters(), *model.buffers()}
-    found = {
-        each: None for each in reachable({"loss": loss_fn}).values() if isinstance(each, nn.Module)
-    }
-    extra = {each: {*each.parameters(), *each.buffers()} - own for each in found}
-    lazy = nn.parameter.is_lazy
-    return nn.ModuleList(each for each, new in extra.items() if new and not any(map(lazy, new)))

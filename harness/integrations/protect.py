@@ -1,5 +1,6 @@
 """`harness.protect`: healing for a step function that stays as its author wrote it."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,11 +18,11 @@ from harness.integrations.reachable import fingerprint, is_stateful, reachable
 from harness.integrations.user_loop import UserLoop, require_supported
 from harness.state import schemas
 from harness.state.generators import GENERATOR_TYPES, RandomState
-from harness.state.objects import Objects
+from harness.state.objects import ExtraState
 from harness.state.packing import pack, unpack
 from harness.state.parts import optimized_parameters
 from harness.state.tensors import is_storable
-from harness.step.function_io import Arguments, linked
+from harness.step.function_io import Arguments, with_refs
 from harness.step.function_module import FunctionModule
 from harness.step.recorded_settings import RecordedSettings
 
@@ -69,7 +70,7 @@ class ProtectedStep(UserLoop):
         model, optimizers, generators, others = _sort(self._given, found)
         device = _device_of(optimized_parameters(*optimizers))
         recorded = RecordedSettings(
-            model, optimizers, RandomState(device, generators), Objects(others)
+            model, optimizers, RandomState(device, generators), ExtraState(others)
         )
         scalers = {o for o in (*others, *found.values()) if isinstance(o, torch.amp.GradScaler)}
         enabled = [scaler for scaler in scalers if scaler.is_enabled()]
@@ -77,22 +78,24 @@ class ProtectedStep(UserLoop):
         settings = make_settings(0, {}, None, None, {"device": device}, heal)
         source, options = RecordedSource("call"), (run_dir, heal, resume, quiet)
         super().__init__("protect", self._module, source, recorded, settings, *options)
+        self._calls = itertools.count()
         self._output: Any = None  # Of the last call that trained.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self._require_open()
-        links = self._module.links
+        refs = self._module.refs
         arguments: Arguments = dict([*enumerate(args), *kwargs.items()])
         if self._resumed:
-            arguments = self._rejoin(arguments | unpack(self._resumed["user_loop"]["links"]))
-        recorded = links.link(arguments)
-        self._source.add(recorded, arguments, divisible=not linked(recorded))
+            arguments = self._rejoin(arguments | unpack(self._resumed["user_loop"]["refs"]))
+        recorded = refs.replace_tensors(arguments)
+        self._source.add(recorded, arguments, divisible=not with_refs(recorded))
         # Looking costs time, so do it in the first calls and then ever more rarely.
-        looks = self.steps.bit_count() <= 1 or self.steps < 8
+        calls = next(self._calls)
+        looks = calls < 8 or calls.bit_count() == 1
         before = self._not_given(arguments) if looks else {}
         self._take_step()
         self._name_changes(before, self._not_given(arguments) if looks else {})
-        links.returned(self._output)
+        refs.returned(self._output)
         return self._output
 
     def _observe(self, event: events.Event) -> None:
@@ -105,13 +108,13 @@ class ProtectedStep(UserLoop):
         assert self._resumed is not None
         if self._resumed["user_loop"]["arrays"] is None:  # The run was saved after its last call.
             self._resumed = None
-        else:  # Until its first call, the loop draws as it did at the start, as for a shuffle.
+        else:  # Keep the program's own generators until the first call, so it shuffles as before.
             self._recorded.random.load_state_dict(own["random"])
 
     def _progress(self, step: int) -> schemas.UserLoop:
         record = self._source.records.get(step)
         arguments = record.batch["values"] if record and record.batch else {}
-        return {**super()._progress(step), "links": pack(linked(arguments))}
+        return {**super()._progress(step), "refs": pack(with_refs(arguments))}
 
     def _not_given(self, arguments: Arguments) -> dict[str, tuple[Any, list[Any]]]:
         """By name, what the function can reach and no snapshot holds, with its fingerprint."""
@@ -119,7 +122,7 @@ class ProtectedStep(UserLoop):
         roots = {f"argument {key}": value for key, value in passed.items() if is_stateful(value)}
         known = {*map(id, self._given), *map(id, self._recorded.random.generators)}
         held = [o.state_dict() for o in self._given if hasattr(o, "state_dict")]
-        tensors = [self._module.links.params, self._given, held]
+        tensors = [self._module.refs.params, self._given, held]
         memory = {_address(tensor) for _, tensor in nest.tensors(tensors)}
 
         def is_held(value: Any) -> bool:
@@ -135,9 +138,15 @@ class ProtectedStep(UserLoop):
         changed = {n: after[n][0] for n in before if n in after and before[n][1] != after[n][1]}
         names = [f"`{name}`" for name in changed]
         if not names and self._module.can_replay:
-            names = [f"an optimizer ({type(o).__name__})" for o in self._module.other_optimizers]
+            names = [f"an optimizer ({kind})" for kind in self._module.other_optimizers]
         for name in names:
-            self._run.healer.distrust_replay(name)
+            self._module.can_replay = False
+            self._run.healer.warn(
+                f"not given: {name}",
+                f"The step changes {name}, which harness.protect was not given. A redo, a rollback "
+                "or a resume cannot restore it, so alarms will only warn. Pass it to protect, or "
+                "make it an argument that the step also returns.",
+            )
         if names:
             self._run.loop.dispatch(self._run.healer.take_events())
 

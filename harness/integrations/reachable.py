@@ -64,12 +64,12 @@ def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield from ((f"{name}.{key}", each) for key, each in attributes if key[:1] != "_")
 
 
-def fingerprint(value: Any) -> list[Any]:
-    """Differs once the object has changed. Scalar tensors, such as running sums, do not count."""
+def fingerprint(value: Any, scalars: bool = False) -> list[Any]:
+    """Differs once the object has changed. A lone scalar may be just a running sum, for a log."""
     if isinstance(value, GENERATOR_TYPES):
         state = RandomState(torch.device("cpu"), [value]).state_dict()["host"][-1]
     elif isinstance(value, Tensor):
-        state = value if value.numel() > 1 else []
+        state = value if scalars or value.numel() > 1 else []
     else:
         state = [] if value is None else value.state_dict()
     leaves = nest.leaves(state, lambda leaf: isinstance(leaf, Tensor | np.ndarray | int | float))
@@ -78,7 +78,7 @@ def fingerprint(value: Any) -> list[Any]:
 
 def _checksum(leaf: Any) -> Any:
     if isinstance(leaf, Tensor) and leaf.layout == torch.strided and not leaf.is_meta:
-        return leaf.shape, leaf.detach().flatten()[:SUMMED_ELEMENTS].sum().item()
+        return leaf.shape, leaf.detach().flatten()[:SUMMED_ELEMENTS].cpu().double().sum().item()
     if isinstance(leaf, np.ndarray):
         return leaf.flat[:SUMMED_ELEMENTS].tobytes()
     return None if isinstance(leaf, Tensor) else leaf

@@ -17,6 +17,7 @@ from harness.errors import InputError, Interrupted
 from harness.healing import events
 from harness.reporting.summary import Summary
 from harness.state import schemas
+from harness.state.parts import has_lazy_layers
 from harness.state.run_folder import RunInfo
 from harness.state.stash import arrays_in, unstash, with_arrays
 from harness.step.module import TrainModule
@@ -29,7 +30,7 @@ KEEP_SNAPSHOTS = 5  # An alarm waits for further steps here, so its trial must r
 def require_supported(model: torch.nn.Module) -> None:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         raise InputError("Your own loop is healed in one process. For several, use harness.fit.")
-    if any(map(torch.nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+    if has_lazy_layers(model):
         raise InputError("The model has lazy layers. Run one forward pass first, to make them.")
 
 
@@ -78,7 +79,7 @@ class UserLoop:
     @property
     def summary(self) -> Summary:
         """After the block."""
-        return self._run.ending.summary
+        return self._run.finalizer.summary
 
     def __enter__(self) -> Self:
         continues = self._run.folder.config_to_resume(self._resume) is not None
@@ -99,7 +100,7 @@ class UserLoop:
             self._rejoin()
         own = self._recorded.records[self._source.num_steps] = self._capture()
         try:
-            with self._in_control():
+            with self._ending_on_error():
                 if error is not None:  # The user's own, which is theirs to see unchanged.
                     raise Interrupted
                 self._source.is_open = False
@@ -145,7 +146,7 @@ class UserLoop:
         """The source has just recorded a batch."""
         self.rolled_back_to = None
         self._recorded.record(self._source.num_steps - 1, self._capture())
-        with self._in_control():
+        with self._ending_on_error():
             self._run.loop.run()
 
     def _require_open(self) -> None:
@@ -153,8 +154,8 @@ class UserLoop:
             raise InputError("Use this in a `with` block, which opens and closes its run.")
 
     @contextmanager
-    def _in_control(self) -> Iterator[None]:
-        """Within the block the run is ours, and an exception ends it."""
+    def _ending_on_error(self) -> Iterator[None]:
+        """An exception in this block ends the run, and writes its summary."""
         assert self._open is not None
         stack, self._open = self._open, None
         with stack:
@@ -180,5 +181,5 @@ class UserLoop:
             "lrs": self._recorded.lrs[:step],
             "settings": dict(self._recorded.records[step]),
             "arrays": batch and {**batch, "values": arrays_in(batch["values"])},
-            "links": None,
+            "refs": None,
         }

@@ -60,9 +60,9 @@ def replay(
 
 
 def replay_task(bundle: Bundle, task: Task, device_name: str, debug: bool) -> Replay:
-    if bundle.manifest["entry"] == "protect":
+    if (entry := bundle.manifest["entry"]) not in ("train", "fit", "Guard"):
         raise InputError(
-            f"{bundle.folder} comes from harness.protect, whose steps cannot be replayed from a "
+            f"{bundle.folder} comes from harness.{entry}, whose steps cannot be replayed from a "
             "bundle. Its report.md has the traced operation."
         )
     device = choose_device(device_name)

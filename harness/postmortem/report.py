@@ -45,10 +45,9 @@ def _bullets(items: list[Any]) -> str:
 
 def render(manifest: schemas.Bundle, folder: Path) -> str:
     title, *rest = verdict(manifest)
-    replay = {
-        "train": f"harness replay {shlex.quote(str(folder))}",
-        "protect": "",  # Only the user's program has the function and its objects.
-    }.get(manifest["entry"], f"harness.replay({str(folder)!r}, model, loss_fn)")
+    call = f"harness.replay({str(folder)!r}, model, loss_fn)"
+    commands = {"train": f"harness replay {shlex.quote(str(folder))}", "fit": call, "Guard": call}
+    replay = commands.get(manifest["entry"], "")  # Other ways in have no loss function to call.
     batch = [sample for part in manifest["batch"] for sample in part]
     sections = {
         "First bad operation": manifest["finding"] and _block(str(Finding(**manifest["finding"]))),

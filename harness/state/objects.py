@@ -24,7 +24,7 @@ def finish_scaler_step(scaler: torch.amp.GradScaler) -> None:
         scaler.update(scaler.get_scale())
 
 
-class Objects:
+class ExtraState:
     """Schedulers, scalers, tensors and anything else with a `state_dict`.
 
     It can tell which have changed since `mark`, without having copied their tensors.

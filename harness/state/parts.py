@@ -15,6 +15,15 @@ def optimized_parameters(*optimizers: Optimizer) -> list[Tensor]:
     return [p for each in optimizers for group in each.param_groups for p in group["params"]]
 
 
+def all_parameters(model: nn.Module, optimizers: list[Optimizer]) -> list[Tensor]:
+    """A loss may have parameters of its own, which only an optimizer knows."""
+    return list(dict.fromkeys([*optimized_parameters(*optimizers), *model.parameters()]))
+
+
+def has_lazy_layers(model: nn.Module) -> bool:
+    return any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers())))
+
+
 class ModelState:
     """A model's state_dict, with the non-persistent buffers that it leaves out."""
 

@@ -1,5 +1,7 @@
 """Everything that a step changes, registered once by name: to save, to restore and to check."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 from harness import nest
@@ -33,6 +35,16 @@ class StateRegistry:
         self.step, self.intact = snapshot["step"], True
         for name, part in self.parts.items():
             part.load_state_dict(snapshot[name])
+
+    @contextmanager
+    def preserved(self) -> Iterator[Snapshot]:
+        """For experiments: after the block, the state is as it was before."""
+        before, intact = self.snapshot(), self.intact
+        try:
+            yield before
+        finally:
+            self.restore(before)
+            self.intact = intact
 
     def non_finite(self) -> list[str]:
         """The names of the tensors that hold a NaN or an infinity."""

@@ -96,7 +96,7 @@ class State(TypedDict):
     clipper: NotRequired[dict[str, Any]]  # recent_norms
     # From a user's own loop:
     loop: NotRequired[dict[str, Any]]  # random, groups, training, trainable
-    other_modules: NotRequired[dict[str, Any]]  # As `model`.
+    other_modules: NotRequired[dict[str, Any]]  # written, tensors
     objects: NotRequired[list[Any]]
     gradients: NotRequired[list[Any]]
     outputs: NotRequired[dict[str, Any]]
@@ -134,7 +134,7 @@ class UserLoop(TypedDict):
     lrs: list[float]
     settings: dict[str, Any]  # As `State.loop`, for the next step, with `objects` and `epoch`.
     arrays: Any  # The tensors of the next step's batch. None if that step had not begun.
-    links: Any  # The next call's arguments that hold outputs of the last one, packed.
+    refs: Any  # The next call's arguments that hold outputs of the last one, packed.
 
 
 class Conditions(TypedDict):

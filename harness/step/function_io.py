@@ -14,15 +14,15 @@ from harness.state.stash import Stash, stash, unstash
 Arguments = dict[int | str, Any]  # Positional ones by their number, and keywords by their name.
 
 
-class Link(NamedTuple):
+class TensorRef(NamedTuple):
     """In recorded arguments, a tensor that must be looked up again at each replay."""
 
     kind: str  # "output": of the call before, such as a recurrent state. Or "parameter".
     place: int
 
 
-class Links:
-    """Replaces tensors by links, and back. The last call's outputs are a part of the registry.
+class TensorRefs:
+    """Replaces tensors by references, and back. The last call's outputs are a part of the registry.
 
     A replay at another LR then carries its own recurrent state, and not the diverged run's.
     """
@@ -46,35 +46,35 @@ class Links:
         """What the user's loop holds. After a restore, `outputs` has copies of these."""
         self._returned = [(tensor.detach(), version(tensor)) for _, tensor in nest.tensors(output)]
 
-    def link(self, arguments: Arguments) -> Arguments:
-        def link(tensor: Tensor) -> Tensor | Link:
+    def replace_tensors(self, arguments: Arguments) -> Arguments:
+        def to_ref(tensor: Tensor) -> Tensor | TensorRef:
             if tensor in self._places:
-                return Link("parameter", self._places[tensor])
+                return TensorRef("parameter", self._places[tensor])
             for place, (output, writes) in enumerate(self._returned):
                 dense = tensor.layout == output.layout == torch.strided
                 alike = dense and tensor.device == output.device
                 if alike and tensor.is_set_to(output) and version(output) == writes:
-                    return Link("output", place)
+                    return TensorRef("output", place)
             return tensor
 
-        return nest.map_tensors(link, arguments)
+        return nest.map_tensors(to_ref, arguments)
 
     def resolve(self, arguments: Arguments) -> Arguments:
-        def resolve(link: Link) -> Tensor:
-            is_output = link.kind == "output"
-            return self.outputs[link.place].clone() if is_output else self.params[link.place]
+        def resolve(ref: TensorRef) -> Tensor:
+            is_output = ref.kind == "output"
+            return self.outputs[ref.place].clone() if is_output else self.params[ref.place]
 
         # The other arguments stay the very objects that the user passed.
-        return arguments | nest.map_leaves(resolve, linked(arguments), _is_link)
+        return arguments | nest.map_leaves(resolve, with_refs(arguments), _is_ref)
 
 
-def linked(arguments: Arguments) -> Arguments:
-    """Those that hold a link."""
-    return {key: value for key, value in arguments.items() if nest.leaves(value, _is_link)}
+def with_refs(arguments: Arguments) -> Arguments:
+    """Those that hold a reference."""
+    return {key: value for key, value in arguments.items() if nest.leaves(value, _is_ref)}
 
 
-def _is_link(value: Any) -> bool:
-    return isinstance(value, Link)
+def _is_ref(value: Any) -> bool:
+    return isinstance(value, TensorRef)
 
 
 def losses_in(output: Any) -> dict[str, Tensor | float]:

@@ -16,10 +16,10 @@ from torch.optim import Optimizer
 from harness import nest
 from harness.data.samples import Batch
 from harness.state.objects import Gradients, finish_scaler_step
-from harness.state.parts import optimized_parameters
+from harness.state.parts import all_parameters, optimized_parameters
 from harness.state.registry import Snapshot
 from harness.step import stats
-from harness.step.function_io import Arguments, Links, is_single_loss, losses_in, total_of
+from harness.step.function_io import Arguments, TensorRefs, is_single_loss, losses_in, total_of
 from harness.step.module import Conditions, OnPart, TrainModule
 from harness.step.recorded_settings import RecordedSettings
 from harness.step.result import StepResult
@@ -44,11 +44,11 @@ class FunctionModule(TrainModule):
         self.function = function
         self.scalers = scalers
         self.device = settings.random.device
-        self.other_optimizers: list[Optimizer] = []  # That it steps, but the run was not given.
-        params = list(dict.fromkeys([*optimized_parameters(*optimizers), *model.parameters()]))
-        self.links = Links(params)
+        self.other_optimizers: set[str] = set()  # The types of those that the run was not given.
+        params = all_parameters(model, optimizers)
+        self.refs = TensorRefs(params)
         self._gradients = Gradients(params)
-        self.state.register(objects=settings.objects, gradients=self._gradients, outputs=self.links)
+        self.state.register(objects=settings.objects, gradients=self._gradients, outputs=self.refs)
         self._calls: list[UpdateHooks] = []  # Of the running attempt: one for each micro-batch.
         self._before: Snapshot | None = None
         self._has_loss = self._adversarial = False
@@ -85,7 +85,7 @@ class FunctionModule(TrainModule):
                 hooks = UpdateHooks(self.optimizers, updating, partial(before_first_update, index))
                 self._calls.append(hooks)
                 with suppress(AbandonCall), hooks.active():
-                    output = self._call(self.links.resolve(part))
+                    output = self._call(self.refs.resolve(part))
         return output
 
     def _call(self, arguments: Arguments) -> Any:
@@ -131,7 +131,7 @@ class FunctionModule(TrainModule):
         """What a call that ran to its end shows about the function."""
         updated = set(hooks.updated)
         self._has_loss |= bool(losses_in(output))
-        self.other_optimizers += updated - {*self.optimizers, *self.other_optimizers}
+        self.other_optimizers |= {type(each).__name__ for each in updated - {*self.optimizers}}
         # The loop may hold a returned tensor against its own batch, row by row.
         self.needs_full_batches |= any(tensor.numel() > 1 for _, tensor in nest.tensors(output))
         self.can_split &= not (self.needs_full_batches or accumulates)
@@ -146,7 +146,7 @@ class FunctionModule(TrainModule):
         if self._before:
             self.state.restore(self._before)
         else:
-            self._savepoint.restore()
+            self.savepoint.restore()
             updated = any(hooks.updated for hooks in self._calls)
             intact &= self._gradients.undo() and not (
                 updated or any(self.settings.objects.changes())
@@ -159,7 +159,7 @@ class FunctionModule(TrainModule):
         self.settings.objects.mark()
         result.lr = self.settings.lrs[result.step] * conditions.lr_scale
         if result.samples:
-            self.links.computed(result.output)
+            self.refs.computed(result.output)
 
     def _finish_scaler_steps(self) -> None:
         for scaler in self.scalers:

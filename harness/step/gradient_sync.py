@@ -7,6 +7,7 @@ process that raises there never joins them, and the others cannot be called back
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,17 +22,16 @@ REPLICA_TOLERANCE = 1e-3  # Different hardware may round the same norm different
 
 
 class GradientSync:
-    def __init__(self, model: nn.Module, params: list[Tensor], dist: DistContext) -> None:
-        self.model = model
-        self.params = params
-        self.dist = dist
+    def __init__(
+        self, model: nn.Module, params: list[Tensor], dist: DistContext, measure: Callable[[], Any]
+    ) -> None:
+        """`measure` gives the gradients' norms, ready for `stats.read`."""
+        self.model, self.params, self.dist, self.measure = model, params, dist, measure
         self._names = [name for name, p in model.named_parameters() if p.is_floating_point()]
         self._last_norms: list[float] = []
 
-    def merge(
-        self, results: list[StepResult], measure: Callable[[], dict[str, list[Tensor]]]
-    ) -> StepResult | Symptom:
-        """Average the gradients of all ranks, and `measure` them again. `results` is by rank."""
+    def merge(self, results: list[StepResult]) -> StepResult | Symptom:
+        """Average the gradients of all ranks. `results` is by rank."""
         dist = self.dist
         active = {rank: result for rank, result in enumerate(results) if result.samples}
         if dist.world_size == 1 or not active:
@@ -51,7 +51,7 @@ class GradientSync:
             torch._foreach_mul_(grads, results[dist.rank].num_samples / total)
         dist.all_reduce(grads)
         dist.broadcast(min(active), list(self.model.buffers()))
-        readings = first.readings | stats.read(measure())
+        readings = first.readings | stats.read(self.measure())
         return replace(
             first,
             samples=[sample for o in active.values() for sample in o.samples],

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from harness.config import Settings
 from harness.data.samples import Batch
@@ -14,15 +14,14 @@ from harness.numerics.clipping import Clipper
 from harness.numerics.compiling import compiled
 from harness.numerics.precision import INITIAL_SCALE, choose_device, choose_precision
 from harness.recipe import Task
-from harness.state.parts import ModelState, optimized_parameters
-from harness.state.savepoint import Savepoint
+from harness.state.parts import all_parameters, optimized_parameters
 from harness.step import stats
 from harness.step.gradient_sync import GradientSync
 from harness.step.module import Conditions, OnPart, TrainModule
 from harness.step.passes import Pass, run_passes
 from harness.step.result import StepResult
 from harness.step.settings import StepSettings
-from harness.step.symptoms import Kind, Symptom, if_non_finite
+from harness.step.symptoms import Kind, if_non_finite
 
 
 class LossModule(TrainModule):
@@ -48,15 +47,9 @@ class LossModule(TrainModule):
         if self.stats.norm_layer_names:
             self.split_note = "BatchNorm statistics now come from each part"
         self._compiles = trainer.compile
-        # A loss may have parameters of its own, which only the optimizer knows.
         self._optimized = optimized_parameters(optimizer)
-        self._params = list(dict.fromkeys([*self._optimized, *self.model.parameters()]))
-        self._sync = GradientSync(self.model, self._optimized, dist)
-
-    def also_restore(self, others: nn.Module) -> None:
-        """Cover modules that the loss function uses besides the model, such as a teacher."""
-        self.state.register(other_modules=ModelState(others))
-        self._savepoint = Savepoint(nn.ModuleList([self.model, others]))
+        self._params = all_parameters(self.model, [optimizer])
+        self.sync = GradientSync(self.model, self._optimized, dist, self._measure_gradients)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -68,12 +61,6 @@ class LossModule(TrainModule):
     def run_passes(self, batch: Batch, conditions: Conditions, on_part: OnPart) -> list[Pass]:
         self._zero_grad()
         return run_passes(self.task, batch, self.device, conditions, on_part)
-
-    def merge(self, results: list[StepResult]) -> StepResult | Symptom:
-        return self._sync.merge(results, self._measure_gradients)
-
-    def compare_replicas(self, step: int, norms: dict[int, list[float]]) -> Symptom | None:
-        return self._sync.compare(step, norms)
 
     def _measure(self, batch: Batch, conditions: Conditions, on_part: OnPart) -> StepResult:
         step = conditions.step
@@ -108,7 +95,7 @@ class LossModule(TrainModule):
         )
 
     def _undo(self) -> None:
-        self._savepoint.restore()
+        self.savepoint.restore()
         self._zero_grad()
 
     def _update(self, result: StepResult, conditions: Conditions) -> None:

@@ -17,6 +17,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from harness.data.samples import Batch, flatten
+from harness.distributed import DistContext
 from harness.errors import InputError, is_dead_device
 from harness.numerics.averaging import WeightAverage
 from harness.numerics.kernels import KernelLog
@@ -25,6 +26,7 @@ from harness.recipe import Task
 from harness.state.parts import ModelState, OptimizerState, OutsideParameters
 from harness.state.registry import StateRegistry
 from harness.state.savepoint import Savepoint
+from harness.step.gradient_sync import GradientSync
 from harness.step.result import StepResult
 from harness.step.settings import StepSettings
 from harness.step.stats import ModelStats
@@ -76,6 +78,7 @@ class TrainModule(ABC):
         self.settings = settings
         self.stats = ModelStats(model)
         self.kernels = KernelLog()
+        self.sync = GradientSync(model, [], DistContext(), dict)  # For a single rank.
         self.loss_scale = LossScale(floor=1.0)
         self.average = WeightAverage(model, average_decay)
         self.state = StateRegistry(
@@ -85,7 +88,7 @@ class TrainModule(ABC):
             name = f"optimizer_{number}" if number > 1 else "optimizer"
             self.state.register(**{name: OptimizerState(name, optimizer, model)})
         self.state.register(loss_scale=self.loss_scale, average=self.average)
-        self._savepoint = Savepoint(model)
+        self.savepoint = Savepoint(model)
         self._rejections: Counter[int] = Counter()  # By step.
         self._undecided: int | None = None  # The step that awaits `commit` or `reject`.
 
@@ -125,7 +128,7 @@ class TrainModule(ABC):
         self.settings.prepare(step, batch)
         self.kernels.reference_only = conditions.reference_kernels
         # The first redo of a step shows whether its forward pass writes to any weights.
-        self._savepoint.take(watch=self._rejections[step] == 1)
+        self.savepoint.take(watch=self._rejections[step] == 1)
         self._undecided = step
         try:
             result = self._measure(batch, conditions, started.append)
@@ -152,14 +155,6 @@ class TrainModule(ABC):
         self._update(result, conditions)
         self.state.step += 1
 
-    def merge(self, results: list[StepResult]) -> StepResult | Symptom:
-        """Make one step out of what each rank has computed."""
-        return results[0]
-
-    def compare_replicas(self, step: int, norms: dict[int, list[float]]) -> Symptom | None:
-        """Whether the ranks' weights differ, given their norms by rank."""
-        return None
-
     def identity(self) -> dict[str, Any]:
         """What a resumed run must share with this one, by name."""
         groups = [len(g["params"]) for each in self.optimizers for g in each.param_groups]
@@ -171,7 +166,7 @@ class TrainModule(ABC):
         }
 
     def _check_savepoint(self) -> None:
-        if self._savepoint.finds_new_writes():  # Then the first attempt has left a trace too.
+        if self.savepoint.finds_new_writes():  # The first attempt wrote to them as well.
             self.state.intact = False
 
     def _check_statistics(self, result: StepResult, conditions: Conditions) -> Symptom | None:

@@ -12,8 +12,8 @@ from torch.optim.lr_scheduler import LRScheduler
 from harness import nest
 from harness.data.samples import Batch
 from harness.state.generators import RandomState
-from harness.state.objects import Objects
-from harness.state.parts import optimized_parameters
+from harness.state.objects import ExtraState
+from harness.state.parts import all_parameters
 from harness.step.settings import StepSettings
 
 LR_KEYS = ("lr", "initial_lr", "max_lr", "min_lr")  # Schedulers add all but the first to a group.
@@ -25,7 +25,11 @@ class RecordedSettings(StepSettings):
     """
 
     def __init__(
-        self, model: nn.Module, optimizers: list[Optimizer], random: RandomState, objects: Objects
+        self,
+        model: nn.Module,
+        optimizers: list[Optimizer],
+        random: RandomState,
+        objects: ExtraState,
     ) -> None:
         self.random = random
         self.objects = objects
@@ -33,11 +37,11 @@ class RecordedSettings(StepSettings):
         self.base_lrs = [float(group.get("initial_lr", group["lr"]) or 0) for group in self.groups]
         self.records: dict[int, dict[str, Any]] = {}  # By step.
         self.lrs: list[float] = []  # By step, of the first group.
+        self._bytes = 0  # Of all the objects' states that were ever recorded.
+        self._bytes_before: dict[int, int] = {}  # The same count at each step.
         self._optimizers = optimizers
         self._modules = list(model.modules())
-        self._params = list(
-            dict.fromkeys([*optimized_parameters(*optimizers), *model.parameters()])
-        )
+        self._params = all_parameters(model, optimizers)
         self._current: int | None = None  # The step whose record equals the present values.
         self._update_lrs: dict[int, dict[tuple[int, int], list[float | None]]] = {}
         self._updates: Counter[int] = Counter()  # By optimizer, in the running attempt.
@@ -96,6 +100,8 @@ class RecordedSettings(StepSettings):
     def record(self, step: int, record: dict[str, Any]) -> None:
         """`record` has just been captured."""
         self.records[step], self._current = record, step
+        self._bytes_before[step] = self._bytes
+        self._bytes += sum(state["bytes"] for state in record["objects"] if state)
         self.lrs.append(float(self.groups[0]["lr"] or 0))
 
     def prepare(self, step: int, batch: Batch) -> None:
@@ -134,9 +140,12 @@ class RecordedSettings(StepSettings):
             for index in changed:
                 groups[index]["lr"] = own[index]
 
+    def bytes_since(self, step: int) -> int:
+        return self._bytes - self._bytes_before.get(step, self._bytes)
+
     def forget_before(self, step: int) -> None:
         for old in [old for old in self.records if old < step]:
-            del self.records[old]
+            del self.records[old], self._bytes_before[old]
             self._update_lrs.pop(old, None)
 
 

@@ -61,9 +61,8 @@ class Scorer:
         return self._rows(samples, range(len(samples)), self.task.predict)
 
     def _rows(self, samples: Samples, indices: Sequence[int], method: Method) -> list[Row]:
-        layouts = self._layouts(samples, np.array(indices, int))[
-            self.dist.rank :: self.dist.world_size
-        ]
+        everyone = self._layouts(samples, np.array(indices, int))
+        layouts = everyone[self.dist.rank :: self.dist.world_size]
         found: dict[int, Row] = {}
         with closing(BatchLoader(samples, 0, self.data)) as loader, evaluating(self.task.model):
             for number, layout in enumerate(layouts, 1):

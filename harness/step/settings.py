@@ -33,6 +33,10 @@ class StepSettings(ABC):
         """Called after an attempt has been undone."""
         return
 
+    def bytes_since(self, step: int) -> int:
+        """The memory that it takes to be able to go back to `step`."""
+        return 0
+
     def forget_before(self, step: int) -> None:
         return
 

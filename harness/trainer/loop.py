@@ -80,7 +80,9 @@ class Loop:
                 due |= Due.STOP
         finished = self.finished()  # The validation may have used up the patience.
         stop = Due.STOP in due and not (finished and not self.validator.is_due())
-        snapshot = self.healer.snapshot() if Due.SNAPSHOT in due else None
+        # With healing off, the first snapshot alone is kept, for a post-mortem.
+        keeps = Due.SNAPSHOT in due and (self.settings.heal.enabled or not self._begun)
+        snapshot = self.healer.snapshot() if keeps else None
         if Due.SAVE in due or stop or finished:
             self.checkpointer.save(snapshot or self.state.snapshot())
             self._saved_step, self._saved_at = self.state.step, time.monotonic()
@@ -112,11 +114,11 @@ class Loop:
         clocks = self.dist.all_gather((late, self.interrupts.requested()))
         overdue, asked_to_stop = map(any, zip(*clocks, strict=True))
         periodic = passed(heal.snapshot_every_steps)
-        # A user's loop has no setting for this, so it also saves each time its length doubles.
+        # `Guard` and `protect` have no checkpoint interval, so save when the steps have doubled.
         doubled = self.source.is_open and periodic and step >= 2 * self._saved_step
         save = overdue or doubled or self._rolled_back or passed(config.checkpoint_every_steps)
         due = Due(0)
-        if first or (heal.enabled and (periodic or self.healer.needs_snapshot())):
+        if first or periodic or self.healer.needs_snapshot():
             due |= Due.SNAPSHOT
         if self.validator.is_due():
             due |= Due.VALIDATE

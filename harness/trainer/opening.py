@@ -1,7 +1,7 @@
 """Before a run is built: join its processes, find its folder, and set up its module and source."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -17,23 +17,21 @@ from harness.step.loss_module import LossModule
 from harness.step.settings import ScheduledSettings
 
 
-class Opening(NamedTuple):
-    dist: DistContext
-    folder: RunFolder
-    before: dict[str, Any] | None  # The config of the run that is continued.
-    resume: bool | str  # As `Run.train` takes it.
+def open_run(
+    settings: Settings, folder_for: Callable[[], RunFolder], resume: object
+) -> tuple[DistContext, RunFolder, dict[str, Any] | None, bool | str]:
+    """Also gives the config of the run that is continued, and `resume` as `Run.train` takes it.
 
-
-def open_run(settings: Settings, folder_for: Callable[[], RunFolder], resume: object) -> Opening:
-    """This also settles `settings.processes`. It writes nothing."""
+    This settles `settings.processes`, and writes nothing.
+    """
     dist = DistContext.join(choose_device(settings.trainer.device), settings.trainer.rank_timeout_s)
     folder = dist.from_main(folder_for)  # Each process would make up a timestamp of its own.
     before = dist.from_main(lambda: folder.config_to_resume(resume))
     settings.processes = settings.processes or (before or {}).get("processes") or dist.world_size
-    return Opening(dist, folder, before, bool(before) and ("auto" if resume == "auto" else True))
+    return dist, folder, before, bool(before) and ("auto" if resume == "auto" else True)
 
 
-def supervised(
+def module_and_source(
     task: Task,
     optimizer: torch.optim.Optimizer,
     samples: Samples,

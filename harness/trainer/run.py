@@ -29,7 +29,7 @@ from harness.state.run_folder import RunFolder, RunInfo
 from harness.step.module import TrainModule
 from harness.step.symptoms import Kind, Symptom
 from harness.trainer.checkpointer import Checkpointer
-from harness.trainer.ending import Ending
+from harness.trainer.finalizer import Finalizer
 from harness.trainer.loop import Loop
 from harness.trainer.validation import Validator
 
@@ -63,7 +63,7 @@ class Run:
         self.loop = Loop(
             settings, healer, validator, checkpointer, reporter, self.interrupts, self.crashes, dist
         )
-        self.ending = Ending(self.loop, folder)
+        self.finalizer = Finalizer(self.loop, folder)
 
     def train(self, resume: bool | str, unfit: dict[int, str] | None = None) -> Summary:
         """Train without the `unfit` samples, which come with their reasons.
@@ -77,7 +77,7 @@ class Run:
             self.attempt(resume, excluded),
         ):
             self.loop.run()
-        return self.ending.summary
+        return self.finalizer.summary
 
     @contextmanager
     def attempt(
@@ -104,19 +104,19 @@ class Run:
             try:
                 self._begin(sorted(excluded), *crashed)
                 yield resumed
-                self.ending.complete()
+                self.finalizer.complete()
                 return
             except (Interrupted, KeyboardInterrupt, SystemExit) as interrupt:
-                self.ending.interrupt()
+                self.finalizer.interrupt()
                 if isinstance(interrupt, Interrupted):
                     return
                 raise
             except ProcessLost as lost:
                 self.crashes.close(forget=False)
-                self.ending.interrupt(str(lost))
+                self.finalizer.interrupt(str(lost))
                 raise
             except Exception as error:
-                failure = self.ending.fail(error)
+                failure = self.finalizer.fail(error)
             raise failure
 
     def _poll(self) -> None:
@@ -146,9 +146,8 @@ class Run:
     def _screen(self, unfit: dict[int, str]) -> dict[int, tuple[int, str]]:
         """The samples that stay out, each with its first step and reason. This writes nothing."""
         source, state, table = self.source, self.module.state, self.settings.data.exclude
-        assert source.samples is not None
-        total = len(source.samples)
-        excluded = quarantine.read_exclusions(Path(table), source.samples) if table else {}
+        samples, total = source.samples, len(source.samples or ())
+        excluded = quarantine.read_exclusions(Path(table), samples) if table and samples else {}
         unfit = {s: why for s, why in unfit.items() if s not in excluded or excluded[s][0] > 0}
         if unfit and is_systematic(len(unfit), total, total, self.settings.heal):
             common = quarantine.in_common(source, unfit)

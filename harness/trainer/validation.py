@@ -56,9 +56,7 @@ class Validator:
         scorer.fatal = self._fatal
         with self.module.average.applied():
             self.rows = scorer.score(self.samples)
-        if scorer.errors and all(
-            "problem" in row for row in self.rows
-        ):  # A bug, and no bad sample.
+        if scorer.errors and all("problem" in row for row in self.rows):  # Then it is a bug.
             raise scorer.errors[0]
         metrics = scorer.task.metrics(self.rows)
         if metrics and self.config.best_metric not in metrics:

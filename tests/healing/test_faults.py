@@ -76,6 +76,11 @@ def test_corrupt_optimizer_state_is_never_saved():
         assert not nest.non_finite(torch.load(path))
 
 
+def test_with_healing_off_the_state_is_still_checked_every_50_steps():
+    with pytest.raises(harness.TrainingFailed, match="step 50: non-finite values in 1"):
+        fit(on_calls({30}, nan_buffer), heal=False)
+
+
 def test_damage_that_is_older_than_the_snapshots_in_memory_is_undone_from_disk():
     def build():
         model = make_model()

@@ -4,22 +4,22 @@ from dataclasses import replace
 
 import pytest
 
+from harness.config import HealConfig
 from harness.healing.curves import Baseline
-from harness.healing.lr_decision import Conclusion, Measurement, Replay, Situation, decide
+from harness.healing.lr_decision import Conclusion, Measurement, ReplayRequest, TrialContext, decide
 from harness.step.symptoms import Kind, Symptom
 
 NAN = Symptom(Kind.LOSS, 20, "NaN loss")
 RUNAWAY = Symptom(Kind.RUNAWAY, 20, "runaway weights")
 SPIKE = Symptom(Kind.SPIKE, 20, "loss spike")
-SITUATION = Situation(
+CONTEXT = TrialContext(
     RUNAWAY,
     start=0,
     first_step=0,
     last_step=400,
     baseline=Baseline(2.3, float("inf")),
     lr_scale=1.0,
-    lr_factor=0.1,
-    min_lr_scale=1e-5,
+    config=HealConfig(lr_factor=0.1),
     may_cut=True,
     warming_up=False,
     budget=400,
@@ -28,9 +28,9 @@ SITUATION = Situation(
 
 def trial(world, **changes):
     """`world(scale, until)` gives a replay's loss level and symptoms."""
-    situation, measurements, reached, spent = replace(SITUATION, **changes), [], {}, 0
-    while isinstance(answer := decide(situation, measurements), Replay):
-        assert decide(situation, measurements) == answer
+    context, measurements, reached, spent = replace(CONTEXT, **changes), [], {}, 0
+    while isinstance(answer := decide(context, measurements), ReplayRequest):
+        assert decide(context, measurements) == answer
         scale = 1.0 if answer.lr_scale is None else answer.lr_scale
         level, symptoms = world(round(scale, 6), answer.until)
         spent += answer.until - reached.get(answer.branch, (answer.start,))[0]

@@ -320,6 +320,20 @@ def test_a_momentum_teacher_is_updated_once_when_a_step_is_redone(where):
     assert summary.extra_steps == 2 + 5 + 1 + 1  # Only the first redo needs a replay.
 
 
+def test_a_rollback_leaves_a_module_alone_that_only_the_loop_updates():
+    model, optimizer, _, loader = parts()
+    target, fault = nn.Linear(1, 1).requires_grad_(False), on_calls({30}, helpers.nan_weight)
+    target.bias.zero_()
+
+    def loss(model, batch):
+        return fault(model, batch) + 0 * target.bias.sum()
+
+    with harness.Guard(model, optimizer, loss, loader, quiet=True) as guard:
+        for _ in (loss for _ in range(3) for loss in guard):
+            target.bias += 1
+    assert (guard.summary.incidents, target.bias.item()) == ({"corrupt_state": 1}, 60)
+
+
 def test_the_loop_can_tell_a_rollback_and_read_the_lr_in_effect():
     model, optimizer, scheduler, loader = parts(lr=30)
     seen, rollbacks = [], []

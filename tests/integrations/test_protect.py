@@ -168,6 +168,17 @@ def test_recorded_arguments_stay_within_their_limit():
     assert 2**19 < max(held) < 2**21  # Of the 7.5 MB that the run has seen.
 
 
+def test_a_large_object_that_the_loop_updates_counts_against_that_limit():
+    program, records = Program(), []
+    program.objects.append(average := loops.Memory(weights=torch.zeros(2**15)))  # 128 KB
+    program.after = lambda it, step: (
+        average.weights.add_(1),
+        records.append(len(step._recorded.records)),
+    )
+    nan_weight_after(program, 88).run(heal={"max_recorded_mb": 1})
+    assert (max(records) < 16, average.weights[0], program.summary.status) == (True, 120, "healed")
+
+
 def test_no_output_but_the_last_is_kept_alive():
     program, outputs = Program(), []
     with harness.protect(program.train_step, *program.objects, quiet=True) as step:
@@ -258,6 +269,24 @@ def test_a_call_with_nothing_to_train_on_is_passed_over(kind, shaped, cause):
     assert run.accuracy > 0.75
 
 
+def test_several_bad_batches_in_a_row_or_just_after_a_resume_blame_no_state():
+    Program().run(steps=20, run_dir="run")
+    run = with_batches(Program(), spoil(slice(None), {20, *range(100, 105)})).run(resume="run")
+    assert run.summary.incidents == {"bad_batch": 1, "bad_sample": 5}
+
+
+def test_a_rollback_after_the_last_call_passes_over_a_bad_batch_again():
+    def run(at):
+        ragged = with_batches(Ragged(), spoil(slice(None), {100}))
+        return nan_weight_after(
+            with_batches(ragged, lambda x, y, it: (F.pad(x, (0, it)), y, it)), at
+        ).run()
+
+    healed = run(119)
+    assert healed.summary.incidents == {"bad_batch": 1, "corrupt_state": 1}
+    assert healed.weights == run(None).weights
+
+
 def test_a_step_that_draws_its_own_bad_batch_moves_on(monkeypatch):
     monkeypatch.setattr(DATA, "x", DATA.x.clone())
     DATA.x[7, 0] = math.nan
@@ -289,9 +318,10 @@ def test_a_batch_that_does_not_fit_is_split_with_the_same_gradient():
     torch.testing.assert_close(split.model.state_dict(), whole.model.state_dict())
 
 
-def test_a_step_that_cannot_be_split_says_so():
+@pytest.mark.parametrize("start", [0, 10])
+def test_a_step_that_cannot_be_split_says_so(start):
     with pytest.raises(harness.TrainingFailed, match="cannot be run in parts"):
-        limited(ReturnsRows, 6, start=10)().run()
+        limited(ReturnsRows, 6, start)().run()
 
 
 @pytest.mark.parametrize(

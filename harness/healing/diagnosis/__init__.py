@@ -24,15 +24,10 @@ def diagnose(case: Case) -> Evidence | None:
     explained = state.intact and (
         is_certain_bug(case.symptom.error) or reload_samples(case) or _redo(case)
     )
-    if not state.intact:  # Look first, because restoring it would hide a corrupt state.
-        return case.evidence if check_state(case) else None
-    if explained:
-        return case.evidence
-    before = state.snapshot()  # A forward pass may write to the weights.
-    try:
+    if explained or not state.intact:
+        return case.evidence if state.intact else None
+    with state.preserved() as before:  # A forward pass may write to the weights.
         any(experiment(case) for experiment in EXPERIMENTS)
-    finally:
-        state.restore(before)
     # Redo it once more: had a run of transient faults ended meanwhile, whichever experiment came
     # next would look like the cure.
     found = case.evidence

@@ -10,11 +10,12 @@ from harness.healing.diagnosis.search import (
     recent_layouts,
     try_earlier_batch,
 )
+from harness.healing.incidents import Cause
 from harness.step.result import StepResult
 from harness.step.symptoms import NON_FINITE, Kind
 
 OUTLIER_MARGIN = 10.0  # How much more than good samples an outlier must move the statistics.
-UNTESTED_STEPS = 3  # At the start of a user's loop, failing batches are passed over for this long.
+UNTESTED_STEPS = 3  # That may be passed over in a row before any batch has trained.
 
 
 def swap_samples(case: Case) -> bool:
@@ -61,14 +62,15 @@ def _is_too_small(case: Case, draws: list[Draw]) -> bool:
 
 
 def _blame_the_batch(case: Case, draws: list[Draw]) -> None:
-    """A user's loop offers no batches ahead of this one, and earlier ones may not mix with it."""
+    """Blame the whole batch if an earlier one is clean. With none yet, allow a few on suspicion."""
     try_earlier_batch(case)
-    first = case.symptom.step < UNTESTED_STEPS and not recent_layouts(case.runner)
-    if case.source.is_open and first and not case.source.samples:
-        if any(_holds_non_finite(case, draw) for draw in draws):
-            case.evidence.bad_batch = " with a batch that holds NaN or infinity"
-        elif not case.module.needs_result:
-            case.evidence.bad_batch = ", for no known reason: no other batch has trained yet"
+    passed_over = case.runner.log.count(Cause.BAD_BATCH, since=case.symptom.step - UNTESTED_STEPS)
+    if case.source.samples or recent_layouts(case.runner) or passed_over >= UNTESTED_STEPS:
+        return
+    if any(_holds_non_finite(case, draw) for draw in draws):
+        case.evidence.bad_batch = " with a batch that holds NaN or infinity"
+    elif not case.module.needs_result:
+        case.evidence.bad_batch = ", for no known reason: no other batch has trained yet"
 
 
 def _judge_samples(case: Case, search: SampleSearch, baseline: StepResult) -> None:

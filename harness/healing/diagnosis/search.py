@@ -17,6 +17,7 @@ from harness.step.result import StepResult
 Probe = Callable[[Layout], StepResult]
 
 RECENT_STEPS = 4  # Whose samples count as known to be good.
+LOOK_BACK_STEPS = 100  # For those, past steps that were passed over.
 MAX_GUESSES = 6  # Of each size, when no step has yet shown which samples are good.
 
 
@@ -46,14 +47,14 @@ def good_samples(
 
 def recent_layouts(runner: StepRunner) -> dict[int, Layout]:
     """Of the last steps that trained on anything, the latest first."""
-    steps = range(max(0, runner.state.step - RECENT_STEPS), runner.state.step)
-    return {step: layout for step in reversed(steps) if (layout := runner.layout(step))}
+    step = runner.state.step
+    layouts = ((s, runner.layout(s)) for s in reversed(range(max(0, step - LOOK_BACK_STEPS), step)))
+    return dict(itertools.islice((pair for pair in layouts if pair[1]), RECENT_STEPS))
 
 
 def try_earlier_batch(case: Case) -> None:
     """A recorded batch may hold more than samples, or samples that mix with no others."""
-    recent = recent_layouts(case.runner) if case.source.is_open else {}
-    if recent and not case.source.samples:
+    if not case.source.samples and (recent := recent_layouts(case.runner)):
         symptom = case.probe(recent[max(recent)], batch_of=max(recent)).symptom
         case.note(f"Ran the inputs of step {max(recent)} in its place", symptom)
         case.evidence.bad_batch = "" if symptom else " with these inputs, and not with earlier ones"

@@ -28,7 +28,7 @@ from harness.trainer.suspect_list import write_suspects
 log = logging.getLogger(__name__)
 
 
-class Ending:
+class Finalizer:
     summary: Summary  # Once the run has ended.
 
     def __init__(self, loop: Loop, folder: RunFolder) -> None:
