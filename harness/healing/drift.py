@@ -1,10 +1,14 @@
-"""Weights that move while the LR is zero are being changed outside the optimizer."""
+"""Compare the weights of two states, to tell what changed them outside the optimizer."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 
+from harness.healing.detectors import natural_norm
 from harness.state.registry import Snapshot
+
+# Loops re-initialise, prune and copy layers on purpose. None of that grows a norm this much.
+BLOWN_UP = 10.0
 
 
 def drifting_layers(names: Iterable[str], before: Snapshot, after: Snapshot) -> dict[str, float]:
@@ -16,6 +20,16 @@ def drifting_layers(names: Iterable[str], before: Snapshot, after: Snapshot) -> 
         if name in old and not torch.equal(old[name], new[name])
     }
     return dict(sorted(ratios.items(), key=lambda item: -item[1]))
+
+
+def is_blown_up(weights: Mapping[str, torch.Tensor], replayed: Snapshot) -> bool:
+    """Whether any weight is far larger than it is in a replay of the same steps."""
+    clean = replayed["model"]["weights"]
+    return any(
+        weight.detach().norm() > BLOWN_UP * max(float(clean[name].norm()), natural_norm(weight))
+        for name, weight in weights.items()
+        if name in clean
+    )
 
 
 def describe_drift(ratios: dict[str, float]) -> str:

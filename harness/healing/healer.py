@@ -16,7 +16,7 @@ from harness.healing import events
 from harness.healing.branches import Branch
 from harness.healing.curves import TAIL_STEPS
 from harness.healing.detectors import RUNAWAY_STEPS
-from harness.healing.drift import describe_drift
+from harness.healing.drift import describe_drift, is_blown_up
 from harness.healing.incidents import Cause, IncidentLog, Unhealable, incident
 from harness.healing.lr_decision import Conclusion, scale_for_the_peak, step_to_climb_back
 from harness.healing.monitor import Monitor
@@ -40,6 +40,10 @@ MIN_OPEN_TRIAL_BUDGET = 1000  # The same for a user's loop, whose length is not 
 ALARM_WAIT_STEPS = 40
 FIRST_TRIAL_STEP = 120
 WAITS = set(Kind) - FAULTS - {Kind.STATISTICS}  # That one holds up its step, so it cannot wait.
+OUTSIDE_CHANGE = (
+    "A replay does not show it, so something outside the step caused it. Your loop may do that on "
+    "purpose, so nothing was undone."
+)
 
 
 class Healer:
@@ -64,7 +68,7 @@ class Healer:
         self.waiting: Symptom | None = None  # An alarm whose trial has yet to run.
         self._natural_jolts_to = -1  # Up to this step, jolts are known to return on replay.
         self._poll = poll
-        self._min_budget = MIN_OPEN_TRIAL_BUDGET if source.is_open else MIN_TRIAL_BUDGET
+        self._in_user_loop = source.is_open
         self._events = events.EventQueue()
 
     @property
@@ -173,8 +177,7 @@ class Healer:
         if alarm.kind == Kind.JOLT and alarm.step > self._natural_jolts_to and not spent:
             result = Trial(self._transaction(), self._poll, alarm).run(may_cut=False, budget=0)
             if result.conclusion == Conclusion.CLEAN_REPLAY:
-                self._roll_back(alarm, result)
-                return True
+                return self._roll_back(alarm, result)
             self._natural_jolts_to = max(alarm.step + ALARM_WAIT_STEPS, FIRST_TRIAL_STEP)
         self.waiting = self.waiting or alarm
         return False
@@ -184,7 +187,8 @@ class Healer:
         return self.config.diagnoses and self.module.can_replay and affordable
 
     def _trial_budget(self) -> int:
-        return max(self.source.num_steps, self._min_budget)
+        least = MIN_OPEN_TRIAL_BUDGET if self._in_user_loop else MIN_TRIAL_BUDGET
+        return max(self.source.num_steps, least)
 
     def _heal(self, symptom: Symptom) -> bool:
         """Returns whether it rolled back."""
@@ -220,8 +224,8 @@ class Healer:
         why = f"It returns on replay, and {obstacle or 'at every lower LR'}."
         why = describe_drift(result.drifting) if result.drifting else why
         if result.conclusion == Conclusion.CLEAN_REPLAY:
-            self._roll_back(symptom, result)
-        elif result.conclusion == Conclusion.LOWER_LR_HELPS:
+            return self._roll_back(symptom, result)
+        if result.conclusion == Conclusion.LOWER_LR_HELPS:
             self._back_off(symptom, result)
         elif symptom.kind == Kind.MEMORY:
             reason = "The optimizer's update does not fit. Use a smaller model, or more memory."
@@ -233,12 +237,19 @@ class Healer:
             return False
         return True
 
-    def _roll_back(self, symptom: Symptom, result: TrialResult) -> None:
+    def _roll_back(self, symptom: Symptom, result: TrialResult) -> bool:
+        """The symptom is gone on replay. Returns whether that shows the state to be corrupt."""
+        # A replay also lacks whatever a user's loop did on purpose, such as pruning a layer.
+        doubtful = self._in_user_loop and not symptom.is_fault
+        if doubtful and not is_blown_up(self.module.stats.weights, result.branch.state):
+            self._dismiss(symptom, result, OUTSIDE_CHANGE)
+            return False
         cause, blame = Cause.CORRUPT_STATE, ", gone on replay, so the state was corrupt"
         if symptom.kind == Kind.MEMORY:
             cause, blame = Cause.OUT_OF_MEMORY, " in the update, gone on replay"
         evidence = {"tried": result.tried} | self._trace(cause, symptom)
         self._adopt(result.branch, symptom, cause, blame, "LR unchanged", evidence)
+        return True
 
     def _back_off(self, symptom: Symptom, result: TrialResult) -> None:
         branch, overrides, last = result.branch, self.runner.overrides, self.source.num_steps
@@ -290,7 +301,7 @@ class Healer:
         control = result.branch
         for kind in {symptom.kind, *control.symptoms} - {Kind.STATISTICS}:
             self.log.mute(kind, control.state["step"] + RUNAWAY_STEPS, factor=2)
-        if result.conclusion == Conclusion.NOTHING_HELPS:
+        if result.conclusion != Conclusion.RECOVERS:
             self._go_on(symptom, why)
         self.runner.overrides.tolerated_steps.add(symptom.step)
         self.log.false_alarms.append(

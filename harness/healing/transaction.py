@@ -64,7 +64,7 @@ class Transaction:
             runner.module.reject()
             case = Case(runner, self.snapshots, symptom)
             evidence = diagnose(case) if diagnoses else diagnose_numerics(case)
-        elif undone:
+        elif undone and (result.has_loss or undone.kind != Kind.LOSS):  # Else it is not gone.
             evidence = Evidence(
                 undone, ["Restored the state by replay, and redid the step: clean."]
             )

@@ -19,6 +19,7 @@ from harness.integrations.user_loop import UserLoop, require_supported
 from harness.recipe import FunctionTask, Loss
 from harness.state.generators import RandomState
 from harness.state.objects import ExtraState
+from harness.state.parts import optimized_parameters
 from harness.state.savepoint import Savepoint
 from harness.step.loss_module import LossModule
 from harness.step.recorded_settings import RecordedSettings
@@ -71,6 +72,10 @@ class Guard(UserLoop):
         task = FunctionTask(model, others.watched_loss() if others.modules else loss_fn)
         module = LossModule(task, optimizer, recorded, settings, DistContext())
         module.seed = None if seed is None else settings.seed
+        optimized = dict.fromkeys(optimized_parameters(optimizer))
+        module.clipper.params = [
+            p for p in dict.fromkeys([*model.parameters(), *optimized]) if p in optimized
+        ]
         if others.modules:
             module.state.register(other_modules=others)
             module.savepoint = Savepoint(nn.ModuleList([model, others.modules]))

@@ -1,7 +1,7 @@
 """`harness.protect`: healing for a step function that stays as its author wrote it."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,11 @@ from harness.state.tensors import is_storable
 from harness.step.function_io import Arguments, with_refs
 from harness.step.function_module import FunctionModule
 from harness.step.recorded_settings import RecordedSettings
+
+HARMLESS_NAN = (
+    "The step returns a loss that is not finite although its gradients are, as a mean over no "
+    "elements can be. Such steps are trained on, and left out of the logged loss."
+)
 
 
 def protect(
@@ -95,6 +100,8 @@ class ProtectedStep(UserLoop):
         before = self._not_given(arguments) if looks else {}
         self._take_step()
         self._name_changes(before, self._not_given(arguments) if looks else {})
+        if self._module.returns_nan:
+            self._run.healer.warn("returns NaN", HARMLESS_NAN)
         refs.returned(self._output)
         return self._output
 
@@ -119,7 +126,11 @@ class ProtectedStep(UserLoop):
     def _not_given(self, arguments: Arguments) -> dict[str, tuple[Any, list[Any]]]:
         """By name, what the function can reach and no snapshot holds, with its fingerprint."""
         passed = {key: value for key, value in arguments.items() if not torch.is_tensor(value)}
-        roots = {f"argument {key}": value for key, value in passed.items() if is_stateful(value)}
+        roots = {
+            f"argument {k}": v
+            for k, v in passed.items()
+            if is_stateful(v) or isinstance(v, Iterator)
+        }
         known = {*map(id, self._given), *map(id, self._recorded.random.generators)}
         held = [o.state_dict() for o in self._given if hasattr(o, "state_dict")]
         tensors = [self._module.refs.params, self._given, held]
@@ -145,7 +156,7 @@ class ProtectedStep(UserLoop):
                 f"not given: {name}",
                 f"The step changes {name}, which harness.protect was not given. A redo, a rollback "
                 "or a resume cannot restore it, so alarms will only warn. Pass it to protect, or "
-                "make it an argument that the step also returns.",
+                "keep it in your loop and pass the step its values.",
             )
         if names:
             self._run.loop.dispatch(self._run.healer.take_events())

@@ -27,6 +27,11 @@ def is_stateful(value: Any) -> bool:
     return methods or isinstance(value, Tensor | GENERATOR_TYPES)
 
 
+def _yields_batches(value: Any) -> bool:
+    from_torch = isinstance(value, Iterator) and type(value).__module__.startswith("torch.")
+    return from_torch or inspect.isgenerator(value)
+
+
 def reachable(roots: Mapping[str, Any]) -> dict[str, Any]:
     """Stateful objects by the names that the code has for them, and None for empty variables."""
     found: dict[str, Any] = {}
@@ -34,7 +39,7 @@ def reachable(roots: Mapping[str, Any]) -> dict[str, Any]:
     for _ in range(MAX_DEPTH):
         current, level = level, []
         for name, value in current:
-            if value is None or is_stateful(value):
+            if value is None or is_stateful(value) or _yields_batches(value):
                 found.setdefault(name, value)
             elif id(value) not in seen:
                 seen.add(id(value))
@@ -66,6 +71,8 @@ def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 def fingerprint(value: Any, scalars: bool = False) -> list[Any]:
     """Differs once the object has changed. A lone scalar may be just a running sum, for a log."""
+    if _yields_batches(value) and not is_stateful(value):
+        return [object()]  # Its position cannot be seen, so assume that the function advances it.
     if isinstance(value, GENERATOR_TYPES):
         state = RandomState(torch.device("cpu"), [value]).state_dict()["host"][-1]
     elif isinstance(value, Tensor):

@@ -124,6 +124,7 @@ class UserLoop:
         self._state.restore(self._resumed["state"])
         self._source.num_steps, self.losses = self._state.step, list(saved["losses"])
         self._recorded.resume(saved["settings"], saved["lrs"], self._resumed["base_lrs"])
+        self._recorded.mark()
 
     def _rejoin(self, batch: Any = None) -> Any:
         """The loop has reached the checkpoint's step, and offers `batch` for it.
@@ -148,6 +149,7 @@ class UserLoop:
         self._recorded.record(self._source.num_steps - 1, self._capture())
         with self._ending_on_error():
             self._run.loop.run()
+        self._recorded.mark()
 
     def _require_open(self) -> None:
         if self._open is None:
@@ -165,13 +167,24 @@ class UserLoop:
     def _observe(self, event: events.Event) -> None:
         if isinstance(event, events.RolledBack):
             del self.losses[event.step :]
+            self._warn_of_lost_writes(event.step)
             if self.rolled_back_to is None or event.step < self.rolled_back_to:
                 self.rolled_back_to = event.step
         elif isinstance(event, events.Committed):
             result = event.result
-            # A step that was passed over repeats the loss before it, so that means stay finite.
+            # A step without a loss repeats the one before it, so that means stay finite.
             before = self.losses[-1] if self.losses else 0.0
-            self.losses[result.step :] = [result.loss if result.samples else before]
+            self.losses[result.step :] = [result.loss if result.has_loss else before]
+
+    def _warn_of_lost_writes(self, start: int) -> None:
+        records = self._recorded.records.items()
+        # A single write may be the very damage that the rollback undoes.
+        if sum(record["wrote_weights"] for step, record in records if step > start) > 1:
+            self._run.healer.warn(
+                "lost writes",
+                f"Your loop writes to weights between steps, and the rollback to step {start} "
+                "could not repeat that. Move such an update into the step.",
+            )
 
     def _progress(self, step: int) -> schemas.UserLoop:
         record = self._source.records.get(step)

@@ -15,6 +15,9 @@ class Clipper:
     def __init__(self, config: ClipConfig) -> None:
         self.config = config
         self.recent_norms: list[float] = []
+        # If these are set, torch clips them: that rounds as a user's own loop would, but it
+        # measures the norm a second time.
+        self.params: list[Tensor] = []
 
     def clip(self, grads: list[Tensor], norm: float, largest: float) -> bool:
         """Clip in place, given the total norm and the largest element. True if anything changed."""
@@ -31,7 +34,9 @@ class Clipper:
             limit = self._adaptive_limit()
             if norm > 0:  # A limit of zero would stop training for good.
                 self.recent_norms = [*self.recent_norms, norm][-ADAPTIVE_WINDOW_STEPS:]
-        if norm > limit:
+        if self.params and norm > 0.999 * limit and not any(grad.is_sparse for grad in grads):
+            torch.nn.utils.clip_grad_norm_(self.params, limit)
+        elif norm > limit:
             torch._foreach_mul_(grads, limit / (norm + 1e-6))
         return norm > limit
 

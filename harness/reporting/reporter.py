@@ -103,8 +103,9 @@ class Reporter:
             self._step_s = (time.monotonic() - since) / (self._computed - computed)
         self._window_start = (time.monotonic(), self._computed)
         last, incidents = window[-1], self._incidents.total()
+        losses = [result.loss for result in window if result.has_loss]
         values = {
-            **({"loss": fmean(o.loss for o in window)} if last.has_loss else {}),
+            **({"loss": fmean(losses)} if losses else {}),
             **{f"loss/{t}": fmean(o.terms[t] for o in window if t in o.terms) for t in last.terms},
             "lr": last.lr,
             "lr_scale": last.lr_scale,

@@ -132,7 +132,7 @@ class BestCheckpoint(Description):
 class UserLoop(TypedDict):
     losses: list[float]  # By step.
     lrs: list[float]
-    settings: dict[str, Any]  # As `State.loop`, for the next step, with `objects` and `epoch`.
+    settings: dict[str, Any]  # `State.loop`, and objects, zeroed, wrote_weights, epoch
     arrays: Any  # The tensors of the next step's batch. None if that step had not begun.
     refs: Any  # The next call's arguments that hold outputs of the last one, packed.
 

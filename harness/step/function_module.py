@@ -45,6 +45,7 @@ class FunctionModule(TrainModule):
         self.scalers = scalers
         self.device = settings.random.device
         self.other_optimizers: set[str] = set()  # The types of those that the run was not given.
+        self.returns_nan = False  # Whether it has returned a non-finite loss that did no harm.
         params = all_parameters(model, optimizers)
         self.refs = TensorRefs(params)
         self._gradients = Gradients(params)
@@ -115,12 +116,16 @@ class FunctionModule(TrainModule):
         values = dict(zip(on_device, readings.pop("losses"), strict=True))
         terms = {name: values[name] if name in values else float(v) for name, v in losses.items()}
         norm, loss = math.hypot(hooks.grad_norm, *readings["gradients"]), total_of(terms)
+        symptom = if_non_finite(Kind.LOSS, step, loss) or if_non_finite(Kind.GRADIENT, step, norm)
         if math.isfinite(norm):
             self._learn_from(output, hooks, accumulates)
+            # If a redo also updates with finite gradients, the NaN is only in what gets logged.
+            if symptom and hooks.norms and (self._before or self.returns_nan):
+                self.returns_nan, symptom = True, None
         return StepResult(
             step,
-            if_non_finite(Kind.LOSS, step, loss) or if_non_finite(Kind.GRADIENT, step, norm),
-            loss=loss if terms else math.nan,
+            symptom,
+            loss=loss if terms and math.isfinite(loss) else math.nan,
             terms={name: value for name, value in terms.items() if name != "loss"},
             grad_norm=norm,
             readings=readings,
@@ -130,7 +135,8 @@ class FunctionModule(TrainModule):
     def _learn_from(self, output: Any, hooks: UpdateHooks, accumulates: bool) -> None:
         """What a call that ran to its end shows about the function."""
         updated = set(hooks.updated)
-        self._has_loss |= bool(losses_in(output))
+        names = losses_in(output)  # Several numbers without "loss" in a name may be metrics.
+        self._has_loss |= len(names) == 1 or any("loss" in name.lower() for name in names)
         self.other_optimizers |= {type(each).__name__ for each in updated - {*self.optimizers}}
         # The loop may hold a returned tensor against its own batch, row by row.
         self.needs_full_batches |= any(tensor.numel() > 1 for _, tensor in nest.tensors(output))
@@ -156,7 +162,6 @@ class FunctionModule(TrainModule):
 
     def _update(self, result: StepResult, conditions: Conditions) -> None:
         self._before = None
-        self.settings.objects.mark()
         result.lr = self.settings.lrs[result.step] * conditions.lr_scale
         if result.samples:
             self.refs.computed(result.output)

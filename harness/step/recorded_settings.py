@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -12,7 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from harness import nest
 from harness.data.samples import Batch
 from harness.state.generators import RandomState
-from harness.state.objects import ExtraState
+from harness.state.objects import ExtraState, version
 from harness.state.parts import all_parameters
 from harness.step.settings import StepSettings
 
@@ -20,8 +21,10 @@ LR_KEYS = ("lr", "initial_lr", "max_lr", "min_lr")  # Schedulers add all but the
 
 
 class RecordedSettings(StepSettings):
-    """The generators, the hyperparameters, train or eval mode, what is frozen, and the `objects`
-    that the loop has changed between steps. Their present values are a part of the registry.
+    """The generators, the hyperparameters, train or eval mode, and what is frozen.
+
+    Their present values are a part of the registry. A step's record also has what the loop did
+    to the gradients and to the `objects` since the step before.
     """
 
     def __init__(
@@ -33,18 +36,23 @@ class RecordedSettings(StepSettings):
     ) -> None:
         self.random = random
         self.objects = objects
-        self.groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+        self._optimizers = optimizers
         self.base_lrs = [float(group.get("initial_lr", group["lr"]) or 0) for group in self.groups]
         self.records: dict[int, dict[str, Any]] = {}  # By step.
         self.lrs: list[float] = []  # By step, of the first group.
         self._bytes = 0  # Of all the objects' states that were ever recorded.
         self._bytes_before: dict[int, int] = {}  # The same count at each step.
-        self._optimizers = optimizers
         self._modules = list(model.modules())
         self._params = all_parameters(model, optimizers)
         self._current: int | None = None  # The step whose record equals the present values.
         self._update_lrs: dict[int, dict[tuple[int, int], list[float | None]]] = {}
         self._updates: Counter[int] = Counter()  # By optimizer, in the running attempt.
+        self.mark()
+
+    @property
+    def groups(self) -> list[dict[str, Any]]:
+        """Looked up each time, because an optimizer's `load_state_dict` replaces them."""
+        return [group for optimizer in self._optimizers for group in optimizer.param_groups]
 
     @property
     def peak_lr(self) -> float:
@@ -66,7 +74,7 @@ class RecordedSettings(StepSettings):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._current = None
         self.random.load_state_dict(state["random"])
-        for group, values in zip(self.groups, state["groups"], strict=True):
+        for group, values in zip(self.groups, state["groups"], strict=False):
             group.update(nest.map_tensors(lambda tensor: tensor.clone(), values))
         for module, training in zip(self._modules, state["training"], strict=True):
             if module.training != training:
@@ -74,12 +82,30 @@ class RecordedSettings(StepSettings):
         for param, trainable in zip(self._params, state["trainable"], strict=True):
             param.requires_grad_(trainable)
 
+    def mark(self) -> None:
+        """The user's loop takes over. `capture` will tell what it has changed since."""
+        self.objects.mark()
+        self._gradient_writes = [None if p.grad is None else version(p.grad) for p in self._params]
+        self._weight_writes = sum(map(version, self._params))
+
     def capture(self) -> dict[str, Any]:
-        return self.state_dict() | {"objects": self.objects.changes()}
+        pairs = zip(self._params, self._gradient_writes, strict=True)
+        return self.state_dict() | {
+            "objects": self.objects.changes(),
+            # Both kinds of `zero_grad`: None for no gradient, and True for one written in place.
+            "zeroed": [None if p.grad is None else version(p.grad) != old for p, old in pairs],
+            "wrote_weights": sum(map(version, self._params)) != self._weight_writes,
+        }
 
     def apply(self, record: dict[str, Any]) -> None:
         self.load_state_dict(record)
         self.objects.load_state_dict(record["objects"])
+        for param, zeroed in zip(self._params, record["zeroed"], strict=True):
+            if zeroed is None:
+                param.grad = None
+            elif zeroed and param.grad is not None:
+                param.grad.zero_()
+        torch.clear_autocast_cache()  # Inside the loop's own autocast, it holds the old weights.
 
     def resume(self, record: dict[str, Any], lrs: list[float], base_lrs: list[float]) -> None:
         """Apply a saved record. If the user has given other `base_lrs` since, scale all by them."""

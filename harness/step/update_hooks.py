@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
@@ -58,6 +59,7 @@ class UpdateHooks:
         ):
             yield
 
+    @torch.compiler.disable  # The user may have compiled their whole step.
     def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         if threading.get_ident() != self._thread:
             return None
@@ -79,6 +81,7 @@ class UpdateHooks:
 
         return (args[:1] + args[2:]), kwargs | {"closure": checked}
 
+    @torch.compiler.disable
     def _after(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if threading.get_ident() == self._thread:
             self._depth -= 1

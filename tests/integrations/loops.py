@@ -140,6 +140,19 @@ class AccumulatesOverCalls(Program):
             self.optimizer.zero_grad(set_to_none=False)
 
 
+class ZeroesInTheLoop(Program):
+    def train_step(self, x, y, it):
+        (loss := self.loss(x, y, it)).backward()
+        self.optimizer.step()
+        return loss
+
+    def after(self, it, step):
+        self.optimizer.zero_grad(set_to_none=it % 2 == 0)
+        if it == 55:  # As when a loop reloads its best checkpoint. It replaces the groups.
+            self.optimizer.load_state_dict(self.optimizer.state_dict())
+        self.optimizer.param_groups[0]["lr"] *= 0.995
+
+
 class Scaled(Program):
     """Its loss scale starts so high that the first steps overflow."""
 
@@ -257,4 +270,5 @@ class StateInAnObject(Program):
 PROGRAMS = [
     *(Program, SchedulerInside, SchedulerOutside, LrFromTheLoopsVariable, AccumulatesOverCalls),
     *(Scaled, ScaledAndFused, WithClosure, Teacher, TwoOptimizers, OwnGenerator, StateInAnObject),
+    ZeroesInTheLoop,
 ]

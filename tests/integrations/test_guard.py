@@ -171,10 +171,11 @@ def program(
             for batch in batches:
                 optimizer.zero_grad()
                 loss_fn(model, batch).backward()
+                nn.utils.clip_grad_norm_(model.parameters(), 1.0)
                 optimizer.step()
                 yield
 
-    options = {"clip": None, "quiet": True} | options
+    options = {"quiet": True} | options
     loop = harness.Guard(model, optimizer, loss_fn, batches, **options) if guard else Plain()
     with loop:
         for epoch in range(epochs):

@@ -105,6 +105,87 @@ def test_a_blown_layer_is_rolled_back_at_once():
     assert (run.summary.incidents, run.weights) == ({"corrupt_state": 1}, plain(Program).weights)
 
 
+class Reinitialises(Program):
+    def after(self, it, step):
+        if it == 82:
+            self.model[4].reset_parameters()
+
+
+class Prunes(Program):
+    def after(self, it, step):
+        if it == 82:
+            self.model[4].weight.data[:, 2:] = 0
+
+
+class AddsALossTerm(Program):
+    weight = 0
+
+    def after(self, it, step):
+        self.weight = 10 * (it > 82)
+
+    def loss(self, x, y, it):
+        return super().loss(x, y, it) + self.weight
+
+
+@pytest.mark.parametrize("kind", [Reinitialises, Prunes, AddsALossTerm])
+def test_what_the_loop_does_on_purpose_is_not_undone(kind):
+    run = kind(lr=0.03).run()
+    assert (run.summary.status, run.weights) == (
+        "completed",
+        kind(lr=0.03).run(unprotected).weights,
+    )
+    assert kind is AddsALossTerm or "nothing was undone" in run.summary.warnings[0]
+
+
+def test_a_rollback_that_loses_the_loops_writes_says_so():
+    program = Program()
+    program.objects.append(average := torch.optim.swa_utils.AveragedModel(program.model))
+    also_after(program, lambda it: average.update_parameters(program.model))
+    (warning,) = nan_weight_after(program, 88).run().summary.warnings
+    assert "rollback to step 50 could not repeat" in warning
+
+
+def test_a_rising_metric_is_no_climbing_loss():
+    class Metrics(Program):
+        def train_step(self, x, y, it):
+            return {"ce": super().train_step(x, y, it), "accuracy": float(it)}
+
+    run = Metrics().run()
+    assert (run.summary.extra_steps, run.weights) == (0, plain(Program).weights)
+
+
+def test_a_nan_loss_with_finite_gradients_blames_nothing():
+    def unlabelled(x, y, it):
+        return x, y.fill_(-100) if it % 20 == 5 else y, it
+
+    run = with_batches(Program(), unlabelled).run()
+    assert run.weights == with_batches(Program(), unlabelled).run(unprotected).weights
+    assert (run.summary.quarantined, run.summary.incidents) == (0, {})
+    assert "although its gradients are" in run.summary.warnings[0]
+    assert all(map(math.isfinite, run.step.losses))
+
+
+def test_a_rollback_inside_the_loops_own_autocast():
+    def run(at):
+        program = Program()
+        with harness.protect(program.train_step, *program.objects, quiet=True) as step:
+            for it in range(12):
+                with torch.autocast("cpu", torch.bfloat16):
+                    step(*program.batch(it))
+                program.model[4].weight.data[0, 0] *= math.nan if it == at else 1
+        return program.weights
+
+    assert run(6) == run(None)
+
+
+def test_an_iterator_that_the_step_draws_from_is_named():
+    program = Program()
+    batches = (program.batch(it) for it in range(3))
+    with harness.protect(lambda: program.train_step(*next(batches)), *program.objects) as step:
+        step()
+    assert step.summary.warnings[0].startswith("The step changes `batches`")
+
+
 @pytest.mark.parametrize("at", [49, 119], ids=["before a snapshot", "after the last call"])
 def test_damage_that_no_call_has_met_yet_is_rolled_back(at):
     run = nan_weight_after(loops.SchedulerOutside(), at).run()
