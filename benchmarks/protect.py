@@ -3,6 +3,7 @@
 import io
 import json
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from functools import partial
@@ -23,12 +24,9 @@ from examples import char_lstm, char_transformer, gan
 
 EXAMPLES: dict[str, Any] = {"Transformer": char_transformer, "LSTM": char_lstm, "GAN": gan}
 SEEDS = range(5)
-# Each model, with a batch size that makes its step take about 20 ms.
-TIMED: dict[str, tuple[Callable[[], nn.Module], int]] = {
-    "CNN": (cnn, 160),
-    "Transformer": (PatchTransformer, 64),
-}
-BLOCK_STEPS, BLOCKS, WARM_UP_STEPS = 50, 24, 300  # From then on, old records are dropped.
+TIMED: dict[str, Callable[[], nn.Module]] = {"CNN": cnn, "Transformer": PatchTransformer}
+STEP_MS = (20, 100)
+BLOCK_STEPS, BLOCKS, WARM_UP_STEPS = 50, 10, 250  # From then on, old records are dropped.
 
 
 @contextmanager
@@ -54,14 +52,30 @@ def train(name: str, times: int, protected: bool, seed: int) -> Result:
     return summary | {"loss": loss, "weights": weights}
 
 
-def time_steps(name: str) -> Result:
+def _batch_size_for(model: nn.Module, images: torch.Tensor, step_ms: int) -> int:
+    """With which a plain step takes about that long on this machine."""
+    optimizer, size = torch.optim.AdamW(model.parameters(), 1e-4), 16
+    for _ in range(8):
+        start = time.perf_counter()
+        for _ in range(10):
+            optimizer.zero_grad()
+            model(images[:size]).square().mean().backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+        size = min(
+            len(images), max(2, round(size * step_ms / (100 * (time.perf_counter() - start))))
+        )
+    return size
+
+
+def time_steps(name: str, step_ms: int) -> Result:
     """Both loops take turns in one process, on synthetic images."""
-    make_model, batch_size = TIMED[name]
     torch.manual_seed(0)
     images, labels = torch.randn(4096, 1, 28, 28), torch.randint(10, (4096,))
+    batch_size = _batch_size_for(TIMED[name](), images, step_ms)
 
     def loop(protect: Any, on_step: Callable[[], object]) -> None:
-        model = make_model()
+        model = TIMED[name]()
         optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
         scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9999)
 
@@ -86,7 +100,10 @@ def time_steps(name: str) -> Result:
     loops = {"protected": harness.protect, "plain": unprotected}
     seconds = take_turns({key: partial(loop, protect) for key, protect in loops.items()})
     starts = range(WARM_UP_STEPS, WARM_UP_STEPS + BLOCKS * BLOCK_STEPS, BLOCK_STEPS)
-    return {key: [sum(each[i : i + BLOCK_STEPS]) for i in starts] for key, each in seconds.items()}
+    blocks = {
+        key: [sum(each[i : i + BLOCK_STEPS]) for i in starts] for key, each in seconds.items()
+    }
+    return blocks | {"batch_size": batch_size}
 
 
 def job(kind: str, *arguments: Any) -> Result:
@@ -116,11 +133,11 @@ def _healing_row(results: dict[Job, Result], name: str) -> list[object]:
 def _timing_row(name: str, run: Result) -> list[object]:
     ratios = [ours / plain for ours, plain in zip(run["protected"], run["plain"], strict=True)]
     step_ms, error = 1000 * fmean(run["plain"]) / BLOCK_STEPS, stdev(ratios) / len(ratios) ** 0.5
-    return [name, f"{step_ms:.1f}", f"{fmean(ratios):.3f} ± {error:.3f}"]
+    return [name, run["batch_size"], f"{step_ms:.1f}", f"{fmean(ratios):.3f} ± {error:.3f}"]
 
 
 def main() -> None:
-    jobs: list[Job] = [("time", name) for name in TIMED]
+    jobs: list[Job] = [("time", name, ms) for ms in STEP_MS for name in TIMED]
     jobs += [("train", n, 1, on, seed) for n in EXAMPLES for on in (False, True) for seed in SEEDS]
     jobs += [("train", name, 100, True, seed) for name in ("Transformer", "LSTM") for seed in SEEDS]
     results = run_jobs("protect", job, jobs, timed=True)
@@ -133,8 +150,8 @@ def main() -> None:
         "Most extra steps",
     ]
     print_table(["", *header], (_healing_row(results, name) for name in EXAMPLES))
-    rows = (_timing_row(name, results["time", name]) for name in TIMED)
-    print_table(["", "Plain step, in ms", "With `protect`"], rows)
+    rows = (_timing_row(name, results["time", name, ms]) for ms in STEP_MS for name in TIMED)
+    print_table(["", "Batch", "Plain step, in ms", "With `protect`"], rows)
 
 
 if __name__ == "__main__":

@@ -5,62 +5,69 @@ torch's pytrees are private, and do not look inside unregistered dataclasses or 
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+# These walks run several times in every step, so the common types come before the slow checks.
+_ATOMS = frozenset({int, float, bool, str, type(None), Tensor})
+
+
+def _items(nest: Any) -> Iterable[tuple[Any, Any]]:
+    """The keys and values of a container. Nothing for any other value."""
+    if type(nest) in _ATOMS:
+        return ()
+    if isinstance(nest, (list, tuple)):
+        return enumerate(nest)
+    if isinstance(nest, (dict, Mapping)):
+        return nest.items()
+    if dataclasses.is_dataclass(nest) and not isinstance(nest, type):
+        return ((field.name, getattr(nest, field.name)) for field in dataclasses.fields(nest))
+    return ()
+
 
 def tensors(nest: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
     """Each tensor in a nest, with a dotted path to it."""
     if isinstance(nest, Tensor):
         yield path, nest
-        return
-    items: Any = ()
-    if isinstance(nest, Mapping):
-        items = nest.items()
-    elif isinstance(nest, list | tuple):
-        items = enumerate(nest)
-    elif dataclasses.is_dataclass(nest):
-        items = ((f.name, getattr(nest, f.name)) for f in dataclasses.fields(nest))
-    for key, value in items:
+    for key, value in _items(nest):
         yield from tensors(value, f"{path}.{key}" if path else str(key))
+
+
+def leaves(nest: Any, is_leaf: Callable[[Any], bool]) -> list[Any]:
+    """In the order in which `map_leaves` meets them."""
+    if is_leaf(nest):
+        return [nest]
+    return [leaf for _, value in _items(nest) for leaf in leaves(value, is_leaf)]
 
 
 def map_leaves(function: Callable[[Any], Any], nest: Any, is_leaf: Callable[[Any], bool]) -> Any:
     """A new nest of the same containers, with `function` applied to each leaf."""
     if is_leaf(nest):
         return function(nest)
-    if isinstance(nest, MutableMapping):
+    if type(nest) in _ATOMS:
+        return nest
+    mapped = {key: map_leaves(function, value, is_leaf) for key, value in _items(nest)}
+    if isinstance(nest, (list, tuple)):
+        values = mapped.values()
+        return type(nest)(*values) if hasattr(nest, "_fields") else type(nest)(list(values))
+    if type(nest) is dict:
+        return mapped
+    if isinstance(nest, Mapping):
+        changed = {key: value for key, value in mapped.items() if value is not nest[key]}
+        if not isinstance(nest, MutableMapping):
+            return mapped if changed else nest
         mapping = copy.copy(nest)
-        for key, value in nest.items():
-            mapped = map_leaves(function, value, is_leaf)
-            if mapped is not value:
-                mapping[key] = mapped
+        for key, value in changed.items():
+            mapping[key] = value
         return mapping
-    if isinstance(nest, list | tuple):
-        values = [map_leaves(function, value, is_leaf) for value in nest]
-        return type(nest)(*values) if hasattr(nest, "_fields") else type(nest)(values)
-    if dataclasses.is_dataclass(nest) and not isinstance(nest, type):
-        record = copy.copy(nest)
-        for name in (field.name for field in dataclasses.fields(nest)):
-            object.__setattr__(record, name, map_leaves(function, getattr(nest, name), is_leaf))
-        return record
-    return nest
-
-
-def leaves(nest: Any, is_leaf: Callable[[Any], bool]) -> list[Any]:
-    """In the order in which `map_leaves` meets them."""
-    found: list[Any] = []
-
-    def note(leaf: Any) -> Any:
-        found.append(leaf)
-        return leaf
-
-    map_leaves(note, nest, is_leaf)
-    return found
+    record = copy.copy(nest) if mapped else nest
+    for name, value in mapped.items():
+        object.__setattr__(record, name, value)
+    return record
 
 
 def map_tensors(function: Callable[[Tensor], Any], nest: Any) -> Any:
@@ -78,7 +85,7 @@ def host_copy(nest: Any) -> Any:
             devices.add(value.device)
         return value.detach().to("cpu", copy=True, non_blocking=value.is_cuda)
 
-    copied = map_leaves(to_host, nest, lambda value: isinstance(value, Tensor | np.ndarray | set))
+    copied = map_leaves(to_host, nest, lambda value: isinstance(value, (Tensor, np.ndarray, set)))
     for device in devices:
         torch.cuda.synchronize(device)
     return copied

@@ -52,7 +52,9 @@ class RecordedSource(BatchSource):
 
     def layout(self, step: int) -> Layout:
         record = self.records.get(step)
-        return [[Draw(sample, step) for sample in record.samples]] if record else []
+        pairs = zip(record.samples if record else (), itertools.repeat(step))
+        # Several times as quick as calling `Draw` for each row.
+        return [list(map(tuple.__new__, itertools.repeat(Draw), pairs))] if record else []
 
     def load(self, step: int, layout: Layout, upcoming: Iterable[Layout] | None = None) -> Batch:
         original, self._original = self._original, None

@@ -5,8 +5,8 @@ tensor's earlier size. An alarm only starts a trial, so a false one costs nothin
 """
 
 import math
+import operator
 from collections.abc import Iterator, Mapping
-from itertools import pairwise
 from statistics import median
 
 import torch
@@ -50,7 +50,7 @@ class LossDetector:
                 yield Symptom(Kind.SPIKE, step, text, onset=0)
             return
         level = median(earlier[-LEVEL_STEPS:])
-        jumps = sorted(abs(b - a) for a, b in pairwise(earlier))
+        jumps = sorted(map(abs, map(operator.sub, earlier[1:], earlier)))
         noise = jumps[len(jumps) * 9 // 10]
         self.best = min(self.best, level)
         # If the loss has hardly fallen yet, a quarter of its size stands in for its progress.

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from harness.data.sampler import split_to_fit
-from harness.data.samples import Layout
+from harness.data.samples import Draw, Layout
 
 
 @dataclass
@@ -37,15 +37,17 @@ class Overrides:
         limit = min((n for start, n in self.size_limits.items() if start <= step), default=None)
         parts: Layout = []
         for whole in layout:
-            part = [d for d in whole if self.admits(d.sample, step) and d.sample not in left_out]
+            part = whole
+            if left_out or self.quarantine:
+                part = [d for d in whole if d.sample not in left_out and self._admits(d, step)]
             if _has_begun(self.refill_from, step):
                 part = list(itertools.islice(itertools.cycle(part), len(whole)))
             if part:
                 parts += [part] if limit is None else split_to_fit(sizes, part, limit)
         return parts
 
-    def admits(self, sample: int, step: int) -> bool:
-        return sample not in self.quarantine or step < self.quarantine[sample][0]
+    def _admits(self, draw: Draw, step: int) -> bool:
+        return draw.sample not in self.quarantine or step < self.quarantine[draw.sample][0]
 
     def lr_scale(self, step: int) -> float:
         start = max((start for start in self.lr_scales if start <= step), default=None)

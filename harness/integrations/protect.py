@@ -1,7 +1,6 @@
 """`harness.protect`: healing for a step function that stays as its author wrote it."""
 
-import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from harness import nest
 from harness.api import make_settings
 from harness.data.recorded_source import RecordedSource
 from harness.errors import InputError
 from harness.healing import events
-from harness.integrations.reachable import fingerprint, is_stateful, reachable
+from harness.integrations.not_given import NotGiven
+from harness.integrations.reachable import is_stateful, reachable
 from harness.integrations.user_loop import UserLoop, require_supported
 from harness.state import schemas
 from harness.state.generators import GENERATOR_TYPES, RandomState
@@ -70,20 +69,19 @@ class ProtectedStep(UserLoop):
         resume: bool | str | Path | None,
         quiet: bool,
     ) -> None:
-        self._function, self._given = function, list({id(o): o for o in objects}.values())
+        given = list({id(o): o for o in objects}.values())
         found = reachable({"the step": function})
-        model, optimizers, generators, others = _sort(self._given, found)
+        model, optimizers, generators, others = _sort(given, found)
         device = _device_of(optimized_parameters(*optimizers))
-        recorded = RecordedSettings(
-            model, optimizers, RandomState(device, generators), ExtraState(others)
-        )
+        random = RandomState(device, generators)
+        recorded = RecordedSettings(model, optimizers, random, ExtraState(others))
         scalers = {o for o in (*others, *found.values()) if isinstance(o, torch.amp.GradScaler)}
         enabled = [scaler for scaler in scalers if scaler.is_enabled()]
         self._module = FunctionModule(function, model, optimizers, recorded, enabled)
         settings = make_settings(0, {}, None, None, {"device": device}, heal)
         source, options = RecordedSource("call"), (run_dir, heal, resume, quiet)
         super().__init__("protect", self._module, source, recorded, settings, *options)
-        self._calls = itertools.count()
+        self._not_given = NotGiven(self._module, given, self._warn)
         self._output: Any = None  # Of the last call that trained.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -94,16 +92,16 @@ class ProtectedStep(UserLoop):
             arguments = self._rejoin(arguments | unpack(self._resumed["user_loop"]["refs"]))
         recorded = refs.replace_tensors(arguments)
         self._source.add(recorded, arguments, divisible=not with_refs(recorded))
-        # Looking costs time, so do it in the first calls and then ever more rarely.
-        calls = next(self._calls)
-        looks = calls < 8 or calls.bit_count() == 1
-        before = self._not_given(arguments) if looks else {}
-        self._take_step()
-        self._name_changes(before, self._not_given(arguments) if looks else {})
+        with self._not_given.watching(arguments):
+            self._take_step()
         if self._module.returns_nan:
-            self._run.healer.warn("returns NaN", HARMLESS_NAN)
+            self._warn("returns NaN", HARMLESS_NAN)
         refs.returned(self._output)
         return self._output
+
+    def _warn(self, kind: str, text: str) -> None:
+        self._run.healer.warn(kind, text)
+        self._run.loop.dispatch(self._run.healer.take_events())
 
     def _observe(self, event: events.Event) -> None:
         super()._observe(event)
@@ -122,48 +120,6 @@ class ProtectedStep(UserLoop):
         record = self._source.records.get(step)
         arguments = record.batch["values"] if record and record.batch else {}
         return {**super()._progress(step), "refs": pack(with_refs(arguments))}
-
-    def _not_given(self, arguments: Arguments) -> dict[str, tuple[Any, list[Any]]]:
-        """By name, what the function can reach and no snapshot holds, with its fingerprint."""
-        passed = {key: value for key, value in arguments.items() if not torch.is_tensor(value)}
-        roots = {
-            f"argument {k}": v
-            for k, v in passed.items()
-            if is_stateful(v) or isinstance(v, Iterator)
-        }
-        known = {*map(id, self._given), *map(id, self._recorded.random.generators)}
-        held = [o.state_dict() for o in self._given if hasattr(o, "state_dict")]
-        tensors = [self._module.refs.params, self._given, held]
-        memory = {_address(tensor) for _, tensor in nest.tensors(tensors)}
-
-        def is_held(value: Any) -> bool:
-            if isinstance(value, nn.Module | Tensor):  # Also a layer, or a wrapper, of a model.
-                own = value if isinstance(value, Tensor) else value.state_dict()
-                return all(_address(tensor) in memory for _, tensor in nest.tensors(own))
-            return id(value) in known
-
-        found = reachable(roots | {"the step": self._function}).items()
-        return {name: (value, fingerprint(value)) for name, value in found if not is_held(value)}
-
-    def _name_changes(self, before: dict[str, Any], after: dict[str, Any]) -> None:
-        changed = {n: after[n][0] for n in before if n in after and before[n][1] != after[n][1]}
-        names = [f"`{name}`" for name in changed]
-        if not names and self._module.can_replay:
-            names = [f"an optimizer ({kind})" for kind in self._module.other_optimizers]
-        for name in names:
-            self._module.can_replay = False
-            self._run.healer.warn(
-                f"not given: {name}",
-                f"The step changes {name}, which harness.protect was not given. A redo, a rollback "
-                "or a resume cannot restore it, so alarms will only warn. Pass it to protect, or "
-                "keep it in your loop and pass the step its values.",
-            )
-        if names:
-            self._run.loop.dispatch(self._run.healer.take_events())
-
-
-def _address(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)
 
 
 def _sort(

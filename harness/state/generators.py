@@ -1,5 +1,6 @@
 """The states of the random generators, for loops in which the harness does not seed them."""
 
+import ctypes
 import random
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 
 GENERATOR_TYPES = torch.Generator | random.Random | np.random.Generator | np.random.RandomState
+MT19937_BYTES = 625 * 4  # Its key, and its position in that.
 
 
 class RandomState:
@@ -16,18 +18,33 @@ class RandomState:
     def __init__(self, device: torch.device, others: Sequence[Any] = ()) -> None:
         self.device = device
         self.generators = [random, np.random, torch.default_generator, *others]
+        self._numpy: tuple[bytes, Any] = b"", None
 
     def state_dict(self) -> dict[str, Any]:
-        state = {"host": [_get(generator) for generator in self.generators]}
+        state = {
+            "host": [self._numpy_state() if g is np.random else _get(g) for g in self.generators]
+        }
         if self.device.type != "cpu":
             state["device"] = torch.get_device_module(self.device).get_rng_state(self.device)
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._numpy = b"", None
         for generator, saved in zip(self.generators, state["host"], strict=False):
             _set(generator, saved)
         if self.device.type != "cpu" and "device" in state:
             torch.get_device_module(self.device).set_rng_state(state["device"], self.device)
+
+    def _numpy_state(self) -> Any:
+        """`get_state` is slow, and most steps draw nothing from NumPy. So compare its bytes."""
+        generator = np.random.get_bit_generator()  # type: ignore[attr-defined,unused-ignore]
+        seen, state = self._numpy
+        if type(generator) is not np.random.MT19937:
+            return np.random.get_state()
+        now = ctypes.string_at(generator.ctypes.state_address, MT19937_BYTES)
+        if now != seen or state[3]:  # A normal draw may use up a cached value, and nothing else.
+            self._numpy = now, np.random.get_state()
+        return self._numpy[1]
 
 
 def _get(generator: Any) -> Any:

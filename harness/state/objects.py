@@ -1,5 +1,6 @@
 """What a user's step function changes besides modules and optimizers, as parts of the registry."""
 
+import copy
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,7 +16,10 @@ from harness.state.stash import Stash, stash, unstash
 
 def version(tensor: Tensor) -> int:
     """Autograd's count of the in-place writes to a tensor and to its views."""
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:  # It was made in inference mode, and cannot be written to outside it.
+        return 0
 
 
 def finish_scaler_step(scaler: torch.amp.GradScaler) -> None:
@@ -64,19 +68,19 @@ def _state_of(each: Any) -> Any:
 
 def _leaves(each: Any) -> list[tuple[Any, int]]:
     """Each value in an object's state, with its version if it is a tensor."""
-    values = nest.leaves(_state_of(each), lambda value: not isinstance(value, dict | list | tuple))
+    values = nest.leaves(_state_of(each), lambda value: not isinstance(value, (dict, list, tuple)))
     return [
-        (v.detach(), version(v)) if torch.is_tensor(v) else (nest.host_copy(v), 0) for v in values
+        (v.detach(), version(v)) if isinstance(v, Tensor) else (copy.copy(v), 0) for v in values
     ]
 
 
 def _same(old: tuple[Any, int], new: tuple[Any, int]) -> bool:
     (was, was_version), (now, now_version) = old, new
-    if type(was) is not type(now):
-        return False
+    if was is now or type(was) is not type(now):
+        return was is now
     if isinstance(was, Tensor):  # `state_dict` may return the live tensor, or a clone.
         return was_version == now_version if was.is_set_to(now) else torch.equal(was, now)
-    return was is now or bool(np.array_equal(was, now))
+    return np.array_equal(was, now) if isinstance(was, np.ndarray) else was == now
 
 
 class Gradients:

@@ -13,6 +13,7 @@ class Savepoint:
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
+        self._modules = list(model.modules())
         self._written: set[Tensor] = set()  # Such as a momentum teacher's weights.
         self._buffers: list[tuple[nn.Module, str, Any, Any]] = []
         self._weights: dict[Tensor, Tensor] = {}
@@ -20,14 +21,15 @@ class Savepoint:
 
     def take(self, watch: bool) -> None:
         """With `watch`, also copy all other weights to the host, for `finds_new_writes`."""
-        self._buffers = [
-            (module, name, buffer, None if buffer is None else buffer.detach().clone())
-            for module in self.model.modules()
-            for name, buffer in module._buffers.items()
-        ]
-        self._weights = {weight: weight.detach().clone() for weight in self._written}
+        with torch.no_grad():
+            self._buffers = [
+                (module, name, buffer, None if buffer is None else buffer.clone())
+                for module in self._modules
+                for name, buffer in module._buffers.items()
+            ]
+            self._weights = {weight: weight.clone() for weight in self._written}
         others = [p for p in self.model.parameters() if p not in self._written] if watch else []
-        self._watched = list(zip(others, nest.host_copy(others), strict=True))
+        self._watched = [(weight, nest.host_copy(weight)) for weight in others]
 
     def finds_new_writes(self) -> bool:
         """Whether a watched weight has changed. From now on, each savepoint holds it.

@@ -1,5 +1,6 @@
 """A copy of a nest in host memory that remembers which device each tensor came from."""
 
+import math
 from typing import Any, TypedDict
 
 import numpy as np
@@ -15,7 +16,7 @@ class Stash(TypedDict):
 
 
 def is_array(value: Any) -> bool:
-    return isinstance(value, Tensor | np.ndarray)
+    return isinstance(value, (Tensor, np.ndarray))
 
 
 def arrays_in(values: Any) -> list[Any]:
@@ -31,7 +32,7 @@ def with_arrays(values: Any, arrays: list[Any]) -> Any:
 def stash(values: Any) -> Stash:
     arrays, copied = arrays_in(values), nest.host_copy(values)
     tensors = [array for array in arrays if isinstance(array, Tensor)]
-    size = nest.bytes_in(tensors) + sum(a.nbytes for a in arrays if isinstance(a, np.ndarray))
+    size = sum(math.prod(array.shape) * array.itemsize for array in arrays)
     placements = [(str(tensor.device), tensor.requires_grad) for tensor in tensors]
     return {"values": copied, "placements": placements, "bytes": size}
 

@@ -84,12 +84,13 @@ def losses_in(output: Any) -> dict[str, Tensor | float]:
     named = output if isinstance(output, Mapping) else {"loss": output}
     losses: dict[str, Tensor | float] = {}
     for name, value in named.items():
-        if isinstance(value, float | np.floating):
+        if isinstance(value, (float, np.floating)):
             losses[str(name)] = float(value)
-        elif torch.is_tensor(value) and (name == "loss" or value.numel() == 1):
-            losses |= (
-                {str(name): value.detach().float().mean()} if value.is_floating_point() else {}
-            )
+        elif not (isinstance(value, Tensor) and value.is_floating_point()):
+            continue
+        elif name == "loss" or value.numel() == 1:
+            loss = value.detach()
+            losses[str(name)] = loss.float().mean() if loss.ndim else loss
     return losses
 
 

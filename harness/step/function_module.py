@@ -118,7 +118,7 @@ class FunctionModule(TrainModule):
         norm, loss = math.hypot(hooks.grad_norm, *readings["gradients"]), total_of(terms)
         symptom = if_non_finite(Kind.LOSS, step, loss) or if_non_finite(Kind.GRADIENT, step, norm)
         if math.isfinite(norm):
-            self._learn_from(output, hooks, accumulates)
+            self._learn_from(output, list(losses), hooks, accumulates)
             # If a redo also updates with finite gradients, the NaN is only in what gets logged.
             if symptom and hooks.norms and (self._before or self.returns_nan):
                 self.returns_nan, symptom = True, None
@@ -132,10 +132,12 @@ class FunctionModule(TrainModule):
             output=output,
         )
 
-    def _learn_from(self, output: Any, hooks: UpdateHooks, accumulates: bool) -> None:
+    def _learn_from(
+        self, output: Any, names: list[str], hooks: UpdateHooks, accumulates: bool
+    ) -> None:
         """What a call that ran to its end shows about the function."""
         updated = set(hooks.updated)
-        names = losses_in(output)  # Several numbers without "loss" in a name may be metrics.
+        # Several numbers without "loss" in a name may be metrics.
         self._has_loss |= len(names) == 1 or any("loss" in name.lower() for name in names)
         self.other_optimizers |= {type(each).__name__ for each in updated - {*self.optimizers}}
         # The loop may hold a returned tensor against its own batch, row by row.

@@ -6,11 +6,10 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from harness import nest
 from harness.data.samples import Batch
 from harness.state.generators import RandomState
 from harness.state.objects import ExtraState, version
@@ -62,11 +61,9 @@ class RecordedSettings(StepSettings):
         return self.lrs[step]
 
     def state_dict(self) -> dict[str, Any]:
-        groups = [{k: v for k, v in group.items() if k != "params"} for group in self.groups]
         return {
             "random": self.random.state_dict(),
-            # Clone: a scheduler changes a tensor LR in place.
-            "groups": nest.map_tensors(lambda tensor: tensor.clone(), groups),
+            "groups": list(map(_hyperparameters, self.groups)),
             "training": [module.training for module in self._modules],
             "trainable": [param.requires_grad for param in self._params],
         }
@@ -75,7 +72,7 @@ class RecordedSettings(StepSettings):
         self._current = None
         self.random.load_state_dict(state["random"])
         for group, values in zip(self.groups, state["groups"], strict=False):
-            group.update(nest.map_tensors(lambda tensor: tensor.clone(), values))
+            group.update(_hyperparameters(values))
         for module, training in zip(self._modules, state["training"], strict=True):
             if module.training != training:
                 module.training = training
@@ -173,6 +170,11 @@ class RecordedSettings(StepSettings):
         for old in [old for old in self.records if old < step]:
             del self.records[old], self._bytes_before[old]
             self._update_lrs.pop(old, None)
+
+
+def _hyperparameters(group: dict[str, Any]) -> dict[str, Any]:
+    """Clone: a scheduler changes a tensor LR in place."""
+    return {k: v.clone() if type(v) is Tensor else v for k, v in group.items() if k != "params"}
 
 
 def _with_base_lrs(state: Any, lrs: list[Any]) -> Any:

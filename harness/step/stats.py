@@ -37,11 +37,13 @@ def gradient_values(params: Iterable[Tensor]) -> list[Tensor]:
 
 def read(groups: dict[str, list[Tensor]]) -> dict[str, list[float]]:
     """Bring groups of scalars, or of vectors, to the host together: on a GPU, in a single sync."""
+    if not any(groups.values()):
+        return {name: [] for name in groups}
     with torch.no_grad():
         flat = {
             name: (torch.cat if g[0].ndim else torch.stack)(g) for name, g in groups.items() if g
         }
-        values = iter(torch.cat(list(flat.values())).tolist() if flat else ())
+        values = iter(torch.cat(list(flat.values())).tolist())
     return {name: list(islice(values, len(flat.get(name, ())))) for name in groups}
 
 
