@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -37,6 +38,19 @@ def unprotected(function: Callable[..., Any], *objects: Any, **options: Any) -> 
     yield step
 
 
+@contextmanager
+def least(function: Callable[..., Any], model: nn.Module, *objects: Any, **options: Any) -> Any:
+    """No healing: it only copies what a redo needs, and checks the loss and the gradients."""
+
+    def step(*arguments: torch.Tensor) -> Any:
+        kept = [tensor.clone() for tensor in (*arguments, *model.buffers())], torch.get_rng_state()
+        loss = function(*arguments)
+        norm = nn.utils.get_total_norm([p.grad for p in model.parameters() if p.grad is not None])
+        return kept, math.isfinite(loss.item() + norm.item())
+
+    yield step
+
+
 def train(name: str, times: int, protected: bool, seed: int) -> Result:
     example = EXAMPLES[name]
     lr = times * signature(example.main).parameters["lr"].default
@@ -69,7 +83,7 @@ def _batch_size_for(model: nn.Module, images: torch.Tensor, step_ms: int) -> int
 
 
 def time_steps(name: str, step_ms: int) -> Result:
-    """Both loops take turns in one process, on synthetic images."""
+    """The loops take turns in one process, on synthetic images."""
     torch.manual_seed(0)
     images, labels = torch.randn(4096, 1, 28, 28), torch.randint(10, (4096,))
     batch_size = _batch_size_for(TIMED[name](), images, step_ms)
@@ -97,7 +111,7 @@ def time_steps(name: str, step_ms: int) -> Result:
                 step(images[rows], labels[rows])
                 on_step()
 
-    loops = {"protected": harness.protect, "plain": unprotected}
+    loops = {"protected": harness.protect, "plain": unprotected, "least": least}
     seconds = take_turns({key: partial(loop, protect) for key, protect in loops.items()})
     starts = range(WARM_UP_STEPS, WARM_UP_STEPS + BLOCKS * BLOCK_STEPS, BLOCK_STEPS)
     blocks = {
@@ -131,9 +145,12 @@ def _healing_row(results: dict[Job, Result], name: str) -> list[object]:
 
 
 def _timing_row(name: str, run: Result) -> list[object]:
-    ratios = [ours / plain for ours, plain in zip(run["protected"], run["plain"], strict=True)]
-    step_ms, error = 1000 * fmean(run["plain"]) / BLOCK_STEPS, stdev(ratios) / len(ratios) ** 0.5
-    return [name, run["batch_size"], f"{step_ms:.1f}", f"{fmean(ratios):.3f} ± {error:.3f}"]
+    def ratio(loop: str) -> str:
+        ratios = [own / plain for own, plain in zip(run[loop], run["plain"], strict=True)]
+        return f"{fmean(ratios):.3f} ± {stdev(ratios) / len(ratios) ** 0.5:.3f}"
+
+    step_ms = f"{1000 * fmean(run['plain']) / BLOCK_STEPS:.0f}"
+    return [name, run["batch_size"], step_ms, ratio("protected"), ratio("least")]
 
 
 def main() -> None:
@@ -151,7 +168,9 @@ def main() -> None:
     ]
     print_table(["", *header], (_healing_row(results, name) for name in EXAMPLES))
     rows = (_timing_row(name, results["time", name, ms]) for ms in STEP_MS for name in TIMED)
-    print_table(["", "Batch", "Plain step, in ms", "With `protect`"], rows)
+    print_table(
+        ["", "Batch", "Plain step, in ms", "With `protect`", "Copies and checks alone"], rows
+    )
 
 
 if __name__ == "__main__":

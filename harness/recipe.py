@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
 
 Row = dict[str, Any]  # What scoring found for one sample.
-Labels = dict[str, Any]  # The vocabulary or class list, in plain types. CheckpointStore carry it.
+Labels = dict[str, Any]  # The vocabulary or class list, in plain types. Checkpoints carry it.
 Loss = Tensor | Mapping[str, Tensor]  # A batch's mean or one for each sample, or named terms.
 
 

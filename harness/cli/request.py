@@ -38,7 +38,7 @@ def carry_out(request: Request) -> tuple[int, str | None]:
     """The exit code, and an error that has not been shown yet."""
     try:
         config = typed(RunConfig, request.config)
-        import_torch()  # Only now is it worth its seconds.
+        import_torch()  # It takes seconds, so only once the config is valid.
         from harness.cli.job import run_job
 
         summary = run_job(config, Path(request.folder), request.choices, request.swept)

@@ -17,7 +17,7 @@ MAY_CHANGE_ON_RESUME = (
     *("data.worker", "data.cache", "data.train", "data.valid", "data.exclude", "data.root"),
     *("callback", "init_from"),
 )
-KERNEL_CHOICE = "_backend"  # A recipe's setting that ends so chooses a kernel, and may change too.
+KERNEL_CHOICE = "_backend"  # A recipe key with this suffix chooses a kernel, and may change too.
 
 
 def prepare_resume(folder: Path, arguments: list[str]) -> list[str]:

@@ -127,7 +127,7 @@ def export(run: Path, output: Path | None, best: bool, trust: bool) -> int:
     trained = Trained.load(run, best, trust)
     output = _unused(output or trained.home / "export")
     _make(output)
-    with tempfile.TemporaryDirectory(dir=output) as aside:  # So that a failure leaves no half.
+    with tempfile.TemporaryDirectory(dir=output) as aside:  # A failure then leaves no files.
         trained.task.export(Path(aside))
         names = sorted(file.rename(output / file.name).name for file in Path(aside).iterdir())
     print(f"Wrote the weights of step {trained.saved['step']} to {output}: {', '.join(names)}")

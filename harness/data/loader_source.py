@@ -7,7 +7,7 @@ sample, and let a batch be loaded again without it.
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
@@ -25,7 +25,7 @@ LOADER_OPTIONS = (
 )
 
 
-def has_indices(loader: Any) -> bool:
+def has_indices(loader: Any) -> TypeGuard[DataLoader[Any]]:
     """Whether each batch of this loader comes from one list of its batch sampler, in order."""
     return (
         isinstance(loader, DataLoader)

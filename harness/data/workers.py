@@ -44,7 +44,7 @@ class Workers(Generic[Job, Result]):
         """The function's result for `job`. The first few of `upcoming` start meanwhile."""
         wanted = [job, *itertools.islice(upcoming, JOBS_AHEAD * self.count)]
         for worker in list(self._pool):
-            while worker.jobs and worker.jobs[0] not in wanted:  # Left over from before a rewind.
+            while worker.jobs and worker.jobs[0] not in wanted:  # Sent before a rollback.
                 self._receive(worker)
         self._pool += [_Worker(self.function) for _ in range(self.count - len(self._pool))]
         for one in wanted:
@@ -94,7 +94,7 @@ class _Worker:
         self.jobs.append(job)
         try:
             self.pipe.send(job)
-        except OSError:  # It is dead, which shows when its answer is due.
+        except OSError:  # The worker is dead. `_receive` reports that when the result is needed.
             return
 
     def answers_within(self, seconds: float) -> bool:
@@ -107,7 +107,7 @@ class _Worker:
 
 
 def _serve(function: Callable[[Any], Any], pipe: Connection) -> None:
-    # A signal for the whole group is the trainer's to answer, once its step is done.
+    # Ctrl-C and the like reach every process. The trainer handles them after its step.
     for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGHUP"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)

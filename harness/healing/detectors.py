@@ -20,14 +20,14 @@ from harness.step.symptoms import Kind, Symptom
 LEVEL_STEPS = 20  # The loss's level is its median over this many steps.
 NOISE_STEPS = 100  # Its noise is the 90th percentile of its jumps, over this many.
 SPIKE_STEPS = 5  # A spike is in their median, so one or two hard batches make none.
-SPIKE_SHARE = 0.5  # Of all that the loss has fallen.
-CLIMB_SHARE = 0.2
+SPIKE_SHARE = 0.5  # A spike gives back this share of all that the loss has fallen.
+CLIMB_SHARE = 0.2  # And a climb this share.
 RUNAWAY_STEPS = 50
-RUNAWAY_GAIN = 2.0  # Initial norms, gained within those steps.
+RUNAWAY_GAIN = 2.0  # A norm runs away if it gains this many initial norms in those steps.
 SETTLED_STEP = 20  # From here on, no tensor should change abruptly.
-WEIGHT_JOLT = 2.0
+WEIGHT_JOLT = 2.0  # A jolt is a change of a norm by this factor between two readings.
 VARIANCE_JOLT = 100.0
-COLLAPSE_SHARE = 0.01  # Of the widest spread that the outputs have had.
+COLLAPSE_SHARE = 0.01  # Outputs have collapsed below this share of their widest spread.
 
 
 class LossDetector:

@@ -10,8 +10,8 @@ from harness.healing.incidents import Cause, IncidentLog
 from harness.step.symptoms import NON_FINITE, Kind, Symptom
 
 RECENT_STEPS = 100
-RECURRING = 3  # This many recent faults of one kind are no longer luck.
-ALWAYS_ALLOWED = 3  # Bad samples, however small the data set.
+RECURRING = 3  # After this many recent faults of precision, the run stays in fp32.
+ALWAYS_ALLOWED = 3  # This many bad samples never stop a run, however small its data set.
 EARLY_VERDICT_SAMPLES = 50  # With this many bad ones, a run need not wait for the epoch's end.
 
 

@@ -12,9 +12,9 @@ import torch
 
 from harness.step.result import StepResult
 
-MEMORY_STEPS = 20  # Of the running level and spread.
-LARGEST_EXCESS = 10.0  # In spreads, so that no single step decides.
-PRIOR_SAMPLES = 10  # A stratum's own spread counts fully once it is well beyond this size.
+MEMORY_STEPS = 20  # The window of the running means of the loss and of its spread.
+LARGEST_EXCESS = 10.0  # Clip an excess to this many spreads, so that no single step decides.
+PRIOR_SAMPLES = 10  # Shrinks a small stratum's spread towards that of all strata.
 
 
 class SampleLosses:
@@ -26,9 +26,10 @@ class SampleLosses:
     def observe(self, result: StepResult) -> None:
         if len(result.sample_losses) != result.num_samples or self.num_samples < 2:
             return
-        if not self.table.size:
-            self.table = np.zeros((3, self.num_samples), np.float32)
         losses, samples = np.array(result.sample_losses), np.array(result.samples)
+        # A user's data set may grow between epochs.
+        if (missing := max(self.num_samples, samples.max() + 1) - self.table.shape[1]) > 0:
+            self.table = np.pad(self.table, ((0, 0), (0, missing)))
         self.steps += 1
         rate = 1 / min(self.steps, MEMORY_STEPS)
         self.level += rate * (result.loss - self.level)

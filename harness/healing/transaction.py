@@ -65,9 +65,7 @@ class Transaction:
             case = Case(runner, self.snapshots, symptom)
             evidence = diagnose(case) if diagnoses else diagnose_numerics(case)
         elif undone and (result.has_loss or undone.kind != Kind.LOSS):  # Else it is not gone.
-            evidence = Evidence(
-                undone, ["Restored the state by replay, and redid the step: clean."]
-            )
+            evidence = Evidence(undone, ["Replayed from a snapshot, and redid the step: clean."])
             evidence.clean_redo = None if is_likely_bug(undone.error) else result
         if evidence is None:
             return result, None

@@ -4,11 +4,10 @@ import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
 
 from harness.api import check_model, make_settings
 from harness.data.loader_source import LoaderSource, has_indices
@@ -36,7 +35,7 @@ class Guard(UserLoop):
                     scheduler.step()
 
     Its keywords mean what they do in `harness.fit`, but without a `seed` it leaves the random
-    generators alone. docs/python.md has its limits.
+    generators alone. docs/own-loop.md has its limits.
     """
 
     def __init__(
@@ -59,23 +58,19 @@ class Guard(UserLoop):
         self._loader: Any = loader
         trainer = {"device": (device := next(model.parameters()).device), "precision": precision}
         settings = make_settings(seed or 0, {}, None, clip, trainer, heal)
-        source, generators = RecordedSource("batch"), []
+        source, random = RecordedSource("batch"), RandomState(device)
         if has_indices(loader):
-            source = LoaderSource(
-                cast(DataLoader[Any], loader), settings.heal.max_recorded_mb * 2**20
-            )
-            generators = source.generators
-        recorded = RecordedSettings(
-            model, [optimizer], RandomState(device, generators), ExtraState()
-        )
+            source = LoaderSource(loader, settings.heal.max_recorded_mb * 2**20)
+            random = RandomState(device, source.generators)
+        recorded = RecordedSettings(model, [optimizer], random, ExtraState())
         others = OtherModules(loss_fn, model)
         task = FunctionTask(model, others.watched_loss() if others.modules else loss_fn)
         module = LossModule(task, optimizer, recorded, settings, DistContext())
         module.seed = None if seed is None else settings.seed
-        optimized = dict.fromkeys(optimized_parameters(optimizer))
-        module.clipper.params = [
-            p for p in dict.fromkeys([*model.parameters(), *optimized]) if p in optimized
-        ]
+        # In the model's order, as in a call of `clip_grad_norm_(model.parameters())`.
+        order: dict[Any, int] = {p: index for index, p in enumerate(model.parameters())}
+        optimized = optimized_parameters(optimizer)
+        module.clipper.params = sorted(optimized, key=lambda p: order.get(p, len(order)))
         if others.modules:
             module.state.register(other_modules=others)
             module.savepoint = Savepoint(nn.ModuleList([model, others.modules]))

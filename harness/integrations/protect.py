@@ -39,7 +39,7 @@ def protect(
     resume: bool | str | Path | None = False,
     quiet: bool = False,
 ) -> "ProtectedStep":
-    """Heal the calls of your own step function. docs/python.md has the details.
+    """Heal the calls of your own step function. docs/own-loop.md has the details.
 
         with harness.protect(train_step, model, optimizer, scheduler) as step:
             for batch in loader:

@@ -35,7 +35,7 @@ def require_supported(model: torch.nn.Module) -> None:
 
 
 class UserLoop:
-    """docs/python.md describes the attributes without an underscore."""
+    """docs/own-loop.md describes the attributes without an underscore."""
 
     def __init__(
         self,

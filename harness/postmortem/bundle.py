@@ -85,7 +85,7 @@ def source_hashes(model: nn.Module, task: object) -> dict[str, str]:
         if name in sys.modules and name.partition(".")[0] != "torch":
             try:
                 source = Path(inspect.getfile(sys.modules[name])).read_bytes()
-            except (TypeError, OSError):  # Typed at a prompt.
+            except (TypeError, OSError):  # The module has no file, as in a notebook.
                 continue
             hashes[name] = hashlib.sha256(source).hexdigest()
     return hashes

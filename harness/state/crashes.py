@@ -12,9 +12,9 @@ class CrashLog:
 
     def __init__(self, path: Path, config_digest: str) -> None:
         self.path = path
-        self.config_digest = config_digest  # A changed setting may be the cure.
-        self.step = NOT_STARTED  # Where earlier attempts died,
-        self.count = 0  # and how many in a row.
+        self.config_digest = config_digest  # With other settings, the count starts again.
+        self.step = NOT_STARTED  # The step at which earlier attempts died.
+        self.count = 0  # How many of them did in a row.
         self._file: IO[bytes] | None = None
 
     def open(self) -> None:

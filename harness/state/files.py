@@ -84,7 +84,7 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) 
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
     writer.writerows(map(cell, row) for row in itertools.chain([header], rows))
     content = text.getvalue()
-    write_text(path, content if content.isascii() else f"\ufeff{content}")  # Or Excel garbles it.
+    write_text(path, content if content.isascii() else f"\ufeff{content}")  # Excel needs the BOM.
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -103,7 +103,7 @@ class Scorer:
         except Exception as error:
             if is_certain_bug(error) or is_dead_device(error):
                 raise
-            if isinstance(error, WorkerLost):  # Each further loss could take a whole timeout.
+            if isinstance(error, WorkerLost):  # Bisecting could cost a timeout at each level.
                 loader.close()
                 if len(draws) > 1:
                     return self._singly(loader, draws, method)

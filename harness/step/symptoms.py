@@ -22,7 +22,7 @@ class Kind(StrEnum):
     MEMORY = "out_of_memory"
     REPLICAS = "replicas_differ"
     CRASH = "crash_loop"
-    # Alarms: everything is finite, and it may be nothing.
+    # Alarms: everything is finite, and the run may be healthy.
     STATISTICS = "statistics_jump"
     SPIKE = "loss_spike"
     CLIMB = "loss_climb"

@@ -110,7 +110,7 @@ class Finalizer:
         )
 
     def _say(self, verdict: list[str], cause: Exception | None) -> None:
-        if not isinstance(cause, InputError):  # Its own message says it all.
+        if not isinstance(cause, InputError):  # The command prints that error itself.
             self.reporter.console.say("\n".join(verdict), "red")
 
     def _close(

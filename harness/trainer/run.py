@@ -129,13 +129,13 @@ class Run:
         """Returns the step at which earlier attempts died, and how many did in a row."""
         folder = self.folder
         try:
-            if resume is True and folder.summary.exists():  # A person has seen the post-mortem.
+            if resume is True and folder.summary.exists():  # Resumed by hand, so count anew.
                 folder.crashes.unlink(missing_ok=True)
             if (sizes := self.source.sizes) is not None:
                 with files.replacing(folder.sizes) as file:
                     np.save(file, sizes)
             folder.write_config(self.info.config)
-            folder.summary.unlink(missing_ok=True)  # It told of an earlier attempt.
+            folder.summary.unlink(missing_ok=True)  # It describes an earlier attempt.
             self.crashes.open()
         except OSError as error:
             raise InputError(

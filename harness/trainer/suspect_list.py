@@ -12,7 +12,7 @@ from harness.state import files
 from harness.step.scoring import Scorer
 
 COLUMNS = ("id", "score", "loss", "label", "prediction", "where", "note")
-# Predictions take a pass over the data, so only the worst get one: a share of what training saw.
+# Only the worst samples get a prediction, so that it costs this share of the run's forward passes.
 PREDICTED_SHARE = 0.02
 MIN_PREDICTED = 32
 

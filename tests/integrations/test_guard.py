@@ -261,6 +261,20 @@ def test_batches_beyond_the_memory_limit_are_loaded_again_for_a_rollback():
     assert run(on_calls({90}, helpers.nan_weight)) == run(helpers.loss_fn)
 
 
+def test_a_data_set_may_grow_between_epochs():
+    model, optimizer, _, loader = parts()
+    data = loader.dataset[:32]
+
+    def each_loss(model, batch):
+        return nn.functional.cross_entropy(model(batch[0]), batch[1], reduction="none")
+
+    with harness.Guard(model, optimizer, each_loss, DataLoader(data, 16), quiet=True) as guard:
+        assert len(list(guard)) == 2
+        data += loader.dataset[32:64]
+        assert len(list(guard)) == 4
+    assert len(helpers.table_of(f"{guard.summary.run_dir}/suspects.csv")) == 64
+
+
 def test_a_break_loses_no_batch_and_a_reused_buffer_is_copied():
     buffer, seen, (model, optimizer, *_) = np.zeros((4, 8), np.float32), [], parts()
 

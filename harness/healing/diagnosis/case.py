@@ -16,7 +16,7 @@ class Evidence:
     tried: list[str] = field(default_factory=list)  # Each experiment and its result, in words.
     infeasible: dict[int, str] = field(default_factory=dict)  # sample: reason
     guilty: dict[int, str] = field(default_factory=dict)  # They fail whatever the weights.
-    fragile: list[int] = field(default_factory=list)  # They fail only here and now.
+    fragile: list[int] = field(default_factory=list)  # They fail only with these weights.
     lone: bool = False  # The fragile sample is all that quarantine left of its batch.
     bad_batch: str = ""  # Why the batch as a whole seems to be at fault, if it does.
     clean_when_refilled: bool = False  # It fails only because samples were taken out.

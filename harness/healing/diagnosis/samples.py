@@ -15,7 +15,7 @@ from harness.step.result import StepResult
 from harness.step.symptoms import NON_FINITE, Kind
 
 OUTLIER_MARGIN = 10.0  # How much more than good samples an outlier must move the statistics.
-UNTESTED_STEPS = 3  # That may be passed over in a row before any batch has trained.
+UNTESTED_STEPS = 3  # Before any batch has trained, this many may be passed over.
 
 
 def swap_samples(case: Case) -> bool:

@@ -16,9 +16,9 @@ from harness.step.result import StepResult
 
 Probe = Callable[[Layout], StepResult]
 
-RECENT_STEPS = 4  # Whose samples count as known to be good.
-LOOK_BACK_STEPS = 100  # For those, past steps that were passed over.
-MAX_GUESSES = 6  # Of each size, when no step has yet shown which samples are good.
+RECENT_STEPS = 4  # The samples of this many of the last trained steps count as good.
+LOOK_BACK_STEPS = 100  # How far back to look for such steps.
+MAX_GUESSES = 6  # Random pools of each size to try, if no step has trained yet.
 
 
 def good_samples(
