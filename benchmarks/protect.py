@@ -24,7 +24,7 @@ from benchmarks.turns import take_turns
 from examples import char_lstm, char_transformer, gan
 
 EXAMPLES: dict[str, Any] = {"Transformer": char_transformer, "LSTM": char_lstm, "GAN": gan}
-SEEDS = range(5)
+SEEDS = range(8)
 TIMED: dict[str, Callable[[], nn.Module]] = {"CNN": cnn, "Transformer": PatchTransformer}
 STEP_MS = (20, 100)
 BLOCK_STEPS, BLOCKS, WARM_UP_STEPS = 50, 10, 250  # From then on, old records are dropped.

@@ -161,6 +161,8 @@ class _Search:
         longer = min(max(2 * end, chosen.step), context.last_step)
         if chosen.start == 0 and chosen.losses and end < longer and self._affords(3 * longer):
             lower, end = (yield from self._refine(lower, longer)), longer
+            if (yield from self._clears_control(lower, end)):
+                return self._no_cut(Conclusion.RECOVERS)
         return Verdict(Conclusion.LOWER_LR_HELPS, lower, self.tried, compared_to=end)
 
     def _no_cut(self, conclusion: Conclusion) -> Verdict:
@@ -251,6 +253,19 @@ class _Search:
             if best != first:
                 break
         return best
+
+    def _clears_control(self, best: str, end: int) -> Requests[bool]:
+        """If the best rate is the very next one and has the same alarm, the alarm proves nothing.
+
+        A control that goes on learning is then left alone, even if it starts more slowly.
+        """
+        branch, context = self.branches[best], self.context
+        is_next = branch.lr_scale > 0.99 * context.lr_scale * self.factor
+        if self.control.fault or not (is_next and branch.shows([context.symptom.kind])):
+            return False
+        control = yield from self._ask(ReplayRequest(CONTROL, self.control.start, end, rival=best))
+        learns = self._has_learned(control) and not curves.is_stalled(control.losses)
+        return learns and not control.fault
 
     def _is_promising(self, lower: Measurement) -> bool:
         control = self.control

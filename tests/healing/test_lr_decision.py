@@ -26,8 +26,8 @@ CONTEXT = TrialContext(
 )
 
 
-def trial(world, **changes):
-    """`world(scale, until)` gives a replay's loss level and symptoms."""
+def trial(world, fall=0.0, **changes):
+    """`world(scale, until)` gives a replay's loss level and symptoms. It falls by `fall` a step."""
     context, measurements, reached, spent = replace(CONTEXT, **changes), [], {}, 0
     while isinstance(answer := decide(context, measurements), ReplayRequest):
         assert decide(context, measurements) == answer
@@ -35,7 +35,11 @@ def trial(world, **changes):
         level, symptoms = world(round(scale, 6), answer.until)
         spent += answer.until - reached.get(answer.branch, (answer.start,))[0]
         reached[answer.branch] = answer.until, scale
-        losses = {step: level * (1 + 0.01 * (step % 3)) for step in range(answer.until) if level}
+        losses = {
+            step: level * (1 + 0.01 * (step % 3) - fall * step)
+            for step in range(answer.until)
+            if level
+        }
         measurements.append(Measurement(0, answer.until, scale, losses, symptoms, 1.0, spent))
     return answer.conclusion, round(reached[answer.branch][1], 6)
 
@@ -80,3 +84,11 @@ def test_given_the_budget_a_rate_that_only_starts_well_loses(budget, scale):
         return (9.0, (RUNAWAY,)) if scale == 1 else (2.0 if until <= 60 else late, ())
 
     assert trial(world, budget=budget) == (Conclusion.LOWER_LR_HELPS, scale)
+
+
+def test_a_slow_starter_is_left_alone_if_the_next_rate_is_best_and_has_the_same_alarm():
+    def world(scale, until):
+        return {1: (2.1, (RUNAWAY,)), 0.1: (0.8, (RUNAWAY,)), 0.01: (1.4, ())}.get(scale, (2.0, ()))
+
+    assert trial(world, fall=0.002, budget=1000) == (Conclusion.RECOVERS, 1)
+    assert trial(world, budget=1000) == (Conclusion.LOWER_LR_HELPS, 0.1)  # It has stalled.
