@@ -41,9 +41,9 @@ class Stopwatch:
         self._wrap("logging", run.loop.reporter, "observe")
 
     def _wrap(self, account: str, owner: Any, *methods: str) -> None:
-        def timed(inner: Any, *arguments: Any) -> Any:
+        def timed(inner: Any, *arguments: Any, **options: Any) -> Any:
             before, start = self.seconds.total(), time.perf_counter()
-            result = inner(*arguments)
+            result = inner(*arguments, **options)
             nested = self.seconds.total() - before
             self.seconds[account] += time.perf_counter() - start - nested
             return result
