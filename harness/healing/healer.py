@@ -46,6 +46,11 @@ OUTSIDE_CHANGE = (
 )
 
 
+def _trial_step(alarm: Symptom) -> int:
+    """The step up to which an alarm waits in a user's loop."""
+    return max(alarm.step + ALARM_WAIT_STEPS, FIRST_TRIAL_STEP)
+
+
 class Healer:
     """Every method that takes steps raises Unhealable when the run has to stop."""
 
@@ -92,7 +97,7 @@ class Healer:
             if alarms := self.monitor.observe(result):
                 self._heal(alarms[0])
         waiting = self.waiting
-        if waiting and self.state.step >= max(waiting.step + ALARM_WAIT_STEPS, FIRST_TRIAL_STEP):
+        if waiting and self.state.step >= _trial_step(waiting):
             self._heal(waiting)
         if not self.config.enabled:
             self._forget_before(self.state.step - 1)
@@ -173,14 +178,17 @@ class Healer:
 
     def _wait(self, alarm: Symptom) -> bool:
         """A jolt may be corruption, which a short replay shows at once. Returns whether it was."""
-        spent = self.log.rollbacks(since=alarm.step - BUDGET_STEPS) >= self.config.max_rollbacks
-        if alarm.kind == Kind.JOLT and alarm.step > self._natural_jolts_to and not spent:
+        new_jolt = alarm.kind == Kind.JOLT and alarm.step > self._natural_jolts_to
+        if new_jolt and self._may_roll_back(alarm):
             result = Trial(self._transaction(), self._poll, alarm).run(may_cut=False, budget=0)
             if result.conclusion == Conclusion.CLEAN_REPLAY:
                 return self._roll_back(alarm, result)
-            self._natural_jolts_to = max(alarm.step + ALARM_WAIT_STEPS, FIRST_TRIAL_STEP)
+            self._natural_jolts_to = _trial_step(alarm)
         self.waiting = self.waiting or alarm
         return False
+
+    def _may_roll_back(self, symptom: Symptom) -> bool:
+        return self.log.rollbacks(since=symptom.step - BUDGET_STEPS) < self.config.max_rollbacks
 
     def _may_try(self) -> bool:
         affordable = self.log.trial_steps < self._trial_budget()
@@ -205,7 +213,7 @@ class Healer:
             return False
         if not config.enabled:
             raise Unhealable(symptom, "Healing is off.", tried)
-        if self.log.rollbacks(since=symptom.step - BUDGET_STEPS) >= config.max_rollbacks:
+        if not self._may_roll_back(symptom):
             limit = f"heal.max_rollbacks={config.max_rollbacks}"
             reason = f"Trouble keeps coming back: {limit} within {BUDGET_STEPS} steps is spent."
             raise Unhealable(symptom, reason, tried)
