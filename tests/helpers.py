@@ -21,6 +21,7 @@ from harness.cli.build import build_for_training
 from harness.cli.hydra_app import config_of
 
 ROOT = Path(__file__).parent.parent
+HANG_S = 1800  # Only to end a test that hangs. A busy machine must never come near it.
 TINY_SPEECH = ["model.width=16", "model.layers=1", "model.channels=4", "data.batch_size=8"]
 TINY_VISION = ["model.widths=[4,8]", "model.depths=[0,1]", "recipe.images.size=12"]
 
@@ -126,7 +127,7 @@ def in_a_process(function, *arguments, **options):
     context = multiprocessing.get_context("fork")
     process = context.Process(target=function, args=arguments, kwargs=options)
     process.start()
-    process.join(100)
+    process.join(HANG_S)
     return process.exitcode
 
 

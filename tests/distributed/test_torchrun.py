@@ -12,7 +12,7 @@ from filelock import FileLock
 
 from tests.cli.test_drills import CAUSES
 from tests.distributed import scenarios
-from tests.helpers import ROOT, log_of, summary_of
+from tests.helpers import HANG_S, ROOT, log_of, summary_of
 
 ENVIRONMENT = {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
@@ -40,7 +40,7 @@ def torchrun(*arguments, nodes=1, restarts=0):
         for node in range(nodes)
     ]
     try:
-        return [process.wait(400) for process in launched]
+        return [process.wait(HANG_S) for process in launched]
     finally:
         for process in launched:
             process.terminate()
@@ -152,7 +152,7 @@ def test_a_rank_that_hangs_or_is_told_to_stop_ends_the_attempt(how):
         for rank in "01"
     )
     try:
-        leader.wait(200)
+        leader.wait(HANG_S)
     finally:
         leader.kill()
         other.kill()

@@ -72,7 +72,7 @@ def test_the_hparams_table_has_a_row_for_a_failed_run_too():
         def both_rows(_):
             url, body = f"{address}data/plugin/hparams/session_groups", json.dumps(query).encode()
             request = urllib.request.Request(url, body, {"Content-Type": "text/plain"})
-            with direct.open(request, timeout=20) as answer:
+            with direct.open(request, timeout=120) as answer:
                 groups = json.load(answer).get("sessionGroups", [])
             return len(groups) == 2 and {group["hparams"]["status"]: group for group in groups}
 
