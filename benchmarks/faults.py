@@ -3,9 +3,9 @@
 from collections import Counter
 
 from benchmarks.injection import FAULTS, FaultyData, FaultyLoss
-from benchmarks.jobs import SEEDS, Job, Result, mean_score, print_table, run_jobs
+from benchmarks.jobs import SEEDS, Job, Result, compare_causes, mean_score, print_table, run_jobs
 from benchmarks.setups import SETUPS
-from benchmarks.trainers import PEERS, Problem, run_harness, run_peer
+from benchmarks.trainers import PEERS, Problem, add_gradient_noise, run_harness, run_peer
 
 MODELS = {"cnn": "Vision", "ctc_cosine": "Speech"}
 ONLY_SAMPLES = ("nan_input", "bad_label", "unreadable", "late_outlier")
@@ -20,15 +20,17 @@ def _problem(name: str, fault: str, seed: int) -> Problem:
 
 def job(trainer: str, name: str, fault: str, seed: int) -> Result:
     problem = _problem(name, fault, seed)
-    if trainer != "harness":
+    if trainer in PEERS:
         return run_peer(trainer, problem)
+    if trainer == "noisy":
+        add_gradient_noise(problem.model)
     # A larger loss makes the initial loss scale overflow. AdamW and clipping cancel the factor.
     if fault == "fp16_overflow":
         unscaled = problem.loss
         problem.loss = lambda model, batch: 64 * unscaled(model, batch)
     result = run_harness(problem, precision="fp16" if fault == "fp16_overflow" else "fp32")
     listed = result["quarantine_log"]
-    if fault in ONLY_SAMPLES:
+    if fault in ONLY_SAMPLES and trainer == "harness":
         told, bad = _problem(name, "none", seed), problem.data.bad
         result["told_sha256"] = run_harness(told, exclude=listed, heal=False)["weights_sha256"]
         # A sample that turns bad late is rightly loaded until then.
@@ -56,7 +58,9 @@ def _harness_row(results: dict[Job, Result], name: str, fault: str) -> list[obje
 
 
 def main() -> None:
-    jobs = [("harness", name, fault, seed) for name in MODELS for fault in FAULTS for seed in SEEDS]
+    cells = [(name, fault) for name in MODELS for fault in FAULTS]
+    jobs = [("noisy", *cell, SEEDS[0]) for cell in cells]
+    jobs += [("harness", *cell, seed) for seed in SEEDS for cell in cells]
     jobs += [(peer, "cnn", f, seed) for peer in PEERS for f in PEER_FAULTS for seed in SEEDS]
     results = run_jobs("faults", job, jobs)
     trainers = ["harness", *PEERS]
@@ -70,6 +74,7 @@ def main() -> None:
     for name, title in MODELS.items():
         header = [title, "Score", "Exact", "Recorded", "Lowest LR scale", "Most extra steps"]
         print_table(header, (_harness_row(results, name, fault) for fault in FAULTS))
+    compare_causes(results, "harness", cells)
 
 
 if __name__ == "__main__":

@@ -181,6 +181,9 @@ def main() -> None:
     )
     extra, steps = (sum(run[key] for run in runs) for key in ("extra_steps", "steps"))
     print(f"{sum(run['same'] for run in runs)} of {len(runs)} end with the same weights.")
+    for (name,), run in results.items():
+        for warning in run["warnings"]:
+            print(f"{name}: {warning}")
     print(f"{extra} extra steps in {steps}: {extra / steps:.2%}.")
 
 

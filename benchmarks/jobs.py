@@ -81,6 +81,17 @@ def mean_score(results: Iterable[Result], spread: bool = False) -> str:
     return text + f" ({len(scores) - len(finished)} stop)" * (len(finished) < len(scores))
 
 
+def compare_causes(results: dict[Job, Result], exact: str, cells: Sequence[Job]) -> None:
+    """The first seed's causes with noise in the gradients, against those of the trainer `exact`."""
+    differing = 0
+    for cell in cells:
+        plain, noisy = ({*results[t, *cell, SEEDS[0]]["incidents"]} for t in (exact, "noisy"))
+        if plain != noisy:
+            differing += 1
+            print(f"{cell}: {sorted(plain)}, and with noise {sorted(noisy)}")
+    print(f"With noise, {len(cells) - differing} of {len(cells)} have the same causes.")
+
+
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     for row in (header, ["---"] * len(header), *rows):
         print("| " + " | ".join(map(str, row)) + " |")

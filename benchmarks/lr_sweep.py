@@ -5,11 +5,12 @@ from statistics import fmean
 
 from matplotlib.figure import Figure
 
-from benchmarks.jobs import SEEDS, Job, Result, mean_score, print_table, run_jobs
+from benchmarks.jobs import SEEDS, Job, Result, compare_causes, mean_score, print_table, run_jobs
 from benchmarks.setups import SETUPS, STEPS
-from benchmarks.trainers import PEERS, Problem, run_harness, run_peer
+from benchmarks.trainers import PEERS, Problem, add_gradient_noise, run_harness, run_peer
 
-RATES = (1, 10, 30, 100, 1000)
+RATES = (1, 2, 3, 5, 7, 10, 30, 100, 1000)
+LOW_POINTS = 3  # A cell that ends further below the tuned one has to warn.
 PLOT = Path(__file__).parent.parent / "docs" / "lr-sweep.png"
 
 
@@ -18,7 +19,9 @@ def job(trainer: str, name: str, times: int, seed: int) -> Result:
     problem = Problem(setup, *setup.start(seed, times), setup.loss, setup.data(), seed)
     if trainer in PEERS:
         return run_peer(trainer, problem)
-    result = run_harness(problem, heal=trainer == "on")
+    if trainer == "noisy":
+        add_gradient_noise(problem.model)
+    result = run_harness(problem, heal=trainer != "off")
     if result["score"] is None:  # It stopped on a NaN, and these are the weights that it left.
         result["score"] = setup.score(problem.model)
     return result

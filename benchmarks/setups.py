@@ -60,6 +60,11 @@ def cnn(norm: bool = True) -> nn.Module:
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(512, 64), nn.ReLU(), nn.Linear(64, 10))
 
 
+def perceptron() -> nn.Module:
+    hidden = (layer for size in (784, 64, 64) for layer in (nn.Linear(size, 64), nn.ReLU()))
+    return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(64, 10))
+
+
 class PatchTransformer(nn.Module):
     def __init__(self) -> None:
         super().__init__()
@@ -158,7 +163,11 @@ SETUPS = {
     "plain_sgd": Setup("CNN without norm, SGD, cosine", lambda: cnn(False), 0.2, True, sgd=True),
     "ctc": Setup("CTC, AdamW, constant", speech_model, 3e-3, speech=True),
     "ctc_cosine": Setup("CTC, AdamW, cosine", speech_model, 1e-2, cosine=True, speech=True),
-    # Held out: no threshold was chosen from how these two behave at a raised rate.
     "transformer": Setup("Transformer, AdamW, cosine", PatchTransformer, 5e-3, cosine=True),
     "unclipped_sgd": Setup("CNN, SGD, no clipping, cosine", cnn, 0.1, True, sgd=True, clip=None),
+    "plain_adam": Setup("CNN without norm, AdamW, constant", lambda: cnn(False), 4e-3),
+    "mlp_adam": Setup("Perceptron, AdamW, constant", perceptron, 3e-3),
+    "mlp_sgd": Setup(
+        "Perceptron, SGD, no clipping, constant", perceptron, 0.04, sgd=True, clip=None
+    ),
 }

@@ -45,6 +45,13 @@ class Problem:
         return LambdaLR(self.optimizer, self.setup.schedule) if self.setup.cosine else None
 
 
+def add_gradient_noise(model: nn.Module, size: float = 1e-3) -> None:
+    """As from kernels that are not deterministic: no seed or rollback repeats this noise."""
+    generator = torch.Generator().manual_seed(0)
+    for param in model.parameters():
+        param.register_hook(lambda g: g * (1 + size * torch.randn(g.shape, generator=generator)))
+
+
 def run_harness(problem: Problem, exclude: list[Any] | None = None, **options: Any) -> Result:
     setup = problem.setup
     with tempfile.TemporaryDirectory() as name:

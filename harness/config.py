@@ -13,14 +13,6 @@ from typing import Any
 
 from harness.errors import require, require_choice
 
-LOWER_IS_BETTER = ("loss", "wer", "cer", "err", "mse", "mae", "perplexity")
-
-
-def minimises(metric: str, mode: str = "auto") -> bool:
-    """Whether lower is better. In `auto` mode the metric's name says."""
-    lower = any(word.startswith(LOWER_IS_BETTER) for word in re.split("[/_]", metric.lower()))
-    return lower if mode == "auto" else mode == "min"
-
 
 def _at_least(section: str, config: object, **lowest: float) -> None:
     for key, low in lowest.items():
@@ -134,7 +126,7 @@ class TrainerConfig:
     validate_every_epochs: int = 1
     validate_every_steps: int | None = None  # Wins over `validate_every_epochs` when set.
     best_metric: str = "loss"  # Chooses checkpoints/best.pt, and drives early stopping.
-    best_mode: str = "auto"  # `auto` minimises losses and error rates, and maximises the rest.
+    best_mode: str = "auto"  # `min` or `max`. `auto` knows the usual names, and refuses others.
     patience: int | None = None  # Stop after this many validations without a new best.
     checkpoint_every_steps: int | None = None
     checkpoint_every_minutes: float = 10.0
@@ -192,8 +184,10 @@ class HealConfig:
     min_lr_scale: float = 1e-5
     max_lr_cuts: int = 8
     max_rollbacks: int = 10  # Within 1,000 steps.
-    max_redos: int = 25  # Transient faults within 100 steps.
-    max_fragile_steps: int = 10  # Within 100 steps.
+    # Without these two, a frequent remedy earns a warning, and only its cost can stop the run.
+    max_redos: int | None = None  # Transient faults within 100 steps.
+    max_fragile_steps: int | None = None  # Fragile operations, or bad batches, within 100 steps.
+    max_storage_wait_s: float = 60.0  # For one outage.
     max_bad_share: float = 0.1  # Of the training samples.
     max_crashes: int = 3  # Attempts in a row that die at the same step.
     max_bundle_mb: int = 2048  # The tensors of a post-mortem.
@@ -211,6 +205,7 @@ class HealConfig:
             max_rollbacks=0,
             max_redos=0,
             max_fragile_steps=0,
+            max_storage_wait_s=0,
             max_crashes=1,
             max_bundle_mb=0,
             max_recorded_mb=1,

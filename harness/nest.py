@@ -108,10 +108,10 @@ def bytes_in(nest: Any) -> int:
 
 
 def as_tensors(nest: Any) -> Any:
-    """A sample with its NumPy arrays and floats as tensors, for inspection."""
+    """A sample with its NumPy arrays and numbers as tensors, for inspection."""
 
     def convert(value: Any) -> Any:
         array = np.array(value)
         return torch.from_numpy(array) if array.dtype.kind in "fiub" else value
 
-    return map_leaves(convert, nest, lambda v: isinstance(v, float | np.ndarray | np.number))
+    return map_leaves(convert, nest, lambda v: isinstance(v, int | float | np.ndarray | np.number))

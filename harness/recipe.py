@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from harness.config import DataConfig, minimises
+from harness.config import DataConfig
 from harness.data.samples import Samples
 from harness.errors import InputError, require
+from harness.metric_names import minimises
 from harness.nest import map_tensors
 
 if TYPE_CHECKING:

@@ -16,7 +16,7 @@ def seed_host(*position: object) -> None:
     """Seed Python's, NumPy's and torch's CPU generators. Cheap enough for every sample."""
     seed = derive_seed(*position)
     random.seed(seed)
-    np.random.seed(seed)
+    np.random.seed(derive_seed(seed))  # With torch's seed it would draw torch's numbers.
     torch.default_generator.manual_seed(seed)
 
 

@@ -6,7 +6,8 @@ import re
 from tests.helpers import ROOT
 
 LAYERS = [
-    *("errors", "seeding", "nest", "config", "interrupts", "distributed", "state", "data"),
+    *("errors", "seeding", "nest", "metric_names", "config", "interrupts", "distributed"),
+    *("state", "data"),
     *("numerics", "recipe", "transfer", "step", "tracing", "healing", "postmortem", "reporting"),
     *("trainer", "api", "integrations", "drills", "cli", "__main__", "__init__"),
 ]

@@ -11,8 +11,9 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from harness.cli.arguments import PATH_KEYS
-from harness.config import DataConfig, RunConfig, minimises
+from harness.config import DataConfig, RunConfig
 from harness.errors import InputError
+from harness.metric_names import minimises
 
 T = TypeVar("T")
 

@@ -15,9 +15,10 @@ from omegaconf import DictConfig
 
 from harness.cli.compose import typed
 from harness.cli.request import Request
-from harness.config import RunConfig, minimises
+from harness.config import RunConfig
 from harness.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_INTERRUPTED, InputError
 from harness.interrupts import handling
+from harness.metric_names import minimises
 from harness.reporting.results import Job, print_results, read_results, write_results
 from harness.state.run_folder import RunFolder
 

@@ -6,7 +6,7 @@ from typing import Any
 from harness.config import Settings
 from harness.data.loader import BatchLoader
 from harness.data.sampler import BatchSampler
-from harness.data.samples import Batch, Draw, Layout, Samples, checksums
+from harness.data.samples import Batch, Draw, Layout, Samples, checksums, flatten
 from harness.data.source import BatchSource
 from harness.distributed import DistContext
 
@@ -39,6 +39,15 @@ class MapSource(BatchSource):
 
     def sample(self, step: int, draw: Draw) -> Any:
         return self.loader.sample(draw)
+
+    def repeats_of(self, steps: range) -> list[int]:
+        def samples(step: int) -> list[int]:
+            return [draw.sample for draw in flatten(self.global_layout(step))]
+
+        epoch = self.steps_per_epoch
+        own, next_epoch = ([samples(step + shift) for step in steps] for shift in (0, epoch))
+        same = (step for step, a, b in zip(steps, own, next_epoch, strict=True) if a == b)
+        return [later for step in same for later in range(step + epoch, self.num_steps, epoch)]
 
     def identity(self) -> dict[str, Any]:
         sampler = self.sampler

@@ -12,6 +12,7 @@ import numpy as np
 from torch.utils.data import default_collate
 
 from harness import nest
+from harness.data import storage
 from harness.errors import BadSample
 from harness.seeding import seed_host
 
@@ -133,8 +134,11 @@ def flatten(layout: Layout) -> list[Draw]:
 
 
 def load_sample(samples: Samples, seed: int, draw: Draw) -> Any:
-    seed_host(seed, "sample", draw.epoch, draw.sample)
-    return samples.load(draw.sample, augment=draw.epoch is not None)
+    def load() -> Any:
+        seed_host(seed, "sample", draw.epoch, draw.sample)
+        return samples.load(draw.sample, augment=draw.epoch is not None)
+
+    return storage.read(load)
 
 
 def load_batch(samples: Samples, seed: int, layout: Layout) -> Batch:

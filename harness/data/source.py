@@ -39,6 +39,10 @@ class BatchSource(ABC):
         """The micro-batches of all ranks together."""
         return self.layout(step)
 
+    def repeats_of(self, steps: range) -> list[int]:
+        """Later steps that are known to have the same batches as these."""
+        return []
+
     def can_replace(self, step: int, draw: Draw) -> bool:
         """Whether a sample of an earlier step can take a place in this step's batch."""
         return True

@@ -2,7 +2,7 @@
 
            within one step      across steps
 detect     step/module.py       detectors.py, monitor.py
-diagnose   diagnosis/           trial.py, branches.py
-decide     policy.py            lr_decision.py, curves.py
-act        remedies.py          healer.py
+diagnose   diagnosis/           trials/run.py, mechanisms.py
+decide     policy.py            trials/decision.py, curves.py
+act        remedies.py          healer.py, failures.py
 """

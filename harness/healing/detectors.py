@@ -28,6 +28,13 @@ SETTLED_STEP = 20  # From here on, no tensor should change abruptly.
 WEIGHT_JOLT = 2.0  # A jolt is a change of a norm by this factor between two readings.
 VARIANCE_JOLT = 100.0
 COLLAPSE_SHARE = 0.01  # Outputs have collapsed below this share of their widest spread.
+# Programs re-initialise, prune and copy layers on purpose. None of that grows a norm this much.
+BLOWN_UP = 10.0
+UNTRAINED_MARGIN = 0.1  # A loss stays above the untrained model's if it does so by this share.
+
+
+def has_exploded(first_loss: float, loss: float, tolerance: float = 1.0) -> bool:
+    return loss - first_loss > 3 * abs(first_loss) * tolerance > 0
 
 
 class LossDetector:
@@ -44,8 +51,7 @@ class LossDetector:
         earlier, latest = self.losses[:-SPIKE_STEPS], median(self.losses[-SPIKE_STEPS:])
         if len(earlier) < LEVEL_STEPS:
             # Too few steps to know the level and the noise, so only an explosion counts.
-            rise = latest - self.start
-            if earlier and rise > 3 * abs(self.start) * tolerance.get(Kind.SPIKE, 1) > 0:
+            if earlier and has_exploded(self.start, latest, tolerance.get(Kind.SPIKE, 1)):
                 text = f"loss spike from {self.start:.3g} to {latest:.3g}"
                 yield Symptom(Kind.SPIKE, step, text, onset=0)
             return
@@ -64,6 +70,11 @@ class LossDetector:
         elif level - self.best > allowed:
             text = f"loss climb from {self.best:.3g} to {level:.3g}"
             yield Symptom(Kind.CLIMB, step, text, onset=max(0, self.last_near_best - LEVEL_STEPS))
+        # The first loss is that of a single batch, so allow for the usual jump between batches.
+        margin = max(UNTRAINED_MARGIN * abs(self.start), 2 * median(jumps))
+        if self.best - self.start > margin * tolerance.get(Kind.UNTRAINED, 1):
+            text = f"loss of {level:.3g}, which stays above the untrained model's {self.start:.3g}"
+            yield Symptom(Kind.UNTRAINED, step, text, onset=0)
 
     def state_dict(self) -> schemas.LossDetector:
         return schemas.to_stored(schemas.LossDetector, self)
@@ -92,6 +103,15 @@ class SizeDetector:
         self.initial = torch.empty(0)
         self.spreads: list[float] = []
         self.widest = 0.0
+        # The largest gain so far, with its step, its weight's index and that weight's norm then.
+        self.fastest = 0.0, 0, 0, 0.0
+
+    def floored(self, norms: list[float]) -> Tensor:
+        return torch.tensor(norms).maximum(self.floors)
+
+    def begin(self, norms: list[float]) -> None:
+        """The norms before step 0. Those in its result are read after the forward pass."""
+        self.history = {-1: self.floored(norms)}
 
     def observe(self, result: StepResult, tolerance: Mapping[str, float]) -> Iterator[Symptom]:
         step, readings = result.step, result.readings
@@ -99,14 +119,16 @@ class SizeDetector:
             return
         norms = readings["weights"] + readings["variances_before"]
         yield from self.jolt(step, norms, tolerance)
-        sizes = torch.tensor(norms).maximum(self.floors)
-        self.history = {s: n for s, n in self.history.items() if s >= step - RUNAWAY_STEPS}
+        sizes = self.floored(norms)
+        self.history = {s: n for s, n in self.history.items() if s >= max(0, step - RUNAWAY_STEPS)}
         self.history[step] = sizes
         since = min(self.history)
         if not len(self.initial):
             self.initial = sizes
         # Divide by the initial norm: in a slow warm-up, a recent norm would hide the growth.
         gain, index = ((sizes - self.history[since]) / self.initial)[: self.num_weights].max(0)
+        if gain > self.fastest[0]:
+            self.fastest = float(gain), step, int(index), float(sizes[index])
         if gain > RUNAWAY_GAIN * tolerance.get(Kind.RUNAWAY, 1):
             growth = sizes[index] / self.initial[index]
             text = f"runaway weights ({self.names[index]} has grown {growth:.3g}-fold)"
@@ -119,22 +141,35 @@ class SizeDetector:
                 yield Symptom(Kind.COLLAPSE, step, "collapse to a constant output", onset=onset)
 
     def growth(self) -> float:
-        if not self.history:
+        if not len(self.initial):
             return 1.0
         return float((self.history[max(self.history)] / self.initial)[: self.num_weights].max())
+
+    def recent_growth(self, norms: list[float]) -> tuple[float, str, int]:
+        """The most that a weight has grown since the oldest reading: ratio, name and that step."""
+        if not (self.history and self.num_weights):
+            return 1.0, "", 0
+        since = min(self.history)
+        largest = (
+            torch.stack([*self.history.values(), self.floored(norms)]).nan_to_num(0, 0).amax(0)
+        )
+        ratio, index = (largest / self.history[since])[: self.num_weights].max(0)
+        return float(ratio), self.names[index], max(0, since)
 
     def jolt(
         self, step: int, norms: list[float], tolerance: Mapping[str, float]
     ) -> Iterator[Symptom]:
         """An abrupt change since the last reading, in either direction. This records nothing."""
-        if step < SETTLED_STEP or not self.history:
+        last = max(self.history, default=0)
+        if not self.history or (step < SETTLED_STEP and last >= 0):
             return
-        last = max(self.history)
-        change = torch.tensor(norms).maximum(self.floors) / self.history[last]
-        excess, index = (change.maximum(1 / change) / self.jolts).max(0)
+        change = self.floored(norms) / self.history[last]
+        # Within step 0, a layer may initialise itself from the data. That is no blow-up.
+        limits = self.jolts if last >= 0 else self.jolts.clamp(min=BLOWN_UP)
+        excess, index = (change.maximum(1 / change) / limits).max(0)
         if excess > tolerance.get(Kind.JOLT, 1):
             text = f"abrupt {change[index]:.3g}-fold change in {self.names[index]}"
-            yield Symptom(Kind.JOLT, step, text, onset=last)
+            yield Symptom(Kind.JOLT, step, text, onset=max(0, last))
 
     def state_dict(self) -> schemas.SizeDetector:
         return schemas.to_stored(schemas.SizeDetector, self)

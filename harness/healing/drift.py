@@ -4,11 +4,8 @@ from collections.abc import Iterable, Mapping
 
 import torch
 
-from harness.healing.detectors import natural_norm
+from harness.healing.detectors import BLOWN_UP, natural_norm
 from harness.state.registry import Snapshot
-
-# Loops re-initialise, prune and copy layers on purpose. None of that grows a norm this much.
-BLOWN_UP = 10.0
 
 
 def drifting_layers(names: Iterable[str], before: Snapshot, after: Snapshot) -> dict[str, float]:

@@ -4,6 +4,7 @@ A fault that lies in the step itself is healed in transaction.py. Here are those
 in earlier steps: roll back, back off, go on, or stop.
 """
 
+from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from types import MappingProxyType
@@ -12,43 +13,39 @@ from typing import Any
 from harness.config import HealConfig
 from harness.data.source import BatchSource
 from harness.distributed import DistContext
-from harness.healing import events
-from harness.healing.branches import Branch
+from harness.healing import events, failures
 from harness.healing.curves import TAIL_STEPS
 from harness.healing.detectors import RUNAWAY_STEPS
-from harness.healing.drift import describe_drift, is_blown_up
+from harness.healing.drift import is_blown_up
 from harness.healing.incidents import Cause, IncidentLog, Unhealable, incident
-from harness.healing.lr_decision import Conclusion, scale_for_the_peak, step_to_climb_back
+from harness.healing.mechanisms import mechanisms
 from harness.healing.monitor import Monitor
 from harness.healing.overrides import Overrides
 from harness.healing.policy import obstacle_to_cut
 from harness.healing.remedies import traced
 from harness.healing.runner import StepRunner
 from harness.healing.transaction import Transaction
-from harness.healing.trial import Trial, TrialResult
+from harness.healing.trials.branches import Branch
+from harness.healing.trials.rates import scale_for_the_peak, step_to_climb_back
+from harness.healing.trials.replays import MIN_BRANCH_STEPS, Conclusion
+from harness.healing.trials.run import Trial, TrialResult
+from harness.healing.waiting import WAITS, PendingTrial, due_step
 from harness.state import schemas
 from harness.state.checkpoints import CheckpointStore
 from harness.state.registry import Snapshot
 from harness.state.snapshots import Snapshots
 from harness.step.module import TrainModule
-from harness.step.symptoms import FAULTS, NON_FINITE, Kind, Symptom
+from harness.step.result import StepResult
+from harness.step.symptoms import NON_FINITE, Kind, Symptom
 
 BUDGET_STEPS = 1000  # `heal.max_rollbacks` counts within this many.
 MIN_TRIAL_BUDGET = 300  # Trials may cost as many steps as the run has, and at least this many.
 MIN_OPEN_TRIAL_BUDGET = 1000  # The same for a user's loop, whose length is not known.
-# A trial looks beyond its alarm. In a user's loop those steps have yet to come, so it waits.
-ALARM_WAIT_STEPS = 40
-FIRST_TRIAL_STEP = 120
-WAITS = set(Kind) - FAULTS - {Kind.STATISTICS}  # That one holds up its step, so it cannot wait.
+HISTORY_STEPS = 300  # The run's own steps that are kept, to compare a replay with.
 OUTSIDE_CHANGE = (
     "A replay does not show it, so something outside the step caused it. Your loop may do that on "
     "purpose, so nothing was undone."
 )
-
-
-def _trial_step(alarm: Symptom) -> int:
-    """The step up to which an alarm waits in a user's loop."""
-    return max(alarm.step + ALARM_WAIT_STEPS, FIRST_TRIAL_STEP)
 
 
 class Healer:
@@ -70,7 +67,8 @@ class Healer:
         self.runner = StepRunner(module, source, dist, self.log, Overrides())
         self.monitor = Monitor(module, len(source.samples or ()), dist, self.log)
         self.snapshots = Snapshots(config, checkpoints, dist)
-        self.waiting: Symptom | None = None  # An alarm whose trial has yet to run.
+        self.waiting: PendingTrial | None = None
+        self._history: deque[StepResult] = deque(maxlen=HISTORY_STEPS)
         self._natural_jolts_to = -1  # Up to this step, jolts are known to return on replay.
         self._poll = poll
         self._in_user_loop = source.is_open
@@ -85,7 +83,8 @@ class Healer:
 
     def last_good(self) -> Snapshot | None:
         """The latest state that is trusted, for when the run has to end in mid-step."""
-        return self.snapshots.last_good(self.waiting.start if self.waiting else self.state.step)
+        waiting = self.waiting
+        return self.snapshots.last_good(waiting.symptom.start if waiting else self.state.step)
 
     def step(self) -> list[events.Event]:
         """Take the next step. A rollback may leave the run at an earlier one."""
@@ -93,21 +92,20 @@ class Healer:
         if isinstance(result, Symptom):
             self._heal(result)
         else:
-            self._events.add(events.Committed(result, self.log.steps_computed))
+            self._commit([result])
             if alarms := self.monitor.observe(result):
                 self._heal(alarms[0])
-        waiting = self.waiting
-        if waiting and self.state.step >= _trial_step(waiting):
-            self._heal(waiting)
+        if self.waiting and self.state.step >= self.waiting.due:
+            self._end_wait(self.waiting)
         if not self.config.enabled:
             self._forget_before(self.state.step - 1)
         return self.take_events()
 
     def check(self) -> list[events.Event]:
         """Afterwards the state is sound, or else the events tell of a rollback."""
-        waiting, rolled_back = self.waiting, False
-        if waiting and not (self.source.is_open and self.snapshots.keeps(waiting.start)):
-            rolled_back = self._heal(waiting)
+        rolled_back = False
+        if self.waiting and not self._can_wait(self.waiting.symptom):
+            rolled_back = self._end_wait(self.waiting)
         while not rolled_back and (symptom := self.monitor.check_state()):
             rolled_back = self._heal(symptom)
             if self.waiting and not symptom.is_fault:
@@ -149,7 +147,9 @@ class Healer:
         self.log.warnings.setdefault(kind, text)
 
     def give_up(self, failure: Unhealable) -> None:
-        evidence = {"tried": failure.tried}
+        evidence = {"tried": failure.tried, "cause": failure.cause and failure.cause.value}
+        if failure.cause in (Cause.BAD_UPDATE, Cause.STORAGE):  # Stopping is their remedy.
+            self.log.record(incident(failure.symptom, failure.cause, "", "Stopped.", evidence))
         self.log.record(incident(failure.symptom, Cause.UNHEALABLE, "", failure.reason, evidence))
 
     def state_dict(self) -> schemas.Healing:
@@ -170,6 +170,13 @@ class Healer:
 
         return Transaction(self.runner, self.monitor, self.snapshots, self.config, base)
 
+    def _trial(self, symptom: Symptom) -> Trial:
+        return Trial(self._transaction(), self._poll, symptom, self._history)
+
+    def _commit(self, results: list[StepResult]) -> None:
+        self._history += results
+        self._events.add(*(events.Committed(r, self.log.steps_computed) for r in results))
+
     def _forget_before(self, step: int) -> None:
         if self.source.is_open:  # Other sources can load any step again.
             self.snapshots.earliest = step
@@ -180,12 +187,28 @@ class Healer:
         """A jolt may be corruption, which a short replay shows at once. Returns whether it was."""
         new_jolt = alarm.kind == Kind.JOLT and alarm.step > self._natural_jolts_to
         if new_jolt and self._may_roll_back(alarm):
-            result = Trial(self._transaction(), self._poll, alarm).run(may_cut=False, budget=0)
-            if result.conclusion == Conclusion.CLEAN_REPLAY:
+            result = self._trial(alarm).run(may_cut=False, budget=0)
+            if result.verdict.conclusion == Conclusion.CLEAN_REPLAY:
                 return self._roll_back(alarm, result)
-            self._natural_jolts_to = _trial_step(alarm)
-        self.waiting = self.waiting or alarm
+            self._natural_jolts_to = due_step(alarm.step)
+        if not self.waiting or self.waiting.is_review:
+            self.waiting = PendingTrial(alarm, due_step(alarm.step))
         return False
+
+    def _can_wait(self, alarm: Symptom) -> bool:
+        return self.source.is_open and self.snapshots.keeps(alarm.start)
+
+    def _end_wait(self, pending: PendingTrial) -> bool:
+        """Returns whether it rolled back."""
+        self.waiting, symptom = None, pending.symptom
+        if pending.is_review:
+            return self._review(symptom)
+        if self.log.is_muted(symptom):  # Another trial has met it meanwhile, and dismissed it.
+            return False
+        if self.source.num_steps < TAIL_STEPS:
+            self._go_on(symptom, "It was not looked into.")
+            return False
+        return self._heal(symptom, has_waited=True)
 
     def _may_roll_back(self, symptom: Symptom) -> bool:
         return self.log.rollbacks(since=symptom.step - BUDGET_STEPS) < self.config.max_rollbacks
@@ -198,17 +221,12 @@ class Healer:
         least = MIN_OPEN_TRIAL_BUDGET if self._in_user_loop else MIN_TRIAL_BUDGET
         return max(self.source.num_steps, least)
 
-    def _heal(self, symptom: Symptom) -> bool:
+    def _heal(self, symptom: Symptom, has_waited: bool = False) -> bool:
         """Returns whether it rolled back."""
         config, tried = self.config, list(symptom.tried)
-        too_short = False
-        if symptom is self.waiting:
-            self.waiting, too_short = None, self.source.num_steps < TAIL_STEPS
-            if self.log.is_muted(symptom):  # Another trial has met it meanwhile, and dismissed it.
-                return False
-        elif self.source.is_open and self._may_try() and symptom.kind in WAITS:
+        if self.source.is_open and symptom.kind in WAITS and self._may_try() and not has_waited:
             return self._wait(symptom)
-        if too_short or not (symptom.is_fault or self._may_try()):
+        if not (symptom.is_fault or self._may_try()):
             self._go_on(symptom, "It was not looked into.")
             return False
         if not config.enabled:
@@ -219,7 +237,7 @@ class Healer:
             raise Unhealable(symptom, reason, tried)
         lowest = min(self.runner.overrides.lr_scales.values(), default=1.0)
         obstacle = obstacle_to_cut(symptom, self.module.has_objective, lowest, self.log, config)
-        trial = Trial(self._transaction(), self._poll, symptom)
+        trial = self._trial(symptom)
         if not config.diagnoses:  # The classic policy.
             if symptom.kind not in NON_FINITE:
                 raise Unhealable(symptom, "The classic policy heals only NaN.", tried)
@@ -227,23 +245,31 @@ class Healer:
                 raise Unhealable(symptom, f"It keeps coming back, and {obstacle}.", tried)
             self._back_off_blindly(symptom, trial.state_before_onset(), lowest * config.lr_factor)
             return True
+        return self._act(trial, trial.run(not obstacle, self._trial_budget()), obstacle)
 
-        result = trial.run(may_cut=not obstacle, budget=self._trial_budget())
-        why = f"It returns on replay, and {obstacle or 'at every lower LR'}."
-        why = describe_drift(result.drifting) if result.drifting else why
-        if result.conclusion == Conclusion.CLEAN_REPLAY:
-            return self._roll_back(symptom, result)
-        if result.conclusion == Conclusion.LOWER_LR_HELPS:
-            self._back_off(symptom, result)
-        elif symptom.kind == Kind.MEMORY:
-            reason = "The optimizer's update does not fit. Use a smaller model, or more memory."
-            raise Unhealable(symptom, reason, result.tried)
-        elif symptom.is_fault:
-            raise Unhealable(symptom, why, result.tried)
-        else:
-            self._dismiss(symptom, result, why)
-            return False
-        return True
+    def _act(self, trial: Trial, result: TrialResult, obstacle: str | None) -> bool:
+        symptom, verdict = trial.symptom, result.verdict
+        match verdict.conclusion:
+            case Conclusion.CLEAN_REPLAY | Conclusion.CHANCE:
+                return self._roll_back(symptom, result)
+            case Conclusion.LOWER_LR_HELPS:
+                self._back_off(trial, result)
+                return True
+            case Conclusion.BAD_STRETCH:
+                self._pass_over(symptom, result)
+                return True
+            case _ if symptom.is_fault:
+                raise failures.failure_after(trial, result, obstacle)
+            case Conclusion.DATA_CHANGES if not verdict.steps and self._can_wait(symptom):
+                self.waiting = PendingTrial(symptom, due_step(self.state.step))  # It may yet end.
+                self.runner.overrides.tolerated_steps.add(symptom.step)
+            case Conclusion.DATA_CHANGES:
+                self._dismiss(symptom, result, f"{verdict.note} Nothing was changed.")
+            case Conclusion.RECOVERS:
+                self._dismiss(symptom, result, None)
+            case _:
+                self._dismiss(symptom, result, failures.why_nothing_helps(result, obstacle))
+        return False
 
     def _roll_back(self, symptom: Symptom, result: TrialResult) -> bool:
         """The symptom is gone on replay. Returns whether that shows the state to be corrupt."""
@@ -255,27 +281,68 @@ class Healer:
         cause, blame = Cause.CORRUPT_STATE, ", gone on replay, so the state was corrupt"
         if symptom.kind == Kind.MEMORY:
             cause, blame = Cause.OUT_OF_MEMORY, " in the update, gone on replay"
+        elif result.verdict.conclusion == Conclusion.CHANCE:
+            cause, blame = Cause.TRANSIENT, ", gone in replays that differ too much to tell why"
         evidence = {"tried": result.tried} | self._trace(cause, symptom)
         self._adopt(result.branch, symptom, cause, blame, "LR unchanged", evidence)
         return True
 
-    def _back_off(self, symptom: Symptom, result: TrialResult) -> None:
-        branch, overrides, last = result.branch, self.runner.overrides, self.source.num_steps
-        start, lr, tried = branch.start, self.module.settings.relative_lr, result.tried
+    def _pass_over(self, symptom: Symptom, result: TrialResult) -> None:
+        steps, source, branch = result.verdict.steps, self.source, result.branch
+        samples = [
+            source.id(d.sample) for s in steps for part in source.global_layout(s) for d in part
+        ]
+        again = [step for step in source.repeats_of(steps) if step >= branch.state["step"]]
+        branch.overrides.skipped_steps.update(again)
+        action = f"passed over steps {steps[0]} to {steps[-1]}"
+        action += ", as in later epochs" * bool(again) + "; LR unchanged"
+        evidence = {"tried": result.tried, "steps": list(steps), "samples": samples}
+        blame = f", from a stretch of {len(steps)} batches that teach nothing"
+        self._adopt(branch, symptom, Cause.BAD_STRETCH, blame, action, evidence)
+
+    def _back_off(self, trial: Trial, result: TrialResult) -> None:
+        symptom, branch, overrides = trial.symptom, result.branch, self.runner.overrides
+        start, last, settings = branch.start, self.source.num_steps, self.module.settings
         failed, scale = overrides.lr_scale(symptom.step), branch.overrides.lr_scale(start)
-        if (safe := scale_for_the_peak(scale, lr, start, result.compared_to, last)) != scale:
+        found = mechanisms(self.runner, trial.last_finite_state()[0], branch.state)
+        found, choice = self.runner.dist.first(found or None) or [], ""
+        compared_to = result.verdict.compared_to
+        if (
+            safe := scale_for_the_peak(scale, settings.relative_lr, start, compared_to, last)
+        ) < scale:
             scale, base = max(safe, self.config.min_lr_scale), self.snapshots.on_all_ranks(start)
             assert base is not None  # The trial came from it.
             branch = Branch(overrides.fork(start, scale), base)
+            choice = ", so that the warm-up ends at the rate that the trial reached"
         action = f"LR x{scale:.3g}"
+        tried = [*result.tried, f"Chose {action} (lr={settings.peak_lr * scale:.3g}){choice}."]
         failed_before = any(s <= failed * 1.001 for s in self.log.failed_lr_scales)
         if back_at := step_to_climb_back(start, branch.state["step"], last, failed_before):
             branch.overrides.lr_scales[back_at] = failed
             action += f" until step {back_at}"
         self.log.failed_lr_scales.append(failed)
-        evidence = {"tried": tried, "lr_scale": scale} | self._trace(Cause.DIVERGENCE, symptom)
+        evidence = {"tried": tried, "lr_scale": scale, "mechanisms": found}
+        evidence |= self._trace(Cause.DIVERGENCE, symptom)
         blame = ", which returns on replay and goes away at a lower LR"
         self._adopt(branch, symptom, Cause.DIVERGENCE, blame, action, evidence)
+        if self.source.is_open and last < MIN_BRANCH_STEPS and self.module.has_objective:
+            self.waiting = PendingTrial(replace(symptom, onset=0), due_step(last), is_review=True)
+
+    def _review(self, symptom: Symptom) -> bool:
+        """Compare the rate that this symptom led to with its neighbours, over more steps."""
+        if self.state.step < MIN_BRANCH_STEPS or self.snapshots.earliest or not self._may_try():
+            return False
+        result = self._trial(symptom).run(
+            True, self._trial_budget(), min(self.log.failed_lr_scales)
+        )
+        if result.verdict.conclusion != Conclusion.LOWER_LR_HELPS:
+            return False
+        scale = result.branch.overrides.lr_scale(0)
+        choice = f"Chose LR x{scale:.3g} (lr={self.module.settings.peak_lr * scale:.3g})."
+        evidence = {"tried": [*result.tried, choice], "lr_scale": scale}
+        blame = f", for which a trial of {self.state.step} steps has now found a better LR"
+        self._adopt(result.branch, symptom, Cause.DIVERGENCE, blame, f"LR x{scale:.3g}", evidence)
+        return True
 
     def _back_off_blindly(self, symptom: Symptom, base: Snapshot, scale: float) -> None:
         branch = Branch(self.runner.overrides.fork(base["step"], scale), base)
@@ -288,10 +355,11 @@ class Healer:
         return dist.first(traced(self.runner, cause, symptom, always=False) if mine else None) or {}
 
     def _adopt(
-        self, branch: Branch, symptom: Symptom, cause: Cause, blame: str, lr: str, evidence: Any
+        self, branch: Branch, symptom: Symptom, cause: Cause, blame: str, remedy: str, evidence: Any
     ) -> None:
         """Make a branch the run itself, so that its steps need not be taken again."""
-        action = f"Rolled back to step {branch.start}; {lr}."
+        action = f"Rolled back to step {branch.start}; {remedy}."
+        action = " ".join([action, *evidence.get("mechanisms", ())])
         evidence = evidence | {"rolled_back_to": branch.start}
         for each in (incident(symptom, cause, blame, action, evidence), *branch.incidents):
             self.log.record(each)
@@ -302,19 +370,21 @@ class Healer:
         self.snapshots.forget_after(branch.start)
         self._events.add(events.RolledBack(branch.start))
         self._events.add_news(self.runner)
-        self._events.add(*(events.Committed(r, self.log.steps_computed) for r in branch.results))
+        while self._history and self._history[-1].step >= branch.start:
+            self._history.pop()
+        self._commit(branch.results)
 
-    def _dismiss(self, symptom: Symptom, result: TrialResult, why: str) -> None:
+    def _dismiss(self, symptom: Symptom, result: TrialResult, warning: str | None) -> None:
         """The trial changed nothing. Mute the alarms for as far as its control has been."""
         control = result.branch
         for kind in {symptom.kind, *control.symptoms} - {Kind.STATISTICS}:
             self.log.mute(kind, control.state["step"] + RUNAWAY_STEPS, factor=2)
-        if result.conclusion != Conclusion.RECOVERS:
-            self._go_on(symptom, why)
+        if warning:
+            self._go_on(symptom, warning)
         self.runner.overrides.tolerated_steps.add(symptom.step)
-        self.log.false_alarms.append(
-            {"step": symptom.step, "symptom": symptom.text, "tried": result.tried}
-        )
+        entry = {"step": symptom.step, "symptom": symptom.text, "tried": result.tried}
+        near_miss = result.verdict.conclusion == Conclusion.RECOVERS and result.verdict.note
+        self.log.false_alarms.append(entry | ({"note": near_miss} if near_miss else {}))
 
     def _go_on(self, symptom: Symptom, note: str) -> None:
         self.log.warn(symptom, note)

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
+from harness.data.samples import Batch
 from harness.state.schemas import Incident
 from harness.step.symptoms import Kind, Symptom
+from harness.tracing.finding import Finding
 
 
 class Cause(StrEnum):
@@ -17,8 +19,15 @@ class Cause(StrEnum):
     PRECISION = "precision"
     CORRUPT_STATE = "corrupt_state"
     DIVERGENCE = "divergence"
+    BAD_UPDATE = "bad_update"
+    BAD_STRETCH = "bad_stretch"
+    STORAGE = "storage"
     OUT_OF_MEMORY = "out_of_memory"
     UNHEALABLE = "unhealable"
+    # These have no remedy. They stand only in the evidence of an `unhealable` incident.
+    EVALUATION = "evaluation"
+    OUTSIDE_STATE = "outside_state"
+    WEIGHT_WRITES = "weight_writes"
 
 
 def incident(
@@ -52,14 +61,21 @@ class IncidentLog:
 
     def record(self, new: Incident) -> None:
         """A fault that a replay meets again is recorded only once."""
-        recurs = (
-            new["cause"] in (Cause.FRAGILE_OP, Cause.PRECISION) or "Passed over" in new["action"]
-        )
+        for_one_step = Cause.FRAGILE_OP, Cause.BAD_BATCH, Cause.PRECISION
+        recurs = new["cause"] in for_one_step or "Passed over" in new["action"]
         if not (recurs and any(old["message"] == new["message"] for old in self.incidents)):
             self.incidents.append(new)
 
     def count(self, *causes: Cause, since: int = 0) -> int:
         return sum(i["cause"] in causes and i["step"] >= since for i in self.incidents)
+
+    def has(self, cause: Cause, kind: Kind) -> bool:
+        return any(i["cause"] == cause and i["kind"] == kind for i in self.incidents)
+
+    def passes(self, *causes: Cause, since: int) -> int:
+        """What it cost to diagnose these incidents."""
+        found = (i for i in self.incidents if i["cause"] in causes and i["step"] >= since)
+        return sum(i.get("evidence", {}).get("passes", 0) for i in found)
 
     def rollbacks(self, since: int) -> int:
         return sum("rolled_back_to" in i["evidence"] and i["step"] >= since for i in self.incidents)
@@ -88,6 +104,17 @@ class Unhealable(Exception):
     tried: list[str] = field(default_factory=list)
     samples: list[int] = field(default_factory=list)
     in_step: bool = True  # False if it came from validation, saving or the like.
+    cause: Cause | None = None  # None: the evidence does not decide.
+    finding: Finding | None = None
+    batch: Batch | None = None  # The validation batch that fails, labelled by `batch_ids`.
+    batch_ids: list[int | str] = field(default_factory=list)
+    advice: str = ""  # If the lead-up says more than the first bad operation does.
+    lr_ruled_out: bool = False  # Whether lower rates were tried, and failed as well.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For the other ranks, which need no batch."""
+        return Unhealable, (self.symptom, self.reason), vars(self) | {"batch": None}
 
     def __str__(self) -> str:
-        return f"{self.symptom.place}: {self.symptom.text.rstrip('.')}. {self.reason}"
+        text = f"{self.symptom.place}: {self.symptom.text.rstrip('.')}. {self.reason}"
+        return f"{text} {self.advice}".rstrip()

@@ -1,6 +1,10 @@
-"""A run that never learns must not pass in silence. This gathers the evidence at its end."""
+"""A run that learns little, or at too high a rate, must not pass in silence.
+
+At its end this gathers the evidence for a warning. It takes no extra pass in a healthy run.
+"""
 
 from contextlib import ExitStack, suppress
+from statistics import median
 from typing import Any
 
 import torch
@@ -8,6 +12,8 @@ from torch import Tensor, nn
 
 from harness.healing import curves
 from harness.healing.detectors import LEVEL_STEPS, LossDetector
+from harness.healing.mechanisms import of_the_optimizer
+from harness.healing.monitor import Monitor
 from harness.healing.runner import StepRunner
 from harness.numerics.precision import autocast
 from harness.recipe import Task
@@ -15,15 +21,33 @@ from harness.state.registry import Snapshot
 from harness.step.module import TrainModule
 from harness.step.scoring import evaluating
 
+BRISK_GAIN = 1.5  # Initial norms in 50 steps. No tuned rate of the benchmarks gains so much.
+# Weights also grow that fast on their way to an easy optimum. But then they settle,
+SETTLED_GROWTH = 1.7
+SOLVED_SHARE = 0.1  # and the loss falls below this share of the first one.
+DEAD_SHARE = 0.75  # Of a layer's units. Tuned rates leave a third without a gradient.
+DEAD_SAMPLES = 64  # A unit is dead if this many samples give it none.
 
-def never_learned(runner: StepRunner, losses: LossDetector, earlier: Snapshot | None) -> str | None:
-    """A warning with its evidence, or None if the run has learned."""
-    module, step = runner.module, runner.state.step
-    if len(losses.losses) < LEVEL_STEPS or not module.has_objective:
+
+def learning_warning(runner: StepRunner, monitor: Monitor, earlier: Snapshot | None) -> str | None:
+    if len(monitor.loss.losses) < LEVEL_STEPS or not runner.module.has_objective:
         return None
-    level = curves.level(dict(enumerate(losses.losses)))
-    learned = curves.has_fallen(losses.start, level)
-    facts = [f"the loss went from {losses.start:.3g} to {level:.3g}"]
+    return _never_learned(runner, monitor.loss, earlier) or _rate_looks_high(runner, monitor)
+
+
+def _course(losses: LossDetector) -> str:
+    level = median(losses.losses[-LEVEL_STEPS:])
+    return (
+        f"the loss went from {losses.start:.3g} in the first step to a median of {level:.3g} in "
+        f"the last {LEVEL_STEPS}"
+    )
+
+
+def _never_learned(
+    runner: StepRunner, losses: LossDetector, earlier: Snapshot | None
+) -> str | None:
+    module, step = runner.module, runner.state.step
+    learned = curves.has_fallen(losses.start, median(losses.losses[-LEVEL_STEPS:]))
     signs, dead = [], None
     if task := module.task:
         # A finished run must not fail over its evidence.
@@ -34,16 +58,80 @@ def never_learned(runner: StepRunner, losses: LossDetector, earlier: Snapshot | 
             dead = None if learned and not signs else _dead_share(module, task, batch)
     if learned and not signs:
         return None
-    facts += signs
+    facts = [_course(losses), *signs]
     if dead is not None:
         facts.append(f"{dead:.0%} of ReLU units are dead")
     if earlier and earlier["step"] < step:
         size = _update_size(module, earlier)
         facts.append(f"an update moves the weights by {size:.1e} of their size")
+    causes = " ".join(of_the_optimizer(module, runner.overrides.lr_scale(step - 1)))
+    advice = causes or "Check the LR, the labels and the length of the run."
+    return f"The model has learned little or nothing: {'; '.join(facts)}. {advice}"
+
+
+def _rate_looks_high(runner: StepRunner, monitor: Monitor) -> str | None:
+    """A rate that is a few times too high does no damage that a short trial could show."""
+    module, losses, sizes = runner.module, monitor.loss, monitor.sizes
+    if len(module.stats.layers) < 2:  # A single layer has nothing that a high rate could break.
+        return None
+    level, facts = median(losses.losses[-LEVEL_STEPS:]), []
+    unsolved = abs(level) > SOLVED_SHARE * abs(losses.start)
+    gain, step, index, norm = sizes.fastest
+    if gain > BRISK_GAIN:
+        final = sizes.history[max(sizes.history)][index]
+        if unsolved or final > SETTLED_GROWTH * norm:
+            facts.append(
+                f"{sizes.names[index]} gained {gain:.2g} times its initial norm in the steps "
+                f"before {step}, and grew {final / sizes.initial[index]:.2g}-fold in all"
+            )
+            facts += [a["note"] for a in runner.log.false_alarms if a.get("note")][-1:]
+    if unsolved and (dead := _dead_layer(runner)):
+        facts.append(dead)
+    if not facts:
+        return None
+    lr = module.settings.peak_lr * runner.overrides.lr_scale(runner.state.step - 1)
     return (
-        f"The model has learned little or nothing: {'; '.join(facts)}. "
-        "Check the LR, the labels and the length of the run."
+        f"The LR of {lr:.3g} may be too high: {'; '.join([*facts, _course(losses)])}. "
+        f"Compare a run at lr={lr / 3:.3g}."
     )
+
+
+def _dead_layer(runner: StepRunner) -> str | None:
+    """The last step's gradients are still there. Only if they are suspicious, look at more."""
+    module, step = runner.module, runner.state.step
+    kinds = nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d
+    layers = {name: m for name, m in module.model.named_modules() if isinstance(m, kinds)}
+    weights = [(name, m.weight) for name, m in layers.items() if isinstance(m.weight, nn.Parameter)]
+    # The last layer's units are outputs, of which a loss may use only a few.
+    idle = {name: torch.ones(len(w), dtype=torch.bool) for name, w in weights[:-1]}
+
+    def narrow() -> None:
+        for name, weight in weights[:-1]:
+            if name in idle and weight.grad is not None:
+                idle[name] &= ~weight.grad.flatten(1).any(1).cpu()
+            if name in idle and (weight.grad is None or idle[name].float().mean() < DEAD_SHARE):
+                del idle[name]
+
+    narrow()
+    steps = range(step - 1, -1, -1)[: -(-DEAD_SAMPLES // int(runner.source.samples_per_step or 1))]
+    try:
+        with ExitStack() as stack:
+            for earlier in steps[:LEVEL_STEPS]:
+                if not idle:
+                    return None
+                if earlier == step - 1:
+                    stack.enter_context(module.state.preserved())
+                batch = runner.source.load(earlier, runner.layout(earlier))
+                module.state.step = earlier
+                module.settings.prepare(earlier, batch)
+                module.run_passes(batch, runner.conditions(), lambda part: None)
+                narrow()
+    except Exception:  # A finished run must not fail over its evidence.
+        return None
+    shares = {name: float(units.float().mean()) for name, units in idle.items()}
+    partly = {name: share for name, share in shares.items() if share < 1}  # Else a gate is shut.
+    name = max(partly, key=partly.__getitem__, default=None)
+    return name and f"{partly[name]:.0%} of the units of layer {name} get no gradient any more"
 
 
 def _dead_share(module: TrainModule, task: Task, batch: Any) -> float | None:

@@ -1,8 +1,16 @@
 """Runs the detectors after each step, and checks the whole state before it is relied on."""
 
+import math
+
 from harness.distributed import DistContext
-from harness.healing.curves import EARLY_STEPS, has_fallen
-from harness.healing.detectors import LossDetector, SizeDetector
+from harness.healing.curves import EARLY_STEPS, Baseline, has_fallen, is_hurt
+from harness.healing.detectors import (
+    BLOWN_UP,
+    SPIKE_STEPS,
+    LossDetector,
+    SizeDetector,
+    has_exploded,
+)
 from harness.healing.incidents import IncidentLog
 from harness.healing.suspects import SampleLosses
 from harness.step import stats
@@ -38,6 +46,33 @@ class Monitor:
             alarms = [alarm for alarm in alarms if alarm.kind != Kind.COLLAPSE]
         return [alarm for alarm in alarms if not self.log.is_muted(alarm)]
 
+    def is_learning(self) -> bool:
+        """Whether the loss has fallen, and still is about as low as it has been."""
+        recent, loss = dict(enumerate(self.loss.losses[-SPIKE_STEPS:])), self.loss
+        return bool(recent) and not is_hurt(recent, Baseline(loss.start, loss.best))
+
+    def runaway(self) -> str | None:
+        """In words, if the weights or the loss have just exploded."""
+        losses, step = self.loss.losses, self.module.state.step
+        ratio, name, since = self.sizes.recent_growth(self._sizes())
+        if ratio > BLOWN_UP:
+            return f"{name} grew {ratio:.3g}-fold in {step - since} steps"
+        if losses and has_exploded(self.loss.start, losses[-1]):
+            return f"the loss rose from {self.loss.start:.3g} to {losses[-1]:.3g}"
+        return None
+
+    def is_unsound(self) -> bool:
+        """Whether the state has exploded or jolted. Then no sample's fault is its own."""
+        jolts = self.sizes.jolt(self.module.state.step, self._sizes(), self.log.tolerance)
+        return any(jolts) or self.runaway() is not None
+
+    def state_norms(self) -> tuple[float, ...]:
+        """To compare two states by, the same on all ranks. A NaN stands for a non-finite state."""
+        norms = self.sizes.floored(self._sizes()).tolist()
+        own = *norms, math.nan if self.module.state.non_finite() else 0.0
+        everyone = zip(*self.dist.all_gather(own), strict=True)
+        return tuple(sum(values) / len(values) for values in everyone)
+
     def check_state(self) -> Symptom | None:
         """Check weights, buffers and optimizer state before a snapshot, evaluation or save."""
         module, dist, step = self.module, self.dist, self.module.state.step
@@ -47,10 +82,19 @@ class Monitor:
             symptom = Symptom(Kind.STATE, step, f"non-finite values in {broken[0]}{more}")
         if symptom := dist.first(symptom and symptom.seen_in(dist)):
             return symptom
-        own = {"weights": module.stats.weight_norms(), "variances": module.stats.variance_norms()}
-        norms = dist.all_gather(stats.read(own))
+        norms = dist.all_gather(self._norms())
         if split := module.sync.compare(step, dict(enumerate(n["weights"] for n in norms))):
             return split
         sizes = norms[0]["weights"] + norms[0]["variances"]
+        if step == 0:
+            self.sizes.begin(sizes)
         jolts = self.sizes.jolt(step, sizes, self.log.tolerance)
         return next((jolt for jolt in jolts if not self.log.is_muted(jolt)), None)
+
+    def _sizes(self) -> list[float]:
+        norms = self._norms()
+        return norms["weights"] + norms["variances"]
+
+    def _norms(self) -> dict[str, list[float]]:
+        own = self.module.stats
+        return stats.read({"weights": own.weight_norms(), "variances": own.variance_norms()})

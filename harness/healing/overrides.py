@@ -7,6 +7,7 @@ and remedies.py for one step.
 
 import copy
 import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +26,7 @@ class Overrides:
     # Decisions that depend on the weights, so that each branch of a trial has its own.
     lr_scales: dict[int, float] = field(default_factory=dict)  # from step: backoff
     left_out: dict[int, list[int]] = field(default_factory=dict)  # step: samples
+    skipped_steps: set[int] = field(default_factory=set)  # Those of a bad stretch.
     tolerated_steps: set[int] = field(default_factory=set)  # Their alarm was a false one.
     fp32_steps: set[int] = field(default_factory=set)
     fp32_from: int | None = None
@@ -33,6 +35,8 @@ class Overrides:
 
     def apply(self, step: int, layout: Layout, sizes: np.ndarray | None) -> Layout:
         """Take samples out of a step's fixed batches, and split those that would not fit."""
+        if step in self.skipped_steps:
+            return []
         left_out = self.left_out.get(step, ())
         limit = min((n for start, n in self.size_limits.items() if start <= step), default=None)
         parts: Layout = []
@@ -49,6 +53,9 @@ class Overrides:
     def _admits(self, draw: Draw, step: int) -> bool:
         return draw.sample not in self.quarantine or step < self.quarantine[draw.sample][0]
 
+    def left_out_since(self, start: int) -> int:
+        return sum(len(samples) for step, samples in self.left_out.items() if step >= start)
+
     def lr_scale(self, step: int) -> float:
         start = max((start for start in self.lr_scales if start <= step), default=None)
         return 1.0 if start is None else self.lr_scales[start]
@@ -59,17 +66,26 @@ class Overrides:
     def uses_reference_kernels(self, step: int) -> bool:
         return _has_begun(self.reference_kernels_from, step)
 
-    def fork(self, start: int, lr_scale: float | None = None) -> "Overrides":
+    def fork(
+        self,
+        start: int,
+        lr_scale: float | None = None,
+        lr_from: int | None = None,
+        skip: Iterable[int] = (),
+    ) -> "Overrides":
         """A copy for a replay from `start`, without what was decided for single steps after it.
 
-        It shares the facts about data and machine, so that none has to be found twice.
+        It shares the facts about data and machine, so that none has to be found twice. `lr_scale`
+        holds from `lr_from`, or else from `start`.
         """
         facts = self.quarantine, self.screened, self.size_limits
         shared: dict[int, Any] = {id(fact): fact for fact in facts}
         fork = copy.deepcopy(self, shared)
         fork.left_out = {step: out for step, out in fork.left_out.items() if step < start}
         fork.fp32_steps = {step for step in fork.fp32_steps if step < start}
+        fork.skipped_steps.update(skip)
         if lr_scale is not None:
+            start = start if lr_from is None else lr_from
             earlier = {step: scale for step, scale in self.lr_scales.items() if step < start}
             fork.lr_scales = earlier | {start: lr_scale}
         return fork

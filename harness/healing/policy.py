@@ -10,6 +10,9 @@ from harness.healing.incidents import Cause, IncidentLog
 from harness.step.symptoms import NON_FINITE, Kind, Symptom
 
 RECENT_STEPS = 100
+FREQUENT = 10  # A remedy that was needed this often in those steps earns a warning.
+MAX_LOST_SHARE = 0.5  # It stops the run once it costs this share of their data,
+MAX_SLOWDOWN = 10  # or this many extra passes for each of them.
 RECURRING = 3  # After this many recent faults of precision, the run stays in fp32.
 ALWAYS_ALLOWED = 3  # This many bad samples never stop a run, however small its data set.
 EARLY_VERDICT_SAMPLES = 50  # With this many bad ones, a run need not wait for the epoch's end.
@@ -22,6 +25,7 @@ class Action(Enum):
     KEEP_REDO_AND_FALL_BACK = auto()  # To the reference kernels.
     QUARANTINE = auto()
     LEAVE_OUT = auto()
+    TRAIN_ON_A_PART = auto()
     PASS_OVER = auto()
     REFILL = auto()
     REDO_IN_FP32 = auto()
@@ -39,20 +43,29 @@ class Remedy:
     reason: str = ""  # Why the run stops.
 
 
-def stop(reason: str) -> Remedy:
-    return Remedy(Action.STOP, Cause.UNHEALABLE, reason)
+def stop(reason: str, cause: Cause | None = None) -> Remedy:
+    return Remedy(Action.STOP, cause, reason)
 
 
-def choose_remedy(evidence: Evidence, log: IncidentLog, config: HealConfig) -> Remedy:
+def choose_remedy(
+    evidence: Evidence, log: IncidentLog, config: HealConfig, lost_steps: float = 0
+) -> Remedy:
+    """`lost_steps` is the data that the last `RECENT_STEPS` have left out, counted in batches."""
     symptom = evidence.symptom
-    memory = symptom.kind == Kind.MEMORY
+    memory, since = symptom.kind == Kind.MEMORY, symptom.step - RECENT_STEPS
 
-    def recent(*causes: Cause) -> int:
-        return log.count(*causes, since=symptom.step - RECENT_STEPS)
-
-    def spent(budget: str) -> Remedy:
-        limit = f"heal.{budget}={getattr(config, budget)}"
-        return stop(f"It keeps happening: more than {limit} times in {RECENT_STEPS} steps.")
+    def affordable(remedy: Remedy, budget: str) -> Remedy:
+        assert remedy.cause is not None
+        limit, count = getattr(config, budget), log.count(remedy.cause, since=since)
+        if limit is not None and count >= limit:
+            cost = f"more than heal.{budget}={limit} times in {RECENT_STEPS} steps"
+        elif lost_steps >= MAX_LOST_SHARE * RECENT_STEPS and remedy.cause != Cause.TRANSIENT:
+            cost = f"{lost_steps / RECENT_STEPS:.0%} of the last {RECENT_STEPS} steps' data is lost"
+        elif (passes := log.passes(remedy.cause, since=since)) > MAX_SLOWDOWN * RECENT_STEPS:
+            cost = f"it has cost {passes} extra passes in {RECENT_STEPS} steps"
+        else:
+            return remedy
+        return stop(f"It keeps happening: {cost}.", remedy.cause)
 
     if evidence.infeasible:
         return Remedy(Action.FILTER)
@@ -64,35 +77,41 @@ def choose_remedy(evidence: Evidence, log: IncidentLog, config: HealConfig) -> R
         classic = symptom.kind in NON_FINITE
         return Remedy(Action.REPLAY) if classic else stop("The classic policy heals only NaN.")
 
-    if evidence.clean_redo:
-        if memory:
-            return Remedy(Action.KEEP_REDO, Cause.OUT_OF_MEMORY)
-        if recent(Cause.TRANSIENT) >= config.max_redos:
-            return spent("max_redos")
-        if evidence.kernel_fallback and log.count(Cause.TRANSIENT) and symptom.kind in NON_FINITE:
-            return Remedy(Action.KEEP_REDO_AND_FALL_BACK, Cause.TRANSIENT)
-        return Remedy(Action.KEEP_REDO, Cause.TRANSIENT)
+    if evidence.storage_is_down:
+        limit = f"heal.max_storage_wait_s={config.max_storage_wait_s:g}"
+        advice = "No sample is to blame. Check the disk or the network, and resume the run."
+        return stop(f"The storage has failed for {limit} seconds. {advice}", Cause.STORAGE)
     if evidence.guilty:
         return Remedy(Action.QUARANTINE, Cause.OUT_OF_MEMORY if memory else Cause.BAD_SAMPLE)
+    if evidence.clean_redo:
+        if memory or evidence.storage_wait_s is not None:
+            return Remedy(Action.KEEP_REDO, Cause.OUT_OF_MEMORY if memory else Cause.STORAGE)
+        recurs = log.count(Cause.TRANSIENT) and symptom.kind in NON_FINITE
+        falls_back = evidence.kernel_fallback and recurs
+        action = Action.KEEP_REDO_AND_FALL_BACK if falls_back else Action.KEEP_REDO
+        return affordable(Remedy(action, Cause.TRANSIENT), "max_redos")
     if evidence.fitting_size is not None:
         return Remedy(Action.SPLIT, Cause.OUT_OF_MEMORY)
-    if evidence.bad_batch and not is_likely_bug(symptom.error):
-        cause = Cause.OUT_OF_MEMORY if memory else Cause.BAD_BATCH
-        if recent(cause) < config.max_fragile_steps:
-            return Remedy(Action.PASS_OVER, cause)
-    if evidence.cannot_split:
-        return stop("This step cannot be run in parts. Lower the batch size.")
     if memory:
-        return stop("Not even a single sample fits. Use a smaller model, or more memory.")
+        # Passing over the largest batches biases the data, so only a few may go.
+        if evidence.bad_batch and log.count(Cause.OUT_OF_MEMORY, since=since) < FREQUENT:
+            return Remedy(Action.PASS_OVER, Cause.OUT_OF_MEMORY)
+        reason = "Not even a single sample fits. Use a smaller model, or more memory."
+        if evidence.cannot_split:
+            reason = "This step cannot be run in parts. Lower the batch size."
+        return stop(reason, Cause.OUT_OF_MEMORY)
     if evidence.clean_in_fp32:
-        stay = recent(Cause.PRECISION) + 1 >= RECURRING
+        stay = log.count(Cause.PRECISION, since=since) + 1 >= RECURRING
         return Remedy(Action.STAY_IN_FP32 if stay else Action.REDO_IN_FP32, Cause.PRECISION)
     if evidence.clean_when_refilled:
         return Remedy(Action.REFILL)
-    if evidence.fragile and not is_likely_bug(symptom.error):
-        if recent(Cause.FRAGILE_OP) >= config.max_fragile_steps and not evidence.lone:
-            return spent("max_fragile_steps")
-        return Remedy(Action.LEAVE_OUT, Cause.FRAGILE_OP)
+    if not is_likely_bug(symptom.error):
+        if evidence.bad_batch:
+            action = Action.TRAIN_ON_A_PART if evidence.surplus else Action.PASS_OVER
+            return affordable(Remedy(action, Cause.BAD_BATCH), "max_fragile_steps")
+        if evidence.fragile or evidence.fragile_step:
+            action = Action.LEAVE_OUT if evidence.fragile else Action.PASS_OVER
+            return affordable(Remedy(action, Cause.FRAGILE_OP), "max_fragile_steps")
     if symptom.kind == Kind.STATISTICS and symptom.step == 0:
         return Remedy(Action.TOLERATE)  # Running statistics start at arbitrary values.
     if evidence.state_at_fault:
@@ -101,7 +120,7 @@ def choose_remedy(evidence: Evidence, log: IncidentLog, config: HealConfig) -> R
         return stop("The samples load, but do not collate. Pass a collate_fn that pads them.")
     if "more than 1 value per channel" in symptom.text:
         return stop("BatchNorm needs two samples in a batch. Raise the batch size, or the memory.")
-    return stop("Neither certain samples nor the weights cause it, so the program does.")
+    return stop("No experiment ties it to certain samples, or to the weights.")
 
 
 def obstacle_to_cut(

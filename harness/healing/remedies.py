@@ -7,10 +7,27 @@ from harness.config import HealConfig
 from harness.data.samples import flatten
 from harness.healing import quarantine
 from harness.healing.diagnosis.case import Evidence
-from harness.healing.incidents import Cause, Unhealable, incident
-from harness.healing.policy import ALWAYS_ALLOWED, Action, Remedy, is_systematic
+from harness.healing.incidents import Cause, IncidentLog, Unhealable, incident
+from harness.healing.policy import (
+    ALWAYS_ALLOWED,
+    FREQUENT,
+    RECENT_STEPS,
+    Action,
+    Remedy,
+    is_systematic,
+)
 from harness.healing.runner import StepRunner
 from harness.step.symptoms import Kind, Symptom
+from harness.tracing.finding import Finding
+
+KEEPS_THE_REDO = (Action.KEEP_REDO, Action.KEEP_REDO_AND_FALL_BACK)
+CURES = {
+    Cause.TRANSIENT: "Look for a faulty device or kernel, or randomness that no seed controls.",
+    Cause.STORAGE: "Check the disk or the network, or copy the data to a local disk.",
+    Cause.BAD_BATCH: "Make the loss safe for such batches, or use larger ones.",
+    Cause.FRAGILE_OP: "incidents.jsonl lists the samples that it fails on.",
+}
+TRACED_CAUSES = (Cause.BAD_SAMPLE, Cause.BAD_BATCH, Cause.FRAGILE_OP, Cause.PRECISION)
 
 
 class Proposal(NamedTuple):
@@ -20,23 +37,29 @@ class Proposal(NamedTuple):
     evidence: Evidence
     facts: dict[str, Any]  # For the incident.
 
+    @property
+    def keeps_the_step(self) -> bool:
+        """Whether the last experiment is the very step that the remedy leads to."""
+        keeping = *KEEPS_THE_REDO, Action.QUARANTINE
+        return self.remedy.action in keeping and self.evidence.clean_redo is not None
+
 
 def propose(remedy: Remedy, evidence: Evidence, runner: StepRunner) -> Proposal:
-    facts: dict[str, Any] = {"tried": evidence.tried}
+    facts: dict[str, Any] = {"tried": evidence.tried, "passes": evidence.passes}
     if evidence.culprits:
         facts["samples"] = list(map(runner.source.id, evidence.culprits))
-    if remedy.cause in (Cause.BAD_SAMPLE, Cause.BAD_BATCH, Cause.FRAGILE_OP, Cause.PRECISION):
-        always = remedy.cause == Cause.FRAGILE_OP and not evidence.lone
-        facts |= traced(runner, remedy.cause, evidence.symptom, always)
+    if evidence.finding:
+        facts["operation"] = asdict(evidence.finding)
+    elif remedy.cause in TRACED_CAUSES and not evidence.clean_redo:  # A trace would erase it.
+        facts |= traced(runner, remedy.cause, evidence.symptom, remedy.cause == Cause.FRAGILE_OP)
     return Proposal(remedy, evidence, facts)
 
 
 def traced(runner: StepRunner, cause: Cause, symptom: Symptom, always: bool) -> dict[str, Any]:
     """Trace the first incident of each kind, so that a model's bug cannot pass as bad data."""
-    kind = symptom.kind
-    first = not any(i["cause"] == cause and i["kind"] == kind for i in runner.log.incidents)
-    traceable = kind in (Kind.LOSS, Kind.GRADIENT, Kind.EXCEPTION)
-    finding = runner.trace() if traceable and (first or always) else None
+    traceable = symptom.kind in (Kind.LOSS, Kind.GRADIENT, Kind.EXCEPTION)
+    wanted = always or not runner.log.has(cause, symptom.kind)
+    finding = runner.trace() if traceable and wanted else None
     return {"operation": asdict(finding)} if finding else {}
 
 
@@ -46,7 +69,8 @@ def apply_remedy(proposal: Proposal, runner: StepRunner, config: HealConfig) -> 
     step, culprits, action = symptom.step, evidence.culprits, ""
     blame = f" from {quarantine.name_samples(runner.source, culprits)}" if culprits else ""
     blame = f",{blame}" if blame and symptom.error else blame  # It follows an error's own text.
-    if remedy.action == Action.REFILL or (culprits and module.needs_full_batches):
+    thins_the_batch = culprits or evidence.surplus
+    if remedy.action == Action.REFILL or (thins_the_batch and module.needs_full_batches):
         overrides.refill_from = (
             step if overrides.refill_from is None else min(step, overrides.refill_from)
         )
@@ -56,7 +80,9 @@ def apply_remedy(proposal: Proposal, runner: StepRunner, config: HealConfig) -> 
         )
     match remedy.action:
         case Action.STOP:
-            raise Unhealable(symptom, remedy.reason, evidence.tried, culprits)
+            # Samples that fail only with these weights are healthy, so the report lists none.
+            blamed = [] if remedy.cause == Cause.FRAGILE_OP else culprits
+            raise Unhealable(symptom, remedy.reason, evidence.tried, blamed, cause=remedy.cause)
         case Action.FILTER:
             _quarantine(evidence.infeasible, evidence, runner, config)
         case Action.TOLERATE:
@@ -64,6 +90,9 @@ def apply_remedy(proposal: Proposal, runner: StepRunner, config: HealConfig) -> 
         case Action.LOWER_LOSS_SCALE:
             runner.log.overflows += 1
             module.loss_scale.lower_to(evidence.fitting_loss_scale or 0)
+        case Action.KEEP_REDO if evidence.storage_wait_s is not None:
+            blame = ", a fault of the storage and not of any sample"
+            action = f"Read it again after {evidence.storage_wait_s:.2g} s"
         case Action.KEEP_REDO:
             blame, action = ", gone when the step was redone", "Kept the redo"
         case Action.KEEP_REDO_AND_FALL_BACK:
@@ -75,12 +104,15 @@ def apply_remedy(proposal: Proposal, runner: StepRunner, config: HealConfig) -> 
             action = "Set aside"
         case Action.LEAVE_OUT:
             overrides.left_out.setdefault(step, []).extend(culprits)
-            only = " with these weights or this augmentation only"
-            blame += ", which is alone in its batch" if evidence.lone else only
+            blame += " with these weights or this augmentation only"
             action = "Left out of this step"
+        case Action.TRAIN_ON_A_PART:
+            overrides.left_out.setdefault(step, []).extend(evidence.surplus)
+            blame, action = evidence.bad_batch, f"Trained on all but {len(evidence.surplus)}"
         case Action.PASS_OVER:
-            overrides.left_out[step] = [d.sample for d in flatten(runner.source.layout(step))]
-            blame, action = evidence.bad_batch, "Passed over"
+            everything = flatten(runner.source.global_layout(step))
+            overrides.left_out[step] = [draw.sample for draw in everything]
+            blame, action = evidence.bad_batch or " with these weights only", "Passed over"
         case Action.REDO_IN_FP32:
             overrides.fp32_steps.add(step)
             blame, action = f" in {module.precision} only", "Redone in fp32"
@@ -91,9 +123,26 @@ def apply_remedy(proposal: Proposal, runner: StepRunner, config: HealConfig) -> 
             limit = evidence.fitting_size or 1
             overrides.size_limits[step] = min(limit, overrides.size_limits.get(step, limit))
             action = f"Split into {evidence.fitting_parts} micro-batches, as later ones will be"
-            action += f" ({module.split_note})" if module.split_note else ""
+            action += f" ({'; '.join(notes)})" if (notes := module.split_notes()) else ""
     if remedy.cause:  # The others are routine, and no incident.
-        runner.log.record(incident(symptom, remedy.cause, blame, f"{action}; LR unchanged.", facts))
+        recorded = incident(symptom, remedy.cause, blame, f"{action}; LR unchanged.", facts)
+        if remedy.cause in (Cause.BAD_BATCH, Cause.FRAGILE_OP) and "operation" in facts:
+            recorded["message"] += f" It arises in {Finding(**facts['operation']).headline}."
+        runner.log.record(recorded)
+        _warn_if_frequent(runner.log, remedy.cause, step)
+
+
+def _warn_if_frequent(log: IncidentLog, cause: Cause, step: int) -> None:
+    """A cheap remedy goes on for as long as it is needed. The user should know the lasting cure."""
+    if cause not in CURES or cause in log.warnings:
+        return
+    if log.count(cause, since=step - RECENT_STEPS) >= FREQUENT:
+        traces = (i["evidence"].get("operation") for i in log.incidents if i["cause"] == cause)
+        cure = CURES[cause]
+        if traced_operation := next(filter(None, traces), None):
+            cure = Finding(**traced_operation).summary
+        often = f"{FREQUENT} {cause} incidents within {RECENT_STEPS} steps"
+        log.warnings[cause.value] = f"step {step}: {often}. {cure}"
 
 
 def _quarantine(
@@ -115,5 +164,5 @@ def _quarantine(
             f"The fault is systematic: {len(bad)} of the first {seen} samples are bad "
             f"(heal.max_bad_share={config.max_bad_share}). {quarantine.in_common(source, bad)}"
         )
-        raise Unhealable(symptom, reason, evidence.tried, list(reasons))
+        raise Unhealable(symptom, reason, evidence.tried, list(reasons), cause=Cause.BAD_SAMPLE)
     overrides.quarantine.update({sample: (symptom.step, why) for sample, why in reasons.items()})

@@ -1,6 +1,7 @@
 """Run the next step under a set of overrides: where a source and a module meet."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,11 +12,12 @@ from harness.errors import describe, is_dead_device
 from harness.healing.incidents import IncidentLog
 from harness.healing.overrides import Overrides
 from harness.state.registry import StateRegistry
-from harness.step.module import Conditions, TrainModule
+from harness.step.module import Conditions, OnPart, TrainModule
 from harness.step.result import StepResult
 from harness.step.symptoms import Kind, Symptom
 from harness.tracing.explain import trace_passes
 from harness.tracing.finding import Finding, conclude
+from harness.tracing.tracer import Tracer
 
 
 @dataclass(frozen=True)
@@ -68,15 +70,24 @@ class StepRunner:
 
     def trace(self) -> Finding | None:
         """Find the next step's first bad operation, and leave the state as it was."""
+        tracer = self.run_traced(self.layout(self.state.step))
+        return conclude(tracer) if tracer else None
+
+    def run_traced(self, layout: Layout) -> Tracer | None:
+        """None if it could not be traced, which is better than a failure of the diagnosis."""
         module, step, conditions = self.module, self.state.step, self.conditions()
+
+        def prepare() -> Callable[[OnPart], object]:
+            self.state.restore(before)
+            batch = self.source.load(step, layout)
+            module.settings.prepare(step, batch)
+            return partial(module.run_passes, batch, conditions)
+
         try:
-            batch = self.source.load(step, self.layout(step))
-            ids = [[self.source.id(draw.sample) for draw in part] for part in batch.layout]
-            with self.state.preserved():
-                module.settings.prepare(step, batch)
-                run = partial(module.run_passes, batch, conditions)
-                return conclude(trace_passes(module.model, run, ids))
-        except Exception as error:  # No finding is better than a failure of the diagnosis itself.
+            ids = [[self.source.id(draw.sample) for draw in part] for part in layout]
+            with self.state.preserved() as before:
+                return trace_passes(module.model, prepare, ids)
+        except Exception as error:
             if is_dead_device(error):
                 raise
             return None

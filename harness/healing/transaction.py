@@ -4,20 +4,19 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from harness.config import HealConfig
+from harness.data.storage import patient
 from harness.errors import is_dead_device, is_likely_bug
 from harness.healing.diagnosis import diagnose, diagnose_numerics
 from harness.healing.diagnosis.case import Case, Evidence
 from harness.healing.incidents import Unhealable
 from harness.healing.monitor import Monitor
-from harness.healing.policy import Action, choose_remedy
-from harness.healing.remedies import Proposal, apply_remedy, propose
+from harness.healing.policy import RECENT_STEPS, Action, choose_remedy
+from harness.healing.remedies import KEEPS_THE_REDO, Proposal, apply_remedy, propose
 from harness.healing.runner import StepRunner
 from harness.state.registry import Snapshot
 from harness.state.snapshots import Snapshots
 from harness.step.result import StepResult
 from harness.step.symptoms import Kind, Symptom, error_symptom
-
-KEEPS_THE_STEP = (Action.KEEP_REDO, Action.KEEP_REDO_AND_FALL_BACK)
 
 
 @dataclass
@@ -41,7 +40,7 @@ class Transaction:
             results, offered, dirty_ranks, counts = zip(*votes, strict=True)
             log.steps_computed = max(counts)
             proposals = list(filter(None, offered))
-            stands = all(each.remedy.action in KEEPS_THE_STEP for each in proposals)
+            stands = all(each.keeps_the_step for each in proposals)
             if any(dirty_ranks) or not stands:
                 runner.module.reject()
             if symptom := self._apply(proposals):
@@ -62,15 +61,18 @@ class Transaction:
         evidence: Evidence | None = None
         if symptom and (symptom.is_fault or (heed_alarms and diagnoses)):
             runner.module.reject()
-            case = Case(runner, self.snapshots, symptom)
-            evidence = diagnose(case) if diagnoses else diagnose_numerics(case)
+            with patient(self.config.max_storage_wait_s if diagnoses else 0) as patience:
+                case = Case(runner, self.snapshots, self.monitor, patience, result)
+                evidence = diagnose(case) if diagnoses else diagnose_numerics(case)
         elif undone and (result.has_loss or undone.kind != Kind.LOSS):  # Else it is not gone.
             evidence = Evidence(undone, ["Replayed from a snapshot, and redid the step: clean."])
             evidence.clean_redo = None if is_likely_bug(undone.error) else result
         if evidence is None:
             return result, None
         evidence.symptom = evidence.symptom.seen_in(runner.dist)
-        remedy = choose_remedy(evidence, runner.log, self.config)
+        left_out = runner.overrides.left_out_since(runner.state.step - RECENT_STEPS)
+        lost_steps = left_out / runner.source.samples_per_step
+        remedy = choose_remedy(evidence, runner.log, self.config, lost_steps)
         if remedy.action in (Action.FILTER, Action.LOWER_LOSS_SCALE):
             runner.log.steps_computed = computed - 1  # Routine, and no cost of healing.
         return evidence.clean_redo or result, propose(remedy, evidence, runner)
@@ -87,10 +89,11 @@ class Transaction:
         for proposal in others:
             evidence = proposal.evidence
             key = proposal.remedy.action, evidence.fitting_size, evidence.fitting_loss_scale
-            if evidence.culprits or evidence.infeasible or evidence.clean_redo or key not in done:
+            own = evidence.culprits or evidence.surplus or evidence.infeasible
+            if own or evidence.clean_redo or key not in done:
                 apply_remedy(proposal, self.runner, self.config)
             done.add(key)
-        if replays and all(each.remedy.action in KEEPS_THE_STEP for each in others):
+        if replays and all(each.remedy.action in KEEPS_THE_REDO for each in others):
             evidence = replays[0].evidence
             return replace(evidence.symptom, tried=tuple(evidence.tried))
         return None

@@ -93,7 +93,7 @@ class Guard(UserLoop):
     def __iter__(self) -> Iterator[float]:
         """One pass over the loader. Yields each step's loss, after its update."""
         self._require_open()
-        for indices, batch in self._batches(next(self._epochs)):
+        for indices, batch in self._noting_errors(next(self._epochs)):
             self._require_open()
             done = self._resumed["user_loop"]["losses"] if self._resumed else []
             if self.steps < len(done):
@@ -107,6 +107,14 @@ class Guard(UserLoop):
                 self._take_step()
             yield self.losses[-1]
             self._take_up_generators()
+
+    def _noting_errors(self, epoch: int) -> Iterator[tuple[Any, Any]]:
+        """The loop may catch a loader's error and go on. If it does not, the run has failed."""
+        try:
+            yield from self._batches(epoch)
+        except Exception as error:
+            self._read_error = error
+            raise
 
     def _batches(self, epoch: int) -> Iterator[tuple[Any, Any]]:
         """Each batch with its indices, if it has any. After a resume, also those that are done."""

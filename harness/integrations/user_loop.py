@@ -1,7 +1,7 @@
 """What `Guard` and `protect` share: a run that the user's own loop takes one step at a time."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import asdict
 from pathlib import Path
 from types import TracebackType
@@ -12,9 +12,11 @@ import torch
 from harness.api import folder_for
 from harness.config import Settings
 from harness.data.recorded_source import RecordedSource
+from harness.data.storage import is_storage_error
 from harness.distributed import DistContext
-from harness.errors import InputError, Interrupted
+from harness.errors import InputError, Interrupted, TrainingFailed, describe
 from harness.healing import events
+from harness.healing.incidents import Cause, Unhealable
 from harness.reporting.summary import Summary
 from harness.state import schemas
 from harness.state.parts import has_lazy_layers
@@ -22,6 +24,7 @@ from harness.state.run_folder import RunInfo
 from harness.state.stash import arrays_in, unstash, with_arrays
 from harness.step.module import TrainModule
 from harness.step.recorded_settings import RecordedSettings
+from harness.step.symptoms import Kind, Symptom
 from harness.trainer.run import Run
 
 KEEP_SNAPSHOTS = 5  # An alarm waits for further steps here, so its trial must reach further back.
@@ -32,6 +35,13 @@ def require_supported(model: torch.nn.Module) -> None:
         raise InputError("Your own loop is healed in one process. For several, use harness.fit.")
     if has_lazy_layers(model):
         raise InputError("The model has lazy layers. Run one forward pass first, to make them.")
+
+
+def _read_failure(error: Exception, step: int) -> Unhealable:
+    symptom = Symptom(Kind.LOAD, step, describe(error), error)
+    reason = "It came from reading the next batch, and a stream cannot be asked for one again."
+    cause = Cause.STORAGE if is_storage_error(error) else None
+    return Unhealable(symptom, reason, in_step=False, cause=cause)
 
 
 class UserLoop:
@@ -61,6 +71,7 @@ class UserLoop:
         self._run.loop.observers.append(self._observe)
         self._run.checkpointer.user_loop = self._progress
         self._open: ExitStack | None = None
+        self._read_error: Exception | None = None  # The last that the user's loader raised.
         self._resumed: dict[str, Any] | None = None  # The checkpoint, until the first new step.
 
     @property
@@ -100,8 +111,11 @@ class UserLoop:
             self._rejoin()
         own = self._recorded.records[self._source.num_steps] = self._capture()
         try:
-            with self._ending_on_error():
-                if error is not None:  # The user's own, which is theirs to see unchanged.
+            # The user's own error is theirs to see unchanged.
+            with suppress(TrainingFailed) if error else nullcontext(), self._ending_on_error():
+                if error is not None and error is self._read_error:
+                    raise _read_failure(self._read_error, self._state.step)
+                if error is not None:
                     raise Interrupted
                 self._source.is_open = False
                 self._run.loop.run()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -12,17 +13,22 @@ from torch import Tensor, nn
 
 from harness import nest
 from harness.errors import InputError, describe
+from harness.healing.incidents import Cause
 from harness.numerics.kernels import KernelLog
 from harness.numerics.precision import choose_device
 from harness.postmortem.bundle import Bundle, source_hashes
 from harness.recipe import FunctionTask, Task
 from harness.state.generators import RandomState
 from harness.state.parts import ModelState
+from harness.state.registry import Snapshot
 from harness.step.module import Conditions, OnPart
 from harness.step.passes import Pass, run_passes
-from harness.step.symptoms import Kind
+from harness.step.scoring import evaluating
+from harness.step.symptoms import Kind, overflowing_gradient
 from harness.tracing.explain import trace_passes
 from harness.tracing.finding import Finding, conclude
+
+LOSS_TOLERANCE = 0.02  # Another device rounds differently.
 
 
 @dataclass
@@ -74,7 +80,7 @@ def replay_task(bundle: Bundle, task: Task, device_name: str, debug: bool) -> Re
 def _replay(bundle: Bundle, task: Task, device: torch.device, debug: bool) -> Replay:
     manifest, state = bundle.manifest, bundle.state()
     conditions = Conditions(**manifest["conditions"])
-    model = task.model.to(device)
+    model, trains = task.model.to(device), manifest["kind"] != Kind.EVALUATION
     for name, module in model.named_modules():
         module.training = name not in manifest["eval_modules"]
     for name, param in model.named_parameters():
@@ -90,39 +96,51 @@ def _replay(bundle: Bundle, task: Task, device: torch.device, debug: bool) -> Re
         if "loop" in state:  # A guard does not seed the generators, so it stores their states.
             RandomState(device).load_state_dict(state["loop"]["random"])
 
-    def prepared() -> Callable[[OnPart], list[Pass]]:
+    def prepare() -> Callable[[OnPart], list[Pass]]:
         batch = bundle.batch()
         reset()
-        return partial(run_passes, task, batch, device, conditions)
+        return partial(run_passes, task, batch, device, conditions, trains=trains)
 
-    run = prepared()
-    try:
-        loss = float(sum(one.loss for one in run(lambda part: None)))
-        observed, same = _observe(model, loss, Kind(manifest["kind"]))
-    except Exception as error:
-        observed, same = describe(error), type(error).__name__ == manifest["error_type"]
-    tracer = trace_passes(model, prepared(), manifest["batch"])
-    finding = conclude(tracer)
-    if tracer.culprit and not same and manifest["kind"] == Kind.GRADIENT:
-        observed, same = "a non-finite gradient outside the model", not observed.startswith("loss")
-    if debug and finding:
-        trace_passes(model, prepared(), manifest["batch"], tracer.stop_number)
+    run = prepare()
+    with nullcontext() if trains else evaluating(model):
+        try:
+            loss = float(sum(one.loss for one in run(lambda part: None)))
+            observed, same = _observe(model, state, loss, manifest)
+        except Exception as error:
+            observed, same = describe(error), type(error).__name__ == manifest["error_type"]
+        tracer = trace_passes(model, prepare, manifest["batch"])
+        finding = conclude(tracer)
+        if tracer.culprit and not same and manifest["kind"] == Kind.GRADIENT:
+            same = not observed.startswith("loss")
+            observed = "a non-finite gradient outside the model"
+        if debug and finding:
+            trace_passes(model, prepare, manifest["batch"], tracer.stop_number)
+    if manifest["finding"] and (manifest["advice"] or manifest["cause"] == Cause.BAD_UPDATE):
+        finding = Finding(**manifest["finding"])  # It rests on earlier steps, which are not here.
     now, then = source_hashes(model, task), manifest["sources"] or {}
     # A script is `__main__` when it runs and has its own name when it is imported.
     changed = [name for name, checksum in then.items() if checksum not in now.values()]
     return Replay(same, manifest["symptom"], observed, finding, changed)
 
 
-def _observe(model: nn.Module, loss: float, kind: Kind) -> tuple[str, bool]:
+def _observe(
+    model: nn.Module, state: Snapshot, loss: float, manifest: dict[str, Any]
+) -> tuple[str, bool]:
     """What a replay that did not raise showed, and whether that is the run's symptom."""
+    kind = Kind(manifest["kind"])
     if not math.isfinite(loss):
-        return f"loss {loss}", kind in (Kind.LOSS, Kind.STATE)
+        return f"loss {loss}", kind in (Kind.LOSS, Kind.STATE, Kind.EVALUATION)
     if broken := nest.non_finite({name: p.grad for name, p in model.named_parameters()}):
         return f"a non-finite gradient in {broken[0]}", kind in (Kind.GRADIENT, Kind.STATE)
+    if largest := overflowing_gradient(model.parameters()):
+        return f"gradients of {largest:.2g}, whose norm overflows", kind == Kind.GRADIENT
     # By their norms, as in training, where values too large to square count as well.
-    norms = {
-        name: t.norm() for name, t in nest.tensors(model.state_dict()) if t.is_floating_point()
-    }
-    if kind == Kind.STATE and (broken := nest.non_finite(norms)):
+    weights = nest.tensors(model.state_dict())
+    norms = {name: t.norm() for name, t in weights if t.is_floating_point()}
+    others = {name: state.get(name) for name in ("optimizer", "outside_parameters")}
+    if kind == Kind.STATE and (broken := nest.non_finite(norms | others)):
         return f"non-finite values in {broken[0]}", True
+    if manifest["loss"] is not None:  # An alarm builds up over many steps, and this is its end.
+        same = math.isclose(loss, manifest["loss"], rel_tol=LOSS_TOLERANCE)
+        return f"the state that raised the alarm, with a loss of {loss:.4g}", same
     return f"a clean step with loss {loss:.4g}", False

@@ -17,15 +17,15 @@ def verdict(manifest: schemas.Bundle) -> list[str]:
     suspects = manifest["suspects"]
     listed = ", ".join(map(str, suspects[:5]))
     listed += f" and {len(suspects) - 5} more" if len(suspects) > 5 else ""
+    likely = "the evidence does not settle more than the lines above."
+    likely = f"{finding.cause} {finding.fix}" if finding else likely
     rank = "" if manifest["rank"] is None else f" on rank {manifest['rank']}"
     return [
         f"Stopped at step {manifest['step']}{rank}: {manifest['symptom']}",
         f"Why: {manifest['reason']}",
         f"Operation: {finding.headline if finding else manifest['raised_at'] or 'none found'}",
         f"Samples: {listed or 'none singled out'}",
-        f"Likely cause: {finding.cause} {finding.fix}"
-        if finding
-        else "Likely cause: the evidence does not settle more than the lines above.",
+        f"Likely cause: {manifest['advice'] or likely}",
     ]
 
 

@@ -7,11 +7,12 @@ itself, and one that fails becomes a line in the report.
 import itertools
 import traceback
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from harness.data.samples import flatten
+from harness.data.samples import Batch, flatten
 from harness.errors import describe, is_dead_device
 from harness.healing.incidents import Unhealable
 from harness.healing.runner import StepRunner
@@ -19,8 +20,9 @@ from harness.postmortem import attachments, bundle, report
 from harness.state import files, schemas
 from harness.state.registry import Snapshot
 from harness.state.run_folder import RunInfo
+from harness.step.passes import run_passes
 from harness.step.result import StepResult
-from harness.step.symptoms import NON_FINITE, Kind
+from harness.step.symptoms import Kind
 from harness.tracing.sites import raised_at
 
 T = TypeVar("T")
@@ -51,6 +53,8 @@ def write_postmortem(
 
     module, source, step = runner.module, runner.source, runner.state.step
     symptom, error = failure.symptom, failure.symptom.error
+    if failure.in_step:  # An alarm follows its step, and the next batch may not exist.
+        step = min(step, source.num_steps - 1)
     alive = not is_dead_device(error)
     crashes = symptom.kind == Kind.CRASH
     in_step = (failure.in_step or not alive) and not crashes
@@ -58,20 +62,24 @@ def write_postmortem(
     if crashes:
         layout = runner.overrides.apply(symptom.step, source.global_layout(symptom.step), None)
         missing.append("The batch was not loaded, because that may be what ends the process.")
-    elif not in_step:
+    elif not (in_step or failure.batch):
         missing.append("The failure came from outside a training step, so there is no batch.")
     state = attempt("The state", runner.state.snapshot) if alive else held
     if not alive and held:
         missing.append(f"The device was lost, so the weights are those of step {held['step']}.")
-    traceable = alive and failure.in_step and symptom.kind in (*NON_FINITE, Kind.EXCEPTION)
-    finding = attempt("The trace", runner.trace) if traceable else None
-    batch = attempt("The batch", lambda: source.load(step, layout)) if in_step else None
+    finding, batch, loss = failure.finding, failure.batch, None
+    if in_step:
+        batch = attempt("The batch", lambda: source.load(step, layout))
+    if batch and module.task and not symptom.is_fault:
+        loss = attempt("The loss", partial(_loss, runner, batch))
     missing += (
         attempt("Tensors", lambda: bundle.write_tensors(folder, state, batch, limit_mb)) or []
     )
 
     draws = flatten(layout)
     suspects = [d for d in draws if d.sample in failure.samples]
+    if finding and len(finding.samples) > max(2, len(draws) / 2):  # Then none stands out.
+        finding = replace(finding, samples=[])
     if finding and not suspects:
         suspects = [d for d in draws if source.id(d.sample) in finding.samples]
     exported = attempt(
@@ -92,12 +100,17 @@ def write_postmortem(
         "symptom": symptom.text,
         "kind": symptom.kind.value,
         "reason": failure.reason,
+        "cause": failure.cause and failure.cause.value,
+        "advice": failure.advice,
         "tried": failure.tried,
         "error_type": type(error).__name__ if error else None,
         "raised_at": raised_at(error),
         "traceback": "".join(traceback.format_exception(error))[-20000:] if error else "",
         "finding": asdict(finding) if finding else None,
-        "batch": [[source.id(d.sample) for d in part] for part in layout],
+        "loss": loss,
+        "batch": [failure.batch_ids]
+        if failure.batch
+        else [[source.id(d.sample) for d in part] for part in layout],
         "suspects": [source.id(d.sample) for d in (draws if crashes else suspects)],
         "sample_files": exported or [],
         "conditions": schemas.to_stored(schemas.Conditions, runner.conditions()),
@@ -126,3 +139,12 @@ def write_postmortem(
     files.write_text(folder / "report.md", report.render(manifest, folder))
     files.write_text(folder / "bundle.json", files.to_json(manifest, indent=1))
     return report.verdict(manifest)
+
+
+def _loss(runner: StepRunner, batch: Batch) -> float:
+    """As a replay will compute it."""
+    module = runner.module
+    assert module.task is not None
+    with runner.state.preserved():
+        passes = run_passes(module.task, batch, module.device, runner.conditions())
+    return float(sum(one.loss for one in passes))

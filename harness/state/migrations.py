@@ -33,6 +33,8 @@ def _checkpoint_1_to_2(content: Content) -> None:
         return
     overrides = content.pop("plan")
     overrides |= {"reference_kernels_from": overrides.pop("native_ctc_from"), "refill_from": None}
+    overrides["skipped_steps"] = set()
+    content["state"]["size_detector"]["fastest"] = 0.0, 0, 0, 0.0
     content["healing"] = {
         "overrides": overrides,
         "log": content.pop("ledger"),
@@ -47,6 +49,7 @@ def _checkpoint_1_to_2(content: Content) -> None:
 
 def _bundle_1_to_2(content: Content) -> None:
     content["entry"] = "train" if content["code"] else "fit"
+    content |= {"cause": None, "advice": "", "loss": None}
 
 
 # (format, version): the function that turns that version into the next one, in place.

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
 
+from torch import Tensor
+
 from harness import nest
 
 Snapshot = dict[str, Any]  # `schemas.State` lists its keys.
@@ -48,7 +50,11 @@ class StateRegistry:
 
     def non_finite(self) -> list[str]:
         """The names of the tensors that hold a NaN or an infinity."""
-        checked = (
-            p.checked_tensors() for p in self.parts.values() if hasattr(p, "checked_tensors")
-        )
-        return nest.non_finite({name: value for each in checked for name, value in each.items()})
+        return nest.non_finite(self._checked())
+
+    def checked_tensors(self) -> list[Tensor]:
+        return [tensor for _, tensor in nest.tensors(self._checked())]
+
+    def _checked(self) -> dict[str, Any]:
+        parts = (part for part in self.parts.values() if hasattr(part, "checked_tensors"))
+        return {name: value for part in parts for name, value in part.checked_tensors().items()}

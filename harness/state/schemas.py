@@ -43,6 +43,7 @@ class Overrides(TypedDict):
     size_limits: dict[int, int]  # first step: limit
     lr_scales: dict[int, float]  # first step: factor
     left_out: dict[int, list[int]]  # step: samples
+    skipped_steps: set[int]
     tolerated_steps: set[int]
     fp32_steps: set[int]
     fp32_from: int | None
@@ -79,6 +80,7 @@ class SizeDetector(TypedDict):
     initial: Any
     spreads: list[float]
     widest: float
+    fastest: tuple[float, int, int, float]
 
 
 class State(TypedDict):
@@ -155,11 +157,14 @@ class Bundle(TypedDict):
     symptom: str
     kind: str
     reason: str
+    cause: str | None  # None: the evidence does not decide.
+    advice: str  # If the lead-up says more than the first bad operation does.
     tried: list[str]
     error_type: str | None
     raised_at: str
     traceback: str
     finding: dict[str, Any] | None  # The public fields of `harness.explain`'s finding.
+    loss: float | None  # After an alarm: what the step gives, for a replay to compare with.
     batch: list[list[int | str]]
     suspects: list[int | str]
     sample_files: list[str]

@@ -5,11 +5,14 @@ at or before it, in memory or on disk, leads there by replay. So neither the clo
 changes where a rollback ends.
 """
 
+from functools import cached_property
+
 from harness.config import HealConfig
 from harness.distributed import DistContext
 from harness.state.checkpoints import CheckpointStore
 from harness.state.registry import Snapshot, StateRegistry
 
+WEIGHTS = ("model", "outside_parameters")  # The parts of a state that a loss depends on.
 AGE_STEPS = 20  # Healthy steps beyond a snapshot before it is trusted.
 
 
@@ -53,6 +56,13 @@ class Snapshots:
         in_memory = max((s for s in self.held if s <= step), default=-1)
         on_disk = self.checkpoints.newest(after=in_memory, up_to=step)
         return on_disk["state"] if on_disk else self.held.get(in_memory)
+
+    @cached_property
+    def first_weights(self) -> Snapshot | None:
+        """Those of step 0, whose checkpoint always stays. They are read when first needed."""
+        on_disk = None if 0 in self.held else self.checkpoints.newest(up_to=0)
+        first = on_disk["state"] if on_disk else self.held.get(min(self.held, default=0))
+        return first and {name: first[name] for name in WEIGHTS}
 
     def last_good(self, step: int) -> Snapshot | None:
         return self.at_or_before(self.target(step))

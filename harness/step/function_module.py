@@ -23,13 +23,12 @@ from harness.step.function_io import Arguments, TensorRefs, is_single_loss, loss
 from harness.step.module import Conditions, OnPart, TrainModule
 from harness.step.recorded_settings import RecordedSettings
 from harness.step.result import StepResult
-from harness.step.symptoms import Kind, if_non_finite
+from harness.step.symptoms import check_gradients, check_loss
 from harness.step.update_hooks import AbandonCall, UpdateHooks
 
 
 class FunctionModule(TrainModule):
     needs_result = True
-    split_note = "the step runs once for each, and its first update gets their mean gradient"
     settings: RecordedSettings
 
     def __init__(
@@ -53,6 +52,10 @@ class FunctionModule(TrainModule):
         self._calls: list[UpdateHooks] = []  # Of the running attempt: one for each micro-batch.
         self._before: Snapshot | None = None
         self._has_loss = self._adversarial = False
+
+    def split_notes(self) -> list[str]:
+        own = "the step runs once for each, and its first update gets their mean gradient"
+        return [own, *super().split_notes()]
 
     def identity(self) -> dict[str, Any]:
         kinds = [type(each).__name__ for each in self.settings.objects.objects]
@@ -116,7 +119,7 @@ class FunctionModule(TrainModule):
         values = dict(zip(on_device, readings.pop("losses"), strict=True))
         terms = {name: values[name] if name in values else float(v) for name, v in losses.items()}
         norm, loss = math.hypot(hooks.grad_norm, *readings["gradients"]), total_of(terms)
-        symptom = if_non_finite(Kind.LOSS, step, loss) or if_non_finite(Kind.GRADIENT, step, norm)
+        symptom = check_loss(step, loss) or check_gradients(step, norm, self._gradients.params)
         if math.isfinite(norm):
             self._learn_from(output, list(losses), hooks, accumulates)
             # If a redo also updates with finite gradients, the NaN is only in what gets logged.

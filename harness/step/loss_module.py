@@ -21,7 +21,7 @@ from harness.step.module import Conditions, OnPart, TrainModule
 from harness.step.passes import Pass, run_passes
 from harness.step.result import StepResult
 from harness.step.settings import StepSettings
-from harness.step.symptoms import Kind, if_non_finite
+from harness.step.symptoms import check_gradients, check_loss
 
 
 class LossModule(TrainModule):
@@ -44,12 +44,15 @@ class LossModule(TrainModule):
         self.loss_scale.lower_to(INITIAL_SCALE)
         self.clipper = Clipper(config.clip)
         self.state.register(clipper=self.clipper)
-        if self.stats.norm_layer_names:
-            self.split_note = "BatchNorm statistics now come from each part"
+        self._has_sample_losses = False
         self._compiles = trainer.compile
         self._optimized = optimized_parameters(optimizer)
         self._params = all_parameters(self.model, [optimizer])
         self.sync = GradientSync(self.model, self._optimized, dist, self._measure_gradients)
+
+    def split_notes(self) -> list[str]:
+        notes = ["BatchNorm statistics now come from each part"] * bool(self.stats.norm_layer_names)
+        return notes if self._has_sample_losses else notes + super().split_notes()
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -71,6 +74,7 @@ class LossModule(TrainModule):
             passes = self.run_passes(batch, conditions, on_part)
         if conditions.loss_scale != 1:
             torch._foreach_mul_(self._grads(), 1 / conditions.loss_scale)
+        self._has_sample_losses = passes[0].per_sample is not None
         terms = dict.fromkeys(name for one in passes for name in one.terms)
         readings = stats.read(
             {
@@ -84,7 +88,7 @@ class LossModule(TrainModule):
         loss, norm = sum(readings.pop("loss")), math.hypot(*readings["gradients"])
         return StepResult(
             step,
-            if_non_finite(Kind.LOSS, step, loss) or if_non_finite(Kind.GRADIENT, step, norm),
+            check_loss(step, loss) or check_gradients(step, norm, self._optimized),
             loss=loss,
             terms={name: sum(readings.pop(f"term {name}")) for name in terms},
             sample_losses=readings.pop("per sample"),

@@ -59,7 +59,6 @@ class TrainModule(ABC):
     has_objective = True  # False if a lower loss is no better model: a GAN's, or none at all.
     needs_full_batches = False  # A sample that is left out must be replaced by another.
     needs_result = False  # The caller expects a value even from a step that is passed over.
-    split_note = ""  # What else changes when a batch is split.
 
     task: Task | None = None  # The loss as a function of its own, to score samples with.
     seed: int | None = None
@@ -154,6 +153,13 @@ class TrainModule(ABC):
         self._undecided, result.lr_scale = None, conditions.lr_scale
         self._update(result, conditions)
         self.state.step += 1
+
+    def split_notes(self) -> list[str]:
+        """What else changes when a batch is split."""
+        return [
+            "each part is weighted by its samples, which changes a loss that is a mean over "
+            "tokens or that compares samples"
+        ]
 
     def identity(self) -> dict[str, Any]:
         """What a resumed run must share with this one, by name."""

@@ -27,6 +27,7 @@ def run_passes(
     device: torch.device,
     conditions: Conditions,
     on_part: Callable[[int], None] = lambda part: None,
+    trains: bool = True,
 ) -> list[Pass]:
     """Accumulate scaled gradients. `on_part` is told the index of each micro-batch first."""
     if conditions.seed is not None:
@@ -37,12 +38,13 @@ def run_passes(
     for index, (draws, part) in enumerate(zip(batch.layout, batch.parts, strict=True)):
         on_part(index)
         weight = len(draws) / total
-        with torch.enable_grad():
+        with torch.set_grad_enabled(trains):
             with autocast(device, conditions.precision):
                 result = task.loss(task.to_device(part, device))
             losses = total_loss(result).float()
             loss = losses.mean() * weight
-            (loss * conditions.loss_scale).backward()
+            if trains:
+                (loss * conditions.loss_scale).backward()
         named = result.items() if isinstance(result, Mapping) else ()
         terms = {
             str(name): term.detach().float().mean() * weight

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
@@ -11,17 +11,21 @@ import numpy as np
 import torch
 from torch import nn
 
-from harness.config import DataConfig
+from harness.config import DataConfig, HealConfig
 from harness.data.loader import BatchLoader
 from harness.data.sampler import cut
 from harness.data.samples import Draw, Layout, Samples
+from harness.data.storage import is_storage_error, patient
 from harness.data.workers import WorkerLost
 from harness.distributed import DistContext
 from harness.errors import BadSample, Interrupted, describe, is_certain_bug, is_dead_device
 from harness.numerics.precision import autocast
 from harness.recipe import Row, Task
+from harness.state.savepoint import Savepoint
 
 Method = Callable[[Any, int], list[Row]]
+
+NAN_LOSS = "its loss is NaN"
 
 
 @contextmanager
@@ -45,8 +49,12 @@ class Scorer:
     data: DataConfig
     dist: DistContext = field(default_factory=DistContext)
     should_stop: Callable[[], bool] = lambda: False
+    storage_wait_s: float = HealConfig.max_storage_wait_s
     fatal: dict[int, str] = field(default_factory=dict)  # Samples that crash a worker.
     errors: list[Exception] = field(default_factory=list)  # Those other than BadSample.
+
+    def __post_init__(self) -> None:
+        self._buffers = Savepoint(self.task.model)
 
     def score(self, samples: Samples, indices: Sequence[int] | None = None) -> list[Row]:
         """A row for each sample, exactly once. An unusable one's row has a `problem`."""
@@ -64,7 +72,15 @@ class Scorer:
         everyone = self._layouts(samples, np.array(indices, int))
         layouts = everyone[self.dist.rank :: self.dist.world_size]
         found: dict[int, Row] = {}
-        with closing(BatchLoader(samples, 0, self.data)) as loader, evaluating(self.task.model):
+        with (
+            closing(BatchLoader(samples, 0, self.data)) as loader,
+            evaluating(self.task.model),
+            patient(self.storage_wait_s),
+            ExitStack() as undo,
+        ):
+            # A buffer may move in eval mode too. Scoring must leave no trace in the training.
+            self._buffers.take(watch=False)
+            undo.callback(self._buffers.restore)
             for number, layout in enumerate(layouts, 1):
                 if self.should_stop():
                     break
@@ -98,11 +114,12 @@ class Scorer:
             with autocast(self.device, self.precision):
                 rows = method(self.task.to_device(batch, self.device), len(draws))
             if any(math.isnan(row.get("loss", 0)) for row in rows):
-                raise BadSample("its loss is NaN")
+                raise BadSample(NAN_LOSS)
             return {draw.sample: row for draw, row in zip(draws, rows, strict=True)}
         except Exception as error:
-            if is_certain_bug(error) or is_dead_device(error):
+            if is_certain_bug(error) or is_dead_device(error) or is_storage_error(error):
                 raise
+            self._buffers.restore()  # Or a NaN in one would spoil every later score.
             if isinstance(error, WorkerLost):  # Bisecting could cost a timeout at each level.
                 loader.close()
                 if len(draws) > 1:

@@ -2,14 +2,18 @@
 
 import math
 import traceback
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from harness import nest
 from harness.distributed import DistContext
 from harness.errors import describe
+from harness.step import stats
 
 
 class Kind(StrEnum):
@@ -22,17 +26,21 @@ class Kind(StrEnum):
     MEMORY = "out_of_memory"
     REPLICAS = "replicas_differ"
     CRASH = "crash_loop"
+    EVALUATION = "non_finite_evaluation"
     # Alarms: everything is finite, and the run may be healthy.
     STATISTICS = "statistics_jump"
     SPIKE = "loss_spike"
     CLIMB = "loss_climb"
+    UNTRAINED = "loss_above_untrained"
     RUNAWAY = "runaway_weights"
     JOLT = "state_jolt"
     COLLAPSE = "output_collapse"
 
 
 NON_FINITE = frozenset({Kind.LOSS, Kind.GRADIENT, Kind.STATE})
-FAULTS = NON_FINITE | {Kind.EXCEPTION, Kind.LOAD, Kind.MEMORY, Kind.REPLICAS, Kind.CRASH}
+FAULTS = NON_FINITE | {
+    *(Kind.EXCEPTION, Kind.LOAD, Kind.MEMORY, Kind.REPLICAS, Kind.CRASH, Kind.EVALUATION)
+}
 
 
 @dataclass(frozen=True)
@@ -66,12 +74,28 @@ class Symptom:
         return self.kind in FAULTS
 
 
-def if_non_finite(kind: Kind, step: int, value: float) -> Symptom | None:
-    """`value` is a loss or a gradient norm, as `kind` says."""
-    if math.isfinite(value):
+def check_loss(step: int, loss: float) -> Symptom | None:
+    if math.isfinite(loss):
         return None
-    what = "loss" if kind == Kind.LOSS else "gradient"
-    return Symptom(kind, step, f"{'NaN' if math.isnan(value) else 'infinite'} {what}")
+    return Symptom(Kind.LOSS, step, "NaN loss" if math.isnan(loss) else "infinite loss")
+
+
+def check_gradients(step: int, norm: float, params: Iterable[Tensor]) -> Symptom | None:
+    """`norm` is that of the gradients of `params`, which are read only if it is not finite."""
+    if math.isfinite(norm):
+        return None
+    text = "NaN gradient" if math.isnan(norm) else "infinite gradient"
+    if largest := overflowing_gradient(params):
+        text = f"gradients so large ({largest:.2g}) that their norm overflows"
+    return Symptom(Kind.GRADIENT, step, text)
+
+
+def overflowing_gradient(params: Iterable[Tensor]) -> float | None:
+    """The largest element, if every gradient is finite and yet a norm of them is not."""
+    grads = [grad for grad in stats.gradient_values(params) if grad.numel()]
+    if nest.non_finite(grads) or not nest.non_finite(stats.norms(grads)):
+        return None
+    return max(float(grad.abs().max()) for grad in grads)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

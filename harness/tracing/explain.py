@@ -1,5 +1,6 @@
 """Run a step under the tracer: in the user's own loop, in ours, or from a bundle."""
 
+import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,8 +9,13 @@ from dataclasses import dataclass
 from torch import nn
 
 from harness.errors import is_dead_device
+from harness.step.module import OnPart
+from harness.step.symptoms import overflowing_gradient
 from harness.tracing.finding import Finding, conclude
 from harness.tracing.tracer import Tracer
+
+# If only a norm overflows, the blame goes to where values come within this factor of its largest.
+HUGE_MARGIN = 1e3
 
 
 @dataclass
@@ -35,20 +41,26 @@ def explain(model: nn.Module) -> Iterator[Explanation]:
 
 def trace_passes(
     model: nn.Module,
-    run_passes: Callable[[Callable[[int], None]], object],
+    prepare: Callable[[], Callable[[OnPart], object]],
     ids: list[list[int | str]],
     break_at: int | None = None,
 ) -> Tracer:
-    """Trace a step whose micro-batches hold the samples `ids`. Its exception is only evidence."""
-    tracer = Tracer(model, break_at)
+    """Trace a step whose micro-batches hold the samples `ids`. Its exception is only evidence.
 
-    def on_part(index: int) -> None:
-        tracer.samples = ids[index]
+    `prepare` sets the step up, and gives the function that runs it. That may happen twice.
+    """
 
-    try:
-        with tracer.watching():
-            run_passes(on_part)
-    except Exception as error:
-        if is_dead_device(error):
-            raise
+    def trace(limit: float, stop: int | None) -> Tracer:
+        tracer, run = Tracer(model, stop, limit), prepare()
+        try:
+            with tracer.watching():
+                run(lambda index: setattr(tracer, "samples", ids[index]))
+        except Exception as error:
+            if is_dead_device(error):
+                raise
+        return tracer
+
+    tracer = trace(math.inf, break_at)
+    if not tracer.culprit and (largest := overflowing_gradient(model.parameters())):
+        return trace(largest / HUGE_MARGIN, None)
     return tracer

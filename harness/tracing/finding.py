@@ -1,12 +1,13 @@
 """What a trace found, in plain values that can be printed and stored."""
 
+import math
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from harness.numerics import CHECKED_LOSSES
-from harness.tracing.patterns import WEIGHT_WRITE, Advice, advise
+from harness.tracing.patterns import FROM_GROWTH, WEIGHT_WRITE, Advice, advise, advise_on_huge
 from harness.tracing.tracer import Call, Origin, Tracer
 
 
@@ -31,6 +32,10 @@ class Finding:
         place = f", at {self.file}:{self.line}" if self.file else ""
         return f"{self.operation} ({self.phase}){module}{place}"
 
+    @property
+    def summary(self) -> str:
+        return f"It arises in {self.headline}. {self.cause} {self.fix}"
+
     def __str__(self) -> str:
         lines = [f"First bad operation: {self.headline}", f"    {self.source}"]
         lines += [f"Input: {description}" for description in self.inputs]
@@ -42,11 +47,11 @@ class Finding:
 def conclude(tracer: Tracer) -> Finding | None:
     origin, writes = tracer.culprit, tracer.weight_writes
     writer = next(iter(writes.values()), None)
-    advice = advise(origin) if origin else None
+    adviser = advise if tracer.limit == math.inf else advise_on_huge
+    advice = adviser(origin) if origin else None
     notes = [f"Written outside the optimizer: {', '.join(list(writes)[:8])}"] if writer else []
     # A write to the weights is blamed only for the faults that growing weights can cause.
-    from_growth = ("overflow", "exp_overflow", "non_finite_weights", "unknown")
-    if writer and (advice is None or advice.pattern in from_growth):
+    if writer and (advice is None or advice.pattern in FROM_GROWTH):
         if origin:
             notes.append(f"The first non-finite value appears in {origin.call.name}.")
         return _finding(writer, "forward", WEIGHT_WRITE, [], notes)
@@ -57,7 +62,8 @@ def conclude(tracer: Tracer) -> Finding | None:
         phase = "update"
     if origin.call.node:
         notes.append(f"It arises in {origin.call.node}, the derivative of this line.")
-    return _finding(origin.call.forward or origin.call, phase, advice, _affected(origin), notes)
+    samples = [] if phase == "update" else _affected(origin)
+    return _finding(origin.call.forward or origin.call, phase, advice, samples, notes)
 
 
 def _finding(

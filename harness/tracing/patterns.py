@@ -27,6 +27,13 @@ WEIGHT_WRITE = Advice(
     "Remove the in-place write, or scale the layer's output instead of its weights.",
 )
 
+# Patterns that runaway weights can cause, and those that a well-trained model can.
+FROM_GROWTH = ("overflow", "exp_overflow", "non_finite_weights", "unknown")
+OF_A_GROUP = ("division_by_zero", "std_of_one_element")
+AT_AN_EDGE = ("domain_edge", "nan_in_unused_branch", *OF_A_GROUP)
+
+_FIND_THE_GROWTH = "Find what made them grow: the data's scale, or weights that ran away."
+_EXPONENTIALS = ("exp", "exp2", "expm1", "sinh", "cosh", "pow")
 # Where each function or its derivative stops being finite, and how to stay clear of it.
 _EDGES: dict[str, tuple[Callable[[Tensor], Tensor], str, str]] = {
     **dict.fromkeys(
@@ -57,6 +64,17 @@ def advise(origin: Origin) -> Advice:
         if advice := pattern(origin, call):
             return advice
     return UNKNOWN
+
+
+def advise_on_huge(origin: Origin) -> Advice:
+    """For a value that is finite, and too large to be squared."""
+    name = (origin.call.forward or origin.call).name
+    size = float(origin.output.abs().max()) if origin.output is not None else 0.0
+    cause = f"Values reach {size:.2g} here. They are finite, but the gradient's norm overflows."
+    if name in _EXPONENTIALS and not origin.arrived_in:
+        fix = f"Bound the input of {name} with clamp, or work with logarithms."
+        return Advice("exp_overflow", cause, fix)
+    return Advice("overflow", cause, _FIND_THE_GROWTH)
 
 
 def _arrived(origin: Origin, call: Call) -> Advice | None:
@@ -188,7 +206,7 @@ def _overflow(origin: Origin, call: Call) -> Advice | None:
             "The result exceeds 65504, the largest number in fp16.",
             "Run this part in fp32 with autocast off, or train in bf16.",
         )
-    if call.name in ("exp", "exp2", "expm1", "sinh", "cosh", "pow"):
+    if call.name in _EXPONENTIALS:
         return Advice(
             "exp_overflow",
             f"{call.name} overflows on an input this large.",
@@ -199,6 +217,6 @@ def _overflow(origin: Origin, call: Call) -> Advice | None:
         return Advice(
             "overflow",
             "The inputs are so large that the result overflows.",
-            "Find what made them grow: the data's scale, or weights that ran away.",
+            _FIND_THE_GROWTH,
         )
     return None

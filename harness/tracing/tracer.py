@@ -8,13 +8,17 @@ culprit is the origin that reaches the loss, a gradient, a weight or an exceptio
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -56,9 +60,12 @@ class Origin:
     dropped_at: Site | None = None  # Where the forward pass selected it away.
 
 
-def _is_bad(tensor: Tensor) -> bool:
+def _exceeds(limit: float, tensor: Tensor) -> bool:
+    """A NaN exceeds every limit."""
     dense = tensor.is_floating_point() and tensor.layout == torch.strided and not tensor.is_nested
-    return dense and not tensor.is_meta and not bool(torch.isfinite(tensor).all())
+    if not dense or tensor.is_meta:
+        return False
+    return not bool((tensor.isfinite() if limit == math.inf else tensor.abs() < limit).all())
 
 
 def _debug(operation: str, inputs: list[Any], site: Site) -> None:
@@ -68,8 +75,14 @@ def _debug(operation: str, inputs: list[Any], site: Site) -> None:
 
 
 class Tracer(TorchDispatchMode):
-    def __init__(self, model: nn.Module, break_at: int | None = None) -> None:
+    def __init__(
+        self, model: nn.Module, break_at: int | None = None, limit: float = math.inf
+    ) -> None:
+        """With a `limit`, finite values of that size are followed as if they were infinite."""
         super().__init__()
+        self.limit = limit
+        self._is_bad = partial(_exceeds, limit)
+        self.raised = False  # Whether the traced code did.
         self.model = model
         self.break_at = break_at  # The number of the call at which to open a debugger.
         self._count = 0
@@ -82,7 +95,8 @@ class Tracer(TorchDispatchMode):
         self._fallback: Origin | None = None
         self._raised: Origin | None = None
         self._ran_backward = False
-        self._paused = False
+        self._trains = torch.is_grad_enabled()
+        self._paused = self._updating = False
         state = dict(model.named_parameters()) | dict(model.named_buffers())
         dense = {k: t for k, t in state.items() if not is_lazy(t) and t.layout == torch.strided}
         self._names = {t.untyped_storage().data_ptr(): name for name, t in dense.items()}
@@ -103,25 +117,33 @@ class Tracer(TorchDispatchMode):
                     enter = partial(self._enter_module, name or type(module).__name__)
                     stack.enter_context(module.register_forward_pre_hook(enter))
                     stack.enter_context(module.register_forward_hook(self._exit, always_call=True))
+            # A user's own optimizer is not in torch's files, so its frames do not give it away.
+            stack.enter_context(register_optimizer_step_pre_hook(partial(self._in_update, True)))
+            stack.enter_context(register_optimizer_step_post_hook(partial(self._in_update, False)))
             for weight in self._weights.values():
                 if weight.requires_grad:
-                    stack.enter_context(weight.register_hook(self._reaches))
+                    stack.enter_context(weight.register_hook(self.reaches))
             try:
                 with self:
                     yield
             except Exception:
+                self.raised = True
                 self.culprit = self.culprit or self._raised or self._fallback
                 raise
         for weight in self._weights.values():
-            self._reaches(weight)
+            self.reaches(weight)
         if not self._ran_backward:
             self.culprit = self.culprit or self._fallback
+
+    def _in_update(self, inside: bool, *hook_arguments: Any) -> None:
+        self._updating = inside
 
     def _enter_module(self, name: str, module: nn.Module, inputs: Any) -> None:
         if module is self.model and not self.samples:
             first = next((t for _, t in nest.tensors(inputs) if t.ndim), ())
             self.samples = list(range(len(first)))
         self._modules.append(name)
+        self._updating = False  # A closure runs the model inside the optimizer's step.
 
     def _exit(self, module: nn.Module, inputs: Any, output: Any) -> None:
         self._modules.pop()
@@ -132,7 +154,7 @@ class Tracer(TorchDispatchMode):
     def _origin_of(self, tensor: Tensor) -> Origin | None:
         paused, self._paused = self._paused, True
         try:
-            return self._origins.get(tensor.untyped_storage()) if _is_bad(tensor) else None
+            return self._origins.get(tensor.untyped_storage()) if self._is_bad(tensor) else None
         finally:
             self._paused = paused
 
@@ -140,7 +162,8 @@ class Tracer(TorchDispatchMode):
         origin = self._origin_of(tensor)
         return origin if origin and not origin.intended else None
 
-    def _reaches(self, tensor: Tensor) -> None:
+    def reaches(self, tensor: Tensor) -> None:
+        """This tensor matters. If it is not finite, its origin is the culprit."""
         self.culprit = self.culprit or self._origin_of(tensor)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -150,14 +173,14 @@ class Tracer(TorchDispatchMode):
             return func(*args, **kwargs)
         call = self._record(name, [*args, *(v for k, v in kwargs.items() if k != "out")])
         if "AccumulateGrad" in call.node and call.inputs:  # Also of parameters outside the model.
-            self._reaches(call.inputs[-1])
-        if name == "lift_fresh" and _is_bad(args[0]) and not args[0].isnan().any():
+            self.reaches(call.inputs[-1])
+        if name == "lift_fresh" and self._is_bad(args[0]) and not args[0].isnan().any():
             origin = Origin(call, args[0], "", self.samples, intended=True)  # torch.tensor([inf])
             self._origins[args[0].untyped_storage()] = origin
         if func.is_view:  # It shares its storage, and so its origin, with its input.
             return func(*args, **kwargs)
         if name == "ones_like" and args[0].numel() == 1:  # How backward() begins.
-            self._reaches(args[0])
+            self.reaches(args[0])
         written = [
             tensor
             for spec, value in zip(func._schema.arguments, args, strict=False)
@@ -165,7 +188,7 @@ class Tracer(TorchDispatchMode):
             for _, tensor in nest.tensors(value)
         ]
         read = call.inputs[1:] if name in _OVERWRITES else call.inputs
-        sources = [self._source(t, call) for t in read if _is_bad(t)]
+        sources = [self._source(t, call) for t in read if self._is_bad(t)]
         weights = self._weights_among(written, call)
         if written:
             call.args = nest.map_tensors(torch.clone, call.args)
@@ -180,10 +203,11 @@ class Tracer(TorchDispatchMode):
             if now > 1.001 * norm or not now.isfinite():
                 self.weight_writes.setdefault(weight, call)
         outputs = [t for _, t in nest.tensors(result)][: 1 if name in _FIRST_OUTPUT_ONLY else None]
-        bad = [t for t in outputs + written if _is_bad(t)]
+        bad = [t for t in outputs + written if self._is_bad(t)]
         for tensor in bad:
             origin = self._origins[tensor.untyped_storage()] = self._blame(call, tensor, sources)
-            if tensor.ndim == 0 and not origin.intended:  # Most likely the loss.
+            # A scalar is most likely the loss. Without gradients, the last value is the result.
+            if (tensor.ndim == 0 or not self._trains) and not origin.intended:
                 self._fallback = origin
         if not bad and not call.node and name in ("where", "masked_fill", "nan_to_num", "index"):
             for source in sources:
@@ -193,6 +217,7 @@ class Tracer(TorchDispatchMode):
     def _record(self, name: str, args: list[Any]) -> Call:
         node = torch._C._current_autograd_node()
         site = current_site(self._modules[-1] if self._modules else "")
+        site = replace(site, in_optimizer=True) if self._updating else site
         self._count += 1
         if self._count == self.break_at:
             _debug(name, args, site)

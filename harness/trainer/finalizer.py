@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 
+from harness.data.storage import is_storage_error
 from harness.distributed import PeerFailed
 from harness.errors import (
     InputError,
@@ -14,8 +15,9 @@ from harness.errors import (
     is_dead_device,
     is_likely_bug,
 )
-from harness.healing.incidents import Unhealable
-from harness.healing.learning import never_learned
+from harness.healing import failures
+from harness.healing.incidents import Cause, Unhealable
+from harness.healing.learning import learning_warning
 from harness.postmortem.writer import write_postmortem
 from harness.reporting.summary import Summary
 from harness.state import files
@@ -46,7 +48,7 @@ class Finalizer:
                 "Stopped early: no new best in %s validations.", self.validator.config.patience
             )
         earlier = healer.snapshots.at_or_before(step - 1)
-        warnings = [never_learned(healer.runner, healer.monitor.loss, earlier)]
+        warnings = [learning_warning(healer.runner, healer.monitor, earlier)]
         self.module.average.apply()
         try:
             if source.samples:
@@ -66,16 +68,17 @@ class Finalizer:
         """Write the post-mortem, and return what to raise. Nothing here may hide `error`."""
         failure = self._common_failure(error)
         cause = failure.symptom.error
-        failed = TrainingFailed(str(failure))
-        failed.__cause__, failed.postmortem = cause, self.folder.postmortem
         verdict: list[str] = []
         _try(lambda: self.loop.dispatch(self.healer.take_events()))
         _try(self.checkpointer.save_last_good)
         if self.dist.rank == (failure.symptom.rank or 0):  # It has the batch and the traceback.
+            _try(lambda: failures.complete(failure, self.healer.runner, self.healer.monitor))
             _try(lambda: verdict.extend(self._write_postmortem(failure)))
         _try(lambda: self._say(self.dist.first(verdict or None) or [], cause))
         self.healer.give_up(failure)
         _try(lambda: self._close("failed", str(failure)))
+        failed = TrainingFailed(str(failure))
+        failed.__cause__, failed.postmortem = cause, self.folder.postmortem
         return cause if cause and is_likely_bug(cause) else failed
 
     def _common_failure(self, error: Exception) -> Unhealable:
@@ -90,6 +93,9 @@ class Finalizer:
             if is_dead_device(error):
                 reason = "The device is lost to this process. Resume the run in a new one."
             failure = Unhealable(symptom, reason, in_step=False)
+            if is_storage_error(error):
+                failure.cause = Cause.STORAGE
+                failure.reason = "Check the disk or the network, and resume the run."
         if isinstance(failure.symptom.error, InputError):
             failure.reason = "A setting or an argument has to change."
         with suppress(ProcessLost):
@@ -137,7 +143,7 @@ class Finalizer:
             false_alarms=record.false_alarms,
             warnings=[
                 *(record.warnings | self.reporter.warnings | self.store.problems).values(),
-                *filter(None, [self.validator.warning(), *warnings]),
+                *filter(None, [*self.validator.warnings(), *warnings]),
             ],
             run_dir=str(self.folder.path),
         )

@@ -19,6 +19,7 @@ from harness.healing.healer import Healer
 from harness.healing.incidents import Unhealable
 from harness.healing.policy import is_systematic
 from harness.interrupts import Interrupts, handling
+from harness.metric_names import require_mode
 from harness.reporting.console import Console
 from harness.reporting.reporter import Callback, Reporter
 from harness.reporting.summary import Summary
@@ -71,6 +72,8 @@ class Run:
         `resume` is "auto" if no person has asked for this attempt. Raises TrainingFailed, or a
         programming error as it is, after the post-mortem.
         """
+        if self.loop.validator.samples and not resume:  # A stored run goes on as it began.
+            require_mode(self.settings.trainer.best_metric, self.settings.trainer.best_mode)
         excluded = self._screen(unfit or {})
         with (
             handling(self.settings.trainer, self.interrupts.receive),

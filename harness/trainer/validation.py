@@ -5,12 +5,14 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-from harness.config import Settings, minimises
+from harness.config import Settings
 from harness.data.samples import Samples, checksums
 from harness.errors import InputError
 from harness.healing.healer import Healer
+from harness.metric_names import minimises
 from harness.recipe import Row
 from harness.step.scoring import Scorer
+from harness.trainer.evaluation_faults import EvaluationFaults
 
 
 class Validator:
@@ -30,6 +32,8 @@ class Validator:
         self.best: dict[str, Any] | None = None  # The step and metrics of best.pt.
         self.rows: list[Row] = []  # Of the latest validation.
         self._fatal: dict[int, str] = {}
+        self._model_fault: str | None = None  # Both are of the latest validation.
+        self._metric_fault: str | None = None
         epochs = config.validate_every_epochs * self.source.steps_per_epoch
         self.every_steps = config.validate_every_steps or epochs
 
@@ -42,7 +46,8 @@ class Validator:
         task, runner = self.module.task, self.healer.runner
         assert task is not None
         precision = runner.conditions().precision  # Healing may have switched to fp32.
-        return Scorer(task, self.module.device, precision, self.data, runner.dist, self.should_stop)
+        options = runner.dist, self.should_stop, self.healer.config.max_storage_wait_s
+        return Scorer(task, self.module.device, precision, self.data, *options)
 
     def is_due(self) -> bool:
         step, last = self.module.state.step, max(self.results, default=0)
@@ -55,10 +60,14 @@ class Validator:
         assert self.samples is not None
         scorer.fatal = self._fatal
         with self.module.average.applied():
-            self.rows = scorer.score(self.samples)
-        if scorer.errors and all("problem" in row for row in self.rows):  # Then it is a bug.
-            raise scorer.errors[0]
-        metrics = scorer.task.metrics(self.rows)
+            rows = scorer.score(self.samples)
+            if scorer.errors and all("problem" in row for row in rows):  # Then it is a bug.
+                raise scorer.errors[0]
+            metrics = scorer.task.metrics(rows)
+            faults = EvaluationFaults(scorer, self.module.state, self.samples, rows)
+            self._model_fault = faults.of_the_model()
+            self._metric_fault = faults.of_a_metric(metrics)
+        self.rows = rows
         if metrics and self.config.best_metric not in metrics:
             raise InputError(
                 f"trainer.best_metric={self.config.best_metric} is not a metric of this run. "
@@ -70,10 +79,15 @@ class Validator:
     def show(self, writer: Any, tick: int) -> None:
         self.scorer().task.show(writer, tick, self.samples, self.rows)
 
-    def warning(self) -> str | None:
+    def warnings(self) -> list[str | None]:
+        return [self._unscored(), self._metric_fault]
+
+    def _unscored(self) -> str | None:
         problems = {i: row["problem"] for i, row in enumerate(self.rows) if "problem" in row}
         if not problems or self.samples is None:
             return None
+        if self._model_fault:
+            return f"{len(problems)} validation sample(s) count as errors. {self._model_fault}"
         listed = [f"{self.samples.id(index)} ({problem})" for index, problem in problems.items()]
         return (
             f"{len(listed)} validation sample(s) could not be scored, and count as errors: "

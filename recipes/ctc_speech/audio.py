@@ -52,12 +52,15 @@ def header(clip: Clip) -> tuple[float, int, int]:
 
 
 def _open(clip: Clip) -> soundfile.SoundFile:
-    if not os.path.isfile(clip.file):
-        raise FileNotFoundError(f"{clip.file} is not there")
+    try:  # libsndfile would not tell a fault of the storage from a damaged file.
+        with open(clip.file, "rb") as file:
+            is_empty = not file.read(1)
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError, ValueError):
+        raise FileNotFoundError(f"{clip.file} is not there") from None
     try:
         return soundfile.SoundFile(os.fsencode(clip.file) if os.name == "posix" else clip.file)
     except (soundfile.LibsndfileError, TypeError):
-        if not os.path.getsize(clip.file):
+        if is_empty:
             raise BadSample("the file is empty") from None
         raise OSError("unreadable: not WAV, FLAC, MP3 or Ogg audio, or damaged") from None
 

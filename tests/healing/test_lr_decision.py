@@ -6,7 +6,8 @@ import pytest
 
 from harness.config import HealConfig
 from harness.healing.curves import Baseline
-from harness.healing.lr_decision import Conclusion, Measurement, ReplayRequest, TrialContext, decide
+from harness.healing.trials.decision import decide
+from harness.healing.trials.replays import Conclusion, Measurement, ReplayRequest, TrialContext
 from harness.step.symptoms import Kind, Symptom
 
 NAN = Symptom(Kind.LOSS, 20, "NaN loss")
@@ -14,11 +15,11 @@ RUNAWAY = Symptom(Kind.RUNAWAY, 20, "runaway weights")
 SPIKE = Symptom(Kind.SPIKE, 20, "loss spike")
 CONTEXT = TrialContext(
     RUNAWAY,
+    Measurement(0, 21, 1.0, {}, grad_norms=dict.fromkeys(range(21), 1.0)),
     start=0,
     first_step=0,
     last_step=400,
     baseline=Baseline(2.3, float("inf")),
-    lr_scale=1.0,
     config=HealConfig(lr_factor=0.1),
     may_cut=True,
     warming_up=False,
@@ -40,7 +41,8 @@ def trial(world, fall=0.0, **changes):
             for step in range(answer.until)
             if level
         }
-        measurements.append(Measurement(0, answer.until, scale, losses, symptoms, 1.0, spent))
+        exact = dict.fromkeys(range(answer.until), scale)
+        measurements.append(Measurement(0, answer.until, scale, losses, symptoms, 1, spent, exact))
     return answer.conclusion, round(reached[answer.branch][1], 6)
 
 

@@ -7,22 +7,46 @@ import gc
 
 import torch
 
+from harness.data.storage import is_storage_error
 from harness.errors import is_certain_bug, is_likely_bug
+from harness.healing.diagnosis.batches import examine_batch
 from harness.healing.diagnosis.case import Case, Evidence
+from harness.healing.diagnosis.inputs import inspect_inputs
 from harness.healing.diagnosis.loading import reload_samples
 from harness.healing.diagnosis.memory import split_batch
 from harness.healing.diagnosis.numbers import check_state, lower_loss_scale, run_in_fp32
 from harness.healing.diagnosis.samples import swap_samples
 from harness.step.symptoms import Kind
 
-EXPERIMENTS = split_batch, lower_loss_scale, check_state, run_in_fp32, swap_samples
+EXPERIMENTS = split_batch, lower_loss_scale, check_state, run_in_fp32, swap_samples, examine_batch
 
 
 def diagnose(case: Case) -> Evidence | None:
     """None if the failed attempt could not be undone: the state must first be restored."""
+    log, patience, first = case.runner.log, case.patience, case.symptom
+    computed, evidence = log.steps_computed, _experiment(case)
+    if evidence is None:
+        return None
+    if patience.gave_up_on:  # Any experiment may have failed for that reason alone.
+        case.module.reject()
+        evidence = Evidence(evidence.symptom, evidence.tried, storage_is_down=True)
+    if first.kind == Kind.LOAD and (patience.waited_s or is_storage_error(first.error)):
+        evidence.storage_wait_s = patience.waited_s
+    evidence.passes = log.steps_computed - computed
+    return evidence
+
+
+def diagnose_numerics(case: Case) -> Evidence:
+    """The experiments that also run with healing off."""
+    reload_samples(case)  # It finds infeasible samples, and names others for the post-mortem.
+    lower_loss_scale(case)
+    return case.evidence
+
+
+def _experiment(case: Case) -> Evidence | None:
     state = case.state
-    explained = state.intact and (
-        is_certain_bug(case.symptom.error) or reload_samples(case) or _redo(case)
+    explained = is_certain_bug(case.symptom.error) or any(
+        not state.intact or quick(case) for quick in (reload_samples, inspect_inputs, _redo)
     )
     if explained or not state.intact:
         return case.evidence if state.intact else None
@@ -37,13 +61,6 @@ def diagnose(case: Case) -> Evidence | None:
             return case.evidence
         state.restore(before)
     return found
-
-
-def diagnose_numerics(case: Case) -> Evidence:
-    """The experiments that also run with healing off."""
-    reload_samples(case)  # It finds infeasible samples, and names others for the post-mortem.
-    lower_loss_scale(case)
-    return case.evidence
 
 
 def _redo(case: Case) -> bool:

@@ -1,27 +1,42 @@
 """A failing step, the means to experiment on it, and the evidence so far."""
 
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from harness.data.samples import Layout
+import torch
+
+from harness import nest
+from harness.data.samples import Draw, Layout, flatten
+from harness.data.storage import Patience
+from harness.healing.monitor import Monitor
 from harness.healing.runner import StepRunner
-from harness.state.snapshots import Snapshots
+from harness.state.snapshots import WEIGHTS, Snapshots
 from harness.step.result import StepResult
 from harness.step.symptoms import Symptom
+from harness.tracing.finding import Finding
+
+SHRINK = 0.1  # Of random weights, so that no softmax or sigmoid saturates.
 
 
 @dataclass
 class Evidence:
     symptom: Symptom
     tried: list[str] = field(default_factory=list)  # Each experiment and its result, in words.
+    finding: Finding | None = None  # If an experiment has traced the fault.
+    passes: int = 0  # What the experiments cost.
     infeasible: dict[int, str] = field(default_factory=dict)  # sample: reason
     guilty: dict[int, str] = field(default_factory=dict)  # They fail whatever the weights.
     fragile: list[int] = field(default_factory=list)  # They fail only with these weights.
-    lone: bool = False  # The fragile sample is all that quarantine left of its batch.
+    fragile_step: bool = False  # So many do that no part of the batch is worth training on.
     bad_batch: str = ""  # Why the batch as a whole seems to be at fault, if it does.
+    surplus: list[int] = field(default_factory=list)  # The bad batch is clean without these.
     clean_when_refilled: bool = False  # It fails only because samples were taken out.
-    clean_redo: StepResult | None = None
+    clean_redo: StepResult | None = None  # Without the guilty samples, if there are any.
     kernel_fallback: str | None = None  # If a fast kernel ran: `KernelLog.fallback`.
+    storage_wait_s: float | None = None  # If the storage failed: for how long.
+    storage_is_down: bool = False
     fitting_loss_scale: float | None = None
     fitting_size: int | None = None
     fitting_parts: int = 1
@@ -35,13 +50,25 @@ class Evidence:
 
 
 class Case:
-    def __init__(self, runner: StepRunner, snapshots: Snapshots, symptom: Symptom) -> None:
+    def __init__(
+        self,
+        runner: StepRunner,
+        snapshots: Snapshots,
+        monitor: Monitor,
+        patience: Patience,
+        failed: StepResult,
+    ) -> None:
+        assert failed.symptom is not None
         self.runner = runner
         self.module, self.source, self.state = runner.module, runner.source, runner.state
         self.snapshots = snapshots
-        self.layout = runner.layout(symptom.step)
+        self.monitor = monitor
+        self.patience = patience
+        self.sample_losses = failed.sample_losses
+        self.layout = runner.layout(failed.step)
+        self.draws: list[Draw] = flatten(self.layout)
         self.conditions = runner.conditions()
-        self.evidence = Evidence(symptom, kernel_fallback=self.module.kernels.fallback)
+        self.evidence = Evidence(failed.symptom, kernel_fallback=self.module.kernels.fallback)
 
     @property
     def symptom(self) -> Symptom:
@@ -57,8 +84,45 @@ class Case:
         text = result.text if isinstance(result, Symptom) else result or "clean"
         self.evidence.tried.append(f"{experiment}: {text}.")
 
-    def use_last_good_weights(self) -> bool:
-        snapshot = self.snapshots.last_good(self.symptom.step)
-        if snapshot:
-            self.state.parts["model"].load_state_dict(snapshot["model"])
-        return snapshot is not None
+    def trace(self) -> Finding | None:
+        self.evidence.finding = self.evidence.finding or self.runner.trace()
+        return self.evidence.finding
+
+    def without(self, samples: Collection[int]) -> Layout:
+        """The layout that this step would have with these samples left out."""
+        overrides, step = self.runner.overrides, self.symptom.step
+        overrides = replace(
+            overrides,
+            left_out={step: [*overrides.left_out.get(step, ()), *samples]},
+            refill_from=step if self.module.needs_full_batches else overrides.refill_from,
+        )
+        return replace(self.runner, overrides=overrides).layout(step)
+
+    def depends_on_the_weights(self) -> bool:
+        """Whether the whole batch is clean with the first weights, or with random ones."""
+        for shuffled in (False, True) if self.symptom.step else (True,):
+            with self.first_weights(shuffled):
+                symptom = self.probe(self.layout).symptom
+            fault = symptom if symptom and symptom.is_fault else None
+            self.note(f"Ran it with {'random' if shuffled else 'the first'} weights", fault)
+            if not fault:
+                return True
+        return False
+
+    @contextmanager
+    def first_weights(self, shuffled: bool = False) -> Iterator[None]:
+        """The weights of step 0. Shuffling and shrinking them also undoes any pretraining."""
+        parts = {name: self.state.parts[name] for name in WEIGHTS}
+        own = nest.host_copy({name: part.state_dict() for name, part in parts.items()})
+        try:
+            for name, part in parts.items():
+                part.load_state_dict((self.snapshots.first_weights or own)[name])
+            generator = torch.Generator().manual_seed(0)
+            for weight in self.module.stats.weights.values() if shuffled else ():
+                if weight.ndim > 1:
+                    order = torch.randperm(weight.numel(), generator=generator).to(weight.device)
+                    weight.detach().copy_(SHRINK * weight.detach().flatten()[order].view_as(weight))
+            yield
+        finally:
+            for name, part in parts.items():
+                part.load_state_dict(own[name])

@@ -1,43 +1,55 @@
-"""A batch did not load: which of its samples keep failing?"""
+"""A batch did not load: is the storage down, or do some of its samples keep failing?"""
 
-import time
 from collections.abc import Iterable
 
 from harness.data.samples import Draw, flatten
 from harness.errors import Infeasible, describe
 from harness.healing.diagnosis.case import Case
+from harness.healing.diagnosis.search import recent_layouts
 from harness.step.symptoms import Kind
 
-OUTAGE_WAITS_S = (0.1, 0.5, 2, 10)
+WITNESSES = 3  # Samples that were read before. If they fail too, the storage is down.
+DOUBTFUL_WAIT = 0.2  # The share of the patience for what may just be a run of missing files.
 
 
 def reload_samples(case: Case) -> bool:
     if case.symptom.kind != Kind.LOAD:
         return False
-    evidence, draws = case.evidence, flatten(case.layout)
-    for draw, error in _lasting_errors(case, draws).items():
+    evidence, failed = case.evidence, _lasting_errors(case)
+    if case.patience.gave_up_on:
+        case.note("Loaded each sample again", f"no end to it in {case.patience.waited_s:.3g} s")
+        return True
+    for draw, error in failed.items():
         if isinstance(error, Infeasible):
             evidence.infeasible[draw.sample] = describe(error)
         elif _errors(case, [Draw(draw.sample, None)]):
             evidence.guilty[draw.sample] = describe(error)
         else:
             evidence.fragile.append(draw.sample)
-    found = len(evidence.infeasible | evidence.guilty) + len(evidence.fragile)
-    case.note("Loaded each sample again", f"{found} of {len(draws)} failed")
-    return found > 0
+    case.note("Loaded each sample again", f"{len(failed)} of {len(case.draws)} failed")
+    return bool(failed)
 
 
-def _lasting_errors(case: Case, draws: list[Draw]) -> dict[Draw, Exception]:
-    overrides = case.runner.overrides
-    failed = _errors(case, draws)
-    # When most of a batch fails at once, and for the first time, the storage may be down.
-    met = len(overrides.quarantine) - len(overrides.screened)
-    is_new = case.symptom.step > 0 and met < len(draws)
-    for wait_s in OUTAGE_WAITS_S:
-        unreadable = sum(isinstance(error, OSError) for error in failed.values())
-        if is_new and unreadable > max(2, len(draws) / 2):
-            time.sleep(wait_s)
-            failed = _errors(case, failed)
+def _lasting_errors(case: Case) -> dict[Draw, Exception]:
+    """Loading waits by itself if an error's number shows a fault of the storage.
+
+    A disk that has been unmounted looks like missing files, so that takes an experiment.
+    """
+    patience, overrides, size = case.patience, case.runner.overrides, len(case.draws)
+    failed = _errors(case, case.draws)
+    unreadable = [error for error in failed.values() if isinstance(error, OSError)]
+    earlier = [d for layout in recent_layouts(case.runner).values() for d in flatten(layout)]
+    witnesses = earlier[:WITNESSES] if unreadable else []
+
+    def is_down() -> bool:
+        return bool(witnesses) and len(_errors(case, witnesses)) == len(witnesses)
+
+    if is_down() and all(is_down() for _ in patience.pauses()):
+        patience.gave_up_on = patience.gave_up_on or unreadable[0]
+    # The witnesses may come from a cache. So wait, too, when most of a batch fails for once.
+    is_new = case.symptom.step > 0 and len(overrides.quarantine) - len(overrides.screened) < size
+    if is_new and len(unreadable) > max(2, size / 2) and _errors(case, failed):
+        all(_errors(case, failed) for _ in patience.pauses(DOUBTFUL_WAIT))
     return _errors(case, failed)
 
 

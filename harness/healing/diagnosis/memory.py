@@ -2,8 +2,9 @@
 
 from harness.data.sampler import padded_size, split_to_fit
 from harness.data.samples import Draw
+from harness.healing.diagnosis.batches import try_earlier_inputs
 from harness.healing.diagnosis.case import Case
-from harness.healing.diagnosis.search import good_samples, try_earlier_batch
+from harness.healing.diagnosis.search import good_samples
 from harness.step.symptoms import Kind, Symptom
 
 
@@ -26,7 +27,7 @@ def split_batch(case: Case) -> bool:
         evidence.fitting_size, evidence.fitting_parts = limit, len(layout)
     if not case.module.can_split:  # A step function may show that only once it has run to its end.
         evidence.fitting_size, evidence.cannot_split = None, True
-        try_earlier_batch(case)
+        try_earlier_inputs(case)
     return True
 
 

@@ -1,115 +1,135 @@
-"""Does the fault follow certain samples, and do they fail whatever the weights?"""
+"""Good samples are clean in the batch's place. Which of its own does the fault follow, and why?
 
-from harness import nest
-from harness.data.samples import Draw, flatten
-from harness.errors import is_likely_bug
+A sample is guilty only if it fails in every company and with any weights, and the others pass.
+"""
+
+import itertools
+import math
+
+from harness.healing.diagnosis.batches import blame_the_operation, has_single_samples
 from harness.healing.diagnosis.case import Case
-from harness.healing.diagnosis.search import (
-    SampleSearch,
-    good_samples,
-    recent_layouts,
-    try_earlier_batch,
-)
-from harness.healing.incidents import Cause
+from harness.healing.diagnosis.inputs import NOT_FINITE, holding_non_finite
+from harness.healing.diagnosis.search import SampleSearch, good_samples
 from harness.step.result import StepResult
-from harness.step.symptoms import NON_FINITE, Kind
+from harness.step.symptoms import NON_FINITE, Kind, Symptom
 
 OUTLIER_MARGIN = 10.0  # How much more than good samples an outlier must move the statistics.
-UNTESTED_STEPS = 3  # Before any batch has trained, this many may be passed over.
+MAX_ACQUITTALS = 3  # With so many, the loss couples the samples, and a search finds nothing.
 
 
 def swap_samples(case: Case) -> bool:
-    """The last experiment, which always ends the diagnosis."""
-    symptom, evidence, draws = case.symptom, case.evidence, flatten(case.layout)
-    good = None
-    for good in good_samples(case.runner, draws, singles=symptom.is_fault):
+    symptom, evidence, good = case.symptom, case.evidence, None
+    for good in good_samples(case.runner, case.draws, singles=symptom.is_fault):
         search = SampleSearch(case.layout, good, case.probe)
         if (baseline := search.with_only([])).symptom is None:
-            _judge_samples(case, search, baseline)
-            evidence.state_at_fault = not evidence.culprits
-            return True
-    if good:
-        case.note("Ran other samples in its place", "they fail too")
-    if _is_too_small(case, draws):
-        return True
-    if symptom.is_fault:
-        _blame_the_batch(case, draws)
-    if symptom.kind == Kind.EXCEPTION and case.use_last_good_weights():
-        # An assertion on values is a symptom of the state. A bug fails with any weights.
-        cured = case.probe(case.layout).symptom is None
-        case.note("Ran it with last-good weights", "clean" if cured else "it fails too")
-        evidence.state_at_fault = cured and not is_likely_bug(symptom.error)
+            break
     else:
-        evidence.state_at_fault = symptom.error is None
+        if good:
+            case.note("Ran other samples in its place", "they fail too")
+        return False
+    if not symptom.is_fault:
+        _find_outliers(case, search, baseline)
+    elif symptom.kind != Kind.LOAD and case.depends_on_the_weights():
+        _find_fragile(case, search)
+    else:
+        _find_guilty(case, search)
+    if case.state.non_finite():  # It broke during these probes, so they prove nothing.
+        evidence.guilty, evidence.fragile, evidence.bad_batch = {}, [], ""
+        evidence.fragile_step = False
+    evidence.state_at_fault = not (evidence.culprits or evidence.bad_batch or evidence.fragile_step)
     return True
 
 
-def _is_too_small(case: Case, draws: list[Draw]) -> bool:
-    """Quarantine shrinks a batch. BatchNorm refuses one sample, and some code any other size."""
-    evidence, size = case.evidence, len(flatten(case.source.layout(case.symptom.step)))
-    if len(draws) >= size or len(case.layout) > 1:
-        return False
-    if len(draws) == 1 and (company := next(good_samples(case.runner, draws * 2), None)):
-        symptom = case.probe([draws + company]).symptom
-        case.note("Ran its one remaining sample with others", symptom)
-        if symptom is None:
-            evidence.fragile, evidence.lone = [draws[0].sample], True
-    if case.symptom.error and not evidence.lone:
-        symptom = case.probe([(draws * size)[:size]]).symptom
-        case.note("Filled the batch to its first size", symptom)
-        evidence.clean_when_refilled = symptom is None
-    return evidence.lone or evidence.clean_when_refilled
+def _few(case: Case) -> int:
+    """If more samples than this fail at once, something else is to blame."""
+    return max(2, len(case.draws) // 4)
 
 
-def _blame_the_batch(case: Case, draws: list[Draw]) -> None:
-    """Blame the whole batch if an earlier one is clean. With none yet, allow a few on suspicion."""
-    try_earlier_batch(case)
-    passed_over = case.runner.log.count(Cause.BAD_BATCH, since=case.symptom.step - UNTESTED_STEPS)
-    if case.source.samples or recent_layouts(case.runner) or passed_over >= UNTESTED_STEPS:
+def _find_fragile(case: Case, search: SampleSearch) -> None:
+    if case.monitor.is_unsound() or blame_the_operation(case):
         return
-    if any(_holds_non_finite(case, draw) for draw in draws):
-        case.evidence.bad_batch = " with a batch that holds NaN or infinity"
-    elif not case.module.needs_result:
-        case.evidence.bad_batch = ", for no known reason: no other batch has trained yet"
+    places = list(itertools.islice(search.culprits(_hints(case)), _few(case) + 1))
+    case.note("Searched among known-good samples", f"{len(places)} or more of them fail")
+    if len(places) <= _few(case):
+        case.evidence.fragile = [case.draws[place].sample for place in places]
 
 
-def _judge_samples(case: Case, search: SampleSearch, baseline: StepResult) -> None:
-    """If the state breaks during these probes, they prove nothing, and no sample is blamed."""
-    draws, state, is_fault = search.draws, case.state, case.symptom.is_fault
-    non_finite = [place for place, draw in enumerate(draws) if _holds_non_finite(case, draw)]
-    places = search.culprits(hints=non_finite)
-    case.note("Searched among known-good samples", f"clean without {len(places)} of them")
-    if state.non_finite():
-        return
-    if is_fault:
-        case.use_last_good_weights()
-    guilty, fragile = {}, []
-    for place in places:
+def _find_guilty(case: Case, search: SampleSearch) -> None:
+    evidence, draws = case.evidence, case.draws
+    broken = holding_non_finite(case) if case.symptom.kind in NON_FINITE else []
+    suspects, acquitted = [], []
+    for place in search.culprits([*map(draws.index, broken)] or _hints(case)):
+        # A batch that cannot be taken apart may fail by its make-up, unless it holds NaN.
+        unproven = not (has_single_samples(case) or broken)
+        if unproven or search.is_clean_elsewhere(place):
+            acquitted.append(draws[place].sample)
+        else:
+            suspects.append(place)
+        if len(acquitted) == MAX_ACQUITTALS:
+            suspects = []  # The others have not been shown to pass without them.
+            break
+    found = f"{len(suspects)} fail in every company, and {len(acquitted)} only in some"
+    case.note("Searched among known-good samples", found)
+    if suspects:
+        failures = _failing_with_any_weights(case, search, suspects)
+        for place, symptom in failures.items():
+            hint = f" ({NOT_FINITE})" if draws[place] in broken else ""
+            evidence.guilty[draws[place].sample] = symptom.text + hint
+        if len(fragile := [draws[p].sample for p in suspects if p not in failures]) <= _few(case):
+            evidence.fragile = fragile
+    elif acquitted and not has_single_samples(case):
+        evidence.bad_batch = " with these inputs, and not with earlier ones"
+    elif acquitted:
+        evidence.bad_batch = " from the batch's make-up: its samples are clean in other company"
+        if len(acquitted) == MAX_ACQUITTALS:
+            evidence.bad_batch = " from the batch's make-up: those tried are clean in other company"
+        elif len(acquitted) <= len(draws) / 2 and not case.probe(case.without(acquitted)).symptom:
+            evidence.surplus = acquitted
+
+
+def _failing_with_any_weights(
+    case: Case, search: SampleSearch, places: list[int]
+) -> dict[int, Symptom]:
+    failures = dict.fromkeys(places, case.symptom)
+    for shuffled in (False, True):
+        with case.first_weights(shuffled):
+            control = search.with_only([]).symptom
+            if control and control.is_fault:  # Good samples fail too, so these weights say nothing.
+                if shuffled:
+                    break
+                return {}
+            seen = {place: search.with_only([place], augment=False).symptom for place in failures}
+        failures = {p: s for p, s in seen.items() if s and s.is_fault and s.kind != Kind.MEMORY}
+        weights = "random" if shuffled else "the first"
+        case.note(f"Ran each with {weights} weights, unaugmented", f"{len(failures)} failed again")
+        if not failures:
+            break
+    return failures
+
+
+def _find_outliers(case: Case, search: SampleSearch, baseline: StepResult) -> None:
+    """A running variance has jumped. That alarm may be false, so nothing is left out as fragile."""
+
+    def stands_out(place: int, good: StepResult) -> Symptom | None:
         alone = search.with_only([place], augment=False)
-        stands_out = alone.variance_growth > OUTLIER_MARGIN * baseline.variance_growth
-        if alone.symptom is None or alone.symptom.kind == Kind.MEMORY:
-            fragile.append(draws[place].sample)
-        elif alone.symptom.is_fault or stands_out:
-            hint = " (the sample holds NaN or infinity)" if place in non_finite else ""
-            guilty[draws[place].sample] = alone.symptom.text + hint
-    if guilty and is_fault and search.fails([]):
-        # These weights fail on good samples too, so the last test showed nothing.
-        guilty, fragile = {}, [*fragile, *guilty]
-    if state.non_finite():
+        far = alone.variance_growth > OUTLIER_MARGIN * good.variance_growth
+        fails = alone.symptom and alone.symptom.is_fault and alone.symptom.kind != Kind.MEMORY
+        return (alone.symptom or case.symptom) if far or fails else None
+
+    places = list(itertools.islice(search.culprits([]), _few(case) + 1))
+    case.note("Searched among known-good samples", f"{len(places)} or more of them show it")
+    if len(places) > _few(case):  # Then the data has changed its scale.
         return
-    case.note("Ran each among good ones without augmentation", f"{len(guilty)} failed again")
-    case.evidence.guilty = guilty
-    # An alarm may be false, so it leaves no sample out as fragile. And if much of a batch fails
-    # with these weights alone, the weights are at fault.
-    if is_fault and len(fragile) <= max(2, len(draws) // 4):
-        case.evidence.fragile = fragile
+    outliers = {place: symptom for place in places if (symptom := stands_out(place, baseline))}
+    if outliers:
+        with case.first_weights():
+            first = search.with_only([])
+            outliers = {place: s for place, s in outliers.items() if stands_out(place, first)}
+    case.note("Ran each among good ones, also with the first weights", f"{len(outliers)} stand out")
+    case.evidence.guilty = {case.draws[place].sample: s.text for place, s in outliers.items()}
 
 
-def _holds_non_finite(case: Case, draw: Draw) -> bool:
-    """Only a hint: the model may mask such values."""
-    if case.symptom.kind not in NON_FINITE:
-        return False
-    try:
-        return bool(nest.non_finite(nest.as_tensors(case.source.sample(case.symptom.step, draw))))
-    except Exception:  # The search will meet this error too.
-        return False
+def _hints(case: Case) -> list[int]:
+    """The places whose own loss is not finite, unless one has spoilt all the others."""
+    places = [place for place, loss in enumerate(case.sample_losses) if not math.isfinite(loss)]
+    return places if len(places) < len(case.sample_losses) == len(case.draws) else []

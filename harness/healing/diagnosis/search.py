@@ -9,7 +9,6 @@ import random
 from collections.abc import Callable, Collection, Iterator
 
 from harness.data.samples import Draw, Layout, flatten
-from harness.healing.diagnosis.case import Case
 from harness.healing.runner import StepRunner
 from harness.seeding import derive_seed
 from harness.step.result import StepResult
@@ -52,12 +51,14 @@ def recent_layouts(runner: StepRunner) -> dict[int, Layout]:
     return dict(itertools.islice((pair for pair in layouts if pair[1]), RECENT_STEPS))
 
 
-def try_earlier_batch(case: Case) -> None:
-    """A recorded batch may hold more than samples, or samples that mix with no others."""
-    if not case.source.samples and (recent := recent_layouts(case.runner)):
-        symptom = case.probe(recent[max(recent)], batch_of=max(recent)).symptom
-        case.note(f"Ran the inputs of step {max(recent)} in its place", symptom)
-        case.evidence.bad_batch = "" if symptom else " with these inputs, and not with earlier ones"
+def among(suspects: list[Draw], good: list[Draw], like: Layout) -> Layout:
+    """A micro-batch of the size of `like`'s first. Each suspect is in it twice, if there is room.
+
+    A loss that looks for pairs may fail on a sample just because it is the only one of its class.
+    """
+    size = len(like[0])
+    first = suspects * 2 if size >= 4 * len(suspects) else suspects
+    return [first + list(itertools.islice(itertools.cycle(good), size - len(first)))]
 
 
 class SampleSearch:
@@ -79,14 +80,23 @@ class SampleSearch:
     def fails(self, places: Collection[int]) -> bool:
         return self.with_only(places).symptom is not None
 
-    def culprits(self, hints: list[int]) -> list[int]:
-        """Places without which the batch is clean. `hints` are tried first."""
-        found = [place for place in hints if self.fails([place])]
-        rest = [place for place in range(len(self.draws)) if place not in found]
+    def is_clean_elsewhere(self, place: int) -> bool:
+        """Whether the sample passes in any of three batches of good ones."""
+        draw, good = self.draws[place], self.good[: len(self.layout[0])]
+        # In the last one it displaces no sample that the loss may need, such as the only target.
+        companies = among([draw], good[::-1], self.layout), [[draw, draw, *good]]
+        return not self.fails([place]) or any(not self.probe(c).symptom for c in companies)
+
+    def culprits(self, hints: list[int]) -> Iterator[int]:
+        """Places without which the batch is clean, as they are found. `hints` are tried first."""
+        rest = list(range(len(self.draws)))
+        for place in hints:
+            if self.fails([place]):
+                rest.remove(place)
+                yield place
         while rest and self.fails(rest):
-            found.append(self._bisect(rest))
-            rest.remove(found[-1])
-        return found
+            rest.remove(place := self._bisect(rest))
+            yield place
 
     def _bisect(self, places: list[int]) -> int:
         """The last place of the shortest prefix that fails."""

@@ -1,19 +1,19 @@
 """A branch of a trial: the run replayed from a snapshot, under overrides of its own."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
 
 from harness.healing.incidents import Cause, Unhealable
-from harness.healing.lr_decision import Measurement
 from harness.healing.overrides import Overrides
 from harness.healing.transaction import Transaction
+from harness.healing.trials.replays import Measurement
 from harness.state.registry import Snapshot
 from harness.state.schemas import Incident
 from harness.step.result import StepResult
 from harness.step.symptoms import Kind, Symptom
 
 # Their remedies hold for all branches, so their incidents stay even if the branch is dropped.
-SHARED_CAUSES = (Cause.BAD_SAMPLE, Cause.OUT_OF_MEMORY)
+SHARED_CAUSES = (Cause.BAD_SAMPLE, Cause.OUT_OF_MEMORY, Cause.STORAGE)
 
 
 @dataclass
@@ -26,6 +26,7 @@ class Branch:
 
     def __post_init__(self) -> None:
         self.start: int = self.state["step"]
+        self._reached: Measurement | None = None
 
     def advance(
         self,
@@ -45,6 +46,8 @@ class Branch:
         def shows(kinds: Collection[Kind] = ()) -> bool:
             return any(s.is_fault or s.kind in kinds for s in self.symptoms.values())
 
+        if self._reached and (self.state["step"] >= until or shows(stop_on)):
+            return replace(self._reached, trial_steps=log.trial_steps)
         state.restore(self.state)
         try:
             while state.step < until and not shows(stop_on):
@@ -59,21 +62,16 @@ class Branch:
             new = log.incidents[known:]
             log.incidents[known:] = [i for i in new if i["cause"] in SHARED_CAUSES]
             self.incidents += [i for i in new if i["cause"] not in SHARED_CAUSES]
-        compared = self.results if runner.module.has_objective else []
-        return Measurement(
-            self.start,
-            state.step,
-            self.overrides.lr_scale(state.step - bool(self.results)),
-            {result.step: result.loss for result in compared if result.has_loss},
-            tuple(self.symptoms.values()),
-            main.monitor.sizes.growth(),
-            log.trial_steps,
-        )
+        symptoms = self.symptoms.values()
+        self._reached = measure(main, self.overrides, self.start, self.results, symptoms)
+        return self._reached
 
     def _step(self, transaction: Transaction) -> list[Symptom]:
         try:
             result = transaction.run(heed_alarms=Kind.STATISTICS not in self.symptoms)
         except Unhealable as failure:
+            if failure.cause == Cause.STORAGE:  # It says nothing about this branch.
+                raise
             symptom = failure.symptom
             return [
                 symptom if symptom.is_fault else Symptom(Kind.STATE, symptom.step, str(failure))
@@ -85,3 +83,27 @@ class Branch:
             last.output = None
         self.results.append(result)
         return transaction.monitor.observe(result)
+
+
+def measure(
+    main: Transaction,
+    overrides: Overrides,
+    start: int,
+    results: Iterable[StepResult],
+    symptoms: Iterable[Symptom],
+) -> Measurement:
+    """Of the present state, which `results` have led to from step `start`."""
+    runner, step = main.runner, main.runner.state.step
+    trained = [result for result in results if result.samples]
+    compared = trained if runner.module.has_objective else []
+    return Measurement(
+        start,
+        step,
+        overrides.lr_scale(max(start, step - 1)),
+        {result.step: result.loss for result in compared if result.has_loss},
+        tuple(symptoms),
+        main.monitor.sizes.growth(),
+        runner.log.trial_steps,
+        {result.step: result.grad_norm for result in trained},
+        main.monitor.state_norms(),
+    )

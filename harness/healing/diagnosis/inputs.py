@@ -1,0 +1,123 @@
+"""Look at the samples before any search: one that holds NaN or an impossible label is quick to try.
+
+Looking only gives suspects, since a model may mask such values. Each still has to fail in two
+other batches, one of them with the first weights, and its own batch has to be clean without it.
+"""
+
+import itertools
+import re
+from collections.abc import Collection
+
+from torch import Tensor
+
+from harness import nest
+from harness.data.samples import Draw, Layout
+from harness.healing.diagnosis.case import Case
+from harness.healing.diagnosis.search import among, good_samples, recent_layouts
+from harness.healing.incidents import Cause
+from harness.step.symptoms import NON_FINITE, Kind
+from harness.tracing.finding import conclude
+
+NOT_FINITE = "the sample holds NaN or infinity"
+
+
+def inspect_inputs(case: Case) -> bool:
+    kind, evidence = case.symptom.kind, case.evidence
+    if kind not in (*NON_FINITE, Kind.EXCEPTION):
+        return False
+    suspects = dict.fromkeys(holding_non_finite(case), NOT_FINITE)
+    if not suspects and kind != Kind.EXCEPTION:
+        return False
+    if not (pools := _pools(case, suspects)):
+        return False
+    guilty: dict[int, str] = {}
+    for draw, reason in (suspects or _with_odd_labels(case, pools[0])).items():
+        if not (_fails(case, among([draw], pools[0], case.layout)) and case.state.intact):
+            break
+        with case.first_weights():
+            symptom = case.probe(among([Draw(draw.sample, None)], pools[1], case.layout)).symptom
+        if not (symptom and case.state.intact) or symptom.kind == Kind.MEMORY:
+            break
+        guilty[draw.sample] = f"{case.symptom.text.rstrip('.')} ({reason})"
+    if guilty and case.state.intact and _is_clean_without(case, guilty):
+        tried = "Ran suspects in other company, and with the first weights"
+        case.note(tried, f"{len(guilty)} failed each time, and the batch is clean without them")
+        evidence.guilty = guilty
+        return True
+    evidence.finding = None  # It was another batch's.
+    return False
+
+
+def holding_non_finite(case: Case) -> list[Draw]:
+    return [draw for draw in case.draws if nest.non_finite(_tensors(case, draw))]
+
+
+def _pools(case: Case, suspects: Collection[Draw]) -> list[list[Draw]]:
+    """Two pools of other samples. Before any have trained, the batch's own have to do."""
+    others = [draw for draw in case.draws if draw not in suspects]
+    if suspects and others and not recent_layouts(case.runner):
+        return [others[::2], others[1::2] or others]
+    pools = list(itertools.islice(good_samples(case.runner, case.draws), 2))
+    return [pools[0], pools[1] if len(pools) > 1 else pools[0][::-1]] if pools else []
+
+
+def _with_odd_labels(case: Case, good: list[Draw]) -> dict[Draw, str]:
+    """Samples with a whole number beyond those of good samples, the likeliest first."""
+    seen: dict[str, list[int]] = {}
+    for draw in good:
+        for name, ends in _integer_ranges(case, draw).items():
+            seen.setdefault(name, []).extend(ends)
+    named = set(map(int, re.findall(r"-?\d+", case.symptom.text)))
+    odd = [
+        (value in named, max(value - max(seen[name]), min(seen[name]) - value), draw, value)
+        for draw in case.draws
+        for name, ends in _integer_ranges(case, draw).items()
+        for value in (ends if name in seen else ())
+    ]
+    odd = sorted((each for each in odd if each[1] > 0), key=lambda each: each[:2], reverse=True)
+    ranked: dict[Draw, str] = {}
+    for _, beyond, draw, value in odd:
+        # A few good samples do not span all classes, so only the furthest ones are suspects.
+        if not ranked or beyond > max(1, odd[0][1] / 2):
+            ranked.setdefault(draw, f"the sample holds the number {value}")
+    return ranked
+
+
+def _integer_ranges(case: Case, draw: Draw) -> dict[str, tuple[int, int]]:
+    whole = {n: t for n, t in _tensors(case, draw).items() if not t.is_floating_point()}
+    usable = {name: t for name, t in whole.items() if t.numel() and not t.is_complex()}
+    return {name: (int(t.long().min()), int(t.long().max())) for name, t in usable.items()}
+
+
+def _tensors(case: Case, draw: Draw) -> dict[str, Tensor]:
+    try:
+        return dict(nest.tensors(nest.as_tensors(case.source.sample(case.symptom.step, draw))))
+    except Exception:  # The search will meet this error too.
+        return {}
+
+
+def _fails(case: Case, layout: Layout) -> bool:
+    """The first incident of its kind gets traced, so let this pass serve for that too."""
+    log, kind = case.runner.log, case.symptom.kind
+    if case.evidence.finding or log.has(Cause.BAD_SAMPLE, kind):
+        symptom = case.probe(layout).symptom
+        return symptom is not None and symptom.kind != Kind.MEMORY
+    log.steps_computed += 1
+    tracer = case.runner.run_traced(layout)
+    case.evidence.finding = conclude(tracer) if tracer else None
+    return bool(tracer and (tracer.raised or tracer.culprit))
+
+
+def _is_clean_without(case: Case, samples: dict[int, str]) -> bool:
+    """If so, that attempt stays in place as the step."""
+    layout = case.without(samples)
+    if not layout:  # An empty step would prove nothing, so good samples have to be clean.
+        good = next(good_samples(case.runner, case.draws), None)
+        if not good or case.probe(among([], good, case.layout)).symptom:
+            return False
+    result = case.runner.compute(layout)
+    if result.symptom:
+        case.module.reject()
+    else:
+        case.evidence.clean_redo = result
+    return result.symptom is None

@@ -1,0 +1,109 @@
+"""Does the symptom return when the same steps run again, at the same LR?
+
+One replay settles that only where replay is exact. On a GPU two replays differ, and a divergence
+may miss one of them. So the run's distance from a replay is judged against the replays' distance
+from each other.
+"""
+
+import itertools
+import math
+from collections.abc import Iterable
+
+from harness.healing.curves import Curve
+from harness.healing.detectors import has_exploded
+from harness.healing.trials.replays import (
+    UNSTABLE,
+    Conclusion,
+    Measurement,
+    Replays,
+    Requests,
+    Verdict,
+)
+from harness.step.symptoms import Kind
+
+EXACT_STEPS = 15  # Kernels that are not deterministic never give so many equal gradient norms.
+MORE_CONTROLS = 2
+STRAY_FACTOR = 10.0  # A corrupt run is this many times further from a replay than another replay.
+
+
+def run_first_control(replays: Replays) -> Requests[None]:
+    """Whatever struck the run may strike its control too. So an abrupt symptom has to repeat."""
+    context = replays.context
+    control = yield from replays.run_control(context.past(context.symptom.step), note=False)
+    earlier = context.original
+    for _ in range(MORE_CONTROLS):
+        if not control.symptoms or _repeats(control, earlier):
+            return
+        is_abrupt = control.shows([Kind.JOLT]) or context.symptom.kind == Kind.JOLT
+        if not (_equal_steps(control, earlier) or (is_abrupt and earlier is context.original)):
+            return
+        earlier = control
+        control = yield from run_new_control(replays, context.past(context.symptom.step), False)
+
+
+def run_new_control(replays: Replays, until: int, note: bool = True) -> Requests[Measurement]:
+    replays.control_name = f"control {len(replays.branches)}"
+    return (yield from replays.run_control(until, note))
+
+
+def explain_absence(replays: Replays) -> Requests[Verdict | None]:
+    """The control lacks the symptom. None: it is real after all, and the trial goes on."""
+    context, first = replays.context, replays.control
+    original, kinds = context.original, [context.symptom.kind, *UNSTABLE]
+    yield from replays.run_control(first.step)
+    if _equal_steps(first, original) >= EXACT_STEPS:
+        return replays.verdict(Conclusion.CLEAN_REPLAY)
+    abreast = []  # At the step that the run has reached.
+    for _ in range(MORE_CONTROLS):
+        abreast.append((yield from run_new_control(replays, original.step, note=False)))
+        if _repeats((yield from replays.run_control(first.step, note=False)), first):
+            return replays.verdict(Conclusion.CLEAN_REPLAY)  # So replay is exact.
+        if (yield from replays.run_control(context.end)).shows(kinds):
+            return None
+    one, other = abreast
+    floor = 0.1 * abs(context.baseline.first_loss)  # So that losses near zero do not count.
+    gap = _gap(zip(original.norms, one.norms, strict=True))
+    stray = _gap(zip(one.norms, other.norms, strict=True))
+    loss_gap, loss_stray = (_loss_gap(one.losses, m.losses, floor) for m in (original, other))
+    replays.tried.append(
+        f"Replay is not exact here. Two replays differ by {stray:.2%} in the weights' norms and "
+        f"{loss_stray:.2%} in the loss, and the run differs from them by {gap:.2%} and "
+        f"{loss_gap:.2%}."
+    )
+    if gap > max(STRAY_FACTOR * stray, 0.1) or loss_gap > max(STRAY_FACTOR * loss_stray, 0.1):
+        return replays.verdict(Conclusion.CLEAN_REPLAY)
+    return replays.verdict(Conclusion.CHANCE) if context.symptom.is_fault else None
+
+
+def is_repeatable(branch: Measurement, original: Measurement) -> bool:
+    """A replay's first step has the run's own weights, so neither noise nor the LR changes it."""
+    start = branch.start
+    if start not in original.grad_norms:  # The run itself did not get through it.
+        return True
+    if start not in branch.grad_norms:
+        return bool(branch.grad_norms or not branch.fault)  # It may have been passed over.
+    return not has_exploded(original.losses.get(start, 0), branch.losses.get(start, 0))
+
+
+def _equal_steps(one: Measurement, other: Measurement) -> int:
+    """For how many steps the two are the same, bit for bit."""
+    shared = (step for step in one.grad_norms if step in other.grad_norms)
+    return len([*itertools.takewhile(lambda s: one.grad_norms[s] == other.grad_norms[s], shared)])
+
+
+def _repeats(one: Measurement, other: Measurement) -> bool:
+    same_steps = _equal_steps(one, other) == len(one.grad_norms.keys() & other.grad_norms.keys())
+    seen = {(symptom.kind, symptom.step) for symptom in one.symptoms}
+    return same_steps and all(
+        (s.kind, s.step) in seen for s in other.symptoms if s.step <= one.step
+    )
+
+
+def _gap(pairs: Iterable[tuple[float, float]], floor: float = 0.0) -> float:
+    """The largest relative difference: at most 1, and 1 for a value that is not finite."""
+    gaps = (abs(a - b) / max(abs(a), abs(b), floor, 1e-30) for a, b in pairs)
+    return max((1.0 if math.isnan(gap) else min(gap, 1.0) for gap in gaps), default=0.0)
+
+
+def _loss_gap(one: Curve, other: Curve, floor: float) -> float:
+    return _gap(((one[step], other[step]) for step in one.keys() & other.keys()), floor)

@@ -1,0 +1,80 @@
+"""From a trial's measurements to its verdict, or to the next replay that it needs. Pure."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from harness.healing import curves
+from harness.healing.trials import controls
+from harness.healing.trials.rates import RateSearch
+from harness.healing.trials.replays import (
+    UNSTABLE,
+    Conclusion,
+    Measurement,
+    ReplayRequest,
+    Replays,
+    Requests,
+    TrialContext,
+    Verdict,
+)
+from harness.healing.trials.stretches import find_stretch
+from harness.step.symptoms import Kind
+
+
+def decide(context: TrialContext, measurements: Sequence[Measurement]) -> ReplayRequest | Verdict:
+    """`measurements` are the results of the replays that earlier calls asked for, in order."""
+    trial = _conclude(Replays(context))
+    try:
+        request = next(trial)
+        for measurement in measurements:
+            request = trial.send(measurement)
+    except StopIteration as end:
+        return end.value
+    return request
+
+
+def _conclude(replays: Replays) -> Requests[Verdict]:
+    context = replays.context
+    if context.failed_scale:
+        return (yield from RateSearch(replays).review(context.failed_scale))
+    verdict = yield from _find_cause(replays)
+    repeatable = controls.is_repeatable(replays.branches[verdict.branch], context.original)
+    if repeatable or verdict.conclusion == Conclusion.CLEAN_REPLAY:
+        return verdict
+    return replays.verdict(Conclusion.NOT_REPEATABLE)
+
+
+def _find_cause(replays: Replays) -> Requests[Verdict]:
+    context, rates = replays.context, RateSearch(replays)
+    yield from controls.run_first_control(replays)
+    absent = not replays.control.symptoms
+    if absent and (verdict := (yield from controls.explain_absence(replays))):
+        return verdict
+    kinds = {symptom.kind for symptom in (context.symptom, *replays.control.symptoms)}
+    if kinds == {Kind.UNTRAINED} and not (yield from rates.is_worse_than_untrained()):
+        return replays.verdict(Conclusion.RECOVERS)
+    control = yield from replays.run_control(context.end)
+
+    def no_cut(verdict: Verdict) -> Requests[Verdict]:
+        """If the control met only some other alarm, the symptom itself did not return."""
+        if absent or replays.control.shows([context.symptom.kind]):
+            return verdict
+        found = yield from controls.explain_absence(replays)
+        return found or replace(verdict, branch=replays.control_name)
+
+    # Data that has changed makes any lower rate look better. It only counts against instability.
+    data = (yield from find_stretch(replays)) if control.shows([context.symptom.kind]) else None
+    if data and (data.conclusion == Conclusion.BAD_STRETCH or not control.shows(UNSTABLE)):
+        return data
+    if not (control.shows(UNSTABLE) or curves.is_hurt(control.losses, context.baseline)):
+        return (yield from no_cut(replays.verdict(Conclusion.RECOVERS)))
+    if not (context.may_cut and (yield from rates.descend())):
+        return (yield from no_cut(data or replays.verdict(Conclusion.NOTHING_HELPS)))
+    if control.fault:  # A run of transient faults may have ended, so try the same LR again.
+        until = context.past(context.symptom.step, control.step)
+        again = yield from controls.run_new_control(replays, until, note=False)
+        if not again.symptoms and (verdict := (yield from controls.explain_absence(replays))):
+            return verdict
+        replays.branches[replays.control_name] = control  # That it failed once is enough.
+    verdict = yield from rates.choose()
+    is_cut = verdict.conclusion == Conclusion.LOWER_LR_HELPS
+    return verdict if is_cut else (yield from no_cut(data or verdict))

@@ -1,0 +1,141 @@
+"""Run the replays that `decide` asks for, from ever further back. This judges nothing."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+
+from harness.errors import Interrupted
+from harness.healing.curves import Baseline
+from harness.healing.drift import drifting_layers
+from harness.healing.incidents import Unhealable
+from harness.healing.transaction import Transaction
+from harness.healing.trials.branches import Branch, measure
+from harness.healing.trials.decision import decide
+from harness.healing.trials.replays import (
+    Conclusion,
+    Measurement,
+    ReplayRequest,
+    TrialContext,
+    Verdict,
+)
+from harness.state.registry import Snapshot
+from harness.step.result import StepResult
+from harness.step.symptoms import Kind, Symptom
+
+RECURRENCE_STEPS = 50  # A symptom this soon after a rollback means that it was too short.
+MAX_DEPTH = 3  # Of `Snapshots.target`.
+
+
+@dataclass
+class TrialResult:
+    verdict: Verdict
+    branch: Branch  # The one to go on with; otherwise the control.
+    tried: list[str]
+    drifting: dict[str, float] = field(default_factory=dict)  # Layer: its growth at LR zero.
+
+
+class Trial:
+    def __init__(
+        self,
+        main: Transaction,
+        poll: Callable[[], None],
+        symptom: Symptom,
+        history: Iterable[StepResult],
+    ) -> None:
+        """`history` holds the steps that the run has committed lately."""
+        self.main = main
+        self.runner, self.snapshots = main.runner, main.snapshots
+        self.poll = poll
+        self.symptom = symptom
+        self.tried = list(symptom.tried)
+        self._history = history
+        recent = self.runner.log.rollbacks(since=symptom.step - RECURRENCE_STEPS)
+        self.depth = min(recent // 2, MAX_DEPTH)
+
+    def run(self, may_cut: bool, budget: int, failed_scale: float | None = None) -> TrialResult:
+        """Leaves the state as it was found. The arguments are those of `TrialContext`."""
+        runner, losses, symptom = self.runner, self.main.monitor.loss, self.symptom
+        spent = runner.log.trial_steps
+        memory = symptom.kind == Kind.MEMORY  # In the update, which no LR makes smaller.
+        original = measure(self.main, runner.overrides, 0, self._history, [symptom])
+        context = TrialContext(
+            symptom,
+            replace(original, lr_scale=runner.overrides.lr_scale(symptom.step)),
+            start=0,
+            first_step=self.snapshots.earliest,
+            last_step=runner.source.num_steps,
+            baseline=Baseline(losses.start, losses.best),
+            config=self.main.config,
+            may_cut=may_cut and not memory,
+            warming_up=False,
+            budget=budget,
+            is_open=runner.source.is_open,
+            failed_scale=failed_scale,
+        )
+        try:
+            with runner.state.preserved():
+                while True:
+                    result = self._measure(context)
+                    hopeless = result.verdict.conclusion == Conclusion.NOTHING_HELPS
+                    can_go_back = (
+                        result.branch.start > context.first_step and self.depth < MAX_DEPTH
+                    )
+                    explained = result.drifting or memory or not symptom.is_fault
+                    if explained or not (hopeless and can_go_back):
+                        return result
+                    self.depth += 1
+        except Interrupted:  # The resumed run repeats these trials, and needs the same budget.
+            runner.log.trial_steps = spent
+            raise
+
+    def state_before_onset(self) -> Snapshot:
+        symptom = self.symptom
+        target = self.snapshots.target(symptom.start, self.depth)
+        held = self.snapshots.on_all_ranks(target)
+        if held is None:
+            raise Unhealable(symptom, "No intact state is left to roll back to.", self.tried)
+        if held["step"] == target:
+            return held
+        branch = Branch(self.runner.overrides.fork(target), held)
+        return held if branch.advance(self.main, self.poll, target).fault else branch.state
+
+    def last_finite_state(self) -> tuple[Snapshot, bool]:
+        """The state before the symptom, or before an update that leaves NaN or infinity in it.
+
+        Also says whether there was such an update, after a finite loss and finite gradients.
+        """
+        state, self.depth = self.runner.state, 0
+        if not state.non_finite():
+            return state.snapshot(), False
+        with state.preserved() as now:
+            base = self.state_before_onset()
+            branch = Branch(self.runner.overrides.fork(base["step"]), base)
+            while (before := branch.state)["step"] < now["step"]:
+                if fault := branch.advance(self.main, self.poll, before["step"] + 1).fault:
+                    return before, fault.kind == Kind.STATE and fault.step > before["step"]
+            return branch.state, False
+
+    def _measure(self, context: TrialContext) -> TrialResult:
+        module, base = self.runner.module, self.state_before_onset()
+        start, lr = base["step"], module.settings.relative_lr
+        warming_up = all(lr(step) < lr(start) for step in range(0, start, start // 20 + 1))
+        context = replace(context, start=start, warming_up=warming_up)
+        bases, drifting = {start: base}, {}
+        branches: dict[str, Branch] = {}
+        measurements: list[Measurement] = []
+        while isinstance(answer := decide(context, measurements), ReplayRequest):
+            # Each branch holds a copy of the state, so drop those that are out of the race.
+            branches = {n: b for n, b in branches.items() if n in (answer.branch, *answer.keep)}
+            if answer.start not in bases:
+                bases[answer.start] = self.snapshots.on_all_ranks(answer.start) or base
+            origin = bases[answer.start]
+            if answer.branch not in branches:
+                overrides = self.runner.overrides.fork(
+                    origin["step"], answer.lr_scale, answer.lr_from, answer.skip
+                )
+                branches[answer.branch] = Branch(overrides, origin)
+            branch = branches[answer.branch]
+            measurements.append(branch.advance(self.main, self.poll, answer.until, answer.stop_on))
+            if answer.lr_scale == 0 and answer.lr_from is None:
+                drifting = drifting_layers(module.stats.weights, origin, branch.state)
+        self.tried = self.tried + answer.tried
+        return TrialResult(answer, branches[answer.branch], self.tried, drifting)

@@ -1,0 +1,140 @@
+"""Does the symptom come from a run of batches?
+
+Freeze the weights shortly before it. A high LR cannot raise the loss of frozen weights, so batches
+that do are unlike the rest. They are passed over only if they end, teach nothing, and do harm:
+data that is merely new or hard stays in.
+"""
+
+import itertools
+from dataclasses import replace
+from statistics import fmean, median
+
+from harness.healing import curves
+from harness.healing.curves import Baseline, Curve
+from harness.healing.detectors import CLIMB_SHARE, has_exploded
+from harness.healing.trials.replays import (
+    RECOVERY_STEPS,
+    UNSTABLE,
+    Conclusion,
+    ReplayRequest,
+    Replays,
+    Requests,
+    Verdict,
+)
+from harness.step.symptoms import Kind
+
+LEAD_IN_STEPS = 8  # The weights are frozen this long before the loss rises.
+CALM_STEPS = 10  # A stretch has ended after this many ordinary batches.
+SHORTEST_STEPS = 3  # A shorter one counts only if its loss explodes.
+LONGEST_STEPS = 500
+LONGEST_SHARE = 0.25  # Of the run.
+UNLEARNED_SHARE = 0.6  # Training on a bad stretch gives back this much of the loss's fall, or more.
+HARM_STEPS = 5  # Right after it, the loss has to be higher by `HARM` than without it.
+HARM = 0.1
+
+
+def find_stretch(replays: Replays) -> Requests[Verdict | None]:
+    """None if the batches are ordinary ones."""
+    context, baseline = replays.context, replays.context.baseline
+    if (freeze := _step_to_freeze(replays)) is None:
+        return None
+    longest = LONGEST_STEPS if context.is_open else LONGEST_SHARE * context.last_step
+    limit = min(freeze + LEAD_IN_STEPS + min(int(longest), LONGEST_STEPS), context.last_step)
+    request = ReplayRequest("frozen", context.start, context.past(context.symptom.step), 0.0)
+    while True:
+        frozen = yield from replays.ask(replace(request, lr_from=freeze), note=False)
+        steps = _odd_steps(frozen.losses, freeze, baseline)
+        if frozen.fault or not steps or steps.start > context.symptom.step:
+            return None
+        ended = steps.stop + CALM_STEPS <= frozen.step
+        if ended or frozen.step >= min(limit + CALM_STEPS, context.last_step):
+            break
+        request = replace(request, until=min(frozen.step + CALM_STEPS, context.last_step))
+    usual = median(_within(frozen.losses, range(freeze, steps.start)))
+    odd = median(_within(frozen.losses, steps))
+    note = (
+        f"The data changes at step {steps.start}: with the weights frozen, the loss still goes "
+        f"from {usual:.3g} to {odd:.3g}" + f", until step {steps.stop}" * ended + "."
+    )
+    replays.tried.append(note)
+    conclusion = Conclusion.DATA_CHANGES
+    if ended and (yield from _is_better_without(replays, steps, is_hard=odd > usual)):
+        conclusion = Conclusion.BAD_STRETCH
+    verdict = replays.verdict(conclusion, "skip" if conclusion == Conclusion.BAD_STRETCH else None)
+    return replace(verdict, steps=steps if ended else range(0), note=note)
+
+
+def _step_to_freeze(replays: Replays) -> int | None:
+    context, control = replays.context, replays.control
+    baseline, symptom = context.baseline, context.symptom
+    if not (control.losses and curves.has_fallen(baseline.first_loss, baseline.best_level)):
+        return None
+    level = baseline.best_level + _rise(baseline)
+    onsets = [step for step in _flat_steps(control.losses)[:1] if step <= symptom.step]
+    high = [step for step, loss in control.losses.items() if loss > level and step <= symptom.step]
+    onsets += [step for step in high if _is_sustained(step, high)][:1]
+    if control.fault or symptom.kind == Kind.STATISTICS:  # Either may come with the first batch.
+        onsets += [*high[-SHORTEST_STEPS:], symptom.step]
+    return max(control.start, min(onsets) - LEAD_IN_STEPS) if onsets else None
+
+
+def _odd_steps(frozen: Curve, freeze: int, baseline: Baseline) -> range:
+    """The first run of batches on which the frozen weights do far worse, or always the same."""
+    losses = {step: loss for step, loss in frozen.items() if step >= freeze}
+    lead_in = _within(losses, range(freeze, freeze + LEAD_IN_STEPS // 2 + 1))
+    if len(lead_in) < 3 or (usual := median(lead_in)) > baseline.best_level + _rise(baseline):
+        return range(0)  # These weights were spoilt already.
+    level = usual + max(_rise(baseline), 2 * (max(lead_in) - min(lead_in)))
+    odd = sorted({*(s for s, loss in losses.items() if loss > level), *_flat_steps(losses)})
+    starts = (
+        s for s in odd if _is_sustained(s, odd) or has_exploded(baseline.first_loss, losses[s])
+    )
+    if (first := next(starts, None)) is None or first < freeze + 3:
+        return range(0)
+    last = first
+    for step in odd:
+        last = step if last < step <= last + CALM_STEPS // 2 else last
+    return range(first, last + 1)
+
+
+def _is_better_without(replays: Replays, steps: range, is_hard: bool) -> Requests[bool]:
+    context, baseline = replays.context, replays.context.baseline
+    end = min(
+        max(steps.stop + RECOVERY_STEPS, context.past(context.symptom.step)), context.last_step
+    )
+    control = yield from replays.run_control(end)
+    late = _within(control.losses, steps[2 * len(steps) // 3 :])
+    unlearned = baseline.best_level + UNLEARNED_SHARE * (baseline.first_loss - baseline.best_level)
+    if is_hard and not control.fault and late and median(late) < unlearned:
+        return False  # The model has learned from them, as it does from a new class.
+    skip = yield from replays.ask(ReplayRequest("skip", context.start, end, skip=steps))
+    if skip.shows([context.symptom.kind, Kind.SPIKE, *UNSTABLE]):
+        return False
+    after = range(steps.stop, steps.stop + HARM_STEPS)
+    hurt, spared = _within(control.losses, after), _within(skip.losses, after)
+    if control.fault or not (hurt and spared):
+        return bool(control.fault)
+    floor = 0.1 * (baseline.first_loss - baseline.best_level)
+    return fmean(hurt) - fmean(spared) > HARM * max(abs(fmean(hurt)), floor)
+
+
+def _rise(baseline: Baseline) -> float:
+    """As much as sets off the alarm for a climb."""
+    return CLIMB_SHARE * (baseline.first_loss - baseline.best_level)
+
+
+def _is_sustained(step: int, odd: list[int]) -> bool:
+    return all(later in odd for later in range(step, step + SHORTEST_STEPS))
+
+
+def _flat_steps(losses: Curve) -> list[int]:
+    """Steps whose losses are far closer to each other than usual, as for one repeated batch."""
+    jumps = {b: abs(losses[b] - losses[a]) for a, b in itertools.pairwise(losses)}
+    usual = median(list(jumps.values())[: LEAD_IN_STEPS // 2] or [0])
+    flat = [step for step, jump in jumps.items() if jump < 0.02 * usual]
+    runs = [step for step in flat if all(step + n in flat for n in range(HARM_STEPS))]
+    return sorted({step + n for step in runs for n in range(-1, HARM_STEPS)} & losses.keys())
+
+
+def _within(losses: Curve, steps: range) -> list[float]:
+    return [losses[step] for step in steps if step in losses]

@@ -1,0 +1,20 @@
+"""A trial looks beyond its alarm. In a user's loop those steps have yet to come, so it waits."""
+
+from dataclasses import dataclass
+
+from harness.step.symptoms import FAULTS, Kind, Symptom
+
+ALARM_WAIT_STEPS = 40
+FIRST_TRIAL_STEP = 120
+WAITS = set(Kind) - FAULTS - {Kind.STATISTICS}  # That one holds up its step, so it cannot wait.
+
+
+@dataclass(frozen=True)
+class PendingTrial:
+    symptom: Symptom
+    due: int  # The step at which it runs.
+    is_review: bool = False  # Of a cut that was chosen from too few steps.
+
+
+def due_step(now: int) -> int:
+    return max(now + ALARM_WAIT_STEPS, FIRST_TRIAL_STEP)

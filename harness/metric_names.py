@@ -1,0 +1,35 @@
+"""Which way a metric improves, as far as its name says."""
+
+import re
+
+from harness.errors import require
+
+_LOWER = re.compile(
+    r"(loss|err|perplexit|distance|divergence)\w*|\w*(loss|error)|[wcdtm]er|eer|ppl|nll|bp[bcd]"
+    r"|n?r?msl?e|mae|s?mape|mase|fid|kid|fad|fvd|lpips|mcd|ece|brier|crps|kld?|b?ce|hausdorff|epe"
+)
+_HIGHER = re.compile(
+    r"(accura|precision|recall|correct|corr|reward|similarit|success)\w*|acc|top|f|fbeta"
+    r"|auc|auroc|auprc|roc|m?ap|m?iou|jaccard|dice|bleu|rouge\w*|meteor|chrf|cider|em|exact|hits?"
+    r"|psnr|ssim|(si)?s[dn]r|pesq|stoi|r|mcc|kappa|pearson\w*|spearman\w*|ndcg|mrr|likelihood"
+    r"|sensitivity|specificity"
+)
+
+
+def known_mode(metric: str) -> str | None:
+    """Gives "min", "max", or None for an unknown name. In `top1_error` the error decides."""
+    words = re.findall("[a-z]+", metric.lower())
+    if {"neg", "negative"} & {*words}:  # It may turn the rest of the name around.
+        return None
+    if words[-1:] == ["per"] or any(map(_LOWER.fullmatch, words)):  # The phone error rate.
+        return "min"
+    return "max" if any(map(_HIGHER.fullmatch, words)) else None
+
+
+def minimises(metric: str, mode: str = "auto") -> bool:
+    return (known_mode(metric) if mode == "auto" else mode) == "min"
+
+
+def require_mode(metric: str, mode: str) -> None:
+    expected = f"min or max, since the name {metric!r} does not say which is better"
+    require(mode != "auto" or bool(known_mode(metric)), "trainer.best_mode", mode, expected)
