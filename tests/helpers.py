@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import pytest
 import soundfile
 import torch
 import torch.nn.functional as F
@@ -68,6 +69,12 @@ def make_model():
     torch.manual_seed(0)
     layers = nn.Linear(8, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Dropout(0.1), nn.Linear(16, 4)
     return nn.Sequential(*layers)
+
+
+def plain_mlp(seed=0):
+    """Without normalisation or dropout."""
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 4))
 
 
 def loss_fn(model, batch):
@@ -186,6 +193,14 @@ def built(*overrides):
 def log_of(run, name):
     folder = Path(getattr(run, "run_dir", run))
     return [strict_json(line) for line in (folder / f"{name}.jsonl").read_text().splitlines()]
+
+
+def failure_of(*arguments, **options):
+    """The report and the manifest of a run that has to fail, in the folder `failed`."""
+    with pytest.raises(harness.TrainingFailed) as caught:
+        fit(*arguments, run_dir="failed", **options)
+    folder = caught.value.postmortem
+    return (folder / "report.md").read_text(), strict_json((folder / "bundle.json").read_text())
 
 
 def summary_of(folder):

@@ -36,7 +36,7 @@ def test_only_the_healer_writes_to_the_overrides():
     trees = {name: ast.parse(path.read_text()) for name, path in sources().items()}
     writers = {name for name, tree in trees.items() if any(map(writes, ast.walk(tree)))}
     writers -= {"state/migrations.py"}  # It edits a stored dict.
-    assert writers == {"healing/healer.py", "healing/remedies.py"}
+    assert writers == {"healing/healer.py", "healing/remedies.py", "healing/rollbacks.py"}
 
 
 def test_only_the_numerics_know_ctc():

@@ -4,5 +4,5 @@
 detect     step/module.py       detectors.py, monitor.py
 diagnose   diagnosis/           trials/run.py, mechanisms.py
 decide     policy.py            trials/decision.py, curves.py
-act        remedies.py          healer.py, failures.py
+act        remedies.py          rollbacks.py, failures.py
 """

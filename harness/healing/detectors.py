@@ -70,8 +70,8 @@ class LossDetector:
         elif level - self.best > allowed:
             text = f"loss climb from {self.best:.3g} to {level:.3g}"
             yield Symptom(Kind.CLIMB, step, text, onset=max(0, self.last_near_best - LEVEL_STEPS))
-        # The first loss is that of a single batch, so allow for the usual jump between batches.
-        margin = max(UNTRAINED_MARGIN * abs(self.start), 2 * median(jumps))
+        # The first loss is that of a single batch, so allow for the noise between batches.
+        margin = max(UNTRAINED_MARGIN * abs(self.start), median(jumps) / 2)
         if self.best - self.start > margin * tolerance.get(Kind.UNTRAINED, 1):
             text = f"loss of {level:.3g}, which stays above the untrained model's {self.start:.3g}"
             yield Symptom(Kind.UNTRAINED, step, text, onset=0)

@@ -28,6 +28,8 @@ def why_nothing_helps(result: TrialResult, obstacle: str | None) -> str:
         )
     if result.drifting:
         return describe_drift(result.drifting)
+    if result.verdict.conclusion == Conclusion.NOTHING_HELPS:
+        obstacle = obstacle or result.verdict.note
     return f"It returns on replay, and {obstacle or 'at every lower LR'}."
 
 

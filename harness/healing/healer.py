@@ -8,25 +8,20 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from types import MappingProxyType
-from typing import Any
 
 from harness.config import HealConfig
 from harness.data.source import BatchSource
 from harness.distributed import DistContext
-from harness.healing import events, failures
+from harness.healing import events, failures, rollbacks
 from harness.healing.curves import TAIL_STEPS
 from harness.healing.detectors import RUNAWAY_STEPS
 from harness.healing.drift import is_blown_up
 from harness.healing.incidents import Cause, IncidentLog, Unhealable, incident
-from harness.healing.mechanisms import mechanisms
 from harness.healing.monitor import Monitor
 from harness.healing.overrides import Overrides
 from harness.healing.policy import obstacle_to_cut
-from harness.healing.remedies import traced
 from harness.healing.runner import StepRunner
 from harness.healing.transaction import Transaction
-from harness.healing.trials.branches import Branch
-from harness.healing.trials.rates import scale_for_the_peak, step_to_climb_back
 from harness.healing.trials.replays import MIN_BRANCH_STEPS, Conclusion
 from harness.healing.trials.run import Trial, TrialResult
 from harness.healing.waiting import WAITS, PendingTrial, due_step
@@ -187,9 +182,10 @@ class Healer:
         """A jolt may be corruption, which a short replay shows at once. Returns whether it was."""
         new_jolt = alarm.kind == Kind.JOLT and alarm.step > self._natural_jolts_to
         if new_jolt and self._may_roll_back(alarm):
-            result = self._trial(alarm).run(may_cut=False, budget=0)
+            trial = self._trial(alarm)
+            result = trial.run(may_cut=False, budget=0)
             if result.verdict.conclusion == Conclusion.CLEAN_REPLAY:
-                return self._roll_back(alarm, result)
+                return self._roll_back(trial, result)
             self._natural_jolts_to = due_step(alarm.step)
         if not self.waiting or self.waiting.is_review:
             self.waiting = PendingTrial(alarm, due_step(alarm.step))
@@ -243,7 +239,7 @@ class Healer:
                 raise Unhealable(symptom, "The classic policy heals only NaN.", tried)
             if obstacle:
                 raise Unhealable(symptom, f"It keeps coming back, and {obstacle}.", tried)
-            self._back_off_blindly(symptom, trial.state_before_onset(), lowest * config.lr_factor)
+            self._adopt(symptom, rollbacks.without_a_trial(trial, lowest * config.lr_factor))
             return True
         return self._act(trial, trial.run(not obstacle, self._trial_budget()), obstacle)
 
@@ -251,12 +247,12 @@ class Healer:
         symptom, verdict = trial.symptom, result.verdict
         match verdict.conclusion:
             case Conclusion.CLEAN_REPLAY | Conclusion.CHANCE:
-                return self._roll_back(symptom, result)
+                return self._roll_back(trial, result)
             case Conclusion.LOWER_LR_HELPS:
                 self._back_off(trial, result)
                 return True
             case Conclusion.BAD_STRETCH:
-                self._pass_over(symptom, result)
+                self._adopt(symptom, rollbacks.past_the_stretch(trial, result))
                 return True
             case _ if symptom.is_fault:
                 raise failures.failure_after(trial, result, obstacle)
@@ -271,96 +267,39 @@ class Healer:
                 self._dismiss(symptom, result, failures.why_nothing_helps(result, obstacle))
         return False
 
-    def _roll_back(self, symptom: Symptom, result: TrialResult) -> bool:
+    def _roll_back(self, trial: Trial, result: TrialResult) -> bool:
         """The symptom is gone on replay. Returns whether that shows the state to be corrupt."""
         # A replay also lacks whatever a user's loop did on purpose, such as pruning a layer.
-        doubtful = self._in_user_loop and not symptom.is_fault
+        doubtful = self._in_user_loop and not trial.symptom.is_fault
         if doubtful and not is_blown_up(self.module.stats.weights, result.branch.state):
-            self._dismiss(symptom, result, OUTSIDE_CHANGE)
+            self._dismiss(trial.symptom, result, OUTSIDE_CHANGE)
             return False
-        cause, blame = Cause.CORRUPT_STATE, ", gone on replay, so the state was corrupt"
-        if symptom.kind == Kind.MEMORY:
-            cause, blame = Cause.OUT_OF_MEMORY, " in the update, gone on replay"
-        elif result.verdict.conclusion == Conclusion.CHANCE:
-            cause, blame = Cause.TRANSIENT, ", gone in replays that differ too much to tell why"
-        evidence = {"tried": result.tried} | self._trace(cause, symptom)
-        self._adopt(result.branch, symptom, cause, blame, "LR unchanged", evidence)
+        self._adopt(trial.symptom, rollbacks.to_the_replay(trial, result))
         return True
 
-    def _pass_over(self, symptom: Symptom, result: TrialResult) -> None:
-        steps, source, branch = result.verdict.steps, self.source, result.branch
-        samples = [
-            source.id(d.sample) for s in steps for part in source.global_layout(s) for d in part
-        ]
-        again = [step for step in source.repeats_of(steps) if step >= branch.state["step"]]
-        branch.overrides.skipped_steps.update(again)
-        action = f"passed over steps {steps[0]} to {steps[-1]}"
-        action += ", as in later epochs" * bool(again) + "; LR unchanged"
-        evidence = {"tried": result.tried, "steps": list(steps), "samples": samples}
-        blame = f", from a stretch of {len(steps)} batches that teach nothing"
-        self._adopt(branch, symptom, Cause.BAD_STRETCH, blame, action, evidence)
-
     def _back_off(self, trial: Trial, result: TrialResult) -> None:
-        symptom, branch, overrides = trial.symptom, result.branch, self.runner.overrides
-        start, last, settings = branch.start, self.source.num_steps, self.module.settings
-        failed, scale = overrides.lr_scale(symptom.step), branch.overrides.lr_scale(start)
-        found = mechanisms(self.runner, trial.last_finite_state()[0], branch.state)
-        found, choice = self.runner.dist.first(found or None) or [], ""
-        compared_to = result.verdict.compared_to
-        if (
-            safe := scale_for_the_peak(scale, settings.relative_lr, start, compared_to, last)
-        ) < scale:
-            scale, base = max(safe, self.config.min_lr_scale), self.snapshots.on_all_ranks(start)
-            assert base is not None  # The trial came from it.
-            branch = Branch(overrides.fork(start, scale), base)
-            choice = ", so that the warm-up ends at the rate that the trial reached"
-        action = f"LR x{scale:.3g}"
-        tried = [*result.tried, f"Chose {action} (lr={settings.peak_lr * scale:.3g}){choice}."]
-        failed_before = any(s <= failed * 1.001 for s in self.log.failed_lr_scales)
-        if back_at := step_to_climb_back(start, branch.state["step"], last, failed_before):
-            branch.overrides.lr_scales[back_at] = failed
-            action += f" until step {back_at}"
-        self.log.failed_lr_scales.append(failed)
-        evidence = {"tried": tried, "lr_scale": scale, "mechanisms": found}
-        evidence |= self._trace(Cause.DIVERGENCE, symptom)
-        blame = ", which returns on replay and goes away at a lower LR"
-        self._adopt(branch, symptom, Cause.DIVERGENCE, blame, action, evidence)
-        if self.source.is_open and last < MIN_BRANCH_STEPS and self.module.has_objective:
-            self.waiting = PendingTrial(replace(symptom, onset=0), due_step(last), is_review=True)
+        self._adopt(trial.symptom, rollbacks.to_a_lower_rate(trial, result))
+        known = self.source.num_steps
+        if self.source.is_open and known < MIN_BRANCH_STEPS and self.module.has_objective:
+            from_the_start = replace(trial.symptom, onset=0)
+            self.waiting = PendingTrial(from_the_start, due_step(known), is_review=True)
 
     def _review(self, symptom: Symptom) -> bool:
         """Compare the rate that this symptom led to with its neighbours, over more steps."""
         if self.state.step < MIN_BRANCH_STEPS or self.snapshots.earliest or not self._may_try():
             return False
-        result = self._trial(symptom).run(
-            True, self._trial_budget(), min(self.log.failed_lr_scales)
-        )
-        if result.verdict.conclusion != Conclusion.LOWER_LR_HELPS:
-            return False
-        scale = result.branch.overrides.lr_scale(0)
-        choice = f"Chose LR x{scale:.3g} (lr={self.module.settings.peak_lr * scale:.3g})."
-        evidence = {"tried": [*result.tried, choice], "lr_scale": scale}
-        blame = f", for which a trial of {self.state.step} steps has now found a better LR"
-        self._adopt(result.branch, symptom, Cause.DIVERGENCE, blame, f"LR x{scale:.3g}", evidence)
-        return True
+        trial = self._trial(symptom)
+        result = trial.run(True, self._trial_budget(), min(self.log.failed_lr_scales))
+        if changes := result.verdict.conclusion == Conclusion.LOWER_LR_HELPS:
+            self._adopt(symptom, rollbacks.to_a_better_rate(trial, result))
+        return changes
 
-    def _back_off_blindly(self, symptom: Symptom, base: Snapshot, scale: float) -> None:
-        branch = Branch(self.runner.overrides.fork(base["step"], scale), base)
-        action, evidence = f"LR x{scale:.3g}", {"tried": list(symptom.tried), "lr_scale": scale}
-        self._adopt(branch, symptom, Cause.DIVERGENCE, ", not diagnosed", action, evidence)
-
-    def _trace(self, cause: Cause, symptom: Symptom) -> dict[str, Any]:
-        dist = self.runner.dist
-        mine = dist.rank == (symptom.rank or 0)
-        return dist.first(traced(self.runner, cause, symptom, always=False) if mine else None) or {}
-
-    def _adopt(
-        self, branch: Branch, symptom: Symptom, cause: Cause, blame: str, remedy: str, evidence: Any
-    ) -> None:
+    def _adopt(self, symptom: Symptom, rollback: rollbacks.Rollback) -> None:
         """Make a branch the run itself, so that its steps need not be taken again."""
-        action = f"Rolled back to step {branch.start}; {remedy}."
+        branch, cause, blame = rollback.branch, rollback.cause, rollback.blame
+        evidence = rollback.evidence | {"rolled_back_to": branch.start}
+        action = f"Rolled back to step {branch.start}; {rollback.remedy}."
         action = " ".join([action, *evidence.get("mechanisms", ())])
-        evidence = evidence | {"rolled_back_to": branch.start}
         for each in (incident(symptom, cause, blame, action, evidence), *branch.incidents):
             self.log.record(each)
         self.log.trial_steps += self.state.step - branch.state["step"]

@@ -46,6 +46,11 @@ def incident(
     }
 
 
+def _is_the_same(old: Incident, new: Incident) -> bool:
+    """The first of its kind may also name an operation, at the end of its message."""
+    return old["step"] == new["step"] and old["message"].startswith(new["message"])
+
+
 @dataclass
 class IncidentLog:
     incidents: list[Incident] = field(default_factory=list)
@@ -63,7 +68,7 @@ class IncidentLog:
         """A fault that a replay meets again is recorded only once."""
         for_one_step = Cause.FRAGILE_OP, Cause.BAD_BATCH, Cause.PRECISION
         recurs = new["cause"] in for_one_step or "Passed over" in new["action"]
-        if not (recurs and any(old["message"] == new["message"] for old in self.incidents)):
+        if not (recurs and any(_is_the_same(old, new) for old in self.incidents)):
             self.incidents.append(new)
 
     def count(self, *causes: Cause, since: int = 0) -> int:

@@ -4,7 +4,7 @@ At its end this gathers the evidence for a warning. It takes no extra pass in a 
 """
 
 from contextlib import ExitStack, suppress
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ from harness.step.module import TrainModule
 from harness.step.scoring import evaluating
 
 BRISK_GAIN = 1.5  # Initial norms in 50 steps. No tuned rate of the benchmarks gains so much.
+BRISK_OUTPUT_GAIN = 1.9  # The last layer has to grow more, to become sure of its answers.
 # Weights also grow that fast on their way to an easy optimum. But then they settle,
 SETTLED_GROWTH = 1.7
 SOLVED_SHARE = 0.1  # and the loss falls below this share of the first one.
@@ -29,22 +30,21 @@ DEAD_SHARE = 0.75  # Of a layer's units. Tuned rates leave a third without a gra
 DEAD_SAMPLES = 64  # A unit is dead if this many samples give it none.
 
 
-def learning_warning(runner: StepRunner, monitor: Monitor, earlier: Snapshot | None) -> str | None:
-    if len(monitor.loss.losses) < LEVEL_STEPS or not runner.module.has_objective:
+def learning_warning(
+    runner: StepRunner, monitor: Monitor, earlier: Snapshot | None, logged_loss: float | None
+) -> str | None:
+    """`logged_loss` is the last that the log has."""
+    losses = monitor.loss
+    if len(losses.losses) < LEVEL_STEPS or not runner.module.has_objective:
         return None
-    return _never_learned(runner, monitor.loss, earlier) or _rate_looks_high(runner, monitor)
-
-
-def _course(losses: LossDetector) -> str:
-    level = median(losses.losses[-LEVEL_STEPS:])
-    return (
-        f"the loss went from {losses.start:.3g} in the first step to a median of {level:.3g} in "
-        f"the last {LEVEL_STEPS}"
-    )
+    last = fmean(losses.losses[-LEVEL_STEPS:]) if logged_loss is None else logged_loss
+    course = f"the loss went from {losses.start:.3g} in the first step to {last:.3g} at the end"
+    warning = _never_learned(runner, losses, earlier, course)
+    return warning or _rate_looks_high(runner, monitor, course)
 
 
 def _never_learned(
-    runner: StepRunner, losses: LossDetector, earlier: Snapshot | None
+    runner: StepRunner, losses: LossDetector, earlier: Snapshot | None, course: str
 ) -> str | None:
     module, step = runner.module, runner.state.step
     learned = curves.has_fallen(losses.start, median(losses.losses[-LEVEL_STEPS:]))
@@ -58,7 +58,7 @@ def _never_learned(
             dead = None if learned and not signs else _dead_share(module, task, batch)
     if learned and not signs:
         return None
-    facts = [_course(losses), *signs]
+    facts = [course, *signs]
     if dead is not None:
         facts.append(f"{dead:.0%} of ReLU units are dead")
     if earlier and earlier["step"] < step:
@@ -69,7 +69,7 @@ def _never_learned(
     return f"The model has learned little or nothing: {'; '.join(facts)}. {advice}"
 
 
-def _rate_looks_high(runner: StepRunner, monitor: Monitor) -> str | None:
+def _rate_looks_high(runner: StepRunner, monitor: Monitor, course: str) -> str | None:
     """A rate that is a few times too high does no damage that a short trial could show."""
     module, losses, sizes = runner.module, monitor.loss, monitor.sizes
     if len(module.stats.layers) < 2:  # A single layer has nothing that a high rate could break.
@@ -77,7 +77,8 @@ def _rate_looks_high(runner: StepRunner, monitor: Monitor) -> str | None:
     level, facts = median(losses.losses[-LEVEL_STEPS:]), []
     unsolved = abs(level) > SOLVED_SHARE * abs(losses.start)
     gain, step, index, norm = sizes.fastest
-    if gain > BRISK_GAIN:
+    matrices = [name for name, weight in module.stats.weights.items() if weight.ndim > 1]
+    if gain > (BRISK_OUTPUT_GAIN if sizes.names[index] == matrices[-1] else BRISK_GAIN):
         final = sizes.history[max(sizes.history)][index]
         if unsolved or final > SETTLED_GROWTH * norm:
             facts.append(
@@ -91,7 +92,7 @@ def _rate_looks_high(runner: StepRunner, monitor: Monitor) -> str | None:
         return None
     lr = module.settings.peak_lr * runner.overrides.lr_scale(runner.state.step - 1)
     return (
-        f"The LR of {lr:.3g} may be too high: {'; '.join([*facts, _course(losses)])}. "
+        f"The LR of {lr:.3g} may be too high: {'; '.join([*facts, course])}. "
         f"Compare a run at lr={lr / 3:.3g}."
     )
 

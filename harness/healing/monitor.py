@@ -51,6 +51,10 @@ class Monitor:
         recent, loss = dict(enumerate(self.loss.losses[-SPIKE_STEPS:])), self.loss
         return bool(recent) and not is_hurt(recent, Baseline(loss.start, loss.best))
 
+    def is_ordinary(self, loss: float) -> bool:
+        """Whether this loss fits a healthy run. A pretrained model's need not have fallen."""
+        return self.is_learning() or not loss - self.loss.start > abs(self.loss.start)
+
     def runaway(self) -> str | None:
         """In words, if the weights or the loss have just exploded."""
         losses, step = self.loss.losses, self.module.state.step

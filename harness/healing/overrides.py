@@ -1,8 +1,8 @@
 """Every decision that changes how steps run, each with the step from which it applies.
 
 A rollback leaves them alone. State + overrides + step number then determine the step, which is
-what makes replay and resume exact. Only the healer writes to them: healer.py for the whole run,
-and remedies.py for one step.
+what makes replay and resume exact. Only the healer writes to them: healer.py, with remedies.py
+for one step and rollbacks.py for many.
 """
 
 import copy

@@ -14,7 +14,7 @@ from typing import TypeVar
 
 from harness.data.samples import Batch, flatten
 from harness.errors import describe, is_dead_device
-from harness.healing.incidents import Unhealable
+from harness.healing.incidents import Cause, Unhealable
 from harness.healing.runner import StepRunner
 from harness.postmortem import attachments, bundle, report
 from harness.state import files, schemas
@@ -64,6 +64,8 @@ def write_postmortem(
         missing.append("The batch was not loaded, because that may be what ends the process.")
     elif not (in_step or failure.batch):
         missing.append("The failure came from outside a training step, so there is no batch.")
+    if failure.cause == Cause.OUTSIDE_STATE:
+        missing.append("The state outside the model is not here, so a replay may be clean.")
     state = attempt("The state", runner.state.snapshot) if alive else held
     if not alive and held:
         missing.append(f"The device was lost, so the weights are those of step {held['step']}.")

@@ -51,6 +51,7 @@ class Reporter:
         self.history: deque[StepResult] = deque(maxlen=HISTORY_STEPS)
         self.warnings: dict[str, str] = {}  # About what could not be reported.
         self.tick = 0  # The count of steps ever committed; see board.py.
+        self.last_loss: float | None = None  # As the log has it.
         self._window: list[StepResult] = []
         self._computed = 0  # The healer's count of computed steps, as last heard.
         self._window_start = (time.monotonic(), 0)
@@ -96,6 +97,8 @@ class Reporter:
     def flush(self) -> None:
         """Log the means since the last call."""
         window, self._window = self._window, []
+        if losses := [result.loss for result in window if result.has_loss]:
+            self.last_loss = fmean(losses)
         if not (window and self.is_main):
             return
         since, computed = self._window_start
@@ -103,7 +106,6 @@ class Reporter:
             self._step_s = (time.monotonic() - since) / (self._computed - computed)
         self._window_start = (time.monotonic(), self._computed)
         last, incidents = window[-1], self._incidents.total()
-        losses = [result.loss for result in window if result.has_loss]
         values = {
             **({"loss": fmean(losses)} if losses else {}),
             **{f"loss/{t}": fmean(o.terms[t] for o in window if t in o.terms) for t in last.terms},

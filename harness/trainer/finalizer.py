@@ -48,7 +48,9 @@ class Finalizer:
                 "Stopped early: no new best in %s validations.", self.validator.config.patience
             )
         earlier = healer.snapshots.at_or_before(step - 1)
-        warnings = [learning_warning(healer.runner, healer.monitor, earlier)]
+        self.reporter.flush()
+        logged_loss = self.reporter.last_loss
+        warnings = [learning_warning(healer.runner, healer.monitor, earlier, logged_loss)]
         self.module.average.apply()
         try:
             if source.samples:

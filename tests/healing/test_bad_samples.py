@@ -94,8 +94,15 @@ def test_the_cost_of_bad_samples_does_not_use_up_the_trials():
         model[0].weight.data *= 1000
         return loss_fn(model, batch)
 
-    data = Blobs(640, dict.fromkeys(range(0, 640, 12), helpers.bad_label))
-    run = fit(on_calls({720}, blow_up), data, max_steps=300)
+    data = Blobs(640, dict.fromkeys(range(0, 640, 12), helpers.outlier))
+    model = make_model()
+    clock = model[1].num_batches_tracked
+    struck = iter([True])
+
+    def loss(model, batch):
+        return (blow_up if clock == 200 and next(struck, False) else loss_fn)(model, batch)
+
+    run = fit(loss, data, model, max_steps=300)
     assert run.extra_steps > 300
     assert run.incidents["corrupt_state"] == 1
 

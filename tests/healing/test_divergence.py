@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+import harness
 from tests.helpers import (
     Blobs,
     accuracy,
@@ -17,6 +18,7 @@ from tests.helpers import (
     make_model,
     nan_weight,
     on_calls,
+    plain_mlp,
     summary_of,
 )
 
@@ -110,3 +112,57 @@ def test_a_run_that_never_learns_says_so_with_evidence():
     assert run.status == "completed"
     for evidence in ("the loss went from 1.", "100% of ReLU units are dead", "an update moves"):
         assert evidence in warning
+    assert f"to {log_of(run, 'metrics')[-1]['loss']:.3g} at the end" in warning
+
+
+def test_a_loss_that_stays_above_the_untrained_models_starts_a_trial():
+    torch.manual_seed(0)
+    model = nn.Linear(8, 4)
+    nn.init.zeros_(model.weight)
+    nn.init.zeros_(model.bias)
+
+    def steep(model, batch):  # Small updates already overshoot, so no weight runs away.
+        return nn.functional.cross_entropy(30 * model(batch[0]), batch[1])
+
+    run = fit(steep, None, model, torch.optim.SGD(model.parameters(), 0.4))
+    assert log_of(run, "incidents")[0]["kind"] == "loss_above_untrained"
+    assert log_of(run, "metrics")[-1]["loss"] < 1
+
+
+def test_an_unusually_easy_first_batch_is_no_reason_to_cut():
+    def loss(model, batch):
+        return loss_fn(model, batch) + 2 * (model[1].num_batches_tracked > 1)
+
+    on, off = fit(loss), fit(loss, heal=False)
+    assert (on.incidents, on.weights_sha256) == ({}, off.weights_sha256)
+    assert "untrained" in on.false_alarms[0]["symptom"]
+
+
+def test_a_fault_in_the_first_steps_of_a_users_loop_ends_at_a_rate_that_learns():
+    def final_loss(lr):
+        model, loader = plain_mlp(), torch.utils.data.DataLoader(Blobs(3200), 16)
+        optimizer = torch.optim.SGD(model.parameters(), lr)
+        with harness.Guard(model, optimizer, squared, loader, clip=None, run_dir=str(lr)) as guard:
+            list(guard)
+        return sum(guard.losses[-40:]) / 40, guard.summary
+
+    def squared(model, batch):
+        return (model(batch[0]) - nn.functional.one_hot(batch[1], 4)).square().mean()
+
+    (tuned, _), (healed, summary) = final_loss(0.2), final_loss(200.0)
+    assert healed < 1.1 * tuned
+    chosen = log_of(summary, "incidents")[-1]["evidence"]["tried"][-1]
+    assert chosen == f"Chose LR x{summary.lr_scale:.3g} (lr={summary.lr:.3g})."
+
+
+@pytest.mark.parametrize(("lr", "warns"), [(0.01, False), (0.05, True)])
+def test_a_rate_that_is_several_times_too_high_is_cut_or_ends_with_a_rate_to_try(lr, warns):
+    run = fit(model=plain_mlp(), lr=lr, max_steps=300)
+    assert (run.lr_scale < 1 or f"Compare a run at lr={lr / 3:.3g}" in str(run.warnings)) == warns
+
+
+def test_dead_units_are_evidence_of_a_high_rate():
+    model = plain_mlp()
+    nn.init.constant_(model[0].bias[:28], -100)
+    (warning,) = fit(model=model).warnings
+    assert "88% of the units of layer 0 get no gradient" in warning

@@ -45,8 +45,6 @@ ONE_OFFS = {
 @pytest.mark.parametrize("call", [0, 77, 119])
 @pytest.mark.parametrize("name", ONE_OFFS)
 def test_a_one_off_ends_with_the_clean_weights(name, call):
-    if (name, call) == ("blown_layer", 0):
-        call = 3
     fault, cause = ONE_OFFS[name]
     options = {"average_decay": 0.9, "clip": "adaptive", "schedule": "cosine"}
     run = fit(on_calls({call}, fault), **options)
@@ -59,6 +57,19 @@ def test_damage_that_no_loss_shows_is_rolled_back(fault):
     run = fit(on_calls({77}, fault))
     assert run.incidents == {"corrupt_state": 1}
     assert run.weights_sha256 == fit().weights_sha256
+
+
+@pytest.mark.parametrize("calls", [{3, 9}, {77, 90}, {77, 100, 125}])
+@pytest.mark.parametrize("norm", [nn.BatchNorm1d, nn.Identity])
+def test_a_second_blow_during_the_trial_is_no_divergence(calls, norm):
+    def run(loss):
+        model = make_model()
+        model[1] = norm(16)
+        return fit(loss, model=model)
+
+    struck = run(on_calls(calls, blown_layer))
+    assert (set(struck.incidents), struck.lr_scale) == ({"corrupt_state"}, 1)
+    assert struck.weights_sha256 == run(loss_fn).weights_sha256
 
 
 def test_corrupt_optimizer_state_is_never_saved():
@@ -142,6 +153,7 @@ def test_a_memory_limit_splits_batches_once_and_keeps_the_weighting():
     fit(model=whole, batch_size=18, max_steps=40)
     assert (run.incidents, run.quarantined) == ({"out_of_memory": 1}, 0)
     assert run.extra_steps < 6
+    assert "a mean over tokens" in log_of(run, "incidents")[0]["action"]
     torch.testing.assert_close(split.weight, whole.weight)
 
 
@@ -238,9 +250,15 @@ def test_samples_that_do_not_collate_are_a_programming_error():
     assert "collate_fn" in summary_of("run")["error"]
 
 
-def test_endless_glitches_spend_their_budget():
+def test_endless_glitches_earn_a_warning_and_stop_a_run_only_at_a_limit_of_the_users():
+    def glitches():
+        return on_calls(range(0, 10**6, 2), helpers.nan_loss)
+
+    run = fit(glitches())
+    assert run.weights_sha256 == fit().weights_sha256
+    assert "10 transient incidents within 100 steps" in run.warnings[0]
     with pytest.raises(harness.TrainingFailed, match="max_redos=25"):
-        fit(on_calls(range(0, 10**6, 2), helpers.nan_loss))
+        fit(glitches(), heal={"max_redos": 25})
 
 
 def test_a_failed_run_keeps_its_last_good_state_and_resumes_from_it():

@@ -69,6 +69,18 @@ def test_verdicts(symptom, world, expected):
     assert trial(world, symptom=symptom) == expected
 
 
+def test_a_spent_budget_is_not_passed_off_as_a_failure_of_every_rate():
+    measurements = []
+    while isinstance(answer := decide(replace(CONTEXT, budget=70), measurements), ReplayRequest):
+        steps = dict.fromkeys(range(answer.until), 1.0)
+        losses = dict.fromkeys(steps, 9.0)
+        measurements.append(Measurement(0, answer.until, 1, losses, (RUNAWAY,), 1, 60, steps))
+    assert (answer.conclusion, answer.note[:19]) == (
+        Conclusion.NOTHING_HELPS,
+        "too few trial steps",
+    )
+
+
 def test_no_lower_rate_is_tried_without_the_right_to_cut():
     assert trial(ladder((9.0, (RUNAWAY,)), (1.0, ())), may_cut=False)[0] == Conclusion.NOTHING_HELPS
 

@@ -27,7 +27,10 @@ NAN = Symptom(Kind.GRADIENT, 500, "NaN gradient")
         ({"fitting_loss_scale": 8.0}, [], Action.LOWER_LOSS_SCALE),
         ({"guilty": {1: "NaN"}, "fragile": [2]}, [], Action.QUARANTINE),
         ({"fragile": [2]}, [(Cause.FRAGILE_OP, 300)] * 10, Action.LEAVE_OUT),
-        ({"fragile": [2]}, [(Cause.FRAGILE_OP, 450)] * 10, Action.STOP),
+        ({"fragile": [2]}, [(Cause.FRAGILE_OP, 450)] * 90, Action.LEAVE_OUT),
+        ({"bad_batch": " of one"}, [], Action.PASS_OVER),
+        ({"bad_batch": " of one", "surplus": [2]}, [], Action.TRAIN_ON_A_PART),
+        ({"storage_is_down": True, "guilty": {1: "OSError"}}, [], Action.STOP),
         ({"clean_in_fp32": True}, [(Cause.PRECISION, 450)] * 2, Action.STAY_IN_FP32),
         ({"state_at_fault": True}, [], Action.REPLAY),
         ({}, [], Action.STOP),
@@ -36,6 +39,16 @@ NAN = Symptom(Kind.GRADIENT, 500, "NaN gradient")
 def test_remedies(facts, earlier, action):
     log = IncidentLog([{"cause": cause, "step": step} for cause, step in earlier])
     assert choose_remedy(Evidence(NAN, **facts), log, HealConfig()).action == action
+
+
+@pytest.mark.parametrize(
+    ("passes", "lost_steps", "action"),
+    [(10, 20, Action.LEAVE_OUT), (30, 20, Action.STOP), (10, 50, Action.STOP)],
+)
+def test_only_its_cost_in_time_or_in_data_ends_a_remedy(passes, lost_steps, action):
+    earlier = {"cause": Cause.FRAGILE_OP, "step": 450, "evidence": {"passes": passes}}
+    log, evidence = IncidentLog([earlier] * 50), Evidence(NAN, fragile=[2])
+    assert choose_remedy(evidence, log, HealConfig(), lost_steps).action == action
 
 
 @pytest.mark.parametrize(

@@ -292,7 +292,7 @@ def test_a_break_loses_no_batch_and_a_reused_buffer_is_copied():
             break
         assert (len(list(guard)), seen) == (7, list(range(8)))
         model[0].bias.data[0] = float("nan")
-    assert seen == list(range(8)) * 2  # The second time in the rollback's replay.
+    assert seen == list(range(8)) * 3  # And in two replays, which show that replay is exact.
 
 
 def test_a_bad_first_batch_of_a_stream_is_passed_over():

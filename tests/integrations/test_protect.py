@@ -372,8 +372,7 @@ def test_a_step_that_draws_its_own_bad_batch_moves_on(monkeypatch):
     monkeypatch.setattr(DATA, "x", DATA.x.clone())
     DATA.x[7, 0] = math.nan
     run = loops.OwnGenerator().run()
-    assert set(run.summary.incidents) == {"bad_sample"}
-    assert 2 <= run.summary.quarantined <= 12
+    assert (set(run.summary.incidents), run.summary.quarantined) == ({"bad_batch"}, 0)
     assert run.accuracy > 0.75
 
 
@@ -480,7 +479,7 @@ def test_what_cannot_be_healed_ends_in_a_postmortem_that_names_the_operation():
         def loss(self, x, y, it):
             return super().loss(x, y, it) + (self.model[0].bias * 0 + (it < 30)).sqrt().sum()
 
-    with pytest.raises(harness.TrainingFailed, match="at every lower LR") as failed:
+    with pytest.raises(harness.TrainingFailed, match="data is lost") as failed:
         Doomed().run(run_dir="run")
     bundle = strict_json((failed.value.postmortem / "bundle.json").read_text())
     assert (bundle["finding"]["operation"], bundle["finding"]["file"]) == ("sqrt", __file__)

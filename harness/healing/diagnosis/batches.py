@@ -43,14 +43,16 @@ def blame_the_operation(case: Case) -> bool:
     rows = [draw.sample for draw in case.draws if case.source.id(draw.sample) in finding.samples]
     if finding.pattern in OF_A_GROUP and not rows:
         evidence.bad_batch = " from the batch's make-up, which leaves nothing to average over"
-    elif not case.monitor.is_learning():  # A high LR drives values to an edge, too.
-        return False
-    elif rows and (rest := case.without(rows)) and not case.probe(rest).symptom:
-        evidence.fragile = rows
-        case.note(f"Ran it without the {len(rows)} samples that the trace names", None)
-    else:
-        evidence.fragile_step = True
-    return True
+        return True
+    # A high LR drives values to an edge too, but then the loss shows it.
+    if rows and (layout := case.without(rows)):
+        rest = case.probe(layout)
+        case.note(f"Ran it without the {len(rows)} samples that the trace names", rest.symptom)
+        if not rest.symptom and case.monitor.is_ordinary(rest.loss):
+            evidence.fragile = rows
+            return True
+    evidence.fragile_step = case.monitor.is_learning()
+    return evidence.fragile_step
 
 
 def has_single_samples(case: Case) -> bool:

@@ -68,7 +68,9 @@ def _find_cause(replays: Replays) -> Requests[Verdict]:
     if not (control.shows(UNSTABLE) or curves.is_hurt(control.losses, context.baseline)):
         return (yield from no_cut(replays.verdict(Conclusion.RECOVERS)))
     if not (context.may_cut and (yield from rates.descend())):
-        return (yield from no_cut(data or replays.verdict(Conclusion.NOTHING_HELPS)))
+        note = "too few trial steps are left to try lower rates" if rates.ran_out else ""
+        verdict = replace(replays.verdict(Conclusion.NOTHING_HELPS), note=note)
+        return (yield from no_cut(data or verdict))
     if control.fault:  # A run of transient faults may have ended, so try the same LR again.
         until = context.past(context.symptom.step, control.step)
         again = yield from controls.run_new_control(replays, until, note=False)

@@ -45,6 +45,7 @@ class RateSearch:
         self.replays = replays
         self.context = context = replays.context
         self.factor, self.floor = context.config.lr_factor, context.config.min_lr_scale
+        self.ran_out = False  # Whether the budget ended the descent.
 
     @property
     def best(self) -> Measurement:
@@ -70,6 +71,7 @@ class RateSearch:
         stable: list[Measurement] = []
         while (scale := scale * self.factor) >= self.floor:
             if (stable or not replays.control.fault) and not replays.affords(end - start):
+                self.ran_out = True
                 break
             branch = yield from replays.ask(ReplayRequest(f"x{scale}", start, end, scale, stop_on))
             if not branch.shows(stop_on):

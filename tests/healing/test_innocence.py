@@ -1,0 +1,154 @@
+"""Healthy samples are never quarantined, whatever the loss does with them."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import harness
+from tests import helpers
+from tests.healing.test_bad_samples import batch_at
+from tests.helpers import Blobs, failure_of, fit, log_of, loss_fn, plain_mlp
+
+
+def relabelled(label):
+    return lambda x, y: (x, torch.tensor(label))
+
+
+def contrastive(model, batch):
+    points, labels = F.normalize(model(batch[0])), batch[1]
+    others = ~torch.eye(len(labels), dtype=torch.bool)
+    log_p = (points @ points.T).masked_fill(~others, -1e4).log_softmax(1)
+    positives = (labels[:, None] == labels) & others
+    return -((log_p * positives).sum(1) / positives.sum(1)).mean()
+
+
+def dice(model, batch):
+    guess, mask = model(batch[0])[:, 0].sigmoid(), batch[1] == 0
+    return guess.mean() - (guess * mask).sum() / mask.sum()
+
+
+def ranking(model, batch):
+    scores, relevant = model(batch[0])[:, 0], batch[1] == 0
+    return F.softplus(scores[~relevant] - scores[relevant][:, None]).mean()
+
+
+def focal(model, batch):
+    log_p = -F.cross_entropy(10 * model(batch[0]), batch[1], reduction="none")
+    return -((1 - log_p.exp()) ** 0.5) * log_p
+
+
+def triplets(model, batch):
+    points, same = model(batch[0]), batch[1][:, None] == batch[1]
+    distances = (points[:, None] - points).square().sum(2)
+    excess = (distances[:, :, None] - distances[:, None] + 1)[same[:, :, None] & ~same[:, None]]
+    return excess[excess > 0].mean()
+
+
+def separable():
+    data = Blobs()
+    data.x = 0.2 * data.x + 3 * F.one_hot(data.y, 8)
+    return data
+
+
+IGNORED = Blobs(spoil={i: relabelled(-100) for i in range(320) if i % 3})
+RARE = Blobs(spoil={i: relabelled(2 if i in (5, 77) else i % 2) for i in range(320)})
+
+
+@pytest.mark.parametrize(
+    ("loss", "data", "size", "operation"),
+    [
+        (loss_fn, IGNORED, 4, "nll_loss_forward"),
+        (
+            loss_fn,
+            Blobs(spoil={i: relabelled(-100) for i in range(0, 320, 9)}),
+            1,
+            "nll_loss_forward",
+        ),
+        (contrastive, RARE, 32, "div"),
+        (dice, Blobs(), 6, "div"),
+        (ranking, Blobs(), 6, "mean"),
+    ],
+)
+def test_a_fault_of_the_batchs_make_up_costs_no_sample(loss, data, size, operation):
+    run = fit(loss, data, plain_mlp(), lr=3e-3, batch_size=size, max_steps=50)
+    assert (set(run.incidents), run.quarantined, run.lr_scale) == ({"bad_batch"}, 0, 1)
+    assert log_of(run, "incidents")[0]["evidence"]["operation"]["operation"] == operation
+
+
+def test_a_broken_sample_is_still_found_under_a_coupled_loss():
+    data = Blobs(spoil=RARE.spoil | {9: lambda x, y: (x * math.nan, y % 2)})
+    run = fit(contrastive, data, plain_mlp(), batch_size=32, max_steps=20)
+    assert [row["id"] for row in log_of(run, "quarantine")] == [9]
+
+
+def test_a_frequent_bad_batch_earns_a_warning_with_the_cure():
+    run = fit(data=IGNORED, model=plain_mlp(), lr=3e-3, batch_size=3, max_steps=60)
+    assert run.incidents["bad_batch"] > 10
+    assert "count.clamp(min=1)" in run.warnings[0]
+
+
+def test_a_last_batch_of_one_is_passed_over():
+    model, loader = helpers.make_model(), torch.utils.data.DataLoader(Blobs(33), 16)
+    optimizer = torch.optim.Adam(model.parameters())
+    with harness.Guard(model, optimizer, loss_fn, loader, run_dir="run", quiet=True) as guard:
+        assert len([*guard, *guard]) == 6
+    assert (guard.summary.incidents, guard.summary.quarantined) == ({"bad_batch": 2}, 0)
+
+
+@pytest.mark.parametrize("pretrained", [False, True])
+def test_a_sample_that_is_learned_perfectly_is_healthy(pretrained):
+    model = plain_mlp()
+    if pretrained:  # Then it fails with the first weights too.
+        fit(data=separable(), model=model, max_steps=14)
+    try:
+        fit(focal, separable(), model, max_steps=40, run_dir="run")
+    except harness.TrainingFailed as failure:
+        assert "Operation: pow" in (failure.postmortem / "report.md").read_text()
+    incidents = log_of("run", "incidents")
+    assert log_of("run", "quarantine") == []
+    assert {i["cause"] for i in incidents} - {"unhealable"} == {"fragile_op"}
+    assert "log_p.exp()" in incidents[0]["evidence"]["operation"]["source"]
+
+
+def test_a_model_too_good_for_its_loss_gets_no_lower_rate_and_stops_once_most_data_is_lost():
+    report, manifest = failure_of(triplets, separable(), plain_mlp(), max_steps=200)
+    assert (manifest["cause"], manifest["suspects"]) == ("bad_batch", [])
+    assert "steps' data is lost" in report
+    assert "mean over no elements" in report
+    assert {i["cause"] for i in manifest["incidents"]} == {"bad_batch"}
+
+
+@pytest.mark.parametrize("step", [0, 7])
+@pytest.mark.parametrize(
+    "fault", [helpers.nan_input, helpers.bad_label, relabelled(4), lambda x, y: (x, -y - 1)]
+)
+def test_a_nan_input_or_an_impossible_label_costs_at_most_three_passes(fault, step):
+    calls, bad = [], batch_at(step)[5]
+
+    def counted(model, batch):
+        calls.append(1)
+        return loss_fn(model, batch)
+
+    run = fit(counted, Blobs(spoil={bad: fault}), max_steps=15)
+    assert [row["id"] for row in log_of(run, "quarantine")] == [bad]
+    assert len(calls) - run.steps == run.extra_steps <= 3
+    assert "operation" in log_of(run, "incidents")[0]["evidence"]
+
+
+def test_a_nan_that_the_model_masks_convicts_no_one():
+    def masking(model, batch):
+        return loss_fn(model, (batch[0].nan_to_num(), batch[1]))
+
+    data = Blobs(spoil=dict.fromkeys(batch_at(7)[:2], helpers.nan_input))
+    run = fit(helpers.on_calls({7}, lambda *step: masking(*step) * math.nan, masking), data)
+    assert (run.incidents, run.quarantined) == ({"transient": 1}, 0)
+
+
+def test_a_change_of_scale_in_all_the_data_makes_no_outliers():
+    louder = dict.fromkeys(range(800, 1600), lambda x, y: (100 * x, y))
+    model = nn.Sequential(nn.BatchNorm1d(8), nn.Linear(8, 4))
+    run = fit(data=Blobs(1600, louder), model=model, shuffle=False, max_steps=100)
+    assert (run.quarantined, run.lr_scale) == (0, 1)

@@ -1,0 +1,79 @@
+"""A fault of the disk or the network is no sample's."""
+
+import errno
+from pathlib import Path
+
+import pytest
+import torch
+
+import harness
+from tests.helpers import Blobs, failure_of, fit, log_of, loss_fn, plain_mlp, summary_of
+
+STALE = OSError(errno.ESTALE, "Stale file handle")
+BRIEFLY = {"max_storage_wait_s": 0.3}
+
+
+def failing(error, reads):
+    """Fails in these of its reads, counted from 0."""
+    count = iter(range(10**9))
+
+    def read(x, y):
+        if next(count) in reads:
+            raise error
+        return x, y
+
+    return read
+
+
+def wrapped():
+    error = RuntimeError("cannot decode")
+    error.__cause__ = STALE
+    return error
+
+
+@pytest.mark.parametrize("error", [STALE, ConnectionResetError(), TimeoutError(), wrapped()])
+def test_one_file_that_is_away_for_a_while_comes_back(error):
+    run = fit(data=Blobs(spoil={9: failing(error, range(4))}), max_steps=40)
+    assert (run.incidents, run.quarantined) == ({"storage": 1}, 0)
+    assert run.weights_sha256 == fit(max_steps=40).weights_sha256
+
+
+def test_reads_that_fail_now_and_then_convict_no_one():
+    flaky = failing(STALE, range(5, 10**6, 13))
+    run = fit(data=Blobs(spoil=dict.fromkeys(range(320), flaky)), max_steps=12)
+    assert set(run.incidents) == {"storage"}
+    assert run.weights_sha256 == fit(max_steps=12).weights_sha256
+
+
+@pytest.mark.parametrize("error", [STALE, FileNotFoundError(errno.ENOENT, "No such file")])
+def test_a_lasting_outage_stops_a_run_that_can_be_resumed(error):
+    down = failing(error, range(16 * 90, 10**9))
+    report, manifest = failure_of(data=Blobs(spoil=dict.fromkeys(range(320), down)), heal=BRIEFLY)
+    assert (manifest["cause"], log_of("failed", "quarantine")) == ("storage", [])
+    assert "resume the run" in report
+    assert fit(resume="failed").weights_sha256 == fit().weights_sha256
+
+
+def test_validation_waits_too():
+    valid = Blobs(32, {9: failing(STALE, range(3))})
+    run = fit(valid=valid, max_steps=10)
+    assert (run.metrics, run.warnings) == (fit(valid=Blobs(32), max_steps=10).metrics, [])
+
+
+@pytest.mark.parametrize("caught", [False, True])
+def test_a_streams_error_is_a_failure_with_a_postmortem_unless_the_loop_catches_it(caught):
+    def stream():
+        yield from torch.utils.data.DataLoader(Blobs(64), 16)
+        raise ConnectionResetError("the server has gone")
+
+    model = plain_mlp()
+    optimizer = torch.optim.Adam(model.parameters())
+    guard = harness.Guard(model, optimizer, loss_fn, stream(), run_dir="run", quiet=True)
+    if caught:
+        with guard, pytest.raises(ConnectionResetError):
+            list(guard)
+    else:
+        with pytest.raises(ConnectionResetError), guard:
+            list(guard)
+        assert "the server has gone" in Path("run/postmortem/report.md").read_text()
+    assert summary_of("run")["status"] == ("completed" if caught else "failed")

@@ -1,0 +1,71 @@
+"""A run of bad batches is passed over. Data that is only new, or harder, stays in."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+import harness
+from tests.helpers import Blobs, fit, log_of, loss_fn, plain_mlp
+
+STRETCH = range(90, 110)
+
+
+def corpus(fault, steps=STRETCH, length=240):
+    data = Blobs(16 * length, dict.fromkeys(range(16 * steps.start, 16 * steps.stop), fault))
+    data.x += torch.nn.functional.one_hot(data.y, 8)
+    return data
+
+
+def random_label(x, y):
+    return x, torch.randint(4, ())
+
+
+def static(x, y):
+    return 10 * torch.randn(8), y
+
+
+def run_on(data, **options):
+    return fit(data=data, model=plain_mlp(), shuffle=False, **{"max_steps": 240} | options)
+
+
+@pytest.mark.parametrize("fault", [random_label, static])
+def test_a_bad_stretch_is_passed_over_and_listed_and_costs_no_cut(fault):
+    run = run_on(corpus(fault))
+    (incident,) = log_of(run, "incidents")
+    assert (incident["cause"], run.lr_scale, run.quarantined) == ("bad_stretch", 1, 0)
+    assert incident["evidence"]["steps"] == list(STRETCH)
+    assert incident["evidence"]["samples"] == list(range(16 * 90, 16 * 110))
+
+
+def test_it_is_passed_over_in_later_epochs_and_after_a_resume():
+    data = corpus(random_label, length=150)
+    whole = run_on(data, max_steps=280, checkpoint_every_steps=200, run_dir="run")
+    assert (whole.incidents, whole.false_alarms) == ({"bad_stretch": 1}, [])
+    Path("run/checkpoints/step-00000280.pt").unlink()
+    assert run_on(data, max_steps=280, resume="run").weights_sha256 == whole.weights_sha256
+
+
+def test_a_users_loop_waits_for_a_long_stretch_to_end():
+    model, steps = plain_mlp(), range(90, 150)
+    loader = torch.utils.data.DataLoader(corpus(random_label, steps), 16)
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    with harness.Guard(model, optimizer, loss_fn, loader, run_dir="run", quiet=True) as guard:
+        list(guard)
+    (incident,) = log_of("run", "incidents")
+    assert (incident["cause"], incident["evidence"]["steps"]) == ("bad_stretch", list(steps))
+
+
+def test_a_new_class_stays_in():
+    blobs = corpus(None, range(0))
+    pairs = sorted(zip(blobs.x, blobs.y, strict=True), key=lambda pair: bool(pair[1] == 3))
+    data = pairs[:1440] + pairs[-640:] + pairs[1440:2880] + pairs[:320]
+    on, off = run_on(data), run_on(data, heal=False)
+    assert (on.incidents, on.weights_sha256) == ({}, off.weights_sha256)
+    assert "The data changes at step 90" in on.warnings[0]
+
+
+def test_data_that_changes_for_good_earns_a_warning_and_no_cut():
+    run = run_on(corpus(random_label, range(120, 240)))
+    assert (run.incidents, run.lr_scale) == ({}, 1)
+    assert "The data changes at step 120" in run.warnings[0]
