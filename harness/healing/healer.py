@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from types import MappingProxyType
+from typing import Any
 
 from harness.config import HealConfig
 from harness.data.source import BatchSource
@@ -297,7 +298,7 @@ class Healer:
     def _adopt(self, symptom: Symptom, rollback: rollbacks.Rollback) -> None:
         """Make a branch the run itself, so that its steps need not be taken again."""
         branch, cause, blame = rollback.branch, rollback.cause, rollback.blame
-        evidence = rollback.evidence | {"rolled_back_to": branch.start}
+        evidence: dict[str, Any] = rollback.evidence | {"rolled_back_to": branch.start}
         action = f"Rolled back to step {branch.start}; {rollback.remedy}."
         action = " ".join([action, *evidence.get("mechanisms", ())])
         for each in (incident(symptom, cause, blame, action, evidence), *branch.incidents):

@@ -10,8 +10,7 @@ from harness.healing.incidents import Cause, IncidentLog
 from harness.step.symptoms import NON_FINITE, Kind, Symptom
 
 RECENT_STEPS = 100
-FREQUENT = 10  # A remedy that was needed this often in those steps earns a warning.
-MAX_LOST_SHARE = 0.5  # It stops the run once it costs this share of their data,
+MAX_LOST_SHARE = 0.5  # A frequent remedy stops the run once it costs this share of their data,
 MAX_SLOWDOWN = 10  # or this many extra passes for each of them.
 RECURRING = 3  # After this many recent faults of precision, the run stays in fp32.
 ALWAYS_ALLOWED = 3  # This many bad samples never stop a run, however small its data set.
@@ -57,7 +56,7 @@ def choose_remedy(
     def affordable(remedy: Remedy, budget: str) -> Remedy:
         assert remedy.cause is not None
         limit, count = getattr(config, budget), log.count(remedy.cause, since=since)
-        if limit is not None and count >= limit:
+        if limit != getattr(HealConfig, budget) and count >= limit:
             cost = f"more than heal.{budget}={limit} times in {RECENT_STEPS} steps"
         elif lost_steps >= MAX_LOST_SHARE * RECENT_STEPS and remedy.cause != Cause.TRANSIENT:
             cost = f"{lost_steps / RECENT_STEPS:.0%} of the last {RECENT_STEPS} steps' data is lost"
@@ -94,7 +93,8 @@ def choose_remedy(
         return Remedy(Action.SPLIT, Cause.OUT_OF_MEMORY)
     if memory:
         # Passing over the largest batches biases the data, so only a few may go.
-        if evidence.bad_batch and log.count(Cause.OUT_OF_MEMORY, since=since) < FREQUENT:
+        few = log.count(Cause.OUT_OF_MEMORY, since=since) < config.max_fragile_steps
+        if evidence.bad_batch and few:
             return Remedy(Action.PASS_OVER, Cause.OUT_OF_MEMORY)
         reason = "Not even a single sample fits. Use a smaller model, or more memory."
         if evidence.cannot_split:

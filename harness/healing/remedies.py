@@ -10,7 +10,6 @@ from harness.healing.diagnosis.case import Evidence
 from harness.healing.incidents import Cause, IncidentLog, Unhealable, incident
 from harness.healing.policy import (
     ALWAYS_ALLOWED,
-    FREQUENT,
     RECENT_STEPS,
     Action,
     Remedy,
@@ -129,19 +128,20 @@ def apply_remedy(proposal: Proposal, runner: StepRunner, config: HealConfig) -> 
         if remedy.cause in (Cause.BAD_BATCH, Cause.FRAGILE_OP) and "operation" in facts:
             recorded["message"] += f" It arises in {Finding(**facts['operation']).headline}."
         runner.log.record(recorded)
-        _warn_if_frequent(runner.log, remedy.cause, step)
+        _warn_if_frequent(runner.log, remedy.cause, step, config)
 
 
-def _warn_if_frequent(log: IncidentLog, cause: Cause, step: int) -> None:
+def _warn_if_frequent(log: IncidentLog, cause: Cause, step: int, config: HealConfig) -> None:
     """A cheap remedy goes on for as long as it is needed. The user should know the lasting cure."""
     if cause not in CURES or cause in log.warnings:
         return
-    if log.count(cause, since=step - RECENT_STEPS) >= FREQUENT:
+    budget = config.max_redos if cause == Cause.TRANSIENT else config.max_fragile_steps
+    if (count := log.count(cause, since=step - RECENT_STEPS)) >= budget:
         traces = (i["evidence"].get("operation") for i in log.incidents if i["cause"] == cause)
         cure = CURES[cause]
         if traced_operation := next(filter(None, traces), None):
             cure = Finding(**traced_operation).summary
-        often = f"{FREQUENT} {cause} incidents within {RECENT_STEPS} steps"
+        often = f"{count} {cause} incidents within {RECENT_STEPS} steps"
         log.warnings[cause.value] = f"step {step}: {often}. {cure}"
 
 

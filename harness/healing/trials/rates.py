@@ -58,7 +58,7 @@ class RateSearch:
         frozen = yield from replays.ask(
             ReplayRequest("untrained", control.start, control.step, 0.0)
         )
-        return replays.lead(frozen, control) > BETTER
+        return curves.has_fallen(curves.level(control.losses), curves.level(frozen.losses))
 
     def descend(self) -> Requests[bool]:
         """Try ever lower rates, and keep the best. False if all show the symptom."""
