@@ -5,7 +5,7 @@ from statistics import fmean
 
 from matplotlib.figure import Figure
 
-from benchmarks.jobs import SEEDS, Job, Result, mean_score, print_table, run_jobs
+from benchmarks.jobs import SEEDS, Job, Result, compare_causes, mean_score, print_table, run_jobs
 from benchmarks.setups import SETUPS, STEPS
 from benchmarks.trainers import PEERS, Problem, add_gradient_noise, run_harness, run_peer
 

@@ -184,9 +184,9 @@ class HealConfig:
     min_lr_scale: float = 1e-5
     max_lr_cuts: int = 8
     max_rollbacks: int = 10  # Within 1,000 steps.
-    # These two remedies are cheap, so at the default only a warning follows. Other values stop.
-    max_redos: int = 25  # Transient faults within 100 steps.
-    max_fragile_steps: int = 10  # Fragile operations, or bad batches, within 100 steps.
+    # These two remedies are cheap. With None, they go on until they cost too much data or time.
+    max_redos: int | None = None  # Transient faults within 100 steps.
+    max_fragile_steps: int | None = None  # Fragile operations, or bad batches, within 100 steps.
     max_storage_wait_s: float = 60.0  # For one outage.
     max_bad_share: float = 0.1  # Of the training samples.
     max_crashes: int = 3  # Attempts in a row that die at the same step.

@@ -21,7 +21,8 @@ def known_mode(metric: str) -> str | None:
     words = re.findall("[a-z]+", metric.lower())
     if {"neg", "negative"} & {*words}:  # It may turn the rest of the name around.
         return None
-    if words[-1:] == ["per"] or any(map(_LOWER.fullmatch, words)):  # The phone error rate.
+    is_phone_error_rate = words[-1:] == ["per"]  # And not as in `acc_per_class`.
+    if is_phone_error_rate or any(map(_LOWER.fullmatch, words)):
         return "min"
     return "max" if any(map(_HIGHER.fullmatch, words)) else None
 

@@ -17,6 +17,8 @@ MAY_CHANGE_ON_RESUME = (
     *("data.worker", "data.cache", "data.train", "data.valid", "data.exclude", "data.root"),
     *("callback", "init_from"),
 )
+# Release 1 stored these defaults, which are None now. That is no change of the user's.
+FORMER_DEFAULTS = {"heal.max_redos": 25, "heal.max_fragile_steps": 10}
 KERNEL_CHOICE = "_backend"  # A recipe key with this suffix chooses a kernel, and may change too.
 
 
@@ -59,6 +61,8 @@ def changes_on_resume(stored: dict[str, Any], config: dict[str, Any]) -> list[st
     for key, value in flatten(config):
         if key.startswith("model.") and key not in before:
             before[key] = None
+        if value is None and before.get(key) == FORMER_DEFAULTS.get(key):
+            continue
         if key in before and value != before[key]:
             kernel = key.startswith("recipe.") and key.endswith(KERNEL_CHOICE)
             if not (kernel or key.startswith(MAY_CHANGE_ON_RESUME)):

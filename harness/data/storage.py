@@ -1,6 +1,7 @@
 """Wait out a fault of the storage, which says nothing about the sample that is being read."""
 
 import errno
+import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ T = TypeVar("T")
 
 FIRST_PAUSE_S = 0.05  # Each further pause is twice as long.
 LONGEST_PAUSE_S = 10.0
+MAX_WRAPPERS = 10  # A chain of exceptions may be a cycle.
 # A missing file or a refused permission is a fact about one sample, so neither is listed.
 _ERRNOS = {
     *(errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.EINTR, errno.ETIMEDOUT),
@@ -22,13 +24,22 @@ _ERRNOS = {
 
 def is_storage_error(error: BaseException | None) -> bool:
     """Also if a decoder or an HTTP client has wrapped it in an error of its own."""
-    while error is not None:
-        if isinstance(error, ConnectionError | TimeoutError):
+    for _ in range(MAX_WRAPPERS):
+        if error is None:
+            break
+        if isinstance(error, ConnectionError | TimeoutError | socket.gaierror):
             return True
-        if isinstance(error, OSError) and error.errno in _ERRNOS:
+        if isinstance(error, OSError) and (error.errno in _ERRNOS or _is_busy_server(error)):
             return True
-        error = error.__cause__ or error.__context__
+        error = error.__cause__ if error.__suppress_context__ else error.__context__
     return False
+
+
+def _is_busy_server(error: OSError) -> bool:
+    """urllib's errors have a `status`, and those of requests a `response.status_code`."""
+    response = getattr(error, "response", None)
+    status = getattr(response, "status_code", getattr(error, "status", None))
+    return isinstance(status, int) and (status in (408, 429) or status >= 500)
 
 
 @dataclass

@@ -73,7 +73,7 @@ class LossDetector:
         # The first loss is that of a single batch, so allow for the noise between batches.
         margin = max(UNTRAINED_MARGIN * abs(self.start), median(jumps) / 2)
         if self.best - self.start > margin * tolerance.get(Kind.UNTRAINED, 1):
-            text = f"loss of {level:.3g}, which stays above the untrained model's {self.start:.3g}"
+            text = f"loss of {level:.3g}, which stays above the first step's {self.start:.3g}"
             yield Symptom(Kind.UNTRAINED, step, text, onset=0)
 
     def state_dict(self) -> schemas.LossDetector:

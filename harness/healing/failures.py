@@ -71,6 +71,8 @@ def complete(failure: Unhealable, runner: StepRunner, monitor: Monitor) -> None:
         return
     if pattern == WEIGHT_WRITE.pattern:
         failure.cause = Cause.WEIGHT_WRITES
+    elif symptom.error and pattern in (None, "index_out_of_range"):
+        return  # No value has overflowed, so the exception has nothing to do with their size.
     elif pattern != "non_finite_input" and (runaway := monitor.runaway()):
         lr = module.settings.peak_lr * runner.conditions().lr_scale
         advice = f"That points to an LR that is too high. Try lr={lr / 10:.3g} instead of {lr:.3g}."

@@ -4,6 +4,7 @@ A fault that lies in the step itself is healed in transaction.py. Here are those
 in earlier steps: roll back, back off, go on, or stop.
 """
 
+import math
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -319,6 +320,8 @@ class Healer:
         control = result.branch
         for kind in {symptom.kind, *control.symptoms} - {Kind.STATISTICS}:
             self.log.mute(kind, control.state["step"] + RUNAWAY_STEPS, factor=2)
+        if symptom.kind == Kind.UNTRAINED:  # It would only ask the same question again.
+            self.log.mute(symptom.kind, 0, factor=math.inf)
         if warning:
             self._go_on(symptom, warning)
         self.runner.overrides.tolerated_steps.add(symptom.step)

@@ -3,7 +3,9 @@
 At its end this gathers the evidence for a warning. It takes no extra pass in a healthy run.
 """
 
+import math
 from contextlib import ExitStack, suppress
+from functools import partial
 from statistics import fmean, median
 from typing import Any
 
@@ -27,7 +29,7 @@ BRISK_OUTPUT_GAIN = 1.9  # The last layer has to grow more, to become sure of it
 SETTLED_GROWTH = 1.7
 SOLVED_SHARE = 0.1  # and the loss falls below this share of the first one.
 DEAD_SHARE = 0.75  # Of a layer's units. Tuned rates leave a third without a gradient.
-DEAD_SAMPLES = 64  # A unit is dead if this many samples give it none.
+DEAD_SAMPLES = 64  # A unit is dead if it is off for this many samples.
 
 
 def learning_warning(
@@ -99,40 +101,35 @@ def _rate_looks_high(runner: StepRunner, monitor: Monitor, course: str) -> str |
 
 def _dead_layer(runner: StepRunner) -> str | None:
     """The last step's gradients are still there. Only if they are suspicious, look at more."""
-    module, step = runner.module, runner.state.step
-    kinds = nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d
+    module, step, kinds = runner.module, runner.state.step, (nn.Linear, nn.Conv1d, nn.Conv2d)
     layers = {name: m for name, m in module.model.named_modules() if isinstance(m, kinds)}
-    weights = [(name, m.weight) for name, m in layers.items() if isinstance(m.weight, nn.Parameter)]
-    # The last layer's units are outputs, of which a loss may use only a few.
-    idle = {name: torch.ones(len(w), dtype=torch.bool) for name, w in weights[:-1]}
+    grads = {name: m.weight.grad for name, m in layers.items() if m.weight.is_leaf}
+    idle = {name: ~grad.flatten(1).any(1) for name, grad in grads.items() if grad is not None}
+    # If all units of a layer are idle, the loss has just not used that layer.
+    idle = {name: units for name, units in idle.items() if DEAD_SHARE <= units.float().mean() < 1}
+    if not (idle and (task := module.task)):
+        return None
 
-    def narrow() -> None:
-        for name, weight in weights[:-1]:
-            if name in idle and weight.grad is not None:
-                idle[name] &= ~weight.grad.flatten(1).any(1).cpu()
-            if name in idle and (weight.grad is None or idle[name].float().mean() < DEAD_SHARE):
-                del idle[name]
+    def keep_negative(name: str, layer: nn.Module, inputs: Any, output: Tensor) -> None:
+        units = output.movedim(-1 if isinstance(layer, nn.Linear) else 1, 0)
+        idle[name] &= units.reshape(len(units), -1).amax(1) <= 0  # So a ReLU turns them off.
 
-    narrow()
-    steps = range(step - 1, -1, -1)[: -(-DEAD_SAMPLES // int(runner.source.samples_per_step or 1))]
+    count = min(LEVEL_STEPS, step, math.ceil(DEAD_SAMPLES / runner.source.samples_per_step))
     try:
-        with ExitStack() as stack:
-            for earlier in steps[:LEVEL_STEPS]:
-                if not idle:
-                    return None
-                if earlier == step - 1:
-                    stack.enter_context(module.state.preserved())
-                batch = runner.source.load(earlier, runner.layout(earlier))
-                module.state.step = earlier
-                module.settings.prepare(earlier, batch)
-                module.run_passes(batch, runner.conditions(), lambda part: None)
-                narrow()
+        with module.state.preserved(), ExitStack() as hooks, torch.no_grad():
+            for name in idle:
+                hooks.enter_context(
+                    layers[name].register_forward_hook(partial(keep_negative, name))
+                )
+            for earlier in range(step - count, step):
+                runner.log.steps_computed += 1
+                for part in runner.source.load(earlier, runner.layout(earlier)).parts:
+                    with autocast(module.device, module.precision):
+                        task.loss(task.to_device(part, module.device))
     except Exception:  # A finished run must not fail over its evidence.
         return None
-    shares = {name: float(units.float().mean()) for name, units in idle.items()}
-    partly = {name: share for name, share in shares.items() if share < 1}  # Else a gate is shut.
-    name = max(partly, key=partly.__getitem__, default=None)
-    return name and f"{partly[name]:.0%} of the units of layer {name} get no gradient any more"
+    share, name = max((float(units.float().mean()), name) for name, units in idle.items())
+    return f"{share:.0%} of the units of layer {name} are dead" if share >= DEAD_SHARE else None
 
 
 def _dead_share(module: TrainModule, task: Task, batch: Any) -> float | None:

@@ -9,7 +9,6 @@ from harness.healing.detectors import (
     SPIKE_STEPS,
     LossDetector,
     SizeDetector,
-    has_exploded,
 )
 from harness.healing.incidents import IncidentLog
 from harness.healing.suspects import SampleLosses
@@ -17,6 +16,8 @@ from harness.step import stats
 from harness.step.module import TrainModule
 from harness.step.result import StepResult
 from harness.step.symptoms import Kind, Symptom
+
+EXPLODED = 100.0  # Times the highest earlier loss. No hard batch does that.
 
 
 class Monitor:
@@ -61,8 +62,9 @@ class Monitor:
         ratio, name, since = self.sizes.recent_growth(self._sizes())
         if ratio > BLOWN_UP:
             return f"{name} grew {ratio:.3g}-fold in {step - since} steps"
-        if losses and has_exploded(self.loss.start, losses[-1]):
-            return f"the loss rose from {self.loss.start:.3g} to {losses[-1]:.3g}"
+        highest = max(map(abs, losses[:-SPIKE_STEPS] or losses[:1]), default=0)
+        if highest and losses[-1] > EXPLODED * highest:
+            return f"the loss rose from at most {highest:.3g} to {losses[-1]:.3g}"
         return None
 
     def is_unsound(self) -> bool:

@@ -10,7 +10,8 @@ from harness.healing.incidents import Cause, IncidentLog
 from harness.step.symptoms import NON_FINITE, Kind, Symptom
 
 RECENT_STEPS = 100
-MAX_LOST_SHARE = 0.5  # A frequent remedy stops the run once it costs this share of their data,
+FREQUENT = 10  # A remedy that was needed this often in those steps earns a warning.
+MAX_LOST_SHARE = 0.5  # It stops the run once it costs this share of their data,
 MAX_SLOWDOWN = 10  # or this many extra passes for each of them.
 RECURRING = 3  # After this many recent faults of precision, the run stays in fp32.
 ALWAYS_ALLOWED = 3  # This many bad samples never stop a run, however small its data set.
@@ -56,7 +57,7 @@ def choose_remedy(
     def affordable(remedy: Remedy, budget: str) -> Remedy:
         assert remedy.cause is not None
         limit, count = getattr(config, budget), log.count(remedy.cause, since=since)
-        if limit != getattr(HealConfig, budget) and count >= limit:
+        if limit is not None and count >= limit:
             cost = f"more than heal.{budget}={limit} times in {RECENT_STEPS} steps"
         elif lost_steps >= MAX_LOST_SHARE * RECENT_STEPS and remedy.cause != Cause.TRANSIENT:
             cost = f"{lost_steps / RECENT_STEPS:.0%} of the last {RECENT_STEPS} steps' data is lost"
@@ -77,9 +78,13 @@ def choose_remedy(
         return Remedy(Action.REPLAY) if classic else stop("The classic policy heals only NaN.")
 
     if evidence.storage_is_down:
-        limit = f"heal.max_storage_wait_s={config.max_storage_wait_s:g}"
-        advice = "No sample is to blame. Check the disk or the network, and resume the run."
-        return stop(f"The storage has failed for {limit} seconds. {advice}", Cause.STORAGE)
+        limit = f"{config.max_storage_wait_s:g} s (heal.max_storage_wait_s)"
+        advice = "Check the disk or the network, and resume the run."
+        if evidence.unreadable:
+            advice += (
+                " Other samples load, so if these are lost for good, list them in data.exclude."
+            )
+        return stop(f"Reading has failed for {limit}. {advice}", Cause.STORAGE)
     if evidence.guilty:
         return Remedy(Action.QUARANTINE, Cause.OUT_OF_MEMORY if memory else Cause.BAD_SAMPLE)
     if evidence.clean_redo:
@@ -93,7 +98,7 @@ def choose_remedy(
         return Remedy(Action.SPLIT, Cause.OUT_OF_MEMORY)
     if memory:
         # Passing over the largest batches biases the data, so only a few may go.
-        few = log.count(Cause.OUT_OF_MEMORY, since=since) < config.max_fragile_steps
+        few = log.count(Cause.OUT_OF_MEMORY, since=since) < FREQUENT
         if evidence.bad_batch and few:
             return Remedy(Action.PASS_OVER, Cause.OUT_OF_MEMORY)
         reason = "Not even a single sample fits. Use a smaller model, or more memory."

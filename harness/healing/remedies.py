@@ -10,6 +10,7 @@ from harness.healing.diagnosis.case import Evidence
 from harness.healing.incidents import Cause, IncidentLog, Unhealable, incident
 from harness.healing.policy import (
     ALWAYS_ALLOWED,
+    FREQUENT,
     RECENT_STEPS,
     Action,
     Remedy,
@@ -80,7 +81,7 @@ def apply_remedy(proposal: Proposal, runner: StepRunner, config: HealConfig) -> 
     match remedy.action:
         case Action.STOP:
             # Samples that fail only with these weights are healthy, so the report lists none.
-            blamed = [] if remedy.cause == Cause.FRAGILE_OP else culprits
+            blamed = [] if remedy.cause == Cause.FRAGILE_OP else culprits or evidence.unreadable
             raise Unhealable(symptom, remedy.reason, evidence.tried, blamed, cause=remedy.cause)
         case Action.FILTER:
             _quarantine(evidence.infeasible, evidence, runner, config)
@@ -128,15 +129,14 @@ def apply_remedy(proposal: Proposal, runner: StepRunner, config: HealConfig) -> 
         if remedy.cause in (Cause.BAD_BATCH, Cause.FRAGILE_OP) and "operation" in facts:
             recorded["message"] += f" It arises in {Finding(**facts['operation']).headline}."
         runner.log.record(recorded)
-        _warn_if_frequent(runner.log, remedy.cause, step, config)
+        _warn_if_frequent(runner.log, remedy.cause, step)
 
 
-def _warn_if_frequent(log: IncidentLog, cause: Cause, step: int, config: HealConfig) -> None:
+def _warn_if_frequent(log: IncidentLog, cause: Cause, step: int) -> None:
     """A cheap remedy goes on for as long as it is needed. The user should know the lasting cure."""
     if cause not in CURES or cause in log.warnings:
         return
-    budget = config.max_redos if cause == Cause.TRANSIENT else config.max_fragile_steps
-    if (count := log.count(cause, since=step - RECENT_STEPS)) >= budget:
+    if (count := log.count(cause, since=step - RECENT_STEPS)) >= FREQUENT:
         traces = (i["evidence"].get("operation") for i in log.incidents if i["cause"] == cause)
         cure = CURES[cause]
         if traced_operation := next(filter(None, traces), None):

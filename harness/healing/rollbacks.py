@@ -42,7 +42,7 @@ def past_the_stretch(trial: Trial, result: TrialResult) -> Rollback:
     remedy += ", and the same batches in later epochs" * bool(again) + "; LR unchanged"
     samples = [source.id(draw.sample) for draw in draws]
     evidence = {"tried": result.tried, "steps": list(steps), "samples": samples}
-    blame = f", from a stretch of {len(steps)} batches that teach nothing"
+    blame = f", from a stretch of {len(steps)} bad batches"
     return Rollback(branch, Cause.BAD_STRETCH, blame, remedy, evidence)
 
 

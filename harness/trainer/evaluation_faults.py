@@ -1,6 +1,7 @@
 """Validation gives NaN. Is it those samples, the model in eval mode, or a metric?"""
 
 import math
+import random
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -39,7 +40,10 @@ class EvaluationFaults:
         batch = self._load(failed)
         finding = self._trace(batch, self.scorer.task.loss)
         of_the_data = finding is not None and finding.pattern == "non_finite_input"
-        only_in_eval = not of_the_data and self._is_clean_in_training(batch)
+        only_in_eval = not of_the_data and self._is_clean(batch)  # In training mode.
+        if not (of_the_data or only_in_eval) and self._is_clean_when_mixed(failed):
+            why = "The same samples are clean when mixed, so the fault is in the batches' make-up."
+            return f"{why} Shuffle the validation data.{_described(finding)}"
         why = "No experiment shows why."
         if of_the_data:
             why = "They hold NaN or infinity, so look at how the validation data is prepared."
@@ -86,7 +90,13 @@ class EvaluationFaults:
         with self.state.preserved(), evaluating(task.model), precision:
             return conclude(trace_passes(task.model, lambda: lambda _: function(part), []))
 
-    def _is_clean_in_training(self, batch: Batch) -> bool:
+    def _is_clean_when_mixed(self, failed: list[int]) -> bool:
+        """Validation keeps the data's order, in which a batch may hold a single class."""
+        mixed = self._load(random.Random(0).sample(failed, len(failed)))
+        with evaluating(self.scorer.task.model):
+            return len(failed) > 1 and self._is_clean(mixed)
+
+    def _is_clean(self, batch: Batch) -> bool:
         scorer, task = self.scorer, self.scorer.task
         with self.state.preserved(), suppress(Exception), autocast(scorer.device, scorer.precision):
             loss = task.loss(task.to_device(batch.parts[0], scorer.device))

@@ -135,7 +135,7 @@ def test_an_unusually_easy_first_batch_is_no_reason_to_cut():
 
     on, off = fit(loss), fit(loss, heal=False)
     assert (on.incidents, on.weights_sha256) == ({}, off.weights_sha256)
-    assert "untrained" in on.false_alarms[0]["symptom"]
+    assert (len(on.false_alarms), on.extra_steps) == (1, 5)
 
 
 def test_a_fault_in_the_first_steps_of_a_users_loop_ends_at_a_rate_that_learns():
@@ -165,4 +165,4 @@ def test_dead_units_are_evidence_of_a_high_rate():
     model = plain_mlp()
     nn.init.constant_(model[0].bias[:28], -100)
     (warning,) = fit(model=model).warnings
-    assert "88% of the units of layer 0 get no gradient" in warning
+    assert "88% of the units of layer 0 are dead" in warning

@@ -256,7 +256,7 @@ def test_endless_glitches_earn_a_warning_and_stop_a_run_only_at_a_limit_of_the_u
 
     run = fit(glitches())
     assert run.weights_sha256 == fit().weights_sha256
-    assert "25 transient incidents within 100 steps" in run.warnings[0]
+    assert "10 transient incidents within 100 steps" in run.warnings[0]
     with pytest.raises(harness.TrainingFailed, match="max_redos=20"):
         fit(glitches(), heal={"max_redos": 20})
 

@@ -152,3 +152,21 @@ def test_a_change_of_scale_in_all_the_data_makes_no_outliers():
     model = nn.Sequential(nn.BatchNorm1d(8), nn.Linear(8, 4))
     run = fit(data=Blobs(1600, louder), model=model, shuffle=False, max_steps=100)
     assert (run.quarantined, run.lr_scale) == (0, 1)
+
+
+def test_nan_that_marks_a_missing_label_convicts_no_one():
+    def masked(model, batch):
+        known = ~batch[1].isnan()
+        return F.mse_loss(model(batch[0])[:, 0][known], batch[1][known])
+
+    data = [(x, x[0] if i % 10 < 3 else x[0] * math.nan) for i, x in enumerate(Blobs().x)]
+    run = fit(masked, data, plain_mlp(), batch_size=4, max_steps=60)
+    assert (set(run.incidents), run.quarantined) == ({"bad_batch"}, 0)
+
+
+@pytest.mark.parametrize("start", [3, 5, 9])
+def test_a_burst_of_errors_convicts_no_sample_with_a_rare_label(start):
+    data = list(zip(Blobs().x, torch.arange(320) % 100, strict=True))
+    glitch = helpers.on_calls(range(start, start + 3), helpers.raising(RuntimeError("cuDNN error")))
+    run = fit(glitch, data, nn.Linear(8, 100), batch_size=8, max_steps=15)
+    assert (set(run.incidents), run.quarantined) == ({"transient"}, 0)

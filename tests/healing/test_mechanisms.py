@@ -7,7 +7,17 @@ from torch import nn
 
 import harness
 from harness.tracing.logits import LogitMeter
-from tests.helpers import Blobs, failure_of, fit, log_of, loss_fn, plain_mlp, summary_of
+from tests.helpers import (
+    Blobs,
+    failure_of,
+    fit,
+    log_of,
+    loss_fn,
+    on_calls,
+    plain_mlp,
+    raising,
+    summary_of,
+)
 
 
 def half_loss(model, batch):
@@ -116,6 +126,18 @@ def test_the_logit_meter_sees_through_a_fused_kernel():
     with LogitMeter() as meter:
         F.scaled_dot_product_attention(query, key, key)
     assert meter.attention == pytest.approx(float((query @ key.mT).max()) / 8**0.5)
+
+
+def test_a_softmax_over_classes_is_no_attention():
+    with LogitMeter() as meter:
+        (1000 * torch.randn(2, 3, 5, 5)).softmax(1).softmax(-1)
+    assert meter.attention == 0
+
+
+def test_one_hard_batch_before_an_unrelated_error_gives_no_advice_on_the_lr():
+    hard = on_calls({29}, lambda *step: 20 * loss_fn(*step))
+    _, manifest = failure_of(on_calls(range(30, 10**6), raising(RuntimeError("lost")), hard))
+    assert manifest["advice"] == ""
 
 
 def test_output_logits_that_drift():

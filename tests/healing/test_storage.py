@@ -2,6 +2,7 @@
 
 import errno
 from pathlib import Path
+from urllib.error import HTTPError
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ import harness
 from tests.helpers import Blobs, failure_of, fit, log_of, loss_fn, plain_mlp, summary_of
 
 STALE = OSError(errno.ESTALE, "Stale file handle")
+BUSY = HTTPError("shard.tar", 503, "Service Unavailable", None, None)
+MISSING = FileNotFoundError(errno.ENOENT, "No such file")
 BRIEFLY = {"max_storage_wait_s": 0.3}
 
 
@@ -31,7 +34,9 @@ def wrapped():
     return error
 
 
-@pytest.mark.parametrize("error", [STALE, ConnectionResetError(), TimeoutError(), wrapped()])
+@pytest.mark.parametrize(
+    "error", [STALE, ConnectionResetError(), TimeoutError(), wrapped(), BUSY, MISSING]
+)
 def test_one_file_that_is_away_for_a_while_comes_back(error):
     run = fit(data=Blobs(spoil={9: failing(error, range(4))}), max_steps=40)
     assert (run.incidents, run.quarantined) == ({"storage": 1}, 0)
@@ -45,13 +50,30 @@ def test_reads_that_fail_now_and_then_convict_no_one():
     assert run.weights_sha256 == fit(max_steps=12).weights_sha256
 
 
-@pytest.mark.parametrize("error", [STALE, FileNotFoundError(errno.ENOENT, "No such file")])
+@pytest.mark.parametrize("error", [STALE, MISSING])
 def test_a_lasting_outage_stops_a_run_that_can_be_resumed(error):
     down = failing(error, range(16 * 90, 10**9))
     report, manifest = failure_of(data=Blobs(spoil=dict.fromkeys(range(320), down)), heal=BRIEFLY)
     assert (manifest["cause"], log_of("failed", "quarantine")) == ("storage", [])
     assert "resume the run" in report
     assert fit(resume="failed").weights_sha256 == fit().weights_sha256
+
+
+def test_one_file_that_stays_away_is_named():
+    _, manifest = failure_of(data=Blobs(spoil={9: failing(STALE, range(10**9))}), heal=BRIEFLY)
+    assert (manifest["suspects"], "data.exclude" in manifest["reason"]) == ([9], True)
+
+
+@pytest.mark.parametrize("cycle", [False, True])
+def test_a_corrupt_file_behind_a_timeout_is_still_a_bad_sample(cycle):
+    def read(x, y):
+        error = ValueError("corrupt JPEG")
+        try:
+            raise TimeoutError("the cache")
+        except TimeoutError:
+            raise error from (error if cycle else None)
+
+    assert fit(data=Blobs(spoil={9: read}), max_steps=20).incidents == {"bad_sample": 1}
 
 
 def test_validation_waits_too():

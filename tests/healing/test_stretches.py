@@ -29,7 +29,7 @@ def run_on(data, **options):
     return fit(data=data, model=plain_mlp(), shuffle=False, **{"max_steps": 240} | options)
 
 
-@pytest.mark.parametrize("fault", [random_label, static])
+@pytest.mark.parametrize("fault", [random_label, static, lambda x, y: (x, (y + 1) % 4)])
 def test_a_bad_stretch_is_passed_over_and_listed_and_costs_no_cut(fault):
     run = run_on(corpus(fault))
     (incident,) = log_of(run, "incidents")
@@ -69,3 +69,14 @@ def test_data_that_changes_for_good_earns_a_warning_and_no_cut():
     run = run_on(corpus(random_label, range(120, 240)))
     assert (run.incidents, run.lr_scale) == ({}, 1)
     assert "The data changes at step 120" in run.warnings[0]
+
+
+def test_a_short_block_of_classes_that_take_time_to_learn_stays_in():
+    torch.manual_seed(0)
+    labels = torch.randint(4, (3840,))
+    labels[1440:1632] = 4 + labels[1440:1632] % 2
+    data = list(zip(2.5 * torch.eye(8)[labels] + 0.6 * torch.randn(3840, 8), labels, strict=True))
+    model = torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.ReLU(), torch.nn.Linear(32, 6))
+    run = fit(data=data, model=model, shuffle=False, max_steps=240)
+    assert run.incidents == {}
+    assert "in turn" in str(run.false_alarms)

@@ -12,6 +12,7 @@ from torch import nn
 import harness
 from harness.metric_names import known_mode
 from tests import helpers
+from tests.healing.test_innocence import ranking
 from tests.helpers import Blobs, failure_of, fit, loss_fn, summary_of
 
 
@@ -47,6 +48,13 @@ def test_validation_data_that_is_all_nan_is_not_held_against_the_model():
     report, manifest = failure_of(valid=Blobs(8, dict.fromkeys(range(8), helpers.nan_input)))
     assert manifest["cause"] is None
     assert "how the validation data is prepared" in report
+
+
+def test_validation_data_in_the_order_of_its_classes_stops_no_run():
+    blobs = Blobs(64)
+    valid = sorted(zip(blobs.x, blobs.y, strict=True), key=lambda pair: int(pair[1]))
+    (warning,) = fit(ranking, valid=valid, max_steps=5).warnings
+    assert "the batches' make-up. Shuffle the validation data." in warning
 
 
 def test_a_metric_that_is_nan_is_named():

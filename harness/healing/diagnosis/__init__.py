@@ -29,7 +29,8 @@ def diagnose(case: Case) -> Evidence | None:
         return None
     if patience.gave_up_on:  # Any experiment may have failed for that reason alone.
         case.module.reject()
-        evidence = Evidence(evidence.symptom, evidence.tried, storage_is_down=True)
+        evidence = Evidence(evidence.symptom, evidence.tried, unreadable=evidence.unreadable)
+        evidence.storage_is_down = True
     if first.kind == Kind.LOAD and (patience.waited_s or is_storage_error(first.error)):
         evidence.storage_wait_s = patience.waited_s
     evidence.passes = log.steps_computed - computed

@@ -37,6 +37,7 @@ class Evidence:
     kernel_fallback: str | None = None  # If a fast kernel ran: `KernelLog.fallback`.
     storage_wait_s: float | None = None  # If the storage failed: for how long.
     storage_is_down: bool = False
+    unreadable: list[int] = field(default_factory=list)  # It is down for these alone.
     fitting_loss_scale: float | None = None
     fitting_size: int | None = None
     fitting_parts: int = 1

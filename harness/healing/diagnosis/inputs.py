@@ -15,36 +15,37 @@ from harness.data.samples import Draw, Layout
 from harness.healing.diagnosis.case import Case
 from harness.healing.diagnosis.search import among, good_samples, recent_layouts
 from harness.healing.incidents import Cause
-from harness.step.symptoms import NON_FINITE, Kind
+from harness.step.symptoms import NON_FINITE, Kind, Symptom
 from harness.tracing.finding import conclude
 
 NOT_FINITE = "the sample holds NaN or infinity"
+_ABOUT_A_LABEL = re.compile(r"out of (bounds|range)|label|target|class|index", re.IGNORECASE)
 
 
 def inspect_inputs(case: Case) -> bool:
-    kind, evidence = case.symptom.kind, case.evidence
-    if kind not in (*NON_FINITE, Kind.EXCEPTION):
+    symptom, evidence = case.symptom, case.evidence
+    if symptom.kind not in (*NON_FINITE, Kind.EXCEPTION):
         return False
     suspects = dict.fromkeys(holding_non_finite(case), NOT_FINITE)
-    if not suspects and kind != Kind.EXCEPTION:
+    about_a_label = symptom.kind == Kind.EXCEPTION and _ABOUT_A_LABEL.search(symptom.text)
+    # If every sample holds NaN, it more likely marks missing values.
+    if not (suspects or about_a_label) or len(suspects) == len(case.draws) > 1:
         return False
     if not (pools := _pools(case, suspects)):
         return False
     guilty: dict[int, str] = {}
     for draw, reason in (suspects or _with_odd_labels(case, pools[0])).items():
-        if not (_fails(case, among([draw], pools[0], case.layout)) and case.state.intact):
+        if not _fails_now(case, among([draw], pools[0], case.layout), bool(suspects)):
             break
-        with case.first_weights():
-            symptom = case.probe(among([Draw(draw.sample, None)], pools[1], case.layout)).symptom
-        if not (symptom and case.state.intact) or symptom.kind == Kind.MEMORY:
+        if not (case.state.intact and _fails_at_first(case, Draw(draw.sample, None), pools[1])):
             break
-        guilty[draw.sample] = f"{case.symptom.text.rstrip('.')} ({reason})"
+        guilty[draw.sample] = f"{symptom.text.rstrip('.')} ({reason})"
     if guilty and case.state.intact and _is_clean_without(case, guilty):
         tried = "Ran suspects in other company, and with the first weights"
         case.note(tried, f"{len(guilty)} failed each time, and the batch is clean without them")
         evidence.guilty = guilty
         return True
-    evidence.finding = None  # It was another batch's.
+    evidence.finding = None  # It came from a batch of our making, and so is no use to the search.
     return False
 
 
@@ -96,16 +97,31 @@ def _tensors(case: Case, draw: Draw) -> dict[str, Tensor]:
         return {}
 
 
-def _fails(case: Case, layout: Layout) -> bool:
+def _fails_now(case: Case, layout: Layout, from_nan: bool) -> bool:
     """The first incident of its kind gets traced, so let this pass serve for that too."""
-    log, kind = case.runner.log, case.symptom.kind
-    if case.evidence.finding or log.has(Cause.BAD_SAMPLE, kind):
-        symptom = case.probe(layout).symptom
-        return symptom is not None and symptom.kind != Kind.MEMORY
+    log = case.runner.log
+    if case.evidence.finding or log.has(Cause.BAD_SAMPLE, case.symptom.kind):
+        return _is_alike(case.probe(layout).symptom, case.symptom)
     log.steps_computed += 1
-    tracer = case.runner.run_traced(layout)
-    case.evidence.finding = conclude(tracer) if tracer else None
-    return bool(tracer and (tracer.raised or tracer.culprit))
+    if not (tracer := case.runner.run_traced(layout)):
+        return False
+    finding = case.evidence.finding = conclude(tracer)
+    return bool(finding and finding.pattern == "non_finite_input") if from_nan else tracer.raised
+
+
+def _fails_at_first(case: Case, draw: Draw, good: list[Draw]) -> bool:
+    """Beside a whole good batch, so that it displaces no sample that the loss may need."""
+    with case.first_weights():
+        symptom = case.probe([[draw, *good[: len(case.layout[0])]]]).symptom
+        if symptom and symptom.error and not _is_alike(symptom, case.symptom):  # One too many.
+            symptom = case.probe(among([draw], good, case.layout)).symptom
+    return _is_alike(symptom, case.symptom)
+
+
+def _is_alike(one: Symptom | None, other: Symptom) -> bool:
+    if one is None or other.kind in NON_FINITE:
+        return one is not None and one.kind in NON_FINITE
+    return re.sub(r"-?\d+", "", one.text) == re.sub(r"-?\d+", "", other.text)
 
 
 def _is_clean_without(case: Case, samples: dict[int, str]) -> bool:

@@ -9,7 +9,9 @@ from harness.healing.diagnosis.search import recent_layouts
 from harness.step.symptoms import Kind
 
 WITNESSES = 3  # Samples that were read before. If they fail too, the storage is down.
-DOUBTFUL_WAIT = 0.2  # The share of the patience for what may just be a run of missing files.
+# Shares of the patience, for what may just be missing files: most of a batch, or a few.
+WAIT_FOR_MOST = 0.2
+WAIT_FOR_A_FEW = 0.025
 
 
 def reload_samples(case: Case) -> bool:
@@ -18,6 +20,8 @@ def reload_samples(case: Case) -> bool:
     evidence, failed = case.evidence, _lasting_errors(case)
     if case.patience.gave_up_on:
         case.note("Loaded each sample again", f"no end to it in {case.patience.waited_s:.3g} s")
+        if len(failed) < len(case.draws):
+            evidence.unreadable = [draw.sample for draw in failed]
         return True
     for draw, error in failed.items():
         if isinstance(error, Infeasible):
@@ -46,10 +50,14 @@ def _lasting_errors(case: Case) -> dict[Draw, Exception]:
 
     if is_down() and all(is_down() for _ in patience.pauses()):
         patience.gave_up_on = patience.gave_up_on or unreadable[0]
-    # The witnesses may come from a cache. So wait, too, when most of a batch fails for once.
-    is_new = case.symptom.step > 0 and len(overrides.quarantine) - len(overrides.screened) < size
-    if is_new and len(unreadable) > max(2, size / 2) and _errors(case, failed):
-        all(_errors(case, failed) for _ in patience.pauses(DOUBTFUL_WAIT))
+    # The witnesses may come from a cache, so the first errors of a run get a wait in any case.
+    met, share = len(overrides.quarantine) - len(overrides.screened), 0.0
+    if case.symptom.step > 0 and met < size and len(unreadable) > max(2, size / 2):
+        share = WAIT_FOR_MOST
+    elif met < WITNESSES and any(error.errno for error in unreadable):
+        share = WAIT_FOR_A_FEW
+    if share and _errors(case, failed):
+        all(_errors(case, failed) for _ in patience.pauses(share))
     return _errors(case, failed)
 
 

@@ -45,11 +45,15 @@ def _few(case: Case) -> int:
     return max(2, len(case.draws) // 4)
 
 
+def _how_many(case: Case, places: list[int]) -> str:
+    return f"more than {_few(case)} fail" if len(places) > _few(case) else f"{len(places)} fail"
+
+
 def _find_fragile(case: Case, search: SampleSearch) -> None:
     if case.monitor.is_unsound() or blame_the_operation(case):
         return
     places = list(itertools.islice(search.culprits(_hints(case)), _few(case) + 1))
-    case.note("Searched among known-good samples", f"{len(places)} or more of them fail")
+    case.note("Searched among known-good samples", _how_many(case, places))
     if len(places) <= _few(case):
         case.evidence.fragile = [case.draws[place].sample for place in places]
 
@@ -117,7 +121,7 @@ def _find_outliers(case: Case, search: SampleSearch, baseline: StepResult) -> No
         return (alone.symptom or case.symptom) if far or fails else None
 
     places = list(itertools.islice(search.culprits([]), _few(case) + 1))
-    case.note("Searched among known-good samples", f"{len(places)} or more of them show it")
+    case.note("Searched among known-good samples", _how_many(case, places))
     if len(places) > _few(case):  # Then the data has changed its scale.
         return
     outliers = {place: symptom for place in places if (symptom := stands_out(place, baseline))}

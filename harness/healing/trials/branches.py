@@ -1,6 +1,7 @@
 """A branch of a trial: the run replayed from a snapshot, under overrides of its own."""
 
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from harness.healing.incidents import Cause, Unhealable
@@ -65,6 +66,25 @@ class Branch:
         symptoms = self.symptoms.values()
         self._reached = measure(main, self.overrides, self.start, self.results, symptoms)
         return self._reached
+
+    def rehearse(
+        self, main: Transaction, poll: Callable[[], None], steps: Iterable[int]
+    ) -> Measurement:
+        """Train on batches out of their order, for their losses. The branch itself stays put."""
+        runner = replace(main.runner, overrides=self.overrides.fork(self.start))
+        transaction = replace(main, runner=runner, config=replace(main.config, enabled=False))
+        results = []
+        runner.state.restore(self.state)
+        with suppress(Unhealable):  # A fault ends it. No replay could lead back to this state.
+            for step in steps:
+                runner.state.step = step
+                poll()
+                runner.log.trial_steps += 1
+                if isinstance(result := transaction.run(heed_alarms=False), Symptom):
+                    break
+                results.append(replace(result, output=None))
+        runner.module.reject()
+        return measure(main, self.overrides, self.start, results, ())
 
     def _step(self, transaction: Transaction) -> list[Symptom]:
         try:

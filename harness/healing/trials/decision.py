@@ -1,5 +1,6 @@
 """From a trial's measurements to its verdict, or to the next replay that it needs. Pure."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -36,11 +37,21 @@ def _conclude(replays: Replays) -> Requests[Verdict]:
     context = replays.context
     if context.failed_scale:
         return (yield from RateSearch(replays).review(context.failed_scale))
+    if context.symptom.kind == Kind.UNTRAINED and (yield from _was_an_easy_start(replays)):
+        return replays.verdict(Conclusion.RECOVERS, "untrained")
     verdict = yield from _find_cause(replays)
     repeatable = controls.is_repeatable(replays.branches[verdict.branch], context.original)
     if repeatable or verdict.conclusion == Conclusion.CLEAN_REPLAY:
         return verdict
     return replays.verdict(Conclusion.NOT_REPEATABLE)
+
+
+def _was_an_easy_start(replays: Replays) -> Requests[bool]:
+    """The alarm knows the untrained model's loss on one batch only. This measures a few more."""
+    context = replays.context
+    request = ReplayRequest("untrained", context.start, context.past(context.start), 0.0)
+    highest = max((yield from replays.ask(request)).losses.values(), default=math.inf)
+    return not curves.has_fallen(curves.level(context.original.losses), highest)
 
 
 def _find_cause(replays: Replays) -> Requests[Verdict]:
@@ -49,9 +60,6 @@ def _find_cause(replays: Replays) -> Requests[Verdict]:
     absent = not replays.control.symptoms
     if absent and (verdict := (yield from controls.explain_absence(replays))):
         return verdict
-    kinds = {symptom.kind for symptom in (context.symptom, *replays.control.symptoms)}
-    if kinds == {Kind.UNTRAINED} and not (yield from rates.is_worse_than_untrained()):
-        return replays.verdict(Conclusion.RECOVERS)
     control = yield from replays.run_control(context.end)
 
     def no_cut(verdict: Verdict) -> Requests[Verdict]:

@@ -52,14 +52,6 @@ class RateSearch:
         assert self.replays.best is not None
         return self.replays.branches[self.replays.best]
 
-    def is_worse_than_untrained(self) -> Requests[bool]:
-        """The alarm knew the untrained model's loss on one batch. This measures it on the same."""
-        replays, control = self.replays, self.replays.control
-        frozen = yield from replays.ask(
-            ReplayRequest("untrained", control.start, control.step, 0.0)
-        )
-        return curves.has_fallen(curves.level(control.losses), curves.level(frozen.losses))
-
     def descend(self) -> Requests[bool]:
         """Try ever lower rates, and keep the best. False if all show the symptom."""
         replays, context, end = self.replays, self.context, self.context.end

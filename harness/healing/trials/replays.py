@@ -76,6 +76,7 @@ class ReplayRequest:
     stop_on: tuple[Kind, ...] = ()
     lr_from: int | None = None  # The step from which `lr_scale` holds, if later than `start`.
     skip: range = range(0)  # Steps to pass over.
+    rehearse: tuple[int, ...] = ()  # After `until`, train on these steps' batches, in this order.
     keep: tuple[str, ...] = ()  # The other branches that are still in the race.
 
 

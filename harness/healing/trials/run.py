@@ -104,7 +104,7 @@ class Trial:
         Also says whether there was such an update, after a finite loss and finite gradients.
         """
         state, self.depth = self.runner.state, 0
-        if not state.non_finite():
+        if not any(self.runner.dist.all_gather(bool(state.non_finite()))):
             return state.snapshot(), False
         with state.preserved() as now:
             base = self.state_before_onset()
@@ -135,6 +135,8 @@ class Trial:
                 branches[answer.branch] = Branch(overrides, origin)
             branch = branches[answer.branch]
             measurements.append(branch.advance(self.main, self.poll, answer.until, answer.stop_on))
+            if answer.rehearse:
+                measurements[-1] = branch.rehearse(self.main, self.poll, answer.rehearse)
             if answer.lr_scale == 0 and answer.lr_from is None:
                 drifting = drifting_layers(module.stats.weights, origin, branch.state)
         self.tried = self.tried + answer.tried

@@ -1,8 +1,8 @@
 """Does the symptom come from a run of batches?
 
 Freeze the weights shortly before it. A high LR cannot raise the loss of frozen weights, so batches
-that do are unlike the rest. They are passed over only if they end, teach nothing, and do harm:
-data that is merely new or hard stays in.
+that do are unlike the rest. They are passed over only if they end, cannot be learned, and do harm.
+Data that is merely new or hard stays in.
 """
 
 import itertools
@@ -28,8 +28,9 @@ CALM_STEPS = 10  # A stretch has ended after this many ordinary batches.
 SHORTEST_STEPS = 3  # A shorter one counts only if its loss explodes.
 LONGEST_STEPS = 500
 LONGEST_SHARE = 0.25  # Of the run.
-UNLEARNED_SHARE = 0.6  # Training on a bad stretch gives back this much of the loss's fall, or more.
-HARM_STEPS = 5  # Right after it, the loss has to be higher by `HARM` than without it.
+REHEARSED_PAIRS = 50
+UNLEARNED_SHARE = 0.6  # A loss that gives back this much of its fall is near the untrained one.
+HARM_STEPS = 5  # Right after a bad stretch, the loss has to be higher by `HARM` than without it.
 HARM = 0.1
 
 
@@ -58,7 +59,9 @@ def find_stretch(replays: Replays) -> Requests[Verdict | None]:
     )
     replays.tried.append(note)
     conclusion = Conclusion.DATA_CHANGES
-    if ended and (yield from _is_better_without(replays, steps, is_hard=odd > usual)):
+    is_flat = bool(_flat_steps({s: loss for s, loss in frozen.losses.items() if s <= steps.stop}))
+    is_bad = ended and (is_flat or not (yield from _can_be_learned(replays, steps, frozen.losses)))
+    if is_bad and (yield from _is_better_without(replays, steps)):
         conclusion = Conclusion.BAD_STRETCH
     verdict = replays.verdict(conclusion, "skip" if conclusion == Conclusion.BAD_STRETCH else None)
     return replace(verdict, steps=steps if ended else range(0), note=note)
@@ -97,16 +100,40 @@ def _odd_steps(frozen: Curve, freeze: int, baseline: Baseline) -> range:
     return range(first, last + 1)
 
 
-def _is_better_without(replays: Replays, steps: range, is_hard: bool) -> Requests[bool]:
+def _can_be_learned(replays: Replays, steps: range, frozen: Curve) -> Requests[bool]:
+    """Train on its batches and on ordinary ones in turn, and then on some unseen ones of each.
+
+    A new class gets easy, and costs the rest nothing. Noise stays hard. Wrong labels do harm.
+    """
+    context, baseline = replays.context, replays.context.baseline
+    if len(steps) < SHORTEST_STEPS:
+        return False
+    unseen = steps[-min(HARM_STEPS, len(steps) // 2) :]
+    after = range(steps.stop, steps.stop + len(unseen))
+    seen, before = range(steps.start, unseen.start), range(context.start, steps.start)
+    pairs = itertools.islice(zip(itertools.cycle(seen), itertools.cycle(before)), REHEARSED_PAIRS)
+    order = tuple(itertools.chain(*pairs, *zip(unseen, after, strict=True)))
+    request = ReplayRequest("rehearsal", context.start, steps.start, rehearse=order)
+    losses = (yield from replays.ask(request, note=False)).losses
+    if not (_within(losses, unseen) and _within(losses, after) and _within(frozen, after)):
+        return False  # It has ended in a fault.
+    own, rest = median(_within(losses, unseen)), median(_within(losses, after))
+    replays.tried.append(
+        f"Trained on these and ordinary batches in turn: unseen ones have a loss of {own:.3g} and "
+        f"{rest:.3g}."
+    )
+    if has_exploded(baseline.first_loss, median(_within(losses, seen)), tolerance=0.2):
+        return True  # At this LR it has not even fitted those that it saw, so nothing is shown.
+    unlearned = baseline.best_level + UNLEARNED_SHARE * (baseline.first_loss - baseline.best_level)
+    return own < unlearned and rest < median(_within(frozen, after)) + _rise(baseline)
+
+
+def _is_better_without(replays: Replays, steps: range) -> Requests[bool]:
     context, baseline = replays.context, replays.context.baseline
     end = min(
         max(steps.stop + RECOVERY_STEPS, context.past(context.symptom.step)), context.last_step
     )
     control = yield from replays.run_control(end)
-    late = _within(control.losses, steps[2 * len(steps) // 3 :])
-    unlearned = baseline.best_level + UNLEARNED_SHARE * (baseline.first_loss - baseline.best_level)
-    if is_hard and not control.fault and late and median(late) < unlearned:
-        return False  # The model has learned from them, as it does from a new class.
     skip = yield from replays.ask(ReplayRequest("skip", context.start, end, skip=steps))
     if skip.shows([context.symptom.kind, Kind.SPIKE, *UNSTABLE]):
         return False
