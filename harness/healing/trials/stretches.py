@@ -122,8 +122,9 @@ def _can_be_learned(replays: Replays, steps: range, frozen: Curve) -> Requests[b
         f"Trained on these and ordinary batches in turn: unseen ones have a loss of {own:.3g} and "
         f"{rest:.3g}."
     )
-    if has_exploded(baseline.first_loss, median(_within(losses, seen)), tolerance=0.2):
-        return True  # At this LR it has not even fitted those that it saw, so nothing is shown.
+    left = max(UNLEARNED_SHARE * median(_within(frozen, steps)), 1.5 * baseline.first_loss)
+    if median(_within(losses, seen)) > left:
+        return True  # At this LR it has hardly adapted to those that it saw, so nothing is shown.
     unlearned = baseline.best_level + UNLEARNED_SHARE * (baseline.first_loss - baseline.best_level)
     return own < unlearned and rest < median(_within(frozen, after)) + _rise(baseline)
 
