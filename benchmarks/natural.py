@@ -58,6 +58,8 @@ def with_harness(name: str, folder: Path) -> Result:
     causes = {i["cause"] for i in incidents} - {"unhealable"}
     if re.search("the (metric|model) is at fault", text):
         causes.add("evaluation")
+    if "Weights change outside the optimizer" in text:
+        causes.add("weight_writes")
     reproduced = None
     if summary["status"] == "failed":
         text += (folder / "postmortem/report.md").read_text()
@@ -84,6 +86,10 @@ def with_anomaly_mode(name: str) -> str:
     try:
         with torch.autograd.detect_anomaly():
             losses = list(plain_losses(program))
+        if program.valid is not None:
+            with evaluating(program.model):
+                batch = torch.utils.data.default_collate(list(program.valid))
+                losses.append(program.loss(program.model, batch).mean().item())
     except Exception as error:
         if not (found := re.search(r"Function '(\w+)' returned nan", str(error))):
             return "the error itself"
@@ -91,10 +97,6 @@ def with_anomaly_mode(name: str) -> str:
         names = PROGRAMS[name].names
         is_right = names and re.search(names, operation, re.IGNORECASE)
         return "the right operation" if is_right else "another operation"
-    if program.valid is not None:
-        with evaluating(program.model):
-            batch = torch.utils.data.default_collate(list(program.valid))
-            losses.append(program.loss(program.model, batch).mean().item())
     return "nothing" if torch.tensor(losses).isfinite().all() else "only a NaN loss"
 
 

@@ -1,11 +1,16 @@
 """Compare the weights of two states, to tell what changed them outside the optimizer."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 import torch
 
 from harness.healing.detectors import BLOWN_UP, natural_norm
+from harness.healing.runner import StepRunner
 from harness.state.registry import Snapshot
+
+REPEATS = 20  # Of one batch, at an LR of zero.
+WORSE = 0.5  # The share by which its loss then has to rise.
 
 
 def drifting_layers(names: Iterable[str], before: Snapshot, after: Snapshot) -> dict[str, float]:
@@ -17,6 +22,23 @@ def drifting_layers(names: Iterable[str], before: Snapshot, after: Snapshot) -> 
         if name in old and not torch.equal(old[name], new[name])
     }
     return dict(sorted(ratios.items(), key=lambda item: -item[1]))
+
+
+def harmful_writes(runner: StepRunner) -> dict[str, float]:
+    """The weights that the step itself writes to, if that alone makes its loss worse.
+
+    A lower LR slows some such writes, and so looks like a cure. A momentum teacher's do no harm.
+    """
+    module, state, losses = runner.module, runner.state, []
+    with state.preserved() as before:
+        state.step = min(state.step, runner.source.num_steps - 1)
+        layout, frozen = runner.layout(state.step), replace(runner.conditions(), lr_scale=0.0)
+        losses.append(runner.compute(layout, frozen).loss)
+        if drifting_layers(module.stats.weights, before, state.snapshot()):
+            losses += [runner.compute(layout, frozen).loss for _ in range(REPEATS)]
+        written = drifting_layers(module.stats.weights, before, state.snapshot())
+        module.reject()
+    return written if losses[-1] - losses[0] > WORSE * abs(losses[0]) else {}
 
 
 def is_blown_up(weights: Mapping[str, torch.Tensor], replayed: Snapshot) -> bool:

@@ -34,7 +34,7 @@ def why_nothing_helps(result: TrialResult, obstacle: str | None) -> str:
 
 
 def failure_after(trial: Trial, result: TrialResult, obstacle: str | None) -> Unhealable:
-    """For a fault that its trial has found no remedy for."""
+    """For a symptom that its trial has found no remedy for."""
     symptom, runner = trial.symptom, trial.runner
     failure = Unhealable(symptom, why_nothing_helps(result, obstacle), result.tried)
     failure.lr_ruled_out = not obstacle

@@ -256,7 +256,7 @@ class Healer:
             case Conclusion.BAD_STRETCH:
                 self._adopt(symptom, rollbacks.past_the_stretch(trial, result))
                 return True
-            case _ if symptom.is_fault:
+            case _ if symptom.is_fault or verdict.conclusion == Conclusion.HARMFUL_WRITES:
                 raise failures.failure_after(trial, result, obstacle)
             case Conclusion.DATA_CHANGES if not verdict.steps and self._can_wait(symptom):
                 self.waiting = PendingTrial(symptom, due_step(self.state.step))  # It may yet end.

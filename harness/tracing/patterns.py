@@ -115,6 +115,12 @@ def _raised(origin: Origin, call: Call) -> Advice | None:
             "A label or an index lies outside the classes or the table that it points into.",
             "Check the labels against the model's number of classes.",
         )
+    if "positive-definite" in origin.error or "singular" in origin.error:
+        return Advice(
+            "domain_edge",
+            "The matrix is singular, or too nearly so for this precision.",
+            "Add a small multiple of the identity to it.",
+        )
     return UNKNOWN if origin.error else None
 
 

@@ -14,7 +14,7 @@ from harness.numerics.precision import autocast
 from harness.recipe import Row, total_loss
 from harness.state.registry import StateRegistry
 from harness.step.scoring import NAN_LOSS, Scorer, evaluating
-from harness.step.symptoms import Kind, Symptom
+from harness.step.symptoms import Kind, Symptom, error_symptom
 from harness.tracing.explain import trace_passes
 from harness.tracing.finding import Finding, conclude
 
@@ -102,6 +102,15 @@ class EvaluationFaults:
             loss = task.loss(task.to_device(batch.parts[0], scorer.device))
             return bool(torch.isfinite(total_loss(loss)).all())
         return False
+
+
+def all_raised(error: Exception, step: int, count: int) -> Unhealable:
+    """No validation sample could be scored, and `error` is the first reason."""
+    symptom, reason = error_symptom(error, step), f"All {count} validation samples fail"
+    if isinstance(error, OSError) or symptom.kind == Kind.MEMORY:
+        return Unhealable(symptom, f"{reason}.", in_step=False)
+    reason += ", and training is clean. Look at what differs: eval mode, the metric, their shapes."
+    return Unhealable(symptom, reason, in_step=False, cause=Cause.EVALUATION)
 
 
 def _described(finding: Finding | None) -> str:

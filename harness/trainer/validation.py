@@ -12,7 +12,7 @@ from harness.healing.healer import Healer
 from harness.metric_names import minimises
 from harness.recipe import Row
 from harness.step.scoring import Scorer
-from harness.trainer.evaluation_faults import EvaluationFaults
+from harness.trainer.evaluation_faults import EvaluationFaults, all_raised
 
 
 class Validator:
@@ -61,8 +61,8 @@ class Validator:
         scorer.fatal = self._fatal
         with self.module.average.applied():
             rows = scorer.score(self.samples)
-            if scorer.errors and all("problem" in row for row in rows):  # Then it is a bug.
-                raise scorer.errors[0]
+            if scorer.errors and all("problem" in row for row in rows):
+                raise all_raised(scorer.errors[0], self.module.state.step, len(rows))
             metrics = scorer.task.metrics(rows)
             faults = EvaluationFaults(scorer, self.module.state, self.samples, rows)
             self._model_fault = faults.of_the_model()

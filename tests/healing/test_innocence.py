@@ -170,3 +170,14 @@ def test_a_burst_of_errors_convicts_no_sample_with_a_rare_label(start):
     glitch = helpers.on_calls(range(start, start + 3), helpers.raising(RuntimeError("cuDNN error")))
     run = fit(glitch, data, nn.Linear(8, 100), batch_size=8, max_steps=15)
     assert (set(run.incidents), run.quarantined) == ({"transient"}, 0)
+
+
+def test_a_check_that_a_well_trained_model_fails_is_no_divergence():
+    def loss(model, batch):
+        value = loss_fn(model, batch)
+        torch.distributions.Normal(0, F.relu(value - 0.02))  # It refuses a scale of zero.
+        return value
+
+    report, manifest = failure_of(loss, separable(), plain_mlp(), max_steps=200)
+    assert {i["cause"] for i in manifest["incidents"]} == {manifest["cause"]} == {"fragile_op"}
+    assert "Normal(0" in report

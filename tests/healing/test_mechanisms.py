@@ -184,3 +184,16 @@ def test_weight_decay_that_overshoots():
 
 def test_an_ordinary_divergence_gets_no_made_up_mechanism():
     assert mechanisms_of(fit(model=plain_mlp(), lr=1.0)) == ""
+
+
+def test_a_write_that_a_lower_rate_only_slows_is_no_divergence():
+    def merging(model, batch):  # An adapter is added to its frozen layer in every pass.
+        model[0].weight.data += model.adapter
+        return F.cross_entropy(model[1:](model[0](batch[0]) + batch[0] @ model.adapter.T), batch[1])
+
+    model = plain_mlp()
+    model[0].requires_grad_(False)
+    model.adapter = nn.Parameter(torch.zeros(32, 8))
+    report, manifest = failure_of(merging, model=model, max_steps=60)
+    assert (manifest["cause"], manifest["incidents"]) == ("weight_writes", [])
+    assert "(0.weight x" in report

@@ -127,3 +127,9 @@ def test_numpy_and_torch_draw_different_numbers_for_a_sample():
     fit(data=Drawing(), max_steps=1)
     assert len(pairs) >= 16
     assert all(of_numpy != of_torch for of_numpy, of_torch in pairs)
+
+
+def test_an_error_for_every_validation_sample_is_raised_as_it_is_with_its_cause():
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        fit(valid=Blobs(8, dict.fromkeys(range(8), helpers.wrong_shape)), run_dir="run")
+    assert helpers.log_of("run", "incidents")[-1]["evidence"]["cause"] == "evaluation"

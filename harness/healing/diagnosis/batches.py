@@ -7,7 +7,7 @@ from harness.healing.diagnosis.inputs import holding_non_finite
 from harness.healing.diagnosis.search import good_samples, recent_layouts
 from harness.healing.incidents import Cause
 from harness.step.symptoms import NON_FINITE, Kind
-from harness.tracing.patterns import AT_AN_EDGE, OF_A_GROUP
+from harness.tracing.patterns import AT_AN_EDGE, OF_A_GROUP, UNKNOWN
 
 UNTESTED_STEPS = 3  # Before any batch has trained, this many may be passed over.
 
@@ -38,10 +38,12 @@ def blame_the_operation(case: Case) -> bool:
     A lower LR would only put that off, so it must not pass for a divergence.
     """
     evidence, finding = case.evidence, case.trace()
-    if not (finding and finding.pattern in AT_AN_EDGE):
+    pattern, named = (finding.pattern, finding.samples) if finding else (UNKNOWN.pattern, [])
+    # A check that refuses finite values, such as a distribution's, also guards a domain's edge.
+    if not (pattern in AT_AN_EDGE or (case.symptom.error and pattern == UNKNOWN.pattern)):
         return False
-    rows = [draw.sample for draw in case.draws if case.source.id(draw.sample) in finding.samples]
-    if finding.pattern in OF_A_GROUP and not rows:
+    rows = [draw.sample for draw in case.draws if case.source.id(draw.sample) in named]
+    if pattern in OF_A_GROUP and not rows:
         evidence.bad_batch = " from the batch's make-up, which leaves nothing to average over"
         return True
     # A high LR drives values to an edge too, but then the loss shows it.

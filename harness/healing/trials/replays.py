@@ -88,6 +88,7 @@ class Conclusion(Enum):
     DATA_CHANGES = auto()
     LOWER_LR_HELPS = auto()
     RECOVERS = auto()  # By itself, or as well as at any lower LR.
+    HARMFUL_WRITES = auto()  # The step spoils weights by itself, and a lower LR only slows that.
     NOTHING_HELPS = auto()
 
 

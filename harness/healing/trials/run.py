@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from harness.errors import Interrupted
 from harness.healing.curves import Baseline
-from harness.healing.drift import drifting_layers
+from harness.healing.drift import drifting_layers, harmful_writes
 from harness.healing.incidents import Unhealable
 from harness.healing.transaction import Transaction
 from harness.healing.trials.branches import Branch, measure
@@ -72,20 +72,15 @@ class Trial:
             failed_scale=failed_scale,
         )
         try:
-            with runner.state.preserved():
-                while True:
-                    result = self._measure(context)
-                    hopeless = result.verdict.conclusion == Conclusion.NOTHING_HELPS
-                    can_go_back = (
-                        result.branch.start > context.first_step and self.depth < MAX_DEPTH
-                    )
-                    explained = result.drifting or memory or not symptom.is_fault
-                    if explained or not (hopeless and can_go_back):
-                        return result
-                    self.depth += 1
+            result = self._deepening(context)
         except Interrupted:  # The resumed run repeats these trials, and needs the same budget.
             runner.log.trial_steps = spent
             raise
+        is_cut = result.verdict.conclusion == Conclusion.LOWER_LR_HELPS
+        if is_cut and (written := runner.dist.first(harmful_writes(runner) or None)):
+            verdict = replace(result.verdict, conclusion=Conclusion.HARMFUL_WRITES)
+            return replace(result, verdict=verdict, drifting=written)
+        return result
 
     def state_before_onset(self) -> Snapshot:
         symptom = self.symptom
@@ -113,6 +108,19 @@ class Trial:
                 if fault := branch.advance(self.main, self.poll, before["step"] + 1).fault:
                     return before, fault.kind == Kind.STATE and fault.step > before["step"]
             return branch.state, False
+
+    def _deepening(self, context: TrialContext) -> TrialResult:
+        """A fault that nothing helps against may have begun earlier than it seemed to."""
+        symptom = self.symptom
+        with self.runner.state.preserved():
+            while True:
+                result = self._measure(context)
+                hopeless = result.verdict.conclusion == Conclusion.NOTHING_HELPS
+                can_go_back = result.branch.start > context.first_step and self.depth < MAX_DEPTH
+                explained = result.drifting or symptom.kind == Kind.MEMORY or not symptom.is_fault
+                if explained or not (hopeless and can_go_back):
+                    return result
+                self.depth += 1
 
     def _measure(self, context: TrialContext) -> TrialResult:
         module, base = self.runner.module, self.state_before_onset()
