@@ -68,6 +68,8 @@ _SHAPE_MISMATCH = re.compile(
     r"|equal size|same device|values to unpack|inplace operation",
     re.IGNORECASE,
 )
+# torch.distributions mentions a shape when it refuses a value, such as a NaN logit.
+_REFUSED_VALUES = re.compile("to satisfy the constraint|to be within the support")
 
 
 def is_certain_bug(error: BaseException | None) -> bool:
@@ -79,6 +81,8 @@ def is_likely_bug(error: BaseException | None) -> bool:
     """Whether this is a programming error, unless single samples turn out to cause it."""
     if isinstance(error, TypeError | AttributeError | KeyError | NotImplementedError):
         return True
+    if _REFUSED_VALUES.search(str(error)):
+        return False
     if isinstance(error, RuntimeError | ValueError | IndexError):
         return is_certain_bug(error) or bool(_SHAPE_MISMATCH.search(str(error)))
     return is_certain_bug(error)

@@ -325,9 +325,11 @@ class Healer:
         if warning:
             self._go_on(symptom, warning)
         self.runner.overrides.tolerated_steps.add(symptom.step)
-        entry = {"step": symptom.step, "symptom": symptom.text, "tried": result.tried}
-        near_miss = result.verdict.conclusion == Conclusion.RECOVERS and result.verdict.note
-        self.log.false_alarms.append(entry | ({"note": near_miss} if near_miss else {}))
+        verdict = result.verdict
+        self.log.false_alarms.append(
+            {"step": symptom.step, "symptom": symptom.text, "tried": result.tried}
+            | {"note": "" if warning else verdict.note, "rate_is_cleared": verdict.rate_is_cleared}
+        )
 
     def _go_on(self, symptom: Symptom, note: str) -> None:
         self.log.warn(symptom, note)

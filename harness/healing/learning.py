@@ -80,7 +80,9 @@ def _rate_looks_high(runner: StepRunner, monitor: Monitor, course: str) -> str |
     unsolved = abs(level) > SOLVED_SHARE * abs(losses.start)
     gain, step, index, norm = sizes.fastest
     matrices = [name for name, weight in module.stats.weights.items() if weight.ndim > 1]
-    if gain > (BRISK_OUTPUT_GAIN if sizes.names[index] == matrices[-1] else BRISK_GAIN):
+    cleared = any(alarm.get("rate_is_cleared") for alarm in runner.log.false_alarms)
+    is_output = sizes.names[index] == matrices[-1]
+    if gain > (BRISK_OUTPUT_GAIN if is_output else BRISK_GAIN) and not (is_output and cleared):
         final = sizes.history[max(sizes.history)][index]
         if unsolved or final > SETTLED_GROWTH * norm:
             facts.append(

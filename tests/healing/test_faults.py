@@ -302,3 +302,13 @@ def test_any_sequence_of_faults_ends_in_finite_weights_or_a_postmortem(bursts, s
         assert (failure.postmortem / "report.md").exists()
     else:
         assert not nest.non_finite(model.state_dict())
+
+
+def test_a_distribution_that_refuses_nan_is_no_programming_error():
+    def loss(model, batch):
+        return -torch.distributions.Categorical(logits=model(batch[0])).log_prob(batch[1])
+
+    run = fit(
+        on_calls({30}, lambda *step: helpers.nan_weight(*step) + loss(*step), loss), max_steps=40
+    )
+    assert run.incidents == {"corrupt_state": 1}

@@ -35,7 +35,7 @@ def reload_samples(case: Case) -> bool:
 
 
 def _lasting_errors(case: Case) -> dict[Draw, Exception]:
-    """Loading waits by itself if an error's number shows a fault of the storage.
+    """Loading waits by itself if the error shows a fault of the storage.
 
     A disk that has been unmounted looks like missing files, so that takes an experiment.
     """

@@ -90,14 +90,16 @@ class RateSearch:
         """Between the control and the best of the lower rates."""
         replays, context, end = self.replays, self.context, self.context.end
         if not (yield from self._beats_control()):
-            return replace(replays.verdict(Conclusion.RECOVERS), note=self._near_miss())
+            worse = replays.lead(self.best, replays.control) < -BETTER
+            no_cut = replays.verdict(Conclusion.RECOVERS)
+            return replace(no_cut, note=self._near_miss(), rate_is_cleared=worse)
         chosen = self.best
         longer = min(max(2 * end, chosen.step), context.last_step)
         if chosen.start == 0 and chosen.losses and end < longer and replays.affords(3 * longer):
             end = longer
             yield from self._refine(end, ceiling=context.original.lr_scale)
             if (yield from self._clears_control(end)):
-                return replays.verdict(Conclusion.RECOVERS)
+                return replace(replays.verdict(Conclusion.RECOVERS), rate_is_cleared=True)
         return replace(replays.verdict(Conclusion.LOWER_LR_HELPS, replays.best), compared_to=end)
 
     def review(self, failed_scale: float) -> Requests[Verdict]:

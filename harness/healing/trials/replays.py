@@ -100,6 +100,7 @@ class Verdict:
     compared_to: int = 0  # The step up to which the lower rates were compared with each other.
     steps: range = range(0)  # Those whose batches are unlike the rest.
     note: str = ""  # Evidence for a warning.
+    rate_is_cleared: bool = False  # The lower rates did worse, or had the same alarm.
 
 
 T = TypeVar("T")

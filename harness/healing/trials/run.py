@@ -77,7 +77,8 @@ class Trial:
             runner.log.trial_steps = spent
             raise
         is_cut = result.verdict.conclusion == Conclusion.LOWER_LR_HELPS
-        if is_cut and (written := runner.dist.first(harmful_writes(runner) or None)):
+        grows = result.branch.symptoms.keys() & {Kind.RUNAWAY} and not result.drifting
+        if (is_cut or grows) and (written := runner.dist.first(harmful_writes(runner) or None)):
             verdict = replace(result.verdict, conclusion=Conclusion.HARMFUL_WRITES)
             return replace(result, verdict=verdict, drifting=written)
         return result
