@@ -5,11 +5,13 @@ from statistics import fmean
 
 from matplotlib.figure import Figure
 
-from benchmarks.jobs import SEEDS, Job, Result, compare_causes, mean_score, print_table, run_jobs
+from benchmarks.jobs import SEEDS as PEER_SEEDS
+from benchmarks.jobs import Job, Result, compare_causes, mean_score, print_table, run_jobs
 from benchmarks.setups import SETUPS, STEPS
 from benchmarks.trainers import PEERS, Problem, add_gradient_noise, run_harness, run_peer
 
 RATES = (1, 2, 3, 5, 7, 10, 30, 100, 1000)
+SEEDS = (0,)  # Each further one takes another 25 minutes of one core.
 TICKS = (1, 3, 10, 30, 100, 1000)
 PEER_RATES = (1, 10, 30, 100, 1000)
 LOW_POINTS = 3  # A cell that ends further below the tuned one has to warn.
@@ -72,12 +74,15 @@ def main() -> None:
     cells = [(name, times) for name in SETUPS for times in RATES]
     jobs = [(heal, *cell, seed) for seed in SEEDS for heal in ("on", "off") for cell in cells]
     jobs += [("noisy", *cell, SEEDS[0]) for cell in cells]
-    peers = [(peer, "cnn", t, seed) for peer in PEERS for t in PEER_RATES for seed in SEEDS]
+    peers = [(peer, "cnn", t, seed) for peer in PEERS for t in PEER_RATES for seed in PEER_SEEDS]
     results = run_jobs("lr_sweep", job, jobs + peers)
     report(results)
     print_table(
         [SETUPS["cnn"].title, *(f"x{times}" for times in PEER_RATES)],
-        ([peer, *(_score(results, peer, "cnn", t) for t in PEER_RATES)] for peer in PEERS),
+        (
+            [peer, *(_score(results, peer, "cnn", t, PEER_SEEDS) for t in PEER_RATES)]
+            for peer in PEERS
+        ),
     )
 
 
@@ -97,8 +102,10 @@ def report(results: dict[Job, Result]) -> None:
     plot(results)
 
 
-def _score(results: dict[Job, Result], trainer: str, name: str, times: int) -> str:
-    return mean_score(results[trainer, name, times, seed] for seed in SEEDS)
+def _score(
+    results: dict[Job, Result], trainer: str, name: str, times: int, seeds: tuple[int, ...] = SEEDS
+) -> str:
+    return mean_score((results[trainer, name, times, seed] for seed in seeds), spread=True)
 
 
 if __name__ == "__main__":

@@ -48,6 +48,13 @@ def lead(curve: Curve, other: Curve, baseline: Baseline) -> float:
     return gap if abs(gap) > STANDARD_ERRORS * stdev(gaps) / math.sqrt(len(gaps)) else 0.0
 
 
+def rough_lead(curve: Curve, other: Curve, baseline: Baseline) -> float:
+    """The same from the two levels alone, whatever the noise."""
+    own, theirs = level(curve), level(other)
+    learned = abs(baseline.first_loss - min(own, theirs))
+    return (theirs - own) / max(abs(theirs), abs(own), 0.1 * learned, 1e-30)
+
+
 def has_fallen(first_loss: float, loss: float) -> bool:
     return loss < first_loss - BETTER * abs(first_loss)
 

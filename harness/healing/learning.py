@@ -84,12 +84,13 @@ def _rate_looks_high(runner: StepRunner, monitor: Monitor, course: str) -> str |
     is_output = sizes.names[index] == matrices[-1]
     if gain > (BRISK_OUTPUT_GAIN if is_output else BRISK_GAIN) and not (is_output and cleared):
         final = sizes.history[max(sizes.history)][index]
-        if unsolved or final > SETTLED_GROWTH * norm:
+        near_misses = [alarm["note"] for alarm in runner.log.false_alarms if alarm.get("note")]
+        if unsolved or final > SETTLED_GROWTH * norm or near_misses:
             facts.append(
                 f"{sizes.names[index]} gained {gain:.2g} times its initial norm in the steps "
                 f"before {step}, and grew {final / sizes.initial[index]:.2g}-fold in all"
             )
-            facts += [a["note"] for a in runner.log.false_alarms if a.get("note")][-1:]
+            facts += near_misses[-1:]
     if unsolved and (dead := _dead_layer(runner)):
         facts.append(dead)
     if not facts:

@@ -106,3 +106,17 @@ def test_a_slow_starter_is_left_alone_if_the_next_rate_is_best_and_has_the_same_
 
     assert trial(world, fall=0.002, budget=1000) == (Conclusion.RECOVERS, 1)
     assert trial(world, budget=1000) == (Conclusion.LOWER_LR_HELPS, 0.1)  # It has stalled.
+
+
+def test_a_lead_that_is_too_small_for_a_cut_is_kept_for_a_warning():
+    def noted(lower):
+        measurements = []
+        while isinstance(answer := decide(CONTEXT, measurements), ReplayRequest):
+            level, symptoms = (1.0, (RUNAWAY,)) if answer.lr_scale is None else (lower, ())
+            losses = {step: level * 0.997**step for step in range(answer.until)}
+            exact, scale = dict.fromkeys(losses, 1.0), answer.lr_scale or 1
+            measurements.append(Measurement(0, answer.until, scale, losses, symptoms, 1, 0, exact))
+        return answer.conclusion, "had a loss of" in answer.note, answer.rate_is_cleared
+
+    assert noted(1.5) == (Conclusion.RECOVERS, False, True)
+    assert noted(0.9) == (Conclusion.RECOVERS, True, False)

@@ -195,7 +195,9 @@ class RateSearch:
     def _near_miss(self) -> str:
         """If the lower rate was ahead, though not by enough to cut."""
         control, lower = self.replays.control, self.best
-        if lower.fault or self.replays.lead(lower, control) <= BETTER:
+        # With small batches even a large lead may lie within the noise. It is still worth telling.
+        rough = curves.rough_lead(lower.losses, control.losses, self.context.baseline)
+        if lower.fault or not (self.replays.lead(lower, control) > BETTER or rough > LASTING_LEAD):
             return ""
         return (
             f"in a trial to step {lower.step}, LR x{lower.lr_scale / control.lr_scale:.3g} had a "
