@@ -66,7 +66,7 @@ def plot(results: dict[Job, Result]) -> None:
         axes.axis("off")
     panels[-1].legend(*panels[0].get_legend_handles_labels(), loc="center", frameon=False)
     figure.supxlabel("learning rate, as a multiple of the tuned one")
-    figure.supylabel("score in % (mean and range of the seeds)")
+    figure.supylabel("score in %")
     figure.savefig(PLOT, dpi=90)
 
 
