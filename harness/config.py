@@ -13,6 +13,13 @@ from typing import Any
 
 from harness.errors import require, require_choice
 
+# What `heal.skip_checks` can name. docs/mistakes.md says what each looks for.
+CHECKS = (
+    *("not_optimized", "cut_graph", "zero_grad", "stalled_weights", "loss_input", "broadcast"),
+    *("eval_mode", "validation_mode", "batch_mixing", "input_scale", "constant_labels"),
+    *("same_samples", "data_wait", "overfit"),
+)
+
 
 def _at_least(section: str, config: object, **lowest: float) -> None:
     for key, low in lowest.items():
@@ -117,6 +124,7 @@ class TrainerConfig:
     max_time: str | None = None  # Such as 90m or 03:30:00. Then it stops, ready to be resumed.
     stop_signals: list[str] = field(default_factory=lambda: ["SIGUSR1"])  # With SIGINT, SIGTERM.
     rank_timeout_s: float = 600.0  # How long a process waits for the others.
+    step_timeout_s: float | None = None  # Exit if a step takes longer. None: only report a hang.
     compile: bool = False  # Train through torch.compile.
     accumulate: int = 1  # Batches in one optimizer step.
     device: str = "auto"
@@ -152,6 +160,7 @@ class TrainerConfig:
             keep_checkpoints=2,
             log_every_steps=1,
             rank_timeout_s=1,
+            step_timeout_s=1,
         )
         require(self.max_seconds > 0, "trainer.max_time", self.max_time, "like 90m, 4h or 03:30:00")
         for name in self.stop_signals:
@@ -192,8 +201,12 @@ class HealConfig:
     max_crashes: int = 3  # Attempts in a row that die at the same step.
     max_bundle_mb: int = 2048  # The tensors of a post-mortem.
     max_recorded_mb: int = 2048  # `Guard` and `protect`: the batches kept for replay.
+    skip_checks: list[str] = field(default_factory=list)  # Names from CHECKS, or `all`.
 
     def __post_init__(self) -> None:
+        require(isinstance(self.skip_checks, list), "heal.skip_checks", self.skip_checks, "a list")
+        for name in self.skip_checks:
+            require_choice("heal.skip_checks", name, (*CHECKS, "all"))
         require_choice("heal.policy", self.policy, ("diagnose", "keep_lr", "classic"))
         _share("heal", self, "lr_factor", "min_lr_scale", "max_bad_share")
         _at_least(

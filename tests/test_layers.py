@@ -7,8 +7,9 @@ from tests.helpers import ROOT
 
 LAYERS = [
     *("errors", "seeding", "nest", "metric_names", "config", "interrupts", "distributed"),
-    *("state", "data"),
-    *("numerics", "recipe", "transfer", "step", "tracing", "healing", "postmortem", "reporting"),
+    *("code_owners", "state", "data"),
+    *("numerics", "recipe", "transfer", "step", "tracing", "healing", "checks", "watchdog"),
+    *("postmortem", "reporting"),
     *("trainer", "api", "integrations", "drills", "cli", "__main__", "__init__"),
 ]
 MUTATORS = {"add", "update", "setdefault", "pop", "clear", "discard", "remove", "extend"}

@@ -26,7 +26,7 @@ def _parser() -> argparse.ArgumentParser:
         epilog=TRAIN_EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    check = verbs.add_parser("check", help="read all the data, and list every problem in it")
+    check = verbs.add_parser("check", help="read all the data, try the model, list each problem")
     for verb in (train, check):
         verb.add_argument("overrides", nargs="*", help="Hydra's overrides (key=value) and flags")
 

@@ -1,4 +1,7 @@
-"""`harness check`: read all the data that a training command would, and list its problems."""
+"""`harness check`: read all the data of a training command, try its model, and list problems."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
@@ -8,22 +11,28 @@ from harness.cli.hydra_app import config_of
 from harness.config import RunConfig
 from harness.errors import EXIT_FAILED, InputError
 
+if TYPE_CHECKING:
+    from harness.recipe import Corpus, Task
+
 
 def check(arguments: list[str]) -> int:
     """Exits with 1 if it has listed anything."""
     if is_sweep(arguments):
         raise InputError("harness check takes one run. Leave out -m and search=.")
-    config = config_of(arguments)
-    return EXIT_FAILED if config and _list_problems(config) else 0
-
-
-def _list_problems(config: RunConfig) -> int:
+    if not (config := config_of(arguments)):
+        return 0
     from harness.cli.build import build_for_training
+
+    corpus, task = build_for_training(config)
+    console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+    problems = _check_data(config, corpus, console) + _check_model(config, corpus, task, console)
+    return EXIT_FAILED if problems else 0
+
+
+def _check_data(config: RunConfig, corpus: "Corpus", console: Console) -> int:
     from harness.data.audit import Audit
 
-    corpus, _ = build_for_training(config)
     splits = {"train": corpus.train} | ({"valid": corpus.valid} if corpus.valid else {})
-    console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
     console.print(corpus.description)
     total, unusable, remarks = sum(map(len, splits.values())), 0, 0
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
@@ -40,3 +49,30 @@ def _list_problems(config: RunConfig) -> int:
     traits = "".join(f" {count:,} will be {trait}." for trait, count in audit.traits.items())
     console.print(f"Read {total:,} samples: {unusable:,} unusable, {remarks:,} remarks.{traits}")
     return unusable + remarks
+
+
+def _check_model(config: RunConfig, corpus: "Corpus", task: "Task", console: Console) -> int:
+    from harness.checks.dry_run import DryRun
+    from harness.distributed import DistContext
+    from harness.numerics.optimizers import make_optimizer
+    from harness.numerics.precision import choose_device
+    from harness.trainer.opening import module_and_source
+    from harness.transfer import start_from
+
+    if "all" in config.heal.skip_checks:
+        return 0
+    if config.init_from:
+        console.print(start_from(task, Path(config.init_from).expanduser()))
+    model = task.model.to(choose_device(config.trainer.device))
+    optimizer = make_optimizer(config.optim, model, len(task.outputs()))
+    config.trainer.compile, config.processes = False, 1  # A compiled step cannot be recorded.
+    module, source = module_and_source(task, optimizer, corpus.train, config, DistContext())
+    dry_run = DryRun(module, source, config.heal.skip_checks, set(task.screen(corpus.train)))
+    with console.status("Trying the model"):
+        results = dry_run.run()
+    mistakes = dry_run.log.texts(mistakes=True)
+    for kind, texts in (("mistake", mistakes), ("note", dry_run.log.texts(mistakes=False))):
+        for text in texts:
+            console.print(f"{kind:<8}  {text}")
+    console.print(" ".join(results))
+    return len(mistakes)

@@ -1,7 +1,9 @@
 """Where a run's batches come from. The healer knows data through this interface alone."""
 
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ class BatchSource(ABC):
     samples_per_step: float
     samples: Samples | None = None  # The data set, if the source has one and can index it.
     is_open = False  # Whether the user's loop may still add steps. They cannot be read ahead.
+    waited_s = 0.0  # For batches, in this attempt.
 
     @abstractmethod
     def layout(self, step: int) -> Layout:
@@ -34,6 +37,13 @@ class BatchSource(ABC):
     @abstractmethod
     def identity(self) -> dict[str, Any]:
         """What a resumed run must share with this one, by name."""
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Training waits for a batch in this block."""
+        start = time.monotonic()
+        yield
+        self.waited_s += time.monotonic() - start
 
     def global_layout(self, step: int) -> Layout:
         """The micro-batches of all ranks together."""

@@ -143,6 +143,12 @@ class Healer:
         """Once for each kind: on the console, and in the summary."""
         self.log.warnings.setdefault(kind, text)
 
+    def record_hang(self, symptom: Symptom, evidence: dict[str, Any]) -> None:
+        """The watchdog has ended an earlier attempt, and this one is the remedy."""
+        if not any(old["evidence"] == evidence for old in self.log.incidents):
+            action = f"The process exited, and the run resumed from step {self.state.step}."
+            self.log.record(incident(symptom, Cause.HANG, "", action, evidence))
+
     def give_up(self, failure: Unhealable) -> None:
         evidence = {"tried": failure.tried, "cause": failure.cause and failure.cause.value}
         if failure.cause in (Cause.BAD_UPDATE, Cause.STORAGE):  # Stopping is their remedy.

@@ -23,6 +23,7 @@ class Cause(StrEnum):
     BAD_STRETCH = "bad_stretch"
     STORAGE = "storage"
     OUT_OF_MEMORY = "out_of_memory"
+    HANG = "hang"
     UNHEALABLE = "unhealable"
     # These have no remedy. They stand only in the evidence of an `unhealable` incident.
     EVALUATION = "evaluation"

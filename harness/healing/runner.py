@@ -63,7 +63,8 @@ class StepRunner:
         if layout is None:
             layout, upcoming = self.layout(step), map(self.layout, itertools.count(step + 1))
         try:
-            batch = self.source.load(step if batch_of is None else batch_of, layout, upcoming)
+            with self.source.waiting():
+                batch = self.source.load(step if batch_of is None else batch_of, layout, upcoming)
         except Exception as error:
             return StepResult(step, Symptom(Kind.LOAD, step, describe(error), error))
         return self.module.compute(batch, conditions or self.conditions())

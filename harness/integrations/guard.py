@@ -3,6 +3,7 @@
 import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -111,10 +112,22 @@ class Guard(UserLoop):
     def _noting_errors(self, epoch: int) -> Iterator[tuple[Any, Any]]:
         """The loop may catch a loader's error and go on. If it does not, the run has failed."""
         try:
-            yield from self._batches(epoch)
+            with self._reading():
+                batches = self._batches(epoch)
+            while True:
+                with self._reading():
+                    batch = next(batches, None)
+                if batch is None:
+                    return
+                yield batch
         except Exception as error:
             self._read_error = error
             raise
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        with self._run.watchdog.watching(), self._source.waiting():
+            yield
 
     def _batches(self, epoch: int) -> Iterator[tuple[Any, Any]]:
         """Each batch with its indices, if it has any. After a resume, also those that are done."""

@@ -12,6 +12,7 @@ from dataclasses import asdict
 from statistics import fmean
 from typing import Any
 
+from harness.checks.finding import Finding
 from harness.config import TrainerConfig
 from harness.errors import describe
 from harness.healing import events
@@ -93,6 +94,11 @@ class Reporter:
                     files.append_jsonl(self.folder.quarantine, rows)
             case events.Warned(text):
                 self.console.say(text, "yellow")
+
+    def findings(self, found: list[Finding]) -> None:
+        for each in found:
+            label, style = ("Warning", "yellow") if each.is_mistake else ("Note", None)
+            self.console.say(f"{label}: {each}", style)
 
     def flush(self) -> None:
         """Log the means since the last call."""

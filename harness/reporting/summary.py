@@ -25,6 +25,7 @@ class Summary:
     warnings: list[str] = field(default_factory=list)
     run_dir: str = ""
     format: int = FORMAT
+    notes: list[str] = field(default_factory=list)  # Facts that the checks saw, and may be meant.
 
 
 def format_metrics(metrics: dict[str, float]) -> str:

@@ -40,7 +40,7 @@ def _checkpoint_1_to_2(content: Content) -> None:
         "log": content.pop("ledger"),
         "extra_steps": content.pop("extra_steps"),
     }
-    content |= {"validation_identity": content.pop("scoring"), "user_loop": None}
+    content |= {"validation_identity": content.pop("scoring"), "user_loop": None, "mistakes": {}}
     # Only a guard left `processes` unset. It stored too little of its loop to be resumed.
     guarded = content["config"]["processes"] is None
     loop = "a guard that stored no record of its loop" if guarded else "the trainer's"

@@ -42,6 +42,7 @@ class RunFolder:
         self.sizes = self.path / "sizes.npy"
         self.job = self.path / "job.json"
         self.crashes = self.path / ".running"
+        self.hangs = self.path / "hangs"
         self.checkpoints = self.path / "checkpoints"
         self.tensorboard = self.path / "tensorboard"
         self.postmortem = self.path / "postmortem"

@@ -123,6 +123,7 @@ class StepCheckpoint(Description):
     validations: dict[int, dict[str, float]]
     validation_identity: list[Any]
     user_loop: "UserLoop | None"
+    mistakes: dict[str, str]  # By check.
 
 
 class BestCheckpoint(Description):

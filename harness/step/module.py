@@ -8,7 +8,7 @@ import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -88,6 +88,10 @@ class TrainModule(ABC):
             self.state.register(**{name: OptimizerState(name, optimizer, model)})
         self.state.register(loss_scale=self.loss_scale, average=self.average)
         self.savepoint = Savepoint(model)
+        self.attempts = 0  # Calls of `compute`.
+        self.on_attempt: Callable[[], None] = lambda: None
+        # If set, the next attempt runs inside its block. It must change nothing.
+        self.observer: Callable[[Batch], AbstractContextManager] | None = None
         self._rejections: Counter[int] = Counter()  # By step.
         self._undecided: int | None = None  # The step that awaits `commit` or `reject`.
 
@@ -129,8 +133,12 @@ class TrainModule(ABC):
         # The first redo of a step shows whether its forward pass writes to any weights.
         self.savepoint.take(watch=self._rejections[step] == 1)
         self._undecided = step
+        self.attempts += 1
+        self.on_attempt()
+        observer, self.observer = self.observer, None
         try:
-            result = self._measure(batch, conditions, started.append)
+            with observer(batch) if observer else nullcontext():
+                result = self._measure(batch, conditions, started.append)
         except Exception as error:
             if is_dead_device(error):
                 raise

@@ -26,6 +26,7 @@ class Kind(StrEnum):
     MEMORY = "out_of_memory"
     REPLICAS = "replicas_differ"
     CRASH = "crash_loop"
+    HANG = "hang"
     EVALUATION = "non_finite_evaluation"
     # Alarms: everything is finite, and the run may be healthy.
     STATISTICS = "statistics_jump"
@@ -39,7 +40,8 @@ class Kind(StrEnum):
 
 NON_FINITE = frozenset({Kind.LOSS, Kind.GRADIENT, Kind.STATE})
 FAULTS = NON_FINITE | {
-    *(Kind.EXCEPTION, Kind.LOAD, Kind.MEMORY, Kind.REPLICAS, Kind.CRASH, Kind.EVALUATION)
+    *(Kind.EXCEPTION, Kind.LOAD, Kind.MEMORY, Kind.REPLICAS, Kind.CRASH, Kind.EVALUATION),
+    Kind.HANG,
 }
 
 

@@ -2,7 +2,6 @@
 
 import linecache
 import sys
-import sysconfig
 import traceback
 from dataclasses import dataclass
 from functools import cache
@@ -11,11 +10,10 @@ from types import FrameType
 
 import torch
 
+from harness.code_owners import owner_of
 from harness.numerics import CHECKED_LOSSES
 
 _TORCH = Path(torch.__file__).parent
-_HARNESS = Path(__file__).parent.parent
-_STDLIB = Path(sysconfig.get_path("stdlib"))
 
 
 @dataclass(frozen=True)
@@ -40,13 +38,9 @@ def _owner(file: str) -> str:
     path = Path(file)
     if path.is_relative_to(_TORCH):
         return "optimizer" if path.is_relative_to(_TORCH / "optim") else "framework"
-    if path.is_relative_to(_HARNESS):
-        if path.is_relative_to(_HARNESS / "recipes") or path.name == "drills.py":
-            return "user"
-        return next((loss.name for loss in CHECKED_LOSSES if loss.file == file), "framework")
-    if {"site-packages", "dist-packages"} & set(path.parts):
-        return "library"
-    return "framework" if path.is_relative_to(_STDLIB) or file.startswith("<frozen") else "user"
+    if (owner := owner_of(file)) in ("user", "library"):
+        return owner
+    return next((loss.name for loss in CHECKED_LOSSES if loss.file == file), "framework")
 
 
 def current_site(module: str) -> Site:

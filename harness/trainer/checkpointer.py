@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from harness import nest
+from harness.checks.finding import FindingLog
 from harness.errors import InputError
 from harness.healing.healer import Healer
 from harness.reporting.reporter import Reporter
@@ -25,6 +26,7 @@ class Checkpointer:
     healer: Healer
     validator: Validator
     reporter: Reporter
+    findings: FindingLog
     info: RunInfo
     user_loop: Callable[[int], schemas.UserLoop | None] = lambda step: None
 
@@ -43,6 +45,7 @@ class Checkpointer:
             "validations": dict(self.validator.results),
             "validation_identity": self.validator.identity,
             "user_loop": self.user_loop(state["step"]),
+            "mistakes": self.findings.state_dict(),
         }
         self.store.save(state["step"], content)
 
@@ -87,6 +90,7 @@ class Checkpointer:
             )
         self.module.state.restore(saved["state"])
         self.healer.load_state_dict(saved["healing"])
+        self.findings.load_state_dict(saved["mistakes"])
         self.reporter.tick = saved["tick"]
         if saved["validation_identity"] == validator.identity:
             validator.best, validator.results = saved["best"], saved["validations"]

@@ -26,6 +26,7 @@ from harness.state.run_folder import RunFolder
 from harness.step.symptoms import error_symptom
 from harness.trainer.loop import Loop
 from harness.trainer.suspect_list import write_suspects
+from harness.watchdog.reports import outlasted
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +43,8 @@ class Finalizer:
 
     def complete(self) -> None:
         healer, source, step = self.healer, self.healer.source, self.healer.state.step
+        self.loop.inspector.conclude()
+        self.reporter.findings(self.loop.inspector.log.take_news())
         self.dist.from_main(self.checkpointer.require_saved)
         if step < source.num_steps:
             log.info(
@@ -126,7 +129,7 @@ class Finalizer:
     ) -> None:
         healer, record, step = self.healer, self.healer.log, self.healer.state.step
         finished = status in ("completed", "healed")
-        lr_scale = healer.lr_scale(step - finished)
+        lr_scale, found = healer.lr_scale(step - finished), self.loop.inspector.log
         self.loop.dispatch(healer.take_events())
         self.store.wait()
         self.summary = Summary(
@@ -144,10 +147,13 @@ class Finalizer:
             overflows=record.overflows,
             false_alarms=record.false_alarms,
             warnings=[
+                *found.texts(mistakes=True),
+                *outlasted(self.folder.hangs),
                 *(record.warnings | self.reporter.warnings | self.store.problems).values(),
                 *filter(None, [*self.validator.warnings(), *warnings]),
             ],
             run_dir=str(self.folder.path),
+            notes=found.texts(mistakes=False),
         )
         self.reporter.end(self.summary, from_hydra=self.checkpointer.info.entry == "train")
         if self.dist.is_main:

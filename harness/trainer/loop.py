@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Flag, auto
 
+from harness.checks.inspector import Inspector
 from harness.config import Settings
 from harness.distributed import DistContext
 from harness.errors import Interrupted
@@ -18,6 +19,7 @@ from harness.reporting.reporter import Reporter
 from harness.state.crashes import CrashLog
 from harness.trainer.checkpointer import Checkpointer
 from harness.trainer.validation import Validator
+from harness.watchdog.watchdog import Watchdog
 
 
 class Due(Flag):
@@ -31,6 +33,8 @@ class Due(Flag):
 class Loop:
     settings: Settings
     healer: Healer
+    inspector: Inspector
+    watchdog: Watchdog
     validator: Validator
     checkpointer: Checkpointer
     reporter: Reporter
@@ -52,15 +56,18 @@ class Loop:
         Raises Interrupted, with the run saved, when it is asked to stop.
         """
         while self.state.step < self.source.num_steps or not self.source.is_open:
-            due = self._due()
-            # No state is scored, snapshotted or saved before it has been checked.
-            if due and self.dispatch(self.healer.check()):
-                continue  # A rollback has moved the step, and so changed what is due.
-            self._periodic_work(due)
+            with self.watchdog.watching(is_slow=True):
+                due = self._due()
+                # No state is scored, snapshotted or saved before it has been checked.
+                if due and self.dispatch(self.healer.check()):
+                    continue  # A rollback has moved the step, and so changed what is due.
+                self._periodic_work(due)
             if self.finished():
                 return
             self.crashes.mark(self.state.step)
-            self.dispatch(self.healer.step())
+            with self.watchdog.watching(), self.inspector.stepping():
+                self.dispatch(self.healer.step())
+            self.reporter.findings(self.inspector.log.take_news())
 
     def dispatch(self, events: list[Event]) -> bool:
         """Pass on what the healer did. Returns whether it rolled back."""

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from harness.checks.inspector import Inspector
 from harness.config import Settings
 from harness.data.samples import Samples
 from harness.data.source import BatchSource
@@ -16,7 +17,7 @@ from harness.distributed import DistContext
 from harness.errors import InputError, Interrupted, ProcessLost
 from harness.healing import quarantine
 from harness.healing.healer import Healer
-from harness.healing.incidents import Unhealable
+from harness.healing.incidents import Cause, Unhealable
 from harness.healing.policy import is_systematic
 from harness.interrupts import Interrupts, handling
 from harness.metric_names import require_mode
@@ -33,6 +34,8 @@ from harness.trainer.checkpointer import Checkpointer
 from harness.trainer.finalizer import Finalizer
 from harness.trainer.loop import Loop
 from harness.trainer.validation import Validator
+from harness.watchdog.reports import fatal_hangs
+from harness.watchdog.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 
@@ -59,10 +62,15 @@ class Run:
         self.healer = healer = Healer(module, source, settings.heal, store, dist, self._poll)
         console = Console(source.num_steps, quiet or not dist.is_main)
         reporter = Reporter(folder, config, console, module.stats.layers, callback, dist.is_main)
-        validator = Validator(healer, valid, settings, self.interrupts.requested)
-        self.checkpointer = checkpointer = Checkpointer(store, healer, validator, reporter, info)
+        inspector = Inspector(module, source, dist, settings.heal.skip_checks, info.entry)
+        timeout_s = config.step_timeout_s
+        self.watchdog = Watchdog(folder.hangs, module.state, dist, timeout_s, info.entry, quiet)
+        module.on_attempt = self.watchdog.beat
+        validator = Validator(healer, valid, settings, self._between_batches)
+        self.checkpointer = Checkpointer(store, healer, validator, reporter, inspector.log, info)
         self.loop = Loop(
-            settings, healer, validator, checkpointer, reporter, self.interrupts, self.crashes, dist
+            *(settings, healer, inspector, self.watchdog, validator, self.checkpointer),
+            *(reporter, self.interrupts, self.crashes, dist),
         )
         self.finalizer = Finalizer(self.loop, folder)
 
@@ -104,10 +112,14 @@ class Run:
             stack.enter_context(reporter.writing(self.info.parameters, earlier, computed))
             stack.enter_context(self.module.running())
             stack.callback(self.source.close)
+            stack.enter_context(self.loop.inspector.running())
+            stack.enter_context(self.watchdog.running())
             try:
-                self._begin(sorted(excluded), *crashed)
+                self._begin(sorted(excluded))
+                self._after_earlier_attempts(*crashed)
                 yield resumed
-                self.finalizer.complete()
+                with self.watchdog.watching(is_slow=True):
+                    self.finalizer.complete()
                 return
             except (Interrupted, KeyboardInterrupt, SystemExit) as interrupt:
                 self.finalizer.interrupt()
@@ -127,6 +139,11 @@ class Run:
         self.crashes.mark(self.module.state.step)
         if any(self.dist.all_gather(self.interrupts.requested())):
             raise Interrupted
+
+    def _between_batches(self) -> bool:
+        """Of a validation. Returns whether to stop."""
+        self.watchdog.beat()
+        return self.interrupts.requested()
 
     def _open_folder(self, resume: bool | str) -> tuple[int, int]:
         """Returns the step at which earlier attempts died, and how many did in a row."""
@@ -163,7 +180,7 @@ class Run:
             state.restore(self.dist.from_main(state.snapshot))
         return excluded
 
-    def _begin(self, excluded: list[int], crashed_at: int, crashes: int) -> None:
+    def _begin(self, excluded: list[int]) -> None:
         module, source, ranks = self.module, self.source, self.dist.world_size
         if self.info.description:
             log.info(self.info.description)
@@ -178,14 +195,25 @@ class Run:
         if excluded:
             left_out = quarantine.name_samples(source, excluded)
             log.warning("Left out: %s. quarantine.jsonl says why.", left_out)
+
+    def _after_earlier_attempts(self, crashed_at: int, crashes: int) -> None:
+        hangs = self.dist.from_main(lambda: fatal_hangs(self.folder.hangs))
+        symptoms = [Symptom(Kind.HANG, h["step"], h["text"], rank=h["rank"]) for h in hangs]
+        for symptom, hang in zip(symptoms, hangs, strict=True):
+            self.healer.record_hang(symptom, {key: hang[key] for key in ("where", "line", "file")})
+        here = [symptom for symptom in symptoms if symptom.step == crashed_at]
         if crashes >= self.settings.heal.max_crashes:
             self.crashes.close(forget=False)
+            again = "To try again, change a setting or give resume=RUN_DIR."
+            if len(here) >= crashes:
+                reason = f"It did so in {crashes} attempts in a row. {again}"
+                raise Unhealable(here[-1], reason, in_step=False, cause=Cause.HANG)
             text = f"the process died here in {crashes} attempts in a row"
             reason = (
                 "Nothing was raised, so look for a crash in native code or the system's "
                 "out-of-memory killer. With data.workers=1 a sample that crashes its decoder is "
-                "set aside. To try again, change a setting or give resume=RUN_DIR."
+                f"set aside. {again}"
             )
             raise Unhealable(Symptom(Kind.CRASH, crashed_at, text), reason)
-        if crashes:
+        if crashes and not here:
             log.warning("The last attempt died at step %d, without a word.", crashed_at)

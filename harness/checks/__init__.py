@@ -1,0 +1,1 @@
+"""Find the mistakes that raise nothing. Checks only observe: `Inspector` says when each runs."""

@@ -1,0 +1,68 @@
+"""Call a model again in eval mode, on a copy, so that the run keeps no trace of it."""
+
+import copy
+from collections import OrderedDict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from harness import nest
+from harness.checks.graph import Call, Graph
+from harness.checks.recorder import Recorder
+from harness.state.generators import RandomState
+
+MAX_COPIED_BYTES = 2**31
+
+
+class ProbeFailed(Exception):
+    """The model cannot be copied, or called like this. Then the experiment shows nothing."""
+
+
+class Probe:
+    """Repeats one recorded call."""
+
+    def __init__(self, call: Call, device: torch.device) -> None:
+        if call.arguments is None or any("forward" in vars(m) for m in call.module.modules()):
+            raise ProbeFailed  # A replaced `forward` may still refer to the original.
+        if nest.bytes_in(list(call.module.parameters())) > MAX_COPIED_BYTES:
+            raise ProbeFailed
+        self.arguments = nest.map_tensors(Tensor.detach, call.arguments)
+        self._random = RandomState(device)
+        self._name = call.site.module
+        try:
+            self._module = copy.deepcopy(call.module, _stand_ins(call.module)).eval()
+        except Exception as error:
+            raise ProbeFailed from error
+
+    def output(self, arguments: Any = None) -> Tensor:
+        """The first floating-point output. Each call starts from the same random state."""
+        args, kwargs = nest.map_tensors(Tensor.clone, arguments or self.arguments)
+        random = self._random.state_dict()
+        try:
+            with torch.no_grad():
+                outputs = nest.leaves(self._module(*args, **kwargs), torch.is_tensor)
+            return next(each for each in outputs if each.is_floating_point() and each.ndim).float()
+        except Exception as error:
+            raise ProbeFailed from error
+        finally:
+            self._random.load_state_dict(random)
+
+    def graph(self, arguments: Any = None) -> Graph:
+        recorder = Recorder(self._module, None, self._name)
+        with recorder.recording():
+            self.output(arguments)
+        recorder.graph.drop_tensors()
+        return recorder.graph
+
+
+def _stand_ins(model: nn.Module) -> dict[int, Any]:
+    """What the copy gets in place of hooks, and of the activations that layers keep."""
+    memo: dict[int, Any] = {}
+    for module in model.modules():
+        memo[id(module._forward_hooks)] = OrderedDict()
+        memo[id(module._forward_pre_hooks)] = OrderedDict()
+        for value in nest.leaves(vars(module), torch.is_tensor):
+            if not value.is_leaf:
+                memo[id(value)] = value.detach().clone()
+    return memo

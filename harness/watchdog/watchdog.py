@@ -1,0 +1,133 @@
+"""The watchdog within the training process: it gives signs of life, and answers the watcher."""
+
+import faulthandler
+import json
+import mmap
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import IO
+
+from harness.distributed import DistContext
+from harness.errors import EXIT_INTERRUPTED, require
+from harness.state.registry import StateRegistry
+from harness.watchdog.pulse import EXIT, IDLE, PULSE, SLOW, STEP, Orders
+
+LEAST_S = 30.0
+SETTINGS = {"train": "trainer.step_timeout_s", "fit": "step_timeout_s"}
+START = "import sys; sys.path.append(sys.argv[2]); import harness.watchdog.watcher as w; w.main()"
+
+_dump_files: list[IO[bytes]] = []  # Of the runs that are open. The last has the signal.
+
+
+class Watchdog:
+    def __init__(
+        self,
+        folder: Path,
+        state: StateRegistry,
+        dist: DistContext,
+        timeout_s: float | None,
+        entry: str,
+        quiet: bool,
+    ) -> None:
+        self._is_supported = os.name == "posix"
+        valid = self._is_supported or timeout_s is None
+        require(valid, "trainer.step_timeout_s", timeout_s, "left out on this system")
+        self.folder, self.state, self.timeout_s, self.quiet = folder, state, timeout_s, quiet
+        self.rank = dist.rank if dist.world_size > 1 else None
+        setting = SETTINGS.get(entry)
+        self.advice = "It is left to run" + (f"; {setting} would end it." if setting else ".")
+        self._pulse: mmap.mmap | bytearray = bytearray(PULSE.size)
+        self._beats, self._phase = 0, IDLE
+
+    def beat(self) -> None:
+        self._beats += 1
+        PULSE.pack_into(self._pulse, 0, self._beats, self.state.step, self._phase)
+
+    @contextmanager
+    def watching(self, is_slow: bool = False) -> Iterator[None]:
+        """In this block the beats must keep coming. Outside, a user's loop may take its time."""
+        self._phase = SLOW if is_slow else STEP
+        self.beat()
+        try:
+            yield
+        finally:
+            self._phase = IDLE
+            self.beat()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with (
+            tempfile.TemporaryFile() as pulse,
+            tempfile.TemporaryFile("ab+", buffering=0) as dumps,
+            ExitStack() as stack,
+        ):
+            if self._is_supported:
+                self._start(stack, pulse, dumps)
+            yield
+
+    def _start(self, stack: ExitStack, pulse: IO[bytes], dumps: IO[bytes]) -> None:
+        pulse.truncate(PULSE.size)
+        self._pulse = mmap.mmap(pulse.fileno(), PULSE.size)
+        self.beat()
+        stack.enter_context(_dumping_on_signal(dumps))
+        orders = Orders(
+            pid=os.getpid(),
+            thread=threading.get_ident(),
+            pulse_fd=pulse.fileno(),
+            stacks_fd=dumps.fileno(),
+            folder=str(self.folder),
+            rank=self.rank,
+            timeout_s=self.timeout_s,
+            least_s=LEAST_S,
+            advice=self.advice,
+            quiet=self.quiet,
+        )
+        root = Path(__file__).parents[2]
+        # The watcher inherits the mask, so Ctrl-C and the like pass it by. Ctrl-Z stops it too.
+        ends = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, ends)
+        try:
+            watcher = subprocess.Popen(
+                [sys.executable, "-I", "-S", "-c", START, json.dumps(asdict(orders)), root],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                pass_fds=(orders.pulse_fd, orders.stacks_fd),
+                bufsize=0,
+            )
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        stack.enter_context(watcher)
+        thread = threading.Thread(target=_answer, args=(watcher.stdout, dumps), daemon=True)
+        thread.start()
+        stack.callback(self.folder.with_name(f".busy-{self.rank}").unlink, missing_ok=True)
+        stack.callback(thread.join)
+        stack.callback(watcher.kill)
+
+
+@contextmanager
+def _dumping_on_signal(file: IO[bytes]) -> Iterator[None]:
+    """SIGURG is ignored by default, so it harms no process that lacks the handler."""
+    _dump_files.append(file)
+    faulthandler.register(signal.SIGURG, file)
+    try:
+        yield
+    finally:
+        _dump_files.remove(file)
+        faulthandler.unregister(signal.SIGURG)
+        if _dump_files:
+            faulthandler.register(signal.SIGURG, _dump_files[-1])
+
+
+def _answer(requests: IO[bytes], dumps: IO[bytes]) -> None:
+    while request := requests.read(1):
+        if request == EXIT:
+            os._exit(EXIT_INTERRUPTED)
+        faulthandler.dump_traceback(dumps)
