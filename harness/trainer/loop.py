@@ -41,7 +41,7 @@ class Loop:
     interrupts: Interrupts
     crashes: CrashLog
     dist: DistContext
-    observers: list[Callable[[Event], None]] = field(default_factory=list)  # Besides the reporter.
+    observers: list[Callable[[Event], object]] = field(default_factory=list)  # And the reporter.
 
     def __post_init__(self) -> None:
         self.state, self.source = self.healer.state, self.healer.source

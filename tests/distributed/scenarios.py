@@ -81,6 +81,16 @@ def bug_in_validation(model, batch):
     return {}
 
 
+class IgnoresItsIndex(Blobs):
+    """It deals its samples out in order, as a wrapped stream would."""
+
+    dealt = 0
+
+    def __getitem__(self, index):
+        self.dealt += 1
+        return self.x[self.dealt % len(self)], self.y[self.dealt % len(self)]
+
+
 def scenarios():
     yield "clean", command("clean", *VISION)
     for drill in DRILLS:
@@ -94,6 +104,7 @@ def scenarios():
     yield "half", uneven(8, run_dir="half", max_steps=12)
     yield "grown", uneven(16, resume="alone")
     yield "fit", failing("fit", helpers.loss_fn)
+    yield "same", failing("same", helpers.loss_fn, data=IgnoresItsIndex(), max_steps=8)
     yield "nudged", failing("nudged", on_rank_one(nudge))
     yield "backward", failing("backward", on_rank_one(in_backward))
     yield "too_fast", failing("too_fast", helpers.loss_fn, lr=30, max_steps=200)

@@ -114,6 +114,11 @@ def test_faults_that_would_break_a_ddp_wrapper(name, cause, result):
     assert "rank 1" in log_of(result(name)["run_dir"], "incidents")[0]["message"]
 
 
+def test_processes_that_get_the_same_samples_are_warned(result):
+    assert result("same")["warnings"][0].endswith("[same_samples]")
+    assert not [text for text in result("fit")["warnings"] if "same_samples" in text]
+
+
 def test_trials_run_in_step(result):
     assert result("too_fast")["lr_scale"] < 0.1
 
