@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from harness.reporting.summary import Summary
     from harness.tracing.explain import explain
 
+__version__ = "0.1.0"
+
 __all__ = [
     "BadSample",
     "Corpus",

@@ -1,5 +1,6 @@
 """`harness.fit`: the same trainer for any model, without Hydra."""
 
+import multiprocessing
 import operator
 import signal
 from collections.abc import Callable, Mapping
@@ -49,7 +50,7 @@ def fit(
     metrics_fn: Callable[[Any, Any], Mapping[str, Any]] | None = None,
     schedule: str | Mapping[str, Any] | Callable[[int], float] | None = None,
     clip: float | str | Mapping[str, Any] | None = 1.0,
-    workers: int = 0,
+    workers: int | None = None,
     worker_timeout_s: float = DataConfig.worker_timeout_s,
     exclude: str | Path | None = None,
     resume: bool | str | Path | None = False,
@@ -83,6 +84,9 @@ def fit(
     named_folder, resume = folder_for(run_dir, resume)
     if valid is None and (metrics_fn or trainer.get("patience")):
         raise InputError("metrics_fn and patience need validation data. Pass valid= too.")
+    method = multiprocessing.get_start_method(True) or multiprocessing.get_all_start_methods()[0]
+    if workers is None and method != "fork":  # Each worker would run the user's script anew.
+        workers = 0
     data: dict[str, Any] = {
         "batch_size": batch_size,
         "workers": workers,
@@ -90,6 +94,7 @@ def fit(
         "worker_timeout_s": worker_timeout_s,
     }
     settings = make_settings(seed, data, schedule, clip, trainer, heal)
+    may_rerun = resume == "auto"
     dist, folder, _, resume = open_run(settings, lambda: named_folder, resume)
     task, samples = FunctionTask(model, loss_fn, metrics_fn), DatasetSamples(dataset, collate_fn)
     if has_lazy_layers(model):
@@ -102,6 +107,7 @@ def fit(
     shown = {"batch_size": settings.data.batch_size, "seed": settings.seed}
     info = RunInfo("fit", asdict(settings), parameters={"lr": module.settings.peak_lr} | shown)
     run = Run(module, source, settings, folder, info, dist, valid_samples, quiet, callback)
+    run.may_rerun_script = may_rerun
     summary = run.train(resume)
     if run.interrupts.received:  # The run is saved, so now the signal can have its usual effect.
         signal.raise_signal(run.interrupts.received)

@@ -51,7 +51,7 @@ class DataConfig:
     valid_share: float = 0.1  # How much of `train` to hold out in that last case.
     batch_size: int = 32  # For each process.
     batch_seconds: float = 320.0  # Speech: a batch's length with its padding, at most.
-    workers: int = 0  # Loader processes. The weights do not depend on their number.
+    workers: int | None = None  # Loader processes. None: by the device and the cores.
     worker_timeout_s: float = 120.0  # A worker that keeps the run waiting this long is replaced.
     exclude: str | None = None  # A quarantine.jsonl whose samples this run leaves out.
     columns: ColumnConfig = field(default_factory=ColumnConfig)
@@ -126,6 +126,7 @@ class TrainerConfig:
     rank_timeout_s: float = 600.0  # How long a process waits for the others.
     step_timeout_s: float | None = None  # Exit if a step takes longer. None: only report a hang.
     compile: bool = False  # Train through torch.compile.
+    deterministic: bool = False  # Exact replay on a GPU too, at some cost in speed.
     accumulate: int = 1  # Batches in one optimizer step.
     device: str = "auto"
     precision: str = "auto"  # bf16 on a GPU that has it, fp16 on other GPUs, else fp32.

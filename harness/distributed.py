@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from harness.errors import ProcessLost, describe
+from harness.errors import ProcessLost, describe, is_dead_device
 
 T = TypeVar("T")
 
@@ -59,7 +59,12 @@ class DistContext:
             votes = dist.new_group(backend="gloo", timeout=timeout)
             nccl = device.type == "cuda" and dist.is_nccl_available()
             tensors = dist.new_group(backend="nccl", timeout=timeout) if nccl else votes
-        return cls(dist.get_rank(), dist.get_world_size(), votes, tensors)
+        joined = cls(dist.get_rank(), dist.get_world_size(), votes, tensors)
+        # NCCL allocates its buffers at first use. Later, the model may have filled the device.
+        first = [torch.zeros(BUCKET_BYTES // 4 if nccl else 1, device=device)]
+        joined.all_reduce(first)
+        joined.broadcast(0, first)
+        return joined
 
     @property
     def is_main(self) -> bool:
@@ -118,9 +123,10 @@ class DistContext:
             buckets[tensor.dtype, tensor.device, filled // BUCKET_BYTES].append(tensor)
         for bucket in buckets.values():
             flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
+            sent = flat.cpu() if self._tensors is self._votes else flat  # For gloo.
             with _peer_errors():
-                collective(flat)
-            parts = flat.split([tensor.numel() for tensor in bucket])
+                collective(sent)
+            parts = sent.to(flat.device).split([tensor.numel() for tensor in bucket])
             torch._foreach_copy_(
                 bucket, [p.view(t.shape) for p, t in zip(parts, bucket, strict=True)]
             )
@@ -151,6 +157,8 @@ def _peer_errors() -> Iterator[None]:
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:
+        if is_dead_device(error):
+            raise
         raise ProcessLost(
             f"Another process died, or was silent for trainer.rank_timeout_s ({describe(error)})"
         ) from None

@@ -171,11 +171,11 @@ class _LossFault:
     def fragile_op(self, loss: Tensor, batch: Any) -> Tensor:
         if not self._now():
             return loss
-        inputs = next(nest.tensors(batch))[1].flatten(1)[:, :200].double()
-        values = inputs.sum(1) + _middle_layer(self.module.model).double().square().sum()
+        inputs = next(nest.tensors(batch))[1].flatten(1)[:, :200].cpu().double()
+        values = inputs.sum(1) + _middle_layer(self.module.model).cpu().double().square().sum()
         if self.kink is None:
             self.kink = values[0].detach()
-        return loss + 0 * (values - self.kink).square().sqrt().sum().float()
+        return loss + 0 * (values - self.kink).square().sqrt().sum().float().to(loss.device)
 
     def half_precision(self, loss: Tensor, batch: Any) -> Tensor:
         device = loss.device.type

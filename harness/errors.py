@@ -2,8 +2,10 @@
 
 import importlib
 import re
-from collections.abc import Collection
+import traceback
+from collections.abc import Collection, Iterator
 from pathlib import Path
+from types import CodeType, FrameType, FunctionType, TracebackType
 from typing import Any
 
 EXIT_FAILED = 1
@@ -33,6 +35,10 @@ class TrainingFailed(RuntimeError):
 
 class ProcessLost(TrainingFailed):
     """Another process of the run has died or hangs. The run can be resumed."""
+
+
+class DeviceLost(TrainingFailed):
+    """The device is lost to this process. The run is saved, and a new process can go on."""
 
 
 class Interrupted(BaseException):
@@ -88,7 +94,42 @@ def is_likely_bug(error: BaseException | None) -> bool:
     return is_certain_bug(error)
 
 
+# CUDA's own words for the errors after which every call fails.
+_LOST_CONTEXT = re.compile(
+    "device-side assert|illegal memory access|illegal instruction|misaligned address"
+    "|unspecified launch failure|launch timed out|hardware stack error|invalid program counter"
+    "|global/shared address space|uncorrectable (ECC|NVLink) error|tensor memory not completely"
+    "|Invalid access of peer GPU memory"
+)
+
+
 def is_dead_device(error: BaseException | None) -> bool:
     """Whether the CUDA context is lost, so that nothing more can run in this process."""
-    pattern = "device-side assert|illegal memory access|unspecified launch failure"
-    return isinstance(error, RuntimeError) and bool(re.search(pattern, str(error)))
+    return isinstance(error, RuntimeError) and bool(_LOST_CONTEXT.search(str(error)))
+
+
+def release_frames(error: BaseException | None) -> None:
+    """For an exception that is kept, since its frames hold the failed step's whole graph.
+
+    `traceback.clear_frames` would leave their closures, which hold each hooked layer's input. So
+    the traceback is rebuilt from empty frames, with the same files, functions and lines.
+    """
+    seen, chain = set(), [error]
+    while chain:
+        if (each := chain.pop()) is not None and id(each) not in seen:
+            seen.add(id(each))
+            rebuilt = None
+            for frame, line in reversed(list(traceback.walk_tb(each.__traceback__))):
+                rebuilt = TracebackType(rebuilt, _empty_frame(frame.f_code), -1, line or 0)
+            each.__traceback__ = rebuilt
+            chain += [each.__cause__, each.__context__]
+
+
+def _empty_frame(like: CodeType) -> FrameType:
+    def never_started() -> Iterator[None]:
+        yield
+
+    code = never_started.__code__.replace(
+        co_filename=like.co_filename, co_name=like.co_name, co_firstlineno=like.co_firstlineno
+    )
+    return FunctionType(code, {})().gi_frame

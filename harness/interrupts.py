@@ -12,9 +12,9 @@ from harness.config import TrainerConfig
 
 
 @contextmanager
-def handling(config: TrainerConfig, handler: Callable[[int, Any], None]) -> Iterator[None]:
-    """Within the block, each signal that stops a run goes to `handler`."""
-    names = {"SIGINT", "SIGTERM", *config.stop_signals} & set(signal.Signals.__members__)
+def handling(more: list[str], handler: Callable[[int, Any], None]) -> Iterator[None]:
+    """Within the block, SIGINT, SIGTERM and the signals named in `more` go to `handler`."""
+    names = {"SIGINT", "SIGTERM", *more} & set(signal.Signals.__members__)
     if threading.current_thread() is not threading.main_thread():
         names = set()
     before = {

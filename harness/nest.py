@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from harness.devices.transfers import to_host
+
 # These walks run several times in every step, so the common types come before the slow checks.
 _ATOMS = frozenset({int, float, bool, str, type(None), Tensor})
 
@@ -76,19 +78,12 @@ def map_tensors(function: Callable[[Tensor], Any], nest: Any) -> Any:
 
 def host_copy(nest: Any) -> Any:
     """A copy in host memory that shares no tensor, array or container with the original."""
-    devices = set()
 
-    def to_host(value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return value.copy()
-        if value.is_cuda:  # Copy asynchronously into pinned memory, and wait once for all.
-            devices.add(value.device)
-        return value.detach().to("cpu", copy=True, non_blocking=value.is_cuda)
+    def is_mutable(value: Any) -> bool:
+        return isinstance(value, (Tensor, np.ndarray, set))
 
-    copied = map_leaves(to_host, nest, lambda value: isinstance(value, (Tensor, np.ndarray, set)))
-    for device in devices:
-        torch.cuda.synchronize(device)
-    return copied
+    copies = iter(to_host([leaf for leaf in leaves(nest, is_mutable) if isinstance(leaf, Tensor)]))
+    return map_leaves(lambda v: next(copies) if torch.is_tensor(v) else v.copy(), nest, is_mutable)
 
 
 def non_finite(nest: Any) -> list[str]:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from harness.config import DataConfig
 from harness.data.samples import Samples
+from harness.devices.transfers import send_pinned
 from harness.errors import InputError, require
 from harness.metric_names import minimises
 from harness.nest import map_tensors
@@ -68,7 +69,8 @@ class Task(ABC):
         return ()
 
     def to_device(self, batch: Any, device: torch.device) -> Any:
-        return map_tensors(lambda t: t.to(device, non_blocking=device.type == "cuda"), batch)
+        """It may be called a step ahead, and then again on its own result."""
+        return map_tensors(lambda tensor: send_pinned(tensor, device), batch)
 
     def prepare(self, samples: Any) -> None:
         """Tell samples what input this model wants, before any is loaded."""

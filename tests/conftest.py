@@ -19,6 +19,19 @@ torch.set_num_threads(1)
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_addoption(parser):
+    text = "run tests/device alone: on the simulated device (sim), or on this machine's own (real)"
+    parser.addoption("--device", choices=("sim", "real"), help=text)
+
+
+def pytest_ignore_collect(collection_path, config):
+    """A device that is registered changes torch for its whole process."""
+    if collection_path.is_file() and collection_path.name.startswith("test_"):
+        is_for_a_device = collection_path.parent.name == "device"
+        return is_for_a_device != bool(config.getoption("device")) or None
+    return None
+
+
 def pytest_collection_modifyitems(items):
     """The longest first, so that no worker is left waiting for them at the end."""
     items.sort(key=lambda item: item.path.parent.name != "distributed")
@@ -28,13 +41,9 @@ def pytest_collection_finish():
     gc.freeze()  # Or each full collection walks all that the test modules have imported.
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
-
-
 @pytest.fixture(autouse=True)
 def in_an_empty_folder(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
     monkeypatch.chdir(tmp_path)
+    torch.distributions.Distribution.set_default_validate_args(True)  # torch.compile turns it off.
     monkeypatch.setenv("OMP_NUM_THREADS", "1")

@@ -207,7 +207,8 @@ def summary_of(folder):
     return strict_json((Path(folder) / "summary.json").read_text())
 
 
-def train(*overrides, folder="run", code=0):
+def train(*overrides, folder="run", code=0, device="cpu"):
     """`harness train` in this process. Returns summary.json, if the run wrote one."""
-    assert main(["train", *overrides, f"hydra.run.dir={folder}", "trainer.device=cpu"]) == code
+    place = f"hydra.run.dir={folder}", f"trainer.device={device}"
+    assert main(["train", *overrides, *place]) == code
     return summary_of(folder) if (Path(folder) / "summary.json").exists() else None

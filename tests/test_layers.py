@@ -6,11 +6,11 @@ import re
 from tests.helpers import ROOT
 
 LAYERS = [
-    *("errors", "seeding", "nest", "metric_names", "config", "interrupts", "distributed"),
-    *("code_owners", "state", "data"),
+    *("errors", "restart", "seeding", "devices", "nest", "metric_names", "config", "interrupts"),
+    *("distributed", "code_owners", "state", "data"),
     *("numerics", "recipe", "transfer", "step", "tracing", "healing", "checks", "watchdog"),
     *("postmortem", "reporting"),
-    *("trainer", "api", "integrations", "drills", "cli", "__main__", "__init__"),
+    *("trainer", "api", "integrations", "drills", "doctor", "cli", "__main__", "__init__"),
 ]
 MUTATORS = {"add", "update", "setdefault", "pop", "clear", "discard", "remove", "extend"}
 

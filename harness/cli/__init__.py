@@ -6,7 +6,9 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
-from harness.errors import EXIT_BAD_INPUT, EXIT_INTERRUPTED, InputError
+from harness import __version__
+from harness.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_INTERRUPTED, DeviceLost, InputError
+from harness.restart import restart
 
 TRAIN_EXAMPLES = """examples:
   harness train recipe=ctc_speech data.train=train.jsonl data.valid=test.jsonl
@@ -19,6 +21,7 @@ TRAIN_EXAMPLES = """examples:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="harness", description="A trainer that heals its runs.")
+    parser.add_argument("--version", action="version", version=f"harness {__version__}")
     verbs = parser.add_subparsers(dest="verb", required=True)
     train = verbs.add_parser(
         "train",
@@ -30,6 +33,8 @@ def _parser() -> argparse.ArgumentParser:
     for verb in (train, check):
         verb.add_argument("overrides", nargs="*", help="Hydra's overrides (key=value) and flags")
 
+    doctor = verbs.add_parser("doctor", help="test this machine's devices with real faults")
+    doctor.add_argument("--device", action="append", help="default: the CPU and each accelerator")
     report = verbs.add_parser("report", help="print the results of a run or a sweep")
     report.add_argument("folder", type=Path, help="a run's or a sweep's folder")
     evaluate = verbs.add_parser("evaluate", help="score a trained model, sample by sample")
@@ -57,7 +62,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: list[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else argv
+    is_the_command, argv = argv is None, sys.argv[1:] if argv is None else argv
     if argv[:1] in (["train"], ["check"]) and not {"-h", "--help"} & set(argv):
         options = {"verb": argv[0], "arguments": argv[1:]}  # These are Hydra's to parse.
     else:
@@ -68,6 +73,10 @@ def main(argv: list[str] | None = None) -> int:
     module = "use" if verb in ("evaluate", "predict", "export") else verb
     try:
         return getattr(import_module(f"harness.cli.{module}"), verb)(**options)
+    except DeviceLost as lost:
+        if is_the_command:  # Otherwise the process belongs to whoever has called this.
+            restart(lost)
+        return EXIT_FAILED
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
         return EXIT_BAD_INPUT

@@ -53,9 +53,9 @@ def _check_data(config: RunConfig, corpus: "Corpus", console: Console) -> int:
 
 def _check_model(config: RunConfig, corpus: "Corpus", task: "Task", console: Console) -> int:
     from harness.checks.dry_run import DryRun
+    from harness.devices.choice import choose_device
     from harness.distributed import DistContext
     from harness.numerics.optimizers import make_optimizer
-    from harness.numerics.precision import choose_device
     from harness.trainer.opening import module_and_source
     from harness.transfer import start_from
 

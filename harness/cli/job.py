@@ -14,9 +14,9 @@ from harness.cli.compose import flatten
 from harness.cli.resume import changes_on_resume
 from harness.config import RunConfig
 from harness.data.samples import Samples
+from harness.devices.choice import choose_device
 from harness.errors import InputError
 from harness.numerics.optimizers import make_optimizer
-from harness.numerics.precision import choose_device
 from harness.reporting.summary import Summary
 from harness.state.run_folder import RunFolder, RunInfo
 from harness.trainer.opening import module_and_source, open_run

@@ -17,13 +17,18 @@ from harness.errors import (
     EXIT_BAD_INPUT,
     EXIT_FAILED,
     EXIT_INTERRUPTED,
+    DeviceLost,
     InputError,
     ProcessLost,
     TrainingFailed,
     describe,
 )
 from harness.reporting.results import Job
+from harness.restart import restart, restarted_run
 from harness.state.run_folder import RunFolder
+
+# submitit's warning of the time limit, upon which it requeues the job.
+LAUNCHER_SIGNALS = {"SIGUSR2"} & set(signal.Signals.__members__)
 
 
 @dataclass
@@ -35,14 +40,18 @@ class Request:
 
 
 def carry_out(request: Request) -> tuple[int, str | None]:
-    """The exit code, and an error that has not been shown yet."""
+    """The exit code, and an error that has not been shown yet. Raises DeviceLost."""
     try:
         config = typed(RunConfig, request.config)
+        if restarted := restarted_run():
+            config.resume = "auto"
         import_torch()  # It takes seconds, so only once the config is valid.
         from harness.cli.job import run_job
 
-        summary = run_job(config, Path(request.folder), request.choices, request.swept)
+        summary = run_job(config, Path(restarted or request.folder), request.choices, request.swept)
         return (EXIT_INTERRUPTED if summary.status == "interrupted" else 0), None
+    except DeviceLost:
+        raise
     except ProcessLost as error:
         return EXIT_INTERRUPTED, str(error)
     except TrainingFailed:  # The console has shown the verdict.
@@ -57,15 +66,20 @@ def carry_out(request: Request) -> tuple[int, str | None]:
 
 
 def _serve_a_sweep() -> int:
-    """The request comes on standard input, which stays open for as long as the sweep lives."""
-    request = Request(**json.loads(sys.stdin.readline()))
+    """Standard input stays open for as long as the sweep lives."""
+    request = Request(**json.loads(sys.argv[1]))
+    for name in LAUNCHER_SIGNALS:  # Slurm sends them to every process of the job.
+        signal.signal(getattr(signal, name), lambda *_: signal.raise_signal(signal.SIGTERM))
 
     def stop_with_the_sweep() -> None:
         os.read(sys.stdin.fileno(), 1)
         os.kill(os.getpid(), signal.SIGTERM)
 
     threading.Thread(target=stop_with_the_sweep, daemon=True).start()
-    exit_code, error = carry_out(request)
+    try:
+        exit_code, error = carry_out(request)
+    except DeviceLost as lost:
+        restart(lost)
     folder = RunFolder(Path(request.folder))
     Job((Job.read(folder) or Job()).overrides, exit_code, error).write(folder)
     return exit_code

@@ -18,7 +18,7 @@ MAY_CHANGE_ON_RESUME = (
     *("callback", "init_from"),
 )
 # Release 1 stored these defaults, which are None now. That is no change of the user's.
-FORMER_DEFAULTS = {"heal.max_redos": 25, "heal.max_fragile_steps": 10}
+FORMER_DEFAULTS = {"data.workers": 0, "heal.max_redos": 25, "heal.max_fragile_steps": 10}
 KERNEL_CHOICE = "_backend"  # A recipe key with this suffix chooses a kernel, and may change too.
 
 

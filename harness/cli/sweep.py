@@ -14,7 +14,7 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
 from harness.cli.compose import typed
-from harness.cli.request import Request
+from harness.cli.request import LAUNCHER_SIGNALS, Request
 from harness.config import RunConfig
 from harness.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_INTERRUPTED, InputError
 from harness.interrupts import handling
@@ -40,7 +40,8 @@ def run_member(request: Request, number: int, overrides: list[str]) -> float:
     print(f"\nJob {number}: {' '.join(overrides)}", flush=True)
     folder, job = RunFolder(Path(request.folder)), Job(overrides)
     earlier = Job.read(folder) if folder.is_used() else None
-    request.swept, stopped = job.settings, False
+    request.swept = job.settings
+    stopped: list[int] = []
     try:
         config = typed(RunConfig, request.config)
         if folder.config_to_resume(config.resume and "auto") and earlier:
@@ -56,6 +57,9 @@ def run_member(request: Request, number: int, overrides: list[str]) -> float:
     job.write(folder)
     if job.error:
         print(f"error: {job.error}", file=sys.stderr)
+    for number in stopped:  # The run is saved, so now the launcher may requeue its job.
+        if signal.Signals(number).name in LAUNCHER_SIGNALS and callable(signal.getsignal(number)):
+            signal.raise_signal(number)
     if stopped:
         raise KeyboardInterrupt  # The rest of the sweep does not start.
     return _objective(request.config["trainer"], folder if job.exit_code == 0 else None)
@@ -82,9 +86,9 @@ def _require_same_settings(earlier: Job, job: Job, folder: RunFolder) -> None:
             )
 
 
-def _run_in_subprocess(request: Request, config: RunConfig) -> tuple[int, bool]:
-    """The process's exit code, and whether the sweep was told to stop meanwhile."""
-    command = [sys.executable, "-P", "-m", "harness.cli.request"]
+def _run_in_subprocess(request: Request, config: RunConfig) -> tuple[int, list[int]]:
+    """The process's exit code, and the signals that told the sweep to stop meanwhile."""
+    command = [sys.executable, "-P", "-m", "harness.cli.request", json.dumps(asdict(request))]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     received: list[int] = []
     with subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, bufsize=0) as process:
@@ -93,10 +97,8 @@ def _run_in_subprocess(request: Request, config: RunConfig) -> tuple[int, bool]:
             received.append(number)
             process.terminate()
 
-        with handling(config.trainer, forward_signal):
-            assert process.stdin is not None
-            process.stdin.write(json.dumps(asdict(request)).encode() + b"\n")
-            return process.wait(), bool(received)
+        with handling([*config.trainer.stop_signals, *LAUNCHER_SIGNALS], forward_signal):
+            return process.wait(), received
 
 
 def _describe_exit(exit_code: int) -> str:

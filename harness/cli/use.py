@@ -12,8 +12,9 @@ import numpy as np
 from harness.cli.build import build_recipe, build_task, require_trust
 from harness.cli.compose import with_overrides
 from harness.config import DataConfig
+from harness.devices.choice import choose_device
 from harness.errors import EXIT_FAILED, InputError, describe
-from harness.numerics.precision import choose_device, choose_precision
+from harness.numerics.precision import choose_precision
 from harness.recipe import Recipe, Task
 from harness.state import files
 from harness.state.checkpoints import load_trained

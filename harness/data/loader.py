@@ -6,20 +6,27 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import torch
+
+from harness import nest
 from harness.config import DataConfig
 from harness.data.samples import Batch, Draw, Layout, Samples, flatten, load_batch, load_sample
-from harness.data.workers import WorkerError, WorkerLost, Workers
+from harness.data.workers import WorkerError, WorkerLost, Workers, default_count
 from harness.errors import BadSample
 
 MAX_WORKER_CRASHES = 2  # A sample that crashes or hangs this many workers, alone, is bad.
 
 
 class BatchLoader:
-    def __init__(self, samples: Samples, seed: int, config: DataConfig) -> None:
+    def __init__(
+        self, samples: Samples, seed: int, config: DataConfig, device: torch.device
+    ) -> None:
         self.samples = samples
         self.seed = seed
         load = partial(load_batch, samples, seed)
-        self.workers = Workers(load, config.workers, config.worker_timeout_s)
+        count = default_count(device) if config.workers is None else config.workers
+        self.workers = Workers(load, count, config.worker_timeout_s)
+        self._is_on_trial = config.workers is None  # Nobody has said that the data can be forked.
         self._crashes: Counter[int] = Counter()
         self._fatal: dict[int, str] = {}  # Loading these here would crash the run itself.
 
@@ -32,6 +39,8 @@ class BatchLoader:
         if not self.workers.count:
             return self.load(layout)
         self._refuse_fatal(layout)
+        if self._is_on_trial:
+            return self._try_workers(layout, upcoming)
         try:
             return self.workers.result(layout, upcoming)
         except WorkerError as error:
@@ -57,7 +66,28 @@ class BatchLoader:
     def close(self) -> None:
         self.workers.close()
 
+    def _try_workers(self, layout: Layout, upcoming: Iterable[Layout]) -> Batch:
+        """With an open file or GPU tensors in the data set, a worker fails or reads wrongly."""
+        own = self.load(layout)
+        self._is_on_trial = False
+        try:
+            theirs = self.workers.result(layout, upcoming)
+            if not _are_alike(own, theirs):
+                self.workers.give_up("one gave another batch than this process")
+        except (WorkerError, WorkerLost) as error:
+            self.workers.give_up(f"the data loads here, but {error}")
+        return own
+
     def _refuse_fatal(self, layout: Layout) -> None:
         for draw in flatten(layout) if self._fatal else ():
             if draw.sample in self._fatal:
                 raise BadSample(self._fatal[draw.sample])
+
+
+def _are_alike(first: Batch, second: Batch) -> bool:
+    """Within rounding, since a worker computes on one thread."""
+    ours, theirs = (nest.leaves(nest.as_tensors(b.parts), torch.is_tensor) for b in (first, second))
+    return [t.shape for t in ours] == [t.shape for t in theirs] and all(
+        torch.allclose(a.to_dense(), b.to_dense(), rtol=1e-3, atol=1e-3, equal_nan=True)
+        for a, b in zip(ours, theirs, strict=True)
+    )

@@ -3,8 +3,11 @@
 from collections.abc import Iterable
 from typing import Any
 
+import torch
+
 from harness.config import Settings
 from harness.data.loader import BatchLoader
+from harness.data.prefetch import Prefetcher
 from harness.data.sampler import BatchSampler
 from harness.data.samples import Batch, Draw, Layout, Samples, checksums, flatten
 from harness.data.source import BatchSource
@@ -15,12 +18,18 @@ class MapSource(BatchSource):
     samples: Samples
 
     def __init__(
-        self, samples: Samples, settings: Settings, dist: DistContext, shuffle: bool = True
+        self,
+        samples: Samples,
+        settings: Settings,
+        dist: DistContext,
+        device: torch.device,
+        shuffle: bool = True,
     ) -> None:
         config, processes = settings.trainer, settings.processes or dist.world_size
         self.samples = samples
         self.dist = dist
-        self.loader = BatchLoader(samples, settings.seed, settings.data)
+        self.loader = BatchLoader(samples, settings.seed, settings.data, device)
+        self.prefetcher: Prefetcher | None = None
         self.sampler = BatchSampler(
             samples, settings.data.batch_size, config.accumulate, settings.seed, processes, shuffle
         )
@@ -35,7 +44,11 @@ class MapSource(BatchSource):
         return self.sampler.layout(step)
 
     def load(self, step: int, layout: Layout, upcoming: Iterable[Layout] | None = None) -> Batch:
-        return self.loader.load(layout) if upcoming is None else self.loader.batch(layout, upcoming)
+        if upcoming is not None:
+            return (self.prefetcher or self.loader).batch(layout, upcoming)
+        if self.prefetcher:
+            self.prefetcher.drop()
+        return self.loader.load(layout)
 
     def sample(self, step: int, draw: Draw) -> Any:
         return self.loader.sample(draw)
@@ -59,4 +72,6 @@ class MapSource(BatchSource):
         }
 
     def close(self) -> None:
+        if self.prefetcher:
+            self.prefetcher.drop()
         self.loader.close()

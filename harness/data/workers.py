@@ -5,6 +5,7 @@ handler, in the middle of whatever the trainer is doing.
 """
 
 import itertools
+import logging
 import os
 import queue
 import signal
@@ -21,6 +22,9 @@ from harness.errors import describe
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 
+log = logging.getLogger(__name__)
+
+MAX_DEFAULT_WORKERS = 8
 JOBS_AHEAD = 2  # For each worker.
 STARTUP_S = 60  # A worker that is spawned, not forked, imports torch first.
 
@@ -33,6 +37,19 @@ class WorkerLost(OSError):
     """A worker died or hung. Its job may do the same to any other process."""
 
 
+class _CannotStart(Exception):
+    """No worker comes to life here."""
+
+
+def default_count(device: torch.device) -> int:
+    """On a CPU, workers would only take cores from the step. A GPU waits without them."""
+    if device.type == "cpu":
+        return 0
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    each = (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return max(0, min(MAX_DEFAULT_WORKERS, each - 1))  # One core is the trainer's.
+
+
 class Workers(Generic[Job, Result]):
     def __init__(self, function: Callable[[Job], Result], count: int, timeout_s: float) -> None:
         self.function = function
@@ -40,9 +57,32 @@ class Workers(Generic[Job, Result]):
         self.timeout_s = timeout_s
         self._pool: list[_Worker] = []
 
+    @property
+    def reach(self) -> int:
+        """How many upcoming jobs it starts."""
+        return JOBS_AHEAD * self.count
+
     def result(self, job: Job, upcoming: Iterable[Job] = ()) -> Result:
         """The function's result for `job`. The first few of `upcoming` start meanwhile."""
-        wanted = [job, *itertools.islice(upcoming, JOBS_AHEAD * self.count)]
+        try:
+            if self.count:
+                return self._from_a_worker(job, upcoming)
+        except _CannotStart as error:
+            self.give_up(f"they cannot be started ({error})")
+        return self.function(job)
+
+    def has_done(self, job: Job) -> bool:
+        """Whether its result is there to be taken."""
+        worker = next((each for each in self._pool if each.jobs and each.jobs[0] == job), None)
+        return bool(worker and worker.started and worker.pipe.poll())
+
+    def give_up(self, reason: str) -> None:
+        log.warning("Loading without workers, because %s.", reason)
+        self.close()
+        self.count = 0
+
+    def _from_a_worker(self, job: Job, upcoming: Iterable[Job]) -> Result:
+        wanted = [job, *itertools.islice(upcoming, self.reach)]
         for worker in list(self._pool):
             while worker.jobs and worker.jobs[0] not in wanted:  # Sent before a rollback.
                 self._receive(worker)
@@ -76,6 +116,8 @@ class Workers(Generic[Job, Result]):
             pass
         self._pool.remove(worker)
         worker.end()
+        if not worker.started:  # It has not seen a job, so no sample is to blame.
+            raise _CannotStart(f"one {fate} before its first job")
         raise WorkerLost(f"a loader worker {fate} and was replaced")
 
 
@@ -87,8 +129,12 @@ class _Worker:
         self.process = torch.multiprocessing.Process(
             target=_serve, args=(function, theirs), daemon=True
         )
-        self.process.start()
-        theirs.close()
+        try:
+            self.process.start()
+        except Exception as error:  # Without fork, `function` and all that it holds are pickled.
+            raise _CannotStart(describe(error)) from None
+        finally:
+            theirs.close()
 
     def send(self, job: Any) -> None:
         self.jobs.append(job)

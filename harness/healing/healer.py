@@ -22,6 +22,7 @@ from harness.healing.incidents import Cause, IncidentLog, Unhealable, incident
 from harness.healing.monitor import Monitor
 from harness.healing.overrides import Overrides
 from harness.healing.policy import obstacle_to_cut
+from harness.healing.quarantine import name_samples
 from harness.healing.runner import StepRunner
 from harness.healing.transaction import Transaction
 from harness.healing.trials.replays import MIN_BRANCH_STEPS, Conclusion
@@ -148,6 +149,14 @@ class Healer:
         if not any(old["evidence"] == evidence for old in self.log.incidents):
             action = f"The process exited, and the run resumed from step {self.state.step}."
             self.log.record(incident(symptom, Cause.HANG, "", action, evidence))
+
+    def record_device_loss(self, symptom: Symptom, samples: list[int], resumes_from: int) -> int:
+        """Returns how many attempts have lost the device without getting past this checkpoint."""
+        blame = f", with a batch of {name_samples(self.source, samples)}" if samples else ""
+        action = f"The device was lost, and the run saved at step {resumes_from} for a new process."
+        evidence = {"batch": list(map(self.source.id, samples)), "resumes_from": resumes_from}
+        self.log.record(incident(symptom, Cause.DEVICE_LOST, blame, action, evidence))
+        return sum(i["evidence"].get("resumes_from") == resumes_from for i in self.log.incidents)
 
     def give_up(self, failure: Unhealable) -> None:
         evidence = {"tried": failure.tried, "cause": failure.cause and failure.cause.value}

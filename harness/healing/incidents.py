@@ -24,6 +24,7 @@ class Cause(StrEnum):
     STORAGE = "storage"
     OUT_OF_MEMORY = "out_of_memory"
     HANG = "hang"
+    DEVICE_LOST = "device_lost"
     UNHEALABLE = "unhealable"
     # These have no remedy. They stand only in the evidence of an `unhealable` incident.
     EVALUATION = "evaluation"

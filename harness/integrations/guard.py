@@ -67,6 +67,7 @@ class Guard(UserLoop):
         others = OtherModules(loss_fn, model)
         task = FunctionTask(model, others.watched_loss() if others.modules else loss_fn)
         module = LossModule(task, optimizer, recorded, settings, DistContext())
+        module.guards_recurrent_layers = False
         module.seed = None if seed is None else settings.seed
         # In the model's order, as in a call of `clip_grad_norm_(model.parameters())`.
         order: dict[Any, int] = {p: index for index, p in enumerate(model.parameters())}

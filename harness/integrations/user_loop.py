@@ -68,6 +68,7 @@ class UserLoop:
         folder, self._resume = folder_for(run_dir, resume)
         info = RunInfo(entry, asdict(settings))
         self._run = Run(module, source, settings, folder, info, DistContext(), quiet=quiet)
+        self._run.may_rerun_script = self._resume == "auto"
         self._run.loop.observers.append(self._observe)
         self._run.checkpointer.user_loop = self._progress
         self._open: ExitStack | None = None

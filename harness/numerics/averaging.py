@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from harness.nest import non_finite
+from harness.nest import host_copy, non_finite
 
 
 class WeightAverage:
@@ -37,7 +37,7 @@ class WeightAverage:
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Inside the block the model holds the average."""
-        own = {name: t.clone() for name, t in self._live().items() if name in self.average}
+        own = host_copy({name: t for name, t in self._live().items() if name in self.average})
         self.apply()
         try:
             yield

@@ -4,11 +4,13 @@ import logging
 import math
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from harness.devices.transfers import send, to_host
 from harness.errors import BadSample, InputError, require_choice
 from harness.numerics.kernels import CheckedLoss, current_kernels
 
@@ -59,6 +61,7 @@ def ctc_loss(
     require_choice("reduction", reduction, ("mean", "sum", "none"))
     require_choice("backend", backend, BACKENDS)
     require_choice("infeasible", infeasible, ("inf", "drop"))
+    targets, input_lengths, target_lengths = _on_the_host(targets, input_lengths, target_lengths)
     frames, labels = _validate(logits, targets, input_lengths, target_lengths, blank)
     keep = [i for i, n in enumerate(frames) if n >= max(1, frames_needed(labels[i]))]
 
@@ -66,7 +69,7 @@ def ctc_loss(
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         # NaN in a padded frame would reach the gradient.
         padding = torch.arange(len(logits))[:, None] >= torch.tensor(frames)
-        logits = logits.masked_fill(padding[:, :, None].to(logits.device, non_blocking=True), 0)
+        logits = logits.masked_fill(send(padding[:, :, None], logits.device), 0)
         if len(keep) == len(frames):
             losses = _run_kernel(logits, labels, frames, blank, backend)
         else:
@@ -84,7 +87,15 @@ def ctc_loss(
     if reduction == "sum":
         return losses.sum()
     count = max(1, len(keep)) if infeasible == "drop" else len(frames)
-    return (losses / losses.new_tensor([max(1, len(target)) for target in labels])).sum() / count
+    lengths = torch.tensor([max(1, len(target)) for target in labels], dtype=losses.dtype)
+    return (losses / send(lengths, losses.device)).sum() / count
+
+
+def _on_the_host(*values: Any) -> list[Any]:
+    """With one wait for the device, or none if they are there already."""
+    far = [value for value in values if isinstance(value, Tensor) and not value.is_cpu]
+    copies = dict(zip(map(id, far), to_host(far), strict=True))
+    return [copies.get(id(value), value) for value in values]
 
 
 def _validate(
@@ -111,7 +122,7 @@ def _validate(
     if targets.is_floating_point() and targets.numel():
         raise InputError(f"ctc_loss needs integer targets, not {targets.dtype}.")
     if targets.ndim == 1 and len(targets) == sum(lengths):
-        labels = [target.tolist() for target in targets.cpu().split(lengths)]
+        labels = [target.tolist() for target in targets.split(lengths)]
     elif targets.ndim == 2 and len(targets) == batch and targets.shape[1] >= max(lengths):
         labels = [target[:n] for target, n in zip(targets.tolist(), lengths, strict=True)]
     else:
@@ -167,7 +178,7 @@ def _run_kernel(
     def arguments(dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
         # torch chooses by integer type: three int32 tensors ask for cuDNN, int64 rules it out.
         flat, input_lengths, target_lengths = (torch.tensor(c, dtype=dtype) for c in columns)
-        return flat.to(logits.device, non_blocking=True), input_lengths, target_lengths
+        return send(flat, log_probs.device), input_lengths, target_lengths
 
     kernels = current_kernels()
     obstacle: str | None
@@ -189,4 +200,7 @@ def _run_kernel(
         kernels.announced.add(kernels.last)
         log.info("CTC kernel: %s, because %s.", kernels.last, obstacle or "its conditions hold")
     dtype = torch.int64 if obstacle else torch.int32
-    return F.ctc_loss(log_probs, *arguments(dtype), blank, reduction="none")
+    # A GPU's native kernel adds atomically in its backward pass. Older torch has none for MPS.
+    if obstacle and (torch.are_deterministic_algorithms_enabled() or log_probs.is_mps):
+        log_probs = log_probs.cpu()
+    return F.ctc_loss(log_probs, *arguments(dtype), blank, reduction="none").to(logits.device)

@@ -1,30 +1,13 @@
-"""The device, the precision, and the loss scale that fp16 needs."""
+"""The precision, and the loss scale that fp16 needs."""
 
-import os
 from dataclasses import dataclass
 
 import torch
-
-from harness.errors import InputError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 INITIAL_SCALE = 2.0**16
 MAX_SCALE = 2.0**24
 GROWTH_INTERVAL_STEPS = 2000
-
-
-def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    if name == "cuda" and "LOCAL_RANK" in os.environ:
-        name = f"cuda:{os.environ['LOCAL_RANK']}"
-    try:
-        device = torch.empty(0, device=name).device
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-        return device
-    except (RuntimeError, AssertionError, ImportError):
-        raise InputError(f"The device {name} is not available. Try auto or cpu.") from None
 
 
 def choose_precision(name: str, device: torch.device) -> str:

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from harness import nest
+from harness.devices.choice import choose_device
 from harness.errors import InputError, describe
 from harness.healing.incidents import Cause
 from harness.numerics.kernels import KernelLog
-from harness.numerics.precision import choose_device
 from harness.postmortem.bundle import Bundle, source_hashes
 from harness.recipe import FunctionTask, Task
 from harness.state.generators import RandomState

@@ -57,7 +57,7 @@ def write_postmortem(
         step = min(step, source.num_steps - 1)
     alive = not is_dead_device(error)
     crashes = symptom.kind == Kind.CRASH
-    in_step = (failure.in_step or not alive) and not crashes
+    in_step = failure.in_step and not crashes
     layout = runner.layout(step) if in_step else []
     if crashes:
         layout = runner.overrides.apply(symptom.step, source.global_layout(symptom.step), None)

@@ -20,6 +20,17 @@ def all_parameters(model: nn.Module, optimizers: list[Optimizer]) -> list[Tensor
     return list(dict.fromkeys([*optimized_parameters(*optimizers), *model.parameters()]))
 
 
+def move_to(device: torch.device, model: nn.Module, optimizer: Optimizer) -> None:
+    """With what only the optimizer knows: a loss's own parameters, and the state that it has."""
+    params = all_parameters(model, [optimizer])
+    was_elsewhere = any(param.device != device for param in params)
+    model.to(device)
+    outside = (p for p in params if p.device != device and isinstance(p, nn.Parameter))
+    nn.ParameterList(outside).to(device)
+    if was_elsewhere and optimizer.state:  # Loading puts each tensor beside its parameter.
+        OptimizerState("", optimizer, model).load_state_dict(optimizer.state_dict())
+
+
 def has_lazy_layers(model: nn.Module) -> bool:
     return any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers())))
 
@@ -88,9 +99,10 @@ class OptimizerState:
         return self.optimizer.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        groups = self.optimizer.param_groups
         # Copy: the optimizer would keep the snapshot's tensors, and update them in place.
-        self.optimizer.load_state_dict(copy.deepcopy(state))
+        groups, state = self.optimizer.param_groups, copy.deepcopy(state)
+        self.optimizer.state.clear()  # Or the device would hold the old moments and the new.
+        self.optimizer.load_state_dict(state)
         # Loading makes new dicts, but the user's code may hold on to the old ones.
         for group, loaded in zip(groups, self.optimizer.param_groups, strict=True):
             group.update(loaded)

@@ -1,7 +1,8 @@
 """The folder of one run: who may write to it, and what is where."""
 
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -42,6 +43,7 @@ class RunFolder:
         self.sizes = self.path / "sizes.npy"
         self.job = self.path / "job.json"
         self.crashes = self.path / ".running"
+        self.clock = self.path / ".launched"
         self.hangs = self.path / "hangs"
         self.checkpoints = self.path / "checkpoints"
         self.tensorboard = self.path / "tensorboard"
@@ -88,6 +90,14 @@ class RunFolder:
     def write_config(self, config: dict[str, Any]) -> None:
         text = yaml.safe_dump({"format": FORMAT} | config, sort_keys=False, allow_unicode=True)
         files.write_text(self.config, text)
+
+    def time_used(self, continues: bool) -> float:
+        """The seconds since the launch that this attempt `continues`. Otherwise one begins now."""
+        with suppress(OSError, ValueError):
+            if continues:
+                return time.time() - float(self.clock.read_text())
+            files.write_text(self.clock, str(time.time()))
+        return 0.0
 
     @contextmanager
     def claimed(self, resume: bool) -> Iterator[None]:

@@ -1,7 +1,8 @@
 """The usual step: a loss function, one optimizer, and our precision, clipping and averaging."""
 
+import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 
 import torch
@@ -9,12 +10,15 @@ from torch import Tensor
 
 from harness.config import Settings
 from harness.data.samples import Batch
+from harness.devices.choice import choose_device
+from harness.devices.determinism import COST, Determinism
 from harness.distributed import DistContext
 from harness.numerics.clipping import Clipper
 from harness.numerics.compiling import compiled
-from harness.numerics.precision import INITIAL_SCALE, choose_device, choose_precision
+from harness.numerics.precision import INITIAL_SCALE, choose_precision
+from harness.numerics.recurrent import recurrent_layers_in_fp32
 from harness.recipe import Task
-from harness.state.parts import all_parameters, optimized_parameters
+from harness.state.parts import all_parameters, move_to, optimized_parameters
 from harness.step import stats
 from harness.step.gradient_sync import GradientSync
 from harness.step.module import Conditions, OnPart, TrainModule
@@ -22,6 +26,8 @@ from harness.step.passes import Pass, run_passes
 from harness.step.result import StepResult
 from harness.step.settings import StepSettings
 from harness.step.symptoms import check_gradients, check_loss
+
+log = logging.getLogger(__name__)
 
 
 class LossModule(TrainModule):
@@ -39,11 +45,16 @@ class LossModule(TrainModule):
         self.task, self.optimizer, self.seed = task, optimizer, config.seed
         self.device = choose_device(trainer.device)
         self.precision = choose_precision(trainer.precision, self.device)
-        super().__init__(task.model.to(self.device), [optimizer], settings, trainer.average_decay)
+        move_to(self.device, task.model, optimizer)
+        super().__init__(task.model, [optimizer], settings, trainer.average_decay)
         self.loss_scale.floor = trainer.min_loss_scale
         self.loss_scale.lower_to(INITIAL_SCALE)
         self.clipper = Clipper(config.clip)
         self.state.register(clipper=self.clipper)
+        self.while_busy: Callable[[], None] = lambda: None  # Called as the device computes.
+        # False for a user's loop, whose arithmetic has to stay as it is without us.
+        self.guards_recurrent_layers = self.precision == "bf16" and self.device.type != "cpu"
+        self._determinism = Determinism(trainer.deterministic)
         self._has_sample_losses = False
         self._compiles = trainer.compile
         self._optimized = optimized_parameters(optimizer)
@@ -58,12 +69,30 @@ class LossModule(TrainModule):
     def running(self) -> Iterator[None]:
         if not self.model.training:  # If it is, layers that the user put in eval mode stay so.
             self.model.train()
-        with super().running(), compiled(self.model) if self._compiles else nullcontext():
+        if self._determinism.is_on:
+            log.info(COST)
+        with (
+            super().running(),
+            self._determinism.running(),
+            recurrent_layers_in_fp32(self.model) if self.guards_recurrent_layers else nullcontext(),
+            compiled(self.model) if self._compiles else nullcontext(),
+        ):
             yield
+
+    def warnings(self) -> list[str | None]:
+        return [self._determinism.warning()]
 
     def run_passes(self, batch: Batch, conditions: Conditions, on_part: OnPart) -> list[Pass]:
         self._zero_grad()
-        return run_passes(self.task, batch, self.device, conditions, on_part)
+        try:
+            with self._determinism.passes():
+                return run_passes(self.task, batch, self.device, conditions, on_part)
+        except RuntimeError as error:
+            if not self._determinism.gives_way_to(error):
+                raise
+        log.warning(self._determinism.warning())
+        self.savepoint.restore()
+        return self.run_passes(batch, conditions, on_part)
 
     def _measure(self, batch: Batch, conditions: Conditions, on_part: OnPart) -> StepResult:
         step = conditions.step
@@ -76,12 +105,13 @@ class LossModule(TrainModule):
             torch._foreach_mul_(self._grads(), 1 / conditions.loss_scale)
         self._has_sample_losses = passes[0].per_sample is not None
         terms = dict.fromkeys(name for one in passes for name in one.terms)
+        measured |= self._measure_gradients()
+        self.while_busy()
         readings = stats.read(
             {
                 "loss": [one.loss for one in passes],
                 "per sample": [one.per_sample for one in passes if one.per_sample is not None],
                 **{f"term {t}": [one.terms[t] for one in passes if t in one.terms] for t in terms},
-                **self._measure_gradients(),
                 **measured,
             }
         )

@@ -17,6 +17,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from harness.data.samples import Batch, flatten
+from harness.devices.choice import require_alive
 from harness.distributed import DistContext
 from harness.errors import InputError, is_dead_device
 from harness.numerics.averaging import WeightAverage
@@ -142,6 +143,7 @@ class TrainModule(ABC):
         except Exception as error:
             if is_dead_device(error):
                 raise
+            require_alive(self.device)  # cuBLAS and cuDNN report a lost context in their own words.
             return StepResult(step, error_symptom(error, step, part=started[-1]))
         finally:
             self._check_savepoint()
@@ -168,6 +170,9 @@ class TrainModule(ABC):
             "each part is weighted by its samples, which changes a loss that is a mean over "
             "tokens or that compares samples"
         ]
+
+    def warnings(self) -> list[str | None]:
+        return []
 
     def identity(self) -> dict[str, Any]:
         """What a resumed run must share with this one, by name."""

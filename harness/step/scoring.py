@@ -18,7 +18,14 @@ from harness.data.samples import Draw, Layout, Samples
 from harness.data.storage import is_storage_error, patient
 from harness.data.workers import WorkerLost
 from harness.distributed import DistContext
-from harness.errors import BadSample, Interrupted, describe, is_certain_bug, is_dead_device
+from harness.errors import (
+    BadSample,
+    Interrupted,
+    describe,
+    is_certain_bug,
+    is_dead_device,
+    release_frames,
+)
 from harness.numerics.precision import autocast
 from harness.recipe import Row, Task
 from harness.state.savepoint import Savepoint
@@ -73,7 +80,7 @@ class Scorer:
         layouts = everyone[self.dist.rank :: self.dist.world_size]
         found: dict[int, Row] = {}
         with (
-            closing(BatchLoader(samples, 0, self.data)) as loader,
+            closing(BatchLoader(samples, 0, self.data, self.device)) as loader,
             evaluating(self.task.model),
             patient(self.storage_wait_s),
             ExitStack() as undo,
@@ -127,6 +134,7 @@ class Scorer:
                 self.fatal[draws[0].sample] = describe(error)
             if len(draws) == 1:
                 if not isinstance(error, BadSample):
+                    release_frames(error)
                     self.errors.append(error)
                 return {draws[0].sample: {"problem": describe(error)}}
         half = len(draws) // 2

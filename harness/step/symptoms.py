@@ -1,7 +1,6 @@
 """What can be seen to be wrong, before anyone knows why."""
 
 import math
-import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from enum import StrEnum
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from harness import nest
 from harness.distributed import DistContext
-from harness.errors import describe
+from harness.errors import describe, release_frames
 from harness.step import stats
 
 
@@ -108,8 +107,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def error_symptom(error: Exception, step: int, part: int | None = None) -> Symptom:
+    release_frames(error)
     if is_out_of_memory(error):
-        # The traceback's frames hold the activations that have to be freed before a retry.
-        traceback.clear_frames(error.__traceback__)
         return Symptom(Kind.MEMORY, step, "out of memory", error, part=part)
     return Symptom(Kind.EXCEPTION, step, describe(error), error, part=part)

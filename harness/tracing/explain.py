@@ -47,11 +47,11 @@ def trace_passes(
 ) -> Tracer:
     """Trace a step whose micro-batches hold the samples `ids`. Its exception is only evidence.
 
-    `prepare` sets the step up, and gives the function that runs it. That may happen twice.
+    `prepare` sets the step up, and gives the function that runs it. That may happen several times.
     """
 
-    def trace(limit: float, stop: int | None) -> Tracer:
-        tracer, run = Tracer(model, stop, limit), prepare()
+    def trace(limit: float, stop: int | None = None, kept: int | None = None) -> Tracer:
+        tracer, run = Tracer(model, stop, limit, lambda number: number == kept), prepare()
         try:
             with tracer.watching():
                 run(lambda index: setattr(tracer, "samples", ids[index]))
@@ -62,5 +62,9 @@ def trace_passes(
 
     tracer = trace(math.inf, break_at)
     if not tracer.culprit and (largest := overflowing_gradient(model.parameters())):
-        return trace(largest / HUGE_MARGIN, None)
+        tracer = trace(largest / HUGE_MARGIN)
+    # Keeping every call's arguments would take far more memory than the step. So run it again.
+    if tracer.culprit and (forward := tracer.culprit.call.forward) and not forward.args:
+        again = trace(tracer.limit, kept=forward.number).forward_call(forward.number)
+        forward.args = again.args if again and again.name == forward.name else []
     return tracer

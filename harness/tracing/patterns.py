@@ -187,7 +187,7 @@ def _empty(origin: Origin, call: Call) -> Advice | None:
 
 
 def _edge(origin: Origin, call: Call) -> Advice | None:
-    if call.name not in _EDGES or not isinstance(call.args[0], Tensor):
+    if call.name not in _EDGES or not (call.args and isinstance(call.args[0], Tensor)):
         return None
     outside, where, fix = _EDGES[call.name]
     exponent = call.args[1] if call.name == "pow" else None

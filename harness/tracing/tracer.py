@@ -6,7 +6,7 @@ culprit is the origin that reaches the loss, a gradient, a weight or an exceptio
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -42,6 +42,7 @@ class Call:
     node: str = ""  # For an operator of the backward pass, its autograd node.
     forward: "Call | None" = None  # And the call that made that node.
     origin: "Origin | None" = None  # Set if this call made a non-finite value.
+    is_evidence: bool = False  # Whether a finding may name it.
 
     @property
     def inputs(self) -> list[Tensor]:
@@ -59,13 +60,23 @@ class Origin:
     mask: Site | None = None  # Where the infinities among its inputs were written.
     dropped_at: Site | None = None  # Where the forward pass selected it away.
 
+    def __post_init__(self) -> None:
+        self.call.is_evidence = True
+        if self.output is not None:
+            self.output = _host_copy(self.output)
+
+
+def _host_copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", copy=True)
+
 
 def _exceeds(limit: float, tensor: Tensor) -> bool:
     """A NaN exceeds every limit."""
     dense = tensor.is_floating_point() and tensor.layout == torch.strided and not tensor.is_nested
     if not dense or tensor.is_meta:
         return False
-    return not bool((tensor.isfinite() if limit == math.inf else tensor.abs() < limit).all())
+    # Its extremes, since a mask of the tensor's size might not fit on the device.
+    return bool(tensor.numel()) and not all(abs(x.item()) < limit for x in tensor.aminmax())
 
 
 def _debug(operation: str, inputs: list[Any], site: Site) -> None:
@@ -76,15 +87,24 @@ def _debug(operation: str, inputs: list[Any], site: Site) -> None:
 
 class Tracer(TorchDispatchMode):
     def __init__(
-        self, model: nn.Module, break_at: int | None = None, limit: float = math.inf
+        self,
+        model: nn.Module,
+        break_at: int | None = None,
+        limit: float = math.inf,
+        keeps: Callable[[int], bool] = lambda number: True,
     ) -> None:
-        """With a `limit`, finite values of that size are followed as if they were infinite."""
+        """With a `limit`, finite values of that size are followed as if they were infinite.
+
+        A call that makes a bad value keeps its arguments, in host memory. `keeps` says which other
+        forward calls do, in case their derivative turns out to be the culprit.
+        """
         super().__init__()
         self.limit = limit
         self._is_bad = partial(_exceeds, limit)
         self.raised = False  # Whether the traced code did.
         self.model = model
         self.break_at = break_at  # The number of the call at which to open a debugger.
+        self._keeps = keeps
         self._count = 0
         self.samples: list[int | str] = []  # The caller may name the running micro-batch.
         self.culprit: Origin | None = None
@@ -172,6 +192,17 @@ class Tracer(TorchDispatchMode):
         if self._paused or "empty" in name:
             return func(*args, **kwargs)
         call = self._record(name, [*args, *(v for k, v in kwargs.items() if k != "out")])
+        try:
+            return self._watch(call, func, args, kwargs)
+        finally:
+            is_kept = call.is_evidence or (not call.node and self._keeps(call.number))
+            call.args = nest.map_tensors(lambda t: t.detach().cpu(), call.args) if is_kept else []
+
+    def forward_call(self, number: int) -> Call | None:
+        return next((call for call in self._calls.values() if call.number == number), None)
+
+    def _watch(self, call: Call, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name = call.name
         if "AccumulateGrad" in call.node and call.inputs:  # Also of parameters outside the model.
             self.reaches(call.inputs[-1])
         if name == "lift_fresh" and self._is_bad(args[0]) and not args[0].isnan().any():
@@ -191,7 +222,7 @@ class Tracer(TorchDispatchMode):
         sources = [self._source(t, call) for t in read if self._is_bad(t)]
         weights = self._weights_among(written, call)
         if written:
-            call.args = nest.map_tensors(torch.clone, call.args)
+            call.args = nest.map_tensors(_host_copy, call.args)
         try:
             result = func(*args, **kwargs)
         except Exception as error:
@@ -201,7 +232,7 @@ class Tracer(TorchDispatchMode):
         for weight, norm in weights.items():  # Clamping or renormalising is no fault.
             now = self._weights[weight].detach().norm()
             if now > 1.001 * norm or not now.isfinite():
-                self.weight_writes.setdefault(weight, call)
+                self.weight_writes.setdefault(weight, call).is_evidence = True
         outputs = [t for _, t in nest.tensors(result)][: 1 if name in _FIRST_OUTPUT_ONLY else None]
         bad = [t for t in outputs + written if self._is_bad(t)]
         for tensor in bad:
@@ -235,22 +266,22 @@ class Tracer(TorchDispatchMode):
         storage = tensor.untyped_storage()
         if storage not in self._origins:
             name = self._names.get(storage.data_ptr(), "")
-            negative_only = bool((tensor.isfinite() | tensor.isneginf()).all())
+            negative_only = tensor.max().item() < math.inf
             constant = not tensor.ndim and not tensor.isnan()
             mask = name not in self._weights and (negative_only or constant)
             self._origins[storage] = Origin(
-                call, tensor.clone(), "", self.samples, mask, arrived_in=name or "an input"
+                call, tensor, "", self.samples, mask, arrived_in=name or "an input"
             )
         return self._origins[storage]
 
     def _blame(self, call: Call, output: Tensor, sources: list[Origin]) -> Origin:
-        made_nan = bool(output.isnan().any())
+        made_nan = math.isnan(output.max().item())
         accidents = [source for source in sources if not source.intended]
         # A softmax over a row of -inf is blamed itself, whatever made the row.
         masked_row = (
             "softmax" in call.name
             and not call.node
-            and bool(call.inputs[0].isneginf().all(call.args[1]).any())
+            and bool(call.inputs[0].amax(call.args[1]).isneginf().any())
         )
         if accidents and not masked_row:
             return accidents[0]
@@ -258,7 +289,7 @@ class Tracer(TorchDispatchMode):
             return sources[0]
         constants = [a for a in call.args if isinstance(a, float) and math.isinf(a)]
         intended = bool(constants) and not made_nan and "norm" not in call.name
-        call.origin = Origin(call, output.clone(), "", self.samples, intended)
+        call.origin = Origin(call, output, "", self.samples, intended)
         call.origin.mask = sources[0].call.site if sources else None
         return call.origin
 

@@ -8,6 +8,7 @@ from dataclasses import asdict
 from harness.data.storage import is_storage_error
 from harness.distributed import PeerFailed
 from harness.errors import (
+    DeviceLost,
     InputError,
     ProcessLost,
     TrainingFailed,
@@ -24,6 +25,7 @@ from harness.state import files
 from harness.state.parts import weights_sha256
 from harness.state.run_folder import RunFolder
 from harness.step.symptoms import error_symptom
+from harness.trainer.device_loss import prepare_restart
 from harness.trainer.loop import Loop
 from harness.trainer.suspect_list import write_suspects
 from harness.watchdog.reports import outlasted
@@ -74,15 +76,19 @@ class Finalizer:
         failure = self._common_failure(error)
         cause = failure.symptom.error
         verdict: list[str] = []
+        restarts = failure.cause == Cause.DEVICE_LOST and _try(
+            lambda: prepare_restart(failure, self.healer, self.checkpointer)
+        )
         _try(lambda: self.loop.dispatch(self.healer.take_events()))
         _try(self.checkpointer.save_last_good)
         if self.dist.rank == (failure.symptom.rank or 0):  # It has the batch and the traceback.
-            _try(lambda: failures.complete(failure, self.healer.runner, self.healer.monitor))
-            _try(lambda: verdict.extend(self._write_postmortem(failure)))
+            with self.loop.asserts.at(failure.symptom.step):
+                _try(lambda: failures.complete(failure, self.healer.runner, self.healer.monitor))
+                _try(lambda: verdict.extend(self._write_postmortem(failure)))
         _try(lambda: self._say(self.dist.first(verdict or None) or [], cause))
         self.healer.give_up(failure)
         _try(lambda: self._close("failed", str(failure)))
-        failed = TrainingFailed(str(failure))
+        failed = (DeviceLost if restarts else TrainingFailed)(str(failure))
         failed.__cause__, failed.postmortem = cause, self.folder.postmortem
         return cause if cause and is_likely_bug(cause) else failed
 
@@ -94,11 +100,11 @@ class Finalizer:
             failure = error
         else:
             symptom = error_symptom(error, self.healer.state.step).seen_in(self.dist)
-            reason = "It came from outside a training step."
+            failure = Unhealable(symptom, "It came from outside a training step.", in_step=False)
             if is_dead_device(error):
-                reason = "The device is lost to this process. Resume the run in a new one."
-            failure = Unhealable(symptom, reason, in_step=False)
-            if is_storage_error(error):
+                failure.cause, failure.in_step = Cause.DEVICE_LOST, self.loop.is_in_a_step
+                failure.reason = "The device is lost to this process. Resume the run in a new one."
+            elif is_storage_error(error):
                 failure.cause = Cause.STORAGE
                 failure.reason = "Check the disk or the network, and resume the run."
         if isinstance(failure.symptom.error, InputError):
@@ -150,6 +156,7 @@ class Finalizer:
                 *found.texts(mistakes=True),
                 *outlasted(self.folder.hangs),
                 *(record.warnings | self.reporter.warnings | self.store.problems).values(),
+                *filter(None, [*self.module.warnings(), self.loop.asserts.warning()]),
                 *filter(None, [*self.validator.warnings(), *warnings]),
             ],
             run_dir=str(self.folder.path),
@@ -160,8 +167,9 @@ class Finalizer:
             files.write_text(self.folder.summary, files.to_json(asdict(self.summary), indent=2))
 
 
-def _try(action: Callable[[], object]) -> None:
+def _try(action: Callable[[], object]) -> object:
     try:
-        action()
+        return action()
     except Exception as second:
         log.warning("While recording the failure: %s", describe(second))
+        return None

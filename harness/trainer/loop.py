@@ -17,6 +17,7 @@ from harness.healing.healer import Healer
 from harness.interrupts import Interrupts
 from harness.reporting.reporter import Reporter
 from harness.state.crashes import CrashLog
+from harness.step.asserts import HostAsserts
 from harness.trainer.checkpointer import Checkpointer
 from harness.trainer.validation import Validator
 from harness.watchdog.watchdog import Watchdog
@@ -49,6 +50,8 @@ class Loop:
         self._done_to = 0  # The step up to which periodic work is done.
         self._saved_step, self._saved_at = 0, time.monotonic()
         self._rolled_back = False  # Since the last save.
+        self.asserts = HostAsserts()
+        self.is_in_a_step = False  # It stays set if the step raises.
 
     def run(self) -> None:
         """To the run's end, or through the step that a user's loop has just added.
@@ -56,7 +59,7 @@ class Loop:
         Raises Interrupted, with the run saved, when it is asked to stop.
         """
         while self.state.step < self.source.num_steps or not self.source.is_open:
-            with self.watchdog.watching(is_slow=True):
+            with self.watchdog.watching(is_slow=True), self.asserts.at(self.state.step):
                 due = self._due()
                 # No state is scored, snapshotted or saved before it has been checked.
                 if due and self.dispatch(self.healer.check()):
@@ -64,10 +67,15 @@ class Loop:
                 self._periodic_work(due)
             if self.finished():
                 return
-            self.crashes.mark(self.state.step)
-            with self.watchdog.watching(), self.inspector.stepping():
-                self.dispatch(self.healer.step())
-            self.reporter.findings(self.inspector.log.take_news())
+            self._step()
+
+    def _step(self) -> None:
+        self.crashes.mark(self.state.step)
+        self.is_in_a_step = True
+        with self.watchdog.watching(), self.inspector.stepping(), self.asserts.at(self.state.step):
+            self.dispatch(self.healer.step())
+        self.is_in_a_step = False
+        self.reporter.findings(self.inspector.log.take_news())
 
     def dispatch(self, events: list[Event]) -> bool:
         """Pass on what the healer did. Returns whether it rolled back."""

@@ -1,15 +1,18 @@
 """Before a run is built: join its processes, find its folder, and set up its module and source."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
 from harness.config import Settings
 from harness.data.map_source import MapSource
+from harness.data.prefetch import Prefetcher
 from harness.data.samples import Samples
+from harness.devices.choice import choose_device
+from harness.devices.transfers import is_asynchronous
 from harness.distributed import DistContext
-from harness.numerics.precision import choose_device
 from harness.numerics.schedule import Schedule, make_schedule
 from harness.recipe import Task
 from harness.state.run_folder import RunFolder
@@ -41,8 +44,15 @@ def module_and_source(
     shuffle: bool = True,
 ) -> tuple[LossModule, MapSource]:
     """The module and the source of a run in our own loop."""
-    source = MapSource(samples, settings, dist, shuffle)
+    device = choose_device(settings.trainer.device)
+    source = MapSource(samples, settings, dist, device, shuffle)
     lrs = ScheduledSettings(
         optimizer, schedule or make_schedule(settings.schedule, source.num_steps)
     )
-    return LossModule(task, optimizer, lrs, settings, dist), source
+    module = LossModule(task, optimizer, lrs, settings, dist)
+    if is_asynchronous(device):
+        source.prefetcher = Prefetcher(
+            source.loader, device, partial(task.to_device, device=device)
+        )
+        module.while_busy = source.prefetcher.fetch
+    return module, source

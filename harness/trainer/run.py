@@ -14,7 +14,7 @@ from harness.config import Settings
 from harness.data.samples import Samples
 from harness.data.source import BatchSource
 from harness.distributed import DistContext
-from harness.errors import InputError, Interrupted, ProcessLost
+from harness.errors import DeviceLost, InputError, Interrupted, ProcessLost
 from harness.healing import quarantine
 from harness.healing.healer import Healer
 from harness.healing.incidents import Cause, Unhealable
@@ -24,6 +24,7 @@ from harness.metric_names import require_mode
 from harness.reporting.console import Console
 from harness.reporting.reporter import Callback, Reporter
 from harness.reporting.summary import Summary
+from harness.restart import continues_a_launch, restart_if_uncaught
 from harness.state import files
 from harness.state.checkpoints import CheckpointStore
 from harness.state.crashes import CrashLog
@@ -73,6 +74,7 @@ class Run:
             *(reporter, self.interrupts, self.crashes, dist),
         )
         self.finalizer = Finalizer(self.loop, folder)
+        self.may_rerun_script = False  # With resume="auto", a script says that this is safe.
 
     def train(self, resume: bool | str, unfit: dict[int, str] | None = None) -> Summary:
         """Train without the `unfit` samples, which come with their reasons.
@@ -84,7 +86,7 @@ class Run:
             require_mode(self.settings.trainer.best_metric, self.settings.trainer.best_mode)
         excluded = self._screen(unfit or {})
         with (
-            handling(self.settings.trainer, self.interrupts.receive),
+            handling(self.settings.trainer.stop_signals, self.interrupts.receive),
             self.attempt(resume, excluded),
         ):
             self.loop.run()
@@ -108,6 +110,7 @@ class Run:
             healer.exclude(excluded)
             crashed = self.dist.from_main(lambda: self._open_folder(resume))
             stack.callback(self.crashes.close, forget=True)
+            self._take_up_the_clock()
             earlier, computed = healer.take_events(), healer.log.steps_computed
             stack.enter_context(reporter.writing(self.info.parameters, earlier, computed))
             stack.enter_context(self.module.running())
@@ -132,6 +135,8 @@ class Run:
                 raise
             except Exception as error:
                 failure = self.finalizer.fail(error)
+            if isinstance(failure, DeviceLost) and self.may_rerun_script:
+                restart_if_uncaught(failure)
             raise failure
 
     def _poll(self) -> None:
@@ -162,6 +167,14 @@ class Run:
                 f"Cannot write to {folder.path}: {error.strerror}. Make room, and start again."
             ) from None
         return self.crashes.step, self.crashes.count
+
+    def _take_up_the_clock(self) -> None:
+        """`trainer.max_time` is for the whole launch, however often its processes restart."""
+        continues = any(self.dist.all_gather(continues_a_launch(self.folder.path)))
+        if self.settings.trainer.max_time:
+            self.interrupts.deadline -= self.dist.from_main(
+                lambda: self.folder.time_used(continues)
+            )
 
     def _screen(self, unfit: dict[int, str]) -> dict[int, tuple[int, str]]:
         """The samples that stay out, each with its first step and reason. This writes nothing."""
@@ -197,6 +210,8 @@ class Run:
             log.warning("Left out: %s. quarantine.jsonl says why.", left_out)
 
     def _after_earlier_attempts(self, crashed_at: int, crashes: int) -> None:
+        lost = (i for i in self.healer.log.incidents if i["cause"] == Cause.DEVICE_LOST)
+        self.loop.asserts.until_step = max((incident["step"] for incident in lost), default=-1)
         hangs = self.dist.from_main(lambda: fatal_hangs(self.folder.hangs))
         symptoms = [Symptom(Kind.HANG, h["step"], h["text"], rank=h["rank"]) for h in hangs]
         for symptom, hang in zip(symptoms, hangs, strict=True):

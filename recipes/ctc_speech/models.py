@@ -4,16 +4,19 @@ Each also has `output_lengths`, so that a clip too short for its transcript is k
 before it is ever batched. Lengths stay on the host.
 """
 
+from contextlib import nullcontext
+
 import torch
 import torchaudio
 from torch import Tensor, nn
 
+from harness.devices.transfers import send
 from harness.errors import require
 
 
 def valid_frames(lengths: Tensor, num_frames: int, device: torch.device) -> Tensor:
     """[B, T] mask that is true on real frames and false on padding."""
-    return (torch.arange(num_frames) < lengths[:, None]).to(device, non_blocking=True)
+    return send(torch.arange(num_frames) < lengths[:, None], device)
 
 
 class Subsampler(nn.Module):
@@ -61,8 +64,12 @@ class BiLSTM(nn.Module):
 
     def forward(self, x: Tensor, lengths: Tensor) -> Tensor:
         mirror = (lengths[:, None] - 1 - torch.arange(x.shape[1])) % x.shape[1]
-        index = mirror.to(x.device, non_blocking=True)[:, :, None]
-        with torch.autocast("cpu", enabled=False):  # The CPU kernel has no half precision.
+        index = send(mirror, x.device)[:, :, None]
+        # The CPU's kernel has no half precision. cuDNN's would take fp16 in place of bf16, where
+        # no loss scale keeps its gradients from vanishing.
+        device = x.device.type
+        in_fp16 = device != "cpu" and torch.get_autocast_dtype(device) == torch.float16
+        with nullcontext() if in_fp16 else torch.autocast(device, enabled=False):
             x = x.float()
             ahead, _ = self.ahead(x)
             back, _ = self.back(x.gather(1, index.expand_as(x)))

@@ -1,7 +1,7 @@
 """Clips as samples: features, labels, and the check that a clip is long enough for CTC."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
 
@@ -25,6 +25,7 @@ PAD_FRAMES_TO = 16
 SIZES_PER_S = 100
 SAMPLED_CLIPS = 1000  # How many headers are read to spot-check a manifest's durations.
 LENGTH_STRATA = 8
+LENGTH_BITS = 31
 
 
 @dataclass
@@ -32,14 +33,23 @@ class InputSpec:
     """The features that a model takes, and how many output frames it makes of them."""
 
     frontend: Frontend
-    output_lengths: Callable[[Tensor], Tensor]
-    _frames_by_length: dict[int, int] = field(default_factory=dict)
+    # The shortest input for 1, 2, ... output frames, as far as the longest transcript needs. It
+    # stands in for the model's own function, which would take the model along to each worker.
+    shortest: np.ndarray
 
     def output_frames(self, features: Tensor) -> int:
-        length = features.shape[0]
-        if length not in self._frames_by_length:
-            self._frames_by_length[length] = int(self.output_lengths(torch.tensor([length])))
-        return self._frames_by_length[length]
+        return int(self.shortest.searchsorted(features.shape[0], "right"))
+
+
+def _shortest_inputs(output_lengths: Callable[[Tensor], Tensor], up_to: int) -> np.ndarray:
+    """By bisection."""
+    wanted = torch.arange(1, max(up_to, 1) + 1)
+    too_short, enough = torch.zeros_like(wanted), torch.full_like(wanted, 2**LENGTH_BITS)
+    for _ in range(LENGTH_BITS):
+        middle = (too_short + enough) // 2
+        fits = output_lengths(middle) >= wanted
+        too_short, enough = too_short.where(fits, middle), middle.where(fits, enough)
+    return enough.numpy()
 
 
 class SpeechSamples(ManifestSamples):
@@ -91,6 +101,12 @@ class SpeechSamples(ManifestSamples):
             )
         self.seconds[chosen] = np.where(real > 0, real, listed)
         return headers[real > 0]
+
+    def set_input_spec(
+        self, frontend: Frontend, output_lengths: Callable[[Tensor], Tensor]
+    ) -> None:
+        longest = int(self._frames_needed.max(initial=0))
+        self.input_spec = InputSpec(frontend, _shortest_inputs(output_lengths, longest))
 
     def label(self, index: int) -> str:
         return self.rows[index].text
@@ -198,7 +214,8 @@ class SpeechSamples(ManifestSamples):
     def _output_frames(self, seconds: np.ndarray) -> np.ndarray:
         frontend = self.input_spec.frontend
         lengths = torch.from_numpy(seconds.clip(max=self.max_seconds) * frontend.sample_rate)
-        return self.input_spec.output_lengths(frontend.num_frames(lengths.round().long())).numpy()
+        frames = frontend.num_frames(lengths.round().long()).numpy()
+        return self.input_spec.shortest.searchsorted(frames, "right")
 
     def _too_short(self, seconds: np.ndarray, needed: np.ndarray) -> np.ndarray:
         known = (seconds > 0) & (seconds <= self.max_seconds)

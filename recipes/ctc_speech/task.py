@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from harness.devices.transfers import send
 from harness.numerics.ctc import ctc_loss
 from harness.recipe import Row, Task, mean_of
 
 from ..export import export_program
 from .features import Frontend, spectrogram_image
 from .models import valid_frames
-from .samples import InputSpec, SpeechSamples
+from .samples import SpeechSamples
 from .text import BLANK, EDITS, Vocabulary, count_errors
 
 COLLAPSED_BLANK_SHARE = 0.98
@@ -38,7 +39,7 @@ class SpeechTask(Task):
         return batch | {"features": super().to_device(batch["features"], device)}
 
     def prepare(self, samples: SpeechSamples) -> None:
-        samples.input_spec = InputSpec(self.frontend, self.model.output_lengths)
+        samples.set_input_spec(self.frontend, self.model.output_lengths)
 
     def screen(self, samples: SpeechSamples) -> dict[int, str]:
         return samples.screen()
@@ -118,7 +119,7 @@ class SpeechTask(Task):
         labels, counts = batch["labels"], batch["label_lengths"]
         logits = logits.transpose(0, 1)
         losses = ctc_loss(logits, labels, lengths, counts, BLANK, "none", backend=self.backend)
-        return losses / counts.clamp(min=1).to(losses.device, non_blocking=losses.is_cuda)
+        return losses / send(counts.clamp(min=1), losses.device)
 
 
 class _Recogniser(nn.Module):

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from harness.devices.transfers import send
 from harness.recipe import Row, mean_of
 
 from .images import ImageSamples
@@ -17,8 +18,8 @@ class MultilabelTask(ImageTask):
         """Computed from logits: a loss on probabilities fails when rounding leaves [0, 1]."""
         n, weighted = self.exclusive, training and "counts" in self.labels
         present = targets * self.class_weights if weighted else targets
-        present = present.to(logits.device, non_blocking=True)
-        absent = 1 - targets[:, n:].to(logits.device, non_blocking=True)
+        present = send(present, logits.device)
+        absent = 1 - send(targets[:, n:], logits.device)
         terms = (self.log_probs(logits) * present).sum(1)
         terms = terms + (F.logsigmoid(-logits[:, n:]) * absent).sum(1)
         return -terms / (absent.shape[1] + bool(n))
@@ -42,7 +43,7 @@ class MultilabelTask(ImageTask):
             {"prediction": self.decode(scores), "loss": loss}
             | {"scores": scores.tolist(), "target": target, "chosen": self._predicted(scores)}
             for scores, target, loss in zip(
-                self.log_probs(logits.double()).cpu(), batch[1].tolist(), losses, strict=True
+                self.log_probs(logits.cpu().double()), batch[1].tolist(), losses, strict=True
             )
         ]
 

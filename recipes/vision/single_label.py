@@ -7,6 +7,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
+from harness.devices.transfers import send
 from harness.recipe import Row, mean_of
 
 from . import figures
@@ -23,12 +24,12 @@ class VisionTask(ImageTask):
             raise IndexError(f"a label is outside the {logits.shape[1]} classes")
         losses = F.cross_entropy(
             logits,
-            targets.to(logits.device, non_blocking=True),
+            send(targets, logits.device),
             reduction="none",
             label_smoothing=self.label_smoothing * training,
         )
         if training and "counts" in self.labels:
-            losses = losses * self.class_weights[targets].to(logits.device, non_blocking=True)
+            losses = losses * send(self.class_weights[targets], logits.device)
         return losses
 
     def log_probs(self, logits: Tensor) -> Tensor:

@@ -35,7 +35,8 @@ class Timm(nn.Module):
                 f"Cannot load model.name={name} ({describe(error)}). Give a hub name or a folder."
             ) from None
         # Reset the head: timm keeps the pretrained one if the number of classes is the same.
-        for layer in self.net.get_classifier().modules():
+        heads = self.net.get_classifier()  # A distilled model has two, and averages them.
+        for layer in nn.ModuleList(heads if isinstance(heads, tuple) else [heads]).modules():
             if hasattr(layer, "reset_parameters"):
                 layer.reset_parameters()
         if gradient_checkpointing:

@@ -11,7 +11,7 @@ from tests.distributed.test_torchrun import ENVIRONMENT, free_port
 from tests.helpers import ROOT, summary_of
 
 SLURM = {
-    "srun": 'echo $$ > step.pid; exec "$@"',
+    "srun": 'echo $$ > step.pid; echo "$1" > cpus; shift; exec "$@"',
     "scancel": 'kill -TERM "$(cat step.pid)"',
     "scontrol": 'if [ "$1" = show ]; then echo 127.0.0.1; else echo "$@" > asked; fi',
 }
@@ -28,6 +28,7 @@ def test_the_template_saves_and_requeues_at_the_time_limit():
     job = {"SLURM_JOB_ID": "7", "SLURM_JOB_NUM_NODES": "1", "SLURM_JOB_NODELIST": "here"}
     own = {
         "PATH": path,
+        "SLURM_CPUS_PER_TASK": "32",
         "PROCESSES_PER_NODE": "1",
         "PORT": str(free_port()),
         "PYTHONUNBUFFERED": "1",
@@ -38,6 +39,7 @@ def test_the_template_saves_and_requeues_at_the_time_limit():
         next(line for line in script.stdout if b"samples/s" in line)
         script.send_signal(signal.SIGUSR1)
         script.stdout.read()
+    assert Path("cpus").read_text() == "--cpus-per-task=32\n"
     summary = summary_of("runs/slurm/7")
     assert (summary["status"], Path("asked").read_text()) == ("interrupted", "requeue 7\n")
     assert Path(f"runs/slurm/7/checkpoints/step-{summary['steps']:08d}.pt").exists()

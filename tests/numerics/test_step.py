@@ -115,7 +115,8 @@ def test_a_healthy_step_reads_the_device_once():
     model = make_model()
     with reads.watching(model):
         fit(loss, model=model, max_steps=45, average_decay=0.9, clip="adaptive")
-    assert {after - before for before, after in itertools.pairwise(at_each_step)} == {1}
+    later = at_each_step[2:]  # The checks for mistakes read in the first steps too.
+    assert {after - before for before, after in itertools.pairwise(later)} == {1}
 
 
 def test_a_compiled_model_heals_and_is_traced():

@@ -5,9 +5,8 @@ Each takes the case, adds to its evidence, and returns whether that explains the
 
 import gc
 
-import torch
-
 from harness.data.storage import is_storage_error
+from harness.devices.transfers import release_cached_memory
 from harness.errors import is_certain_bug, is_likely_bug
 from harness.healing.diagnosis.batches import examine_batch
 from harness.healing.diagnosis.case import Case, Evidence
@@ -67,7 +66,7 @@ def _experiment(case: Case) -> Evidence | None:
 def _redo(case: Case) -> bool:
     if case.symptom.kind == Kind.MEMORY:
         gc.collect()
-        torch.cuda.empty_cache()
+        release_cached_memory(case.module.device)
     redo = case.runner.compute(case.layout)
     case.note("Redid the step", redo.symptom)
     if redo.symptom is None and not is_likely_bug(case.symptom.error):

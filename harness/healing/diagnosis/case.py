@@ -14,7 +14,7 @@ from harness.healing.monitor import Monitor
 from harness.healing.runner import StepRunner
 from harness.state.snapshots import WEIGHTS, Snapshots
 from harness.step.result import StepResult
-from harness.step.symptoms import Symptom
+from harness.step.symptoms import Kind, Symptom
 from harness.tracing.finding import Finding
 
 SHRINK = 0.1  # Of random weights, so that no softmax or sigmoid saturates.
@@ -79,6 +79,10 @@ class Case:
         """Compute the step with these samples and changed conditions, and undo it."""
         result = self.runner.compute(layout, replace(self.conditions, **changes), batch_of)
         self.module.reject()
+        # Other company or fp32 may need more memory than the step, which is no evidence.
+        lacks_room = result.symptom and result.symptom.kind == Kind.MEMORY != self.symptom.kind
+        if lacks_room and self.module.can_split and (halves := _halved(layout)) != layout:
+            return self.probe(halves, batch_of, **changes)
         return result
 
     def note(self, experiment: str, result: Symptom | str | None) -> None:
@@ -121,9 +125,16 @@ class Case:
             generator = torch.Generator().manual_seed(0)
             for weight in self.module.stats.weights.values() if shuffled else ():
                 if weight.ndim > 1:
-                    order = torch.randperm(weight.numel(), generator=generator).to(weight.device)
-                    weight.detach().copy_(SHRINK * weight.detach().flatten()[order].view_as(weight))
+                    order = torch.randperm(weight.numel(), generator=generator)
+                    values = weight.detach().cpu().flatten()[order]  # The device may be full.
+                    weight.detach().copy_(SHRINK * values.view(weight.shape))
             yield
         finally:
             for name, part in parts.items():
                 part.load_state_dict(own[name])
+
+
+def _halved(layout: Layout) -> Layout:
+    """Down to parts of two samples, which BatchNorm needs."""
+    cuts = ((part, len(part) // 2 if len(part) >= 4 else 0) for part in layout)
+    return [half for part, cut in cuts for half in (part[:cut], part[cut:]) if half]

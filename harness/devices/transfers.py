@@ -1,0 +1,108 @@
+"""Copies between the host and a device. Where it is safe, the host does not wait for them."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+T = TypeVar("T")
+
+# MPS takes `non_blocking` too, but may then read its source after that has been freed.
+BLOCKING = ("cpu", "mps")
+ALIGNMENT = 64  # Of each tensor in a pinned block, in bytes.
+
+
+def is_asynchronous(device: torch.device) -> bool:
+    """Whether it has pinned memory and streams, as CUDA does."""
+    return device.type not in BLOCKING
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    return tensor.to(device, non_blocking=is_asynchronous(device))
+
+
+def send_pinned(tensor: Tensor, device: torch.device) -> Tensor:
+    """For a large tensor, whose copy can overlap with computing only from pinned memory."""
+    pins = is_asynchronous(device) and tensor.is_cpu and _is_plain(tensor)
+    return send(tensor.pin_memory() if pins else tensor, device)
+
+
+def to_host(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Copies that share no memory with the originals. It waits for each device once."""
+    queued = [t for t in tensors if is_asynchronous(t.device) and _is_plain(t) and t.numel()]
+    places = iter(_pinned_like(queued))
+    wanted = set(map(id, queued))
+    copies = [
+        next(places).copy_(tensor.detach(), non_blocking=True)
+        if id(tensor) in wanted
+        else tensor.detach().to("cpu", copy=True)
+        for tensor in tensors
+    ]
+    for device in {tensor.device for tensor in queued}:
+        torch.get_device_module(device).synchronize(device)
+    return copies
+
+
+def pack(sizes: Sequence[int]) -> tuple[list[int], list[tuple[int, int]]]:
+    """Blocks that hold all these sizes, and each one's block and offset.
+
+    The pinned allocator rounds every request up to a power of two, which wastes up to half. So
+    ask for powers of two, and fill them, the largest tensors first.
+    """
+    aligned = [-(-size // ALIGNMENT) * ALIGNMENT for size in sizes]
+    blocks: list[int] = []
+    filled: list[int] = []
+    places, left = [(0, 0)] * len(sizes), sum(aligned)
+    for index in sorted(range(len(sizes)), key=lambda index: -aligned[index]):
+        size = aligned[index]
+        block = next((b for b, used in enumerate(filled) if used + size <= blocks[b]), len(blocks))
+        if block == len(blocks):
+            blocks.append(1 << max((size - 1).bit_length(), left.bit_length() - 1))
+            filled.append(0)
+        places[index] = block, filled[block]
+        filled[block] += size
+        left -= size
+    return blocks, places
+
+
+def _pinned_like(tensors: Sequence[Tensor]) -> list[Tensor]:
+    sizes, places = pack([tensor.nbytes for tensor in tensors])
+    blocks = [torch.empty(n, dtype=torch.uint8, pin_memory=True).untyped_storage() for n in sizes]
+    made = []
+    for tensor, (block, start) in zip(tensors, places, strict=True):
+        # A storage of its own: `torch.save` would write the whole block for a view of it.
+        storage = blocks[block][start : start + tensor.nbytes]
+        strides = torch.empty_like(tensor, device="meta").stride()
+        made.append(torch.empty(0, dtype=tensor.dtype).set_(storage, 0, tensor.shape, strides))
+    return made
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    return is_dense and type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_meta
+
+
+def release_cached_memory(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.get_device_module(device).empty_cache()
+
+
+class CopyStream:
+    """A second queue on the device, whose copies run beside the step's kernels."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._backend = device, torch.get_device_module(device)
+        self._stream = self._backend.Stream(device)
+
+    def start(self, copy: Callable[[], T]) -> T:
+        with self._backend.stream(self._stream):
+            return copy()
+
+    def hand_over(self, tensors: Sequence[Tensor]) -> None:
+        """The step's kernels wait for these copies, and their memory is kept until those end."""
+        computing = self._backend.current_stream(self._device)
+        computing.wait_stream(self._stream)
+        for tensor in tensors:
+            if tensor.device == self._device:
+                tensor.record_stream(computing)

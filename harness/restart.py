@@ -1,0 +1,56 @@
+"""Run this command again in a new process, since a lost CUDA context cannot be replaced in place.
+
+The new process takes the place of this one. A child would not do: its parent would go on holding
+the device's memory.
+"""
+
+import multiprocessing
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+from types import TracebackType
+from typing import NoReturn
+
+from harness.errors import DeviceLost
+
+FOLDER = "HARNESS_RESTARTED"  # The variable that tells the new process which run it continues.
+
+
+def restart(lost: DeviceLost) -> NoReturn:
+    assert lost.postmortem is not None
+    environment = os.environ | {FOLDER: str(lost.postmortem.parent)}
+    print(f"Resuming {lost.postmortem.parent} in a new process.", file=sys.stderr, flush=True)
+    sys.stdout.flush()
+    for worker in multiprocessing.active_children():
+        worker.kill()
+    for descriptor in Path("/dev/fd").glob("*"):  # Native libraries leave theirs inheritable.
+        with suppress(OSError):
+            os.set_inheritable(int(descriptor.name), int(descriptor.name) <= 2)
+    os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
+
+
+def restart_if_uncaught(lost: DeviceLost) -> None:
+    """For a user's script. One that catches the error, or a session at a prompt, is left alone."""
+    show = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        is_interactive = hasattr(sys, "ps1") or sys.flags.inspect or sys.argv[0] in ("", "-")
+        # A script that did not come back to its run would start anew each time, without end.
+        if error is lost and not is_interactive and not restarted_run():
+            restart(lost)
+        show(kind, error, trace)
+
+    sys.excepthook = hook
+
+
+def restarted_run() -> str | None:
+    """The folder of the run that this process was started to continue, until it does."""
+    return os.environ.get(FOLDER)
+
+
+def continues_a_launch(folder: Path) -> bool:
+    """Whether we or torchrun have started this attempt, and no person has."""
+    if is_ours := restarted_run() == str(folder):
+        del os.environ[FOLDER]
+    return is_ours or int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) > 0
