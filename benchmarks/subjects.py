@@ -18,6 +18,7 @@ from harness.cli.hydra_app import config_of
 from harness.config import RunConfig
 from harness.data.sampler import BatchSampler
 from harness.data.samples import DatasetSamples, Samples
+from harness.data.workers import default_count
 from harness.distributed import DistContext
 from harness.numerics.optimizers import make_optimizer
 from harness.recipe import FunctionTask, Task, total_loss
@@ -26,6 +27,7 @@ from harness.trainer.opening import module_and_source
 from harness.trainer.run import Run
 
 LARGE = "50M parameters"
+CPU = torch.device("cpu")
 
 
 def problem(name: str, steps: int) -> tuple[Task, Samples, RunConfig]:
@@ -76,15 +78,22 @@ class Subject:
         self.on_step()
         return total_loss(self.own_loss(batch)).mean()
 
+    def __len__(self) -> int:
+        return len(self.samples)
+
     def __getitem__(self, index: int) -> Any:
         return self.samples.load(index, augment=True)
 
-    def loader(self) -> Any:
+    def loader(self, device: torch.device = CPU) -> Any:
         order = BatchSampler(self.samples, self.config.data.batch_size, 1, self.config.seed)
         batches = [[draw.sample for draw in order.layout(step)[0]] for step in range(self.steps)]
         data: Any = self
         return torch.utils.data.DataLoader(
-            data, batch_sampler=batches, collate_fn=self.samples.collate
+            data,
+            batch_sampler=batches,
+            collate_fn=self.samples.collate,
+            num_workers=default_count(device),
+            pin_memory=device.type == "cuda",
         )
 
     def scheduler(self) -> None:

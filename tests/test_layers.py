@@ -19,7 +19,7 @@ def test_each_package_imports_only_from_those_below_it():
     for path in (ROOT / "harness").rglob("*.py"):
         own = path.relative_to(ROOT / "harness").parts[0].removesuffix(".py")
         imported = re.findall(r"(?m)^ *from harness(?:\.| import )(\w+)", path.read_text())
-        assert set(imported) <= set(LAYERS[: LAYERS.index(own) + 1]), path
+        assert set(imported) - {"__version__"} <= set(LAYERS[: LAYERS.index(own) + 1]), path
 
 
 def sources():

@@ -11,22 +11,26 @@ from harness.errors import InputError
 from harness.numerics.muon import Muon
 
 
-def find_head(model: nn.Module, num_outputs: int) -> str:
-    """The name of the last layer that has this many outputs, or else of the very last layer."""
+def find_heads(model: nn.Module, num_outputs: int) -> list[str]:
+    """The name of the last layer that has this many outputs, or else of the very last layer.
+
+    A model with several such layers side by side gives their number as `parallel_heads`.
+    """
     layers = {
         name: len(weight)
         for name, module in model.named_modules()
         if isinstance(weight := getattr(module, "weight", None), nn.Parameter) and weight.ndim > 1
     }
     fitting = [name for name, outputs in layers.items() if outputs == num_outputs]
-    return [*(fitting or layers or [""])][-1]
+    return [*(fitting or layers or [""])][-getattr(model, "parallel_heads", 1) :]
 
 
 def make_optimizer(
     config: OptimConfig, model: nn.Module, num_outputs: int = 0
 ) -> torch.optim.Optimizer:
     """The head's group comes first, so the LR that a run reports is `config.lr`."""
-    head = set(model.get_submodule(find_head(model, num_outputs)).parameters())
+    heads = map(model.get_submodule, find_heads(model, num_outputs))
+    head = {param for layer in heads for param in layer.parameters()}
     _freeze(model, config.freeze, head)
     embeddings = {m.weight for m in model.modules() if isinstance(m, nn.Embedding)}
     groups: dict[tuple[bool, bool, bool], dict[str, Any]] = {}

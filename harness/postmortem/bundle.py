@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from harness import nest
+from harness import __version__, nest
 from harness.data.samples import Batch, Draw
 from harness.errors import InputError
 from harness.state import files
@@ -92,8 +92,8 @@ def source_hashes(model: nn.Module, task: object) -> dict[str, str]:
 
 
 def versions() -> dict[str, Any]:
-    installed = {}
-    for package in ("healing-harness", "torch", "torchaudio", "torchvision", "numpy"):
+    installed = {"healing-harness": __version__}
+    for package in ("torch", "torchaudio", "torchvision", "numpy"):
         try:
             installed[package] = metadata.version(package)
         except metadata.PackageNotFoundError:

@@ -3,6 +3,7 @@
 from harness.data.samples import flatten
 from harness.healing.healer import Healer
 from harness.healing.incidents import Unhealable
+from harness.state.registry import Snapshot
 from harness.trainer.checkpointer import Checkpointer
 
 
@@ -16,13 +17,13 @@ def prepare_restart(failure: Unhealable, healer: Healer, checkpointer: Checkpoin
     if not healer.config.enabled:
         return False
 
-    def newest() -> dict | None:
+    def newest() -> Snapshot | None:
         trusted = healer.last_good() if healer.waiting else None
         latest = trusted["step"] if trusted else healer.state.step
         return healer.snapshots.at_or_before(max([latest, *store.steps()]))
 
     state = newest() if dist.is_main else None
-    if (start := dist.first(state and state["step"])) is None:
+    if (start := dist.first(state["step"] if state else None)) is None:
         return False
     in_a_row = healer.record_device_loss(symptom, failure.samples, start)
     if state:

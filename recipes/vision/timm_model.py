@@ -35,8 +35,10 @@ class Timm(nn.Module):
                 f"Cannot load model.name={name} ({describe(error)}). Give a hub name or a folder."
             ) from None
         # Reset the head: timm keeps the pretrained one if the number of classes is the same.
-        heads = self.net.get_classifier()  # A distilled model has two, and averages them.
-        for layer in nn.ModuleList(heads if isinstance(heads, tuple) else [heads]).modules():
+        found = self.net.get_classifier()  # A distilled model has two, and averages them.
+        heads: Any = nn.ModuleList(found if isinstance(found, tuple) else [found])
+        self.parallel_heads = len(heads)
+        for layer in heads.modules():
             if hasattr(layer, "reset_parameters"):
                 layer.reset_parameters()
         if gradient_checkpointing:

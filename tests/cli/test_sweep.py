@@ -67,6 +67,26 @@ def test_a_stopped_sweep_goes_on_where_it_was():
     assert Path("sweep/0/summary.json").stat().st_mtime_ns == written
 
 
+@pytest.mark.parametrize("receivers", ["the job", "all its processes"])
+def test_submitits_warning_of_the_time_limit_saves_the_run_and_then_reaches_it(receivers):
+    Path("job.py").write_text(
+        "import signal, sys\n"
+        "from harness.cli import main\n"
+        "signal.signal(signal.SIGUSR2, lambda *_: sys.exit(42))  # As submitit's, which requeues.\n"
+        "main(sys.argv[1:])\n"
+    )
+    arguments = [*own_recipe(), "-m", "trainer.max_steps=1000000", "hydra.sweep.dir=sweep"]
+    command = [sys.executable, "job.py", "train", *arguments, "trainer.validate_every_steps=50"]
+    options = {"env": os.environ | {"PYTHONUNBUFFERED": "1"}, "start_new_session": True}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, **options) as process:
+        next(line for line in process.stdout if b"validation" in line)
+        (os.kill if receivers == "the job" else os.killpg)(process.pid, signal.SIGUSR2)
+        process.stdout.read()
+    summary = summary_of("sweep/0")
+    assert (process.returncode, summary["status"]) == (42, "interrupted")
+    assert Path(f"sweep/0/checkpoints/step-{summary['steps']:08d}.pt").exists()
+
+
 def test_an_optuna_search_outlives_a_failed_trial():
     choices = "recipe.mode=choice(die,fine)", "hydra.sweeper.n_trials=4"
     assert sweep(*own_recipe(), "search=lr", *choices) == 1

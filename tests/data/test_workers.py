@@ -5,6 +5,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+import torch
 
 from harness.data.workers import Workers
 from tests.helpers import Blobs, fit, log_of
@@ -56,3 +57,17 @@ def test_a_validation_sample_that_takes_down_its_worker_is_tried_only_twice():
     run = fit(valid=Blobs(16, spoil={7: count_and_die}), workers=1, max_steps=60)
     assert Path("deaths").read_text() == "xx"
     assert "1 validation sample" in run.warnings[0]
+
+
+class FailsToUnpickle(Blobs):
+    def __setstate__(self, state):
+        raise AttributeError("its class was defined in a notebook")
+
+
+@pytest.mark.parametrize("data", [Blobs(spoil={0: lambda *item: item}), FailsToUnpickle()])
+def test_workers_that_cannot_start_cost_no_sample(data, monkeypatch, caplog):
+    spawn = torch.multiprocessing.get_context("spawn")
+    monkeypatch.setattr(torch.multiprocessing, "Process", spawn.Process)
+    run = fit(data=data, workers=1, max_steps=5)
+    assert (run.status, run.weights_sha256) == ("completed", fit(max_steps=5).weights_sha256)
+    assert "Loading without workers, because they cannot be started" in caplog.text

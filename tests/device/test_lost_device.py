@@ -1,5 +1,6 @@
 """An error that ends the device's context: the run is saved, and goes on in a new process."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import harness
+from harness.cli import main
 from harness.step.asserts import HostAsserts
 from tests import helpers
 from tests.device import losing
@@ -55,7 +57,7 @@ def test_bad_labels_cost_one_restart_and_are_then_found_as_on_the_cpu(device):
 def test_the_command_resumes_by_itself(how):
     command = ROOT / "train.py", *VISION, "callback=tests.device.losing.callback"
     if how == "under torchrun":
-        assert torchrun(*command) == [0]
+        assert torchrun(*command, PYTHONPATH=os.environ["PYTHONPATH"]) == [0]
     else:
         assert script(*command, *["--multirun"] * (how == "in a sweep")) == 0
     (summary,) = Path("runs").rglob("summary.json")
@@ -112,3 +114,9 @@ def test_what_a_kernel_would_assert_is_raised_on_the_host(operation, device):
         with pytest.raises((IndexError, RuntimeError), match=r"out of|between|probability"):
             operation(values, torch.tensor([0, 7]).to(device))
     assert asserts.has_caught and values.sum().item() == 2
+
+
+@pytest.mark.only_on("sim")  # `make gpu-check` runs it on a real one.
+def test_the_doctor_passes(capsys):
+    assert main(["doctor", "--device", "sim"]) == 0
+    assert "resumed in a new process" in capsys.readouterr().out

@@ -4,6 +4,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from contextlib import chdir
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from filelock import FileLock
 
 from tests.cli.test_drills import CAUSES
 from tests.distributed import scenarios
-from tests.helpers import HANG_S, ROOT, log_of, summary_of
+from tests.helpers import HANG_S, ROOT, fit, log_of, summary_of
 
 ENVIRONMENT = {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
@@ -24,7 +25,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def torchrun(*arguments, nodes=1, restarts=0):
+def torchrun(*arguments, nodes=1, restarts=0, **variables):
     """Two processes in all, on loopback. Returns each node's exit code."""
     common = [f"--nnodes={nodes}", f"--nproc-per-node={2 // nodes}", f"--max-restarts={restarts}"]
     common += [
@@ -32,10 +33,11 @@ def torchrun(*arguments, nodes=1, restarts=0):
         f"--rdzv-endpoint=127.0.0.1:{free_port()}",
         "--local-addr=127.0.0.1",
     ]
+    variables["GLOO_SOCKET_IFNAME"] = socket.if_nameindex()[0][1]
     launched = [
         subprocess.Popen(
             [*TORCHRUN, *common, f"--rdzv-conf=is_host={int(node == 0)}", *map(str, arguments)],
-            env=os.environ | ENVIRONMENT | {"GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1]},
+            env=os.environ | ENVIRONMENT | variables,
         )
         for node in range(nodes)
     ]
@@ -145,6 +147,17 @@ def test_a_job_with_one_rank_killed_restarts_and_finishes(nodes, result):
     )
     assert Path("struck").exists()
     assert {run["weights_sha256"] for run in by_rank()} == {result("fit")["weights_sha256"]}
+
+
+def test_a_restart_by_torchrun_does_not_restart_the_clock(monkeypatch):
+    def steps(restarts, an_hour_later=False):
+        monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", str(restarts))
+        monkeypatch.setattr(time, "time", lambda: now + 3600 * an_hour_later)
+        length = 5 + (Path("run").exists() and summary_of("run")["steps"])
+        return fit(run_dir="run", resume="auto", max_time="30m", max_steps=length).steps
+
+    now = time.time()
+    assert [steps(0), steps(1), steps(2, True), steps(0, True)] == [5, 10, 10, 15]
 
 
 @pytest.mark.parametrize("how", [signal.SIGSTOP, signal.SIGTERM])

@@ -1,6 +1,7 @@
 """Tiny random models of the classes that people fine-tune, from local folders."""
 
 import json
+from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
@@ -73,6 +74,39 @@ def test_wav2vec2_heals_with_frozen_layers_and_exports_for_transformers(kind, co
     ours = torch.from_numpy(np.load("out/0000-5.npy"))
     torch.testing.assert_close(logits.log_softmax(-1), ours, atol=1e-4, rtol=0)
     assert processor.decode([2, 0, 2, 1, 4]) == "aa é"
+
+
+def test_wav2vec2_trains_with_spawned_workers(monkeypatch, caplog):
+    _, options = wav2vec2()
+    alone = train(*options, folder="alone")
+    monkeypatch.setattr(torch.multiprocessing, "Process", get_context("spawn").Process)
+    run = train(*options, "data.workers=1")
+    assert (run["status"], run["weights_sha256"]) == ("completed", alone["weights_sha256"])
+    assert "without workers" not in caplog.text
+
+
+def test_a_checkpoint_without_the_mask_embedding_gets_a_sound_one(monkeypatch):
+    _, options = wav2vec2(mask_time_prob=0.0)
+    monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", True)
+    torch.set_deterministic_debug_mode("warn")  # Uninitialised memory is then NaN.
+    try:
+        _, task = built(*options, "+model.mask_time_prob=0.1")
+    finally:
+        torch.set_deterministic_debug_mode("default")
+    assert task.model.net.wav2vec2.masked_spec_embed.isfinite().all()
+
+
+def test_a_distilled_model_trains_both_heads():
+    options = [o for o in timm_options()[1] if not o.startswith("model.name")]
+    options += [
+        "model.name=deit_tiny_distilled_patch16_224",
+        "+model.img_size=32",
+        "+model.depth=1",
+    ]
+    run = train(*options, "++model.pretrained=false", "optim.freeze=[backbone]")
+    first, last = final_weights(0), final_weights(6)
+    moved = {name.split(".")[1] for name in first if not torch.equal(first[name], last[name])}
+    assert (run["status"], moved) == ("completed", {"head", "head_dist"})
 
 
 def timm_options():

@@ -1,0 +1,1 @@
+"""`harness doctor`: try this machine's devices with real faults. It needs no data."""
