@@ -109,4 +109,9 @@ def as_tensors(nest: Any) -> Any:
         array = np.array(value)
         return torch.from_numpy(array) if array.dtype.kind in "fiub" else value
 
-    return map_leaves(convert, nest, lambda v: isinstance(v, int | float | np.ndarray | np.number))
+    def is_numeric(value: Any) -> bool:
+        if type(value) is list and len(value) > 2:  # As `datasets` gives audio and token ids.
+            return all(type(item) is type(value[0]) in (int, float) for item in value)
+        return isinstance(value, int | float | np.ndarray | np.number)
+
+    return map_leaves(convert, nest, is_numeric)

@@ -15,6 +15,7 @@ from harness.state.stash import Stash, arrays_in, is_array, stash, unstash, with
 
 # A sample's number is step x SLOTS + row + 1, or step x SLOTS for a batch that has no rows.
 SLOTS = 2**32
+RANK_SLOTS = 2**20  # Each rank's numbers begin this far after those of the rank before.
 
 
 @dataclass
@@ -30,22 +31,24 @@ class RecordedSource(BatchSource):
 
     is_open = True
 
-    def __init__(self, noun: str) -> None:
+    def __init__(self, noun: str, rank: int | None = None) -> None:
         self.noun = noun  # What the user calls one step's input: "batch" or "call".
+        self.rank = rank  # If there are several.
         self.num_steps, self.samples_per_step = 0, 1
         self.records: dict[int, Record] = {}
         self._bytes = 0
-        self._original: tuple[int, Any] | None = None  # Or what its loader raised.
+        self.originals: dict[int, Any] = {}  # Until they are loaded. Or what a loader raised.
 
     def add(self, batch: Any, original: Any, divisible: bool = True) -> None:
         """Record the next step's `batch`. Its first attempt gets `original`, and no copy."""
-        rows, first = batch_length(batch) if divisible else 0, self.num_steps * SLOTS
+        rows = batch_length(batch) if divisible else 0
+        first = self.num_steps * SLOTS + (self.rank or 0) * RANK_SLOTS
         samples = range(first + 1, first + 1 + rows) if rows > 1 else range(first, first + 1)
         self._add(samples, stash(batch), rows > 1, original)
 
     def _add(self, samples: Sequence[int], batch: Stash | None, rows: bool, original: Any) -> None:
         self.records[self.num_steps] = Record(samples, batch, rows, self._bytes)
-        self._original = self.num_steps, original
+        self.originals[self.num_steps] = original
         self._bytes += batch["bytes"] if batch else 0
         self.samples_per_step = max(self.samples_per_step, len(samples))
         self.num_steps += 1
@@ -57,13 +60,13 @@ class RecordedSource(BatchSource):
         return [list(map(tuple.__new__, itertools.repeat(Draw), pairs))] if record else []
 
     def load(self, step: int, layout: Layout, upcoming: Iterable[Layout] | None = None) -> Batch:
-        original, self._original = self._original, None
+        original = [self.originals.pop(step)] if step in self.originals else []
         record, origin = self.records[step], self._origin(layout[0][0]) if layout else step
         if origin == step and [[d.sample for d in part] for part in layout] == [[*record.samples]]:
-            if original and original[0] == step:
-                if isinstance(original[1], Exception):
-                    raise original[1]
-                return Batch(layout, [original[1]], step)
+            if original:
+                if isinstance(original[0], Exception):
+                    raise original[0]
+                return Batch(layout, original, step)
             if record.batch:
                 return Batch(layout, [unstash(record.batch)], step)
         parts = [self._rebuild(step, part) for part in layout]
@@ -83,7 +86,9 @@ class RecordedSource(BatchSource):
 
     def id(self, sample: int) -> str | int:
         step, slot = divmod(sample, SLOTS)
-        return f"{self.noun} {step}" + f", row {slot - 1}" * (slot > 0)
+        rank, slot = (None, slot) if self.rank is None else divmod(slot, RANK_SLOTS)
+        whose = "" if rank is None else f" of rank {rank}"
+        return f"{self.noun} {step}{whose}" + f", row {slot - 1}" * (slot > 0)
 
     def identity(self) -> dict[str, Any]:
         return {}
@@ -94,6 +99,7 @@ class RecordedSource(BatchSource):
     def forget_before(self, step: int) -> None:
         for old in [old for old in self.records if old < step]:
             del self.records[old]
+            self.originals.pop(old, None)
 
     def _origin(self, draw: Draw) -> int | None:
         """The step whose record holds this sample."""

@@ -37,7 +37,7 @@ class StepRunner:
     def layout(self, step: int) -> Layout:
         return self.overrides.apply(step, self.source.layout(step), self.source.sizes)
 
-    def conditions(self) -> Conditions:
+    def conditions(self, together: bool = False) -> Conditions:
         module, overrides, step = self.module, self.overrides, self.state.step
         precision = "fp32" if overrides.in_fp32(step) else module.precision
         return Conditions(
@@ -49,6 +49,7 @@ class StepRunner:
             lr_scale=overrides.lr_scale(step),
             reference_kernels=overrides.uses_reference_kernels(step),
             ignores_statistics=step in overrides.tolerated_steps,
+            together=together,
         )
 
     def compute(
@@ -66,6 +67,8 @@ class StepRunner:
             with self.source.waiting():
                 batch = self.source.load(step if batch_of is None else batch_of, layout, upcoming)
         except Exception as error:
+            if conditions and conditions.together:
+                self.module.sync.withdraw()
             return StepResult(step, Symptom(Kind.LOAD, step, describe(error), error))
         return self.module.compute(batch, conditions or self.conditions())
 

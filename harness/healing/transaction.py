@@ -1,5 +1,6 @@
 """Get one step committed: compute it, and while it fails, diagnose, decide and act."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -18,6 +19,8 @@ from harness.state.snapshots import Snapshots
 from harness.step.result import StepResult
 from harness.step.symptoms import Kind, Symptom, error_symptom
 
+MAX_JOINT_REDOS = 20  # Of one step, while each rank's own redo is clean.
+
 
 @dataclass
 class Transaction:
@@ -31,6 +34,7 @@ class Transaction:
         """The committed step, or a symptom whose cause lies before this step."""
         runner, log = self.runner, self.runner.log
         undone: Symptom | None = None  # Of the last attempt, if undoing it took a replay.
+        attempts = itertools.count(1)
         # The loop ends: each remedy removes samples, lowers a bounded number, or is used once.
         while True:
             # Each rank computes and diagnoses by itself. Then all apply every rank's remedy.
@@ -41,6 +45,9 @@ class Transaction:
             log.steps_computed = max(counts)
             proposals = list(filter(None, offered))
             stands = all(each.keeps_the_step for each in proposals)
+            if runner.module.sync.overlaps:  # A redo was one rank's alone, so all compute again.
+                stands = not (proposals or any(each.abandoned for each in results))
+                proposals = _without_bystanders(proposals, next(attempts))
             if any(dirty_ranks) or not stands:
                 runner.module.reject()
             if symptom := self._apply(proposals):
@@ -56,7 +63,7 @@ class Transaction:
         self, heed_alarms: bool, undone: Symptom | None
     ) -> tuple[StepResult, Proposal | None]:
         runner, diagnoses = self.runner, self.config.diagnoses
-        result = runner.compute()
+        result = runner.compute(conditions=runner.conditions(together=True))
         symptom, computed = result.symptom, runner.log.steps_computed
         evidence: Evidence | None = None
         if symptom and (symptom.is_fault or (heed_alarms and diagnoses)):
@@ -134,3 +141,21 @@ class Transaction:
         if failure := runner.dist.first(failure):
             runner.state.step = step
         return failure or merged
+
+
+def _without_bystanders(proposals: list[Proposal], attempt: int) -> list[Proposal]:
+    """An exchange inside the backward pass gives one rank's bad gradient to all the others."""
+
+    def is_clean_alone(proposal: Proposal) -> bool:
+        return proposal.remedy.action in KEEPS_THE_REDO
+
+    if proposals and attempt > MAX_JOINT_REDOS and all(map(is_clean_alone, proposals)):
+        evidence = proposals[0].evidence
+        reason = "Each process is clean by itself. It fails whenever they exchange gradients."
+        raise Unhealable(evidence.symptom, reason, evidence.tried)
+    given = [p for p in proposals if is_clean_alone(p) and p.evidence.symptom.kind == Kind.GRADIENT]
+    if len(given) < len(proposals) or not given:
+        return [each for each in proposals if not any(each is other for other in given)]
+    evidence = given[0].evidence  # It is gone on every rank, so nothing shows whose it was.
+    evidence.symptom = replace(evidence.symptom, rank=None)
+    return given[:1]

@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 from harness.api import check_model, make_settings
-from harness.data.loader_source import LoaderSource, has_indices
+from harness.data.indexed_loader import has_indices
+from harness.data.loader_source import LoaderSource
 from harness.data.recorded_source import RecordedSource
 from harness.distributed import DistContext
 from harness.integrations.other_modules import OtherModules
@@ -142,7 +143,7 @@ class Guard(UserLoop):
             return zip(itertools.repeat(None), self._loader)
         if epoch < saved_epoch:  # Its batches are all done, so there is no need to load them.
             return zip(self._loader.batch_sampler, itertools.repeat(None))
-        return source.epoch()
+        return source.indexed.epoch()
 
     def _take_up_generators(self) -> None:
         """Where the saved run ended, go on with the generators that it ended with."""

@@ -19,7 +19,7 @@ from harness.state import schemas
 from harness.state.generators import GENERATOR_TYPES, RandomState
 from harness.state.objects import ExtraState
 from harness.state.packing import pack, unpack
-from harness.state.parts import optimized_parameters
+from harness.state.parts import device_of, optimized_parameters
 from harness.state.tensors import is_storable
 from harness.step.function_io import Arguments, with_refs
 from harness.step.function_module import FunctionModule
@@ -72,7 +72,7 @@ class ProtectedStep(UserLoop):
         given = list({id(o): o for o in objects}.values())
         found = reachable({"the step": function})
         model, optimizers, generators, others = _sort(given, found)
-        device = _device_of(optimized_parameters(*optimizers))
+        device = device_of(optimized_parameters(*optimizers))
         random = RandomState(device, generators)
         recorded = RecordedSettings(model, optimizers, random, ExtraState(others))
         scalers = {o for o in (*others, *found.values()) if isinstance(o, torch.amp.GradScaler)}
@@ -152,10 +152,3 @@ def _sort(
     model = next(iter(modules.values())) if len(modules) == 1 else modules
     require_supported(model)
     return model, optimizers, generators, others
-
-
-def _device_of(params: list[Tensor]) -> torch.device:
-    if len(devices := {param.device for param in params}) > 1:
-        listed = ", ".join(sorted(map(str, devices)))
-        raise InputError(f"protect needs all parameters on one device, and they are on {listed}.")
-    return devices.pop()

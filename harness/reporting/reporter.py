@@ -142,12 +142,12 @@ class Reporter:
             self._shown_at = time.monotonic()
         self._window_start = (time.monotonic(), self._computed)
 
-    def end(self, summary: Summary, from_hydra: bool) -> None:
+    def end(self, summary: Summary, entry: str) -> None:
         if self.is_main:
             self.flush()
             self.board.end(summary, self.tick)
             self._call("end", asdict(summary))
-            self.console.say("\n".join(closing_lines(summary, from_hydra)))
+            self.console.say("\n".join(closing_lines(summary, entry)))
 
     def _step(self, result: StepResult) -> None:
         self.tick += 1

@@ -2,9 +2,10 @@
 
 import shlex
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from harness.state.run_folder import FORMAT
+from harness.state.run_folder import FORMAT, RunFolder
 
 
 @dataclass
@@ -28,6 +29,11 @@ class Summary:
     notes: list[str] = field(default_factory=list)  # Facts that the checks saw, and may be meant.
 
 
+def read_summary(folder: Path) -> Summary | None:
+    stored = RunFolder(folder).read_summary()
+    return Summary(**stored) if stored else None
+
+
 def format_metrics(metrics: dict[str, float]) -> str:
     return "  ".join(
         f"{name} {value:.4g}"
@@ -36,14 +42,16 @@ def format_metrics(metrics: dict[str, float]) -> str:
     )
 
 
-def closing_lines(summary: Summary, from_hydra: bool) -> list[str]:
-    folder = shlex.quote(summary.run_dir)
+def closing_lines(summary: Summary, entry: str) -> list[str]:
+    folder, from_hydra = shlex.quote(summary.run_dir), entry == "train"
     extra = f" (and {summary.extra_steps} for healing)" if summary.extra_steps else ""
     best, peak = (
         summary.best,
         f"optim.lr={summary.lr:.3g}" if from_hydra else f"lr={summary.lr:.3g}",
     )
     resume = f"resume={folder}" if from_hydra else "resume=True"
+    if entry.endswith(".Trainer"):
+        resume = "resume from the trainer's last checkpoint"
     rows = {
         "Metrics": format_metrics(summary.metrics),
         "Best": best and f"step {best['step']}: {format_metrics(best['metrics'])}",

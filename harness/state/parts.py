@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from harness import nest
+from harness.errors import InputError
 
 
 def optimized_parameters(*optimizers: Optimizer) -> list[Tensor]:
@@ -18,6 +20,13 @@ def optimized_parameters(*optimizers: Optimizer) -> list[Tensor]:
 def all_parameters(model: nn.Module, optimizers: list[Optimizer]) -> list[Tensor]:
     """A loss may have parameters of its own, which only an optimizer knows."""
     return list(dict.fromkeys([*optimized_parameters(*optimizers), *model.parameters()]))
+
+
+def device_of(params: list[Tensor]) -> torch.device:
+    if len(devices := {param.device for param in params}) > 1:
+        listed = ", ".join(sorted(map(str, devices)))
+        raise InputError(f"Healing needs all parameters on one device, and they are on {listed}.")
+    return devices.pop()
 
 
 def move_to(device: torch.device, model: nn.Module, optimizer: Optimizer) -> None:
@@ -31,6 +40,16 @@ def move_to(device: torch.device, model: nn.Module, optimizer: Optimizer) -> Non
         OptimizerState("", optimizer, model).load_state_dict(optimizer.state_dict())
 
 
+def adapted_weights(model: nn.Module, optimizers: list[Optimizer]) -> set[Tensor]:
+    """The frozen weights under `peft` adapters. Other frozen ones may be a momentum teacher's."""
+    found: set[Tensor] = set()
+    for module in model.modules():
+        if adapters := vars(module).get("peft_config"):
+            named = module.named_parameters()
+            found |= {p for name, p in named if adapters.keys().isdisjoint(name.split("."))}
+    return {p for p in found if not p.requires_grad} - {*optimized_parameters(*optimizers)}
+
+
 def has_lazy_layers(model: nn.Module) -> bool:
     return any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers())))
 
@@ -38,8 +57,11 @@ def has_lazy_layers(model: nn.Module) -> bool:
 class ModelState:
     """A model's state_dict, with the non-persistent buffers that it leaves out."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, fixed: Collection[Tensor] = ()) -> None:
+        """The `fixed` weights never change, so they are checked but not saved."""
         self.model = model
+        named = model.named_parameters(remove_duplicate=False)
+        self._fixed = {name for name, weight in named if weight in fixed}
         # Attention masks and the bounds of quantisation observers are infinite from the start.
         self._masks = set(nest.non_finite(dict(model.named_buffers())))
 
@@ -51,6 +73,10 @@ class ModelState:
         weights = self.model.state_dict()
         buffers = self.model.named_buffers(remove_duplicate=False)
         others = {name: buffer for name, buffer in buffers if name not in weights}
+        if self._fixed:  # A quantised weight has further entries under its name.
+            for name in list(weights):
+                if name in self._fixed or name.rpartition(".weight.")[0] + ".weight" in self._fixed:
+                    del weights[name]
         return {"weights": weights, "other_buffers": others}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -64,7 +90,7 @@ class ModelState:
                     module._buffers[key] = None if saved is None else saved.to(device, copy=True)
                 elif name in state["other_buffers"]:
                     buffer.detach().copy_(saved)
-        self.model.load_state_dict(state["weights"])
+        self.model.load_state_dict(state["weights"], strict=not self._fixed)
 
 
 class OutsideParameters:

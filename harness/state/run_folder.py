@@ -23,7 +23,7 @@ LOCK_WAIT_S = 1.0  # The loader workers of a killed run hold its lock a moment l
 class RunInfo:
     """What is stored about a run, without anything looking inside."""
 
-    entry: str  # The way in: "train", "fit", "Guard" or "protect".
+    entry: str  # The way in: "train", "fit", "Guard", "protect", or a trainer's path.
     config: dict[str, Any]
     labels: dict[str, Any] = field(default_factory=dict)
     code: dict[str, Any] | None = None  # How to rebuild the task. Only "train" knows that.

@@ -1,5 +1,6 @@
 """Undo a forward pass without a snapshot, by copying only what it can change."""
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -11,8 +12,8 @@ from harness import nest
 class Savepoint:
     """It holds the buffers, and the weights that a forward pass has been seen to write to."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self.model = model
+    def __init__(self, model: nn.Module, fixed: Collection[Tensor] = ()) -> None:
+        self._params = [weight for weight in model.parameters() if weight not in fixed]
         self._modules = list(model.modules())
         self._written: set[Tensor] = set()  # Such as a momentum teacher's weights.
         self._buffers: list[tuple[nn.Module, str, Any, Any]] = []
@@ -28,7 +29,7 @@ class Savepoint:
                 for name, buffer in module._buffers.items()
             ]
             self._weights = {weight: weight.clone() for weight in self._written}
-        others = [p for p in self.model.parameters() if p not in self._written] if watch else []
+        others = [p for p in self._params if p not in self._written] if watch else []
         self._watched = [(weight, nest.host_copy(weight)) for weight in others]
 
     def finds_new_writes(self) -> bool:

@@ -7,7 +7,7 @@ the files that people read: the logs, summary.json and config.yaml.
 import copy
 from typing import Any, NotRequired, TypedDict
 
-FORMATS = {"run folder": 1, "checkpoint": 2, "bundle": 2}
+FORMATS = {"run folder": 1, "checkpoint": 2, "bundle": 2, "healing state": 1}
 
 
 def to_stored(schema: Any, source: object, **attributes: str) -> Any:
@@ -140,6 +140,19 @@ class UserLoop(TypedDict):
     refs: Any  # The next call's arguments that hold outputs of the last one, packed.
 
 
+class HealingState(TypedDict):
+    """Inside a checkpoint of Lightning or Transformers, which has the weights itself."""
+
+    format: int
+    state: dict[str, Any]  # Of `State`: the step and the detectors.
+    healing: Healing
+    mistakes: dict[str, str]
+    tick: int
+    lrs: list[float]  # By step.
+    batches: int  # That the steps have taken.
+    identity: dict[str, Any]
+
+
 class Conditions(TypedDict):
     seed: int | None  # None: state.pt holds the generators' states instead.
     step: int
@@ -152,7 +165,7 @@ class Bundle(TypedDict):
     """bundle.json"""
 
     format: int
-    entry: str  # "train", "fit", "Guard" or "protect"
+    entry: str  # As in `RunInfo`.
     step: int
     rank: int | None
     symptom: str

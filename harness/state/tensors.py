@@ -21,31 +21,34 @@ SYSTEM_ERRORS = (errno.EIO, errno.EACCES, errno.ESTALE, errno.EMFILE, errno.ENOM
 
 def save_tensors(path: Path, content: dict[str, Any]) -> None:
     with replacing(path) as file:
-        torch.save(_encode(content), file)
+        torch.save(encode(content), file)
 
 
 def is_storable(value: Any) -> bool:
     """Whether `value` would load again without running code."""
     buffer = io.BytesIO()
     try:
-        torch.save(_encode(value), buffer)
+        torch.save(encode(value), buffer)
         torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
     except (pickle.PickleError, TypeError, AttributeError):
         return False
     return True
 
 
-def _encode(content: Any) -> Any:
+def encode(content: Any) -> Any:
     """Replace NumPy's numbers and arrays, which a `weights_only` load refuses."""
 
-    def encode(value: Any) -> Any:
+    def plain(value: Any) -> Any:
         return value.item() if isinstance(value, np.generic) else {ARRAY: torch.tensor(value)}
 
-    return nest.map_leaves(encode, content, lambda v: isinstance(v, np.generic | np.ndarray))
+    return nest.map_leaves(plain, content, lambda v: isinstance(v, np.generic | np.ndarray))
 
 
-def _is_encoded_array(value: Any) -> bool:
-    return isinstance(value, dict) and ARRAY in value
+def decode(content: Any) -> Any:
+    def is_array(value: Any) -> bool:
+        return isinstance(value, dict) and ARRAY in value
+
+    return nest.map_leaves(lambda leaf: leaf[ARRAY].cpu().numpy(), content, is_array)
 
 
 def load_tensors(path: Path) -> dict[str, Any]:
@@ -63,4 +66,4 @@ def load_tensors(path: Path) -> dict[str, Any]:
         raise Damaged(f"{path} is damaged ({describe(error)}).") from None
     if not isinstance(content, dict):
         raise Damaged(f"{path} was not written by this program.")
-    return nest.map_leaves(lambda leaf: leaf[ARRAY].numpy(), content, _is_encoded_array)
+    return decode(content)

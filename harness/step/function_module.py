@@ -4,7 +4,7 @@ The function updates the weights itself, so `compute` does the update and `commi
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
@@ -19,7 +19,7 @@ from harness.state.objects import Gradients, finish_scaler_step
 from harness.state.parts import all_parameters, optimized_parameters
 from harness.state.registry import Snapshot
 from harness.step import stats
-from harness.step.function_io import Arguments, TensorRefs, is_single_loss, losses_in, total_of
+from harness.step.function_io import TensorRefs, is_single_loss, losses_in, total_of
 from harness.step.module import Conditions, OnPart, TrainModule
 from harness.step.recorded_settings import RecordedSettings
 from harness.step.result import StepResult
@@ -38,8 +38,9 @@ class FunctionModule(TrainModule):
         optimizers: list[Optimizer],
         settings: RecordedSettings,
         scalers: list[torch.amp.GradScaler],
+        fixed: Collection[Tensor] = (),
     ) -> None:
-        super().__init__(model, optimizers, settings)
+        super().__init__(model, optimizers, settings, fixed=fixed)
         self.function = function
         self.scalers = scalers
         self.device = settings.random.device
@@ -89,10 +90,11 @@ class FunctionModule(TrainModule):
                 hooks = UpdateHooks(self.optimizers, updating, partial(before_first_update, index))
                 self._calls.append(hooks)
                 with suppress(AbandonCall), hooks.active():
-                    output = self._call(self.refs.resolve(part))
+                    output = self._call(part)
         return output
 
-    def _call(self, arguments: Arguments) -> Any:
+    def _call(self, part: Any) -> Any:
+        arguments = self.refs.resolve(part)
         positional = [value for key, value in arguments.items() if isinstance(key, int)]
         keywords = {key: value for key, value in arguments.items() if isinstance(key, str)}
         return self.function(*positional, **keywords)

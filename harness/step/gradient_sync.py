@@ -1,8 +1,4 @@
-"""Between compute and commit: make one step out of what each process has computed.
-
-This stands in for DistributedDataParallel, whose collectives start inside the backward pass. A
-process that raises there never joins them, and the others cannot be called back.
-"""
+"""Between compute and commit: make one step out of what each process has computed."""
 
 import math
 from collections.abc import Callable
@@ -10,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from harness.distributed import DistContext
 from harness.errors import InputError
@@ -21,38 +17,30 @@ from harness.step.symptoms import Kind, Symptom
 REPLICA_TOLERANCE = 1e-3  # Different hardware may round the same norm differently.
 
 
-class GradientSync:
-    def __init__(
-        self, model: nn.Module, params: list[Tensor], dist: DistContext, measure: Callable[[], Any]
-    ) -> None:
-        """`measure` gives the gradients' norms, ready for `stats.read`."""
-        self.model, self.params, self.dist, self.measure = model, params, dist, measure
-        self._names = [name for name, p in model.named_parameters() if p.is_floating_point()]
+class Abandoned(BaseException):
+    """Another rank's attempt has failed. Not an Exception, so that no handler keeps it."""
+
+
+class ReplicaSync:
+    """What every way of exchanging gradients shares. By itself, it serves a single rank."""
+
+    overlaps = False  # Whether the exchange runs inside the backward pass, before any vote.
+
+    def __init__(self, model: stats.ModelStats, dist: DistContext) -> None:
+        self.dist = dist
+        self._names = list(model.weights)
         self._last_norms: list[float] = []
 
     def merge(self, results: list[StepResult]) -> StepResult | Symptom:
-        """Average the gradients of all ranks. `results` is by rank."""
-        dist = self.dist
+        """The step of all ranks together. `results` is by rank."""
         active = {rank: result for rank, result in enumerate(results) if result.samples}
-        if dist.world_size == 1 or not active:
-            return results[0]
+        if self.dist.world_size == 1 or not active:
+            return results[self.dist.rank]
         first = active[min(active)]
         if split := self.compare(first.step, {r: o.readings["weights"] for r, o in active.items()}):
             return split
         total = sum(result.num_samples for result in active.values())
-        unused = set.intersection(*(set(o.without_gradient) for o in active.values()))
-        for index, param in enumerate(self.params):
-            if param.grad is None and index not in unused:
-                param.grad = torch.zeros_like(param)
-        grads = [param.grad for param in self.params if param.grad is not None]
-        if any(grad.is_sparse for grad in grads):
-            raise InputError("Sparse gradients need a single process. Set sparse=False.")
-        if grads:
-            torch._foreach_mul_(grads, results[dist.rank].num_samples / total)
-        dist.all_reduce(grads)
-        dist.broadcast(min(active), list(self.model.buffers()))
-        readings = first.readings | stats.read(self.measure())
-        return replace(
+        merged = replace(
             first,
             samples=[sample for o in active.values() for sample in o.samples],
             sample_losses=[loss for o in active.values() for loss in o.sample_losses],
@@ -61,10 +49,12 @@ class GradientSync:
                 name: sum(o.terms.get(name, 0) * o.num_samples for o in active.values()) / total
                 for name in first.terms
             },
-            grad_norm=math.hypot(*readings["gradients"]),
-            without_gradient=sorted(unused),
-            readings=readings,
         )
+        self._exchange(merged, active)
+        return merged
+
+    def withdraw(self) -> None:
+        """This rank cannot take part in the attempt that the others are making."""
 
     def compare(self, step: int, norms: dict[int, list[float]]) -> Symptom | None:
         """Whether the replicas' weights differ. The rank whose norm moved most is named."""
@@ -77,3 +67,40 @@ class GradientSync:
                 return Symptom(Kind.REPLICAS, step, text, rank=rank)
         self._last_norms = next(iter(norms.values())) or self._last_norms
         return None
+
+    def _exchange(self, merged: StepResult, active: dict[int, StepResult]) -> None:
+        """Bring the ranks' tensors together. `active` has those with samples in this step."""
+        raise NotImplementedError
+
+
+class GradientSync(ReplicaSync):
+    """Averages the gradients after the vote, so that a rank which raises leaves none waiting."""
+
+    def __init__(
+        self,
+        model: stats.ModelStats,
+        dist: DistContext,
+        params: list[Tensor],
+        measure: Callable[[], Any],
+    ) -> None:
+        """`measure` gives the gradients' norms, ready for `stats.read`."""
+        super().__init__(model, dist)
+        self.model, self.params, self.measure = model.network, params, measure
+
+    def _exchange(self, merged: StepResult, active: dict[int, StepResult]) -> None:
+        dist = self.dist
+        unused = set.intersection(*(set(o.without_gradient) for o in active.values()))
+        for index, param in enumerate(self.params):
+            if param.grad is None and index not in unused:
+                param.grad = torch.zeros_like(param)
+        grads = [param.grad for param in self.params if param.grad is not None]
+        if any(grad.is_sparse for grad in grads):
+            raise InputError("Sparse gradients need a single process. Set sparse=False.")
+        if grads:
+            own = active[dist.rank].num_samples if dist.rank in active else 0
+            torch._foreach_mul_(grads, own / merged.num_samples)
+        dist.all_reduce(grads)
+        dist.broadcast(min(active), list(self.model.buffers()))
+        merged.readings = merged.readings | stats.read(self.measure())
+        merged.grad_norm = math.hypot(*merged.readings["gradients"])
+        merged.without_gradient = sorted(unused)

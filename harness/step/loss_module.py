@@ -59,7 +59,7 @@ class LossModule(TrainModule):
         self._compiles = trainer.compile
         self._optimized = optimized_parameters(optimizer)
         self._params = all_parameters(self.model, [optimizer])
-        self.sync = GradientSync(self.model, self._optimized, dist, self._measure_gradients)
+        self.sync = GradientSync(self.stats, dist, self._optimized, self._measure_gradients)
 
     def split_notes(self) -> list[str]:
         notes = ["BatchNorm statistics now come from each part"] * bool(self.stats.norm_layer_names)

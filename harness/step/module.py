@@ -7,13 +7,13 @@ Nothing here knows why a step might be rejected.
 import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from harness.data.samples import Batch, flatten
@@ -27,7 +27,7 @@ from harness.recipe import Task
 from harness.state.parts import ModelState, OptimizerState, OutsideParameters
 from harness.state.registry import StateRegistry
 from harness.state.savepoint import Savepoint
-from harness.step.gradient_sync import GradientSync
+from harness.step.gradient_sync import Abandoned, ReplicaSync
 from harness.step.result import StepResult
 from harness.step.settings import StepSettings
 from harness.step.stats import ModelStats
@@ -51,6 +51,7 @@ class Conditions:
     lr_scale: float = 1.0
     reference_kernels: bool = False
     ignores_statistics: bool = False  # A jump in a running variance was a false alarm here.
+    together: bool = False  # All ranks make this attempt at once. A probe is one rank's alone.
 
 
 class TrainModule(ABC):
@@ -72,23 +73,25 @@ class TrainModule(ABC):
         optimizers: list[Optimizer],
         settings: StepSettings,
         average_decay: float | None = None,
+        fixed: Collection[Tensor] = (),
     ) -> None:
+        """No step changes the `fixed` weights."""
         self.model = model
         self.optimizers = optimizers
         self.settings = settings
-        self.stats = ModelStats(model)
+        self.stats = ModelStats(model, fixed)
         self.kernels = KernelLog()
-        self.sync = GradientSync(model, [], DistContext(), dict)  # For a single rank.
+        self.sync = ReplicaSync(self.stats, DistContext())  # For a single rank.
         self.loss_scale = LossScale(floor=1.0)
         self.average = WeightAverage(model, average_decay)
         self.state = StateRegistry(
-            model=ModelState(model), outside_parameters=OutsideParameters(model, optimizers)
+            model=ModelState(model, fixed), outside_parameters=OutsideParameters(model, optimizers)
         )
         for number, optimizer in enumerate(optimizers, 1):
             name = f"optimizer_{number}" if number > 1 else "optimizer"
             self.state.register(**{name: OptimizerState(name, optimizer, model)})
         self.state.register(loss_scale=self.loss_scale, average=self.average)
-        self.savepoint = Savepoint(model)
+        self.savepoint = Savepoint(model, fixed)
         self.attempts = 0  # Calls of `compute`.
         self.on_attempt: Callable[[], None] = lambda: None
         # If set, the next attempt runs inside its block. It must change nothing.
@@ -131,15 +134,16 @@ class TrainModule(ABC):
             )
         self.settings.prepare(step, batch)
         self.kernels.reference_only = conditions.reference_kernels
-        # The first redo of a step shows whether its forward pass writes to any weights.
-        self.savepoint.take(watch=self._rejections[step] == 1)
-        self._undecided = step
+        self._begin(step)
         self.attempts += 1
         self.on_attempt()
         observer, self.observer = self.observer, None
         try:
             with observer(batch) if observer else nullcontext():
                 result = self._measure(batch, conditions, started.append)
+        except Abandoned:
+            self.reject()
+            return StepResult(step, abandoned=True)
         except Exception as error:
             if is_dead_device(error):
                 raise
@@ -147,7 +151,7 @@ class TrainModule(ABC):
             return StepResult(step, error_symptom(error, step, part=started[-1]))
         finally:
             self._check_savepoint()
-        result.samples = [draw.sample for draw in flatten(batch.layout)]
+        result.samples = [draw.sample for draw in flatten(batch.layout)] if result.readings else []
         if result.samples and not result.symptom:
             result.symptom = self._check_statistics(result, conditions)
         return result
@@ -183,6 +187,11 @@ class TrainModule(ABC):
             "the optimizer": {"type": kinds, "groups": str(groups)},
             "weight averaging": self.average.decay is not None,
         }
+
+    def _begin(self, step: int) -> None:
+        # The first redo of a step shows whether its forward pass writes to any weights.
+        self.savepoint.take(watch=self._rejections[step] == 1)
+        self._undecided = step
 
     def _check_savepoint(self) -> None:
         if self.savepoint.finds_new_writes():  # The first attempt wrote to them as well.

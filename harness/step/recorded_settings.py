@@ -36,7 +36,7 @@ class RecordedSettings(StepSettings):
         self.random = random
         self.objects = objects
         self._optimizers = optimizers
-        self.base_lrs = [float(group.get("initial_lr", group["lr"]) or 0) for group in self.groups]
+        self.read_base_lrs()
         self.records: dict[int, dict[str, Any]] = {}  # By step.
         self.lrs: list[float] = []  # By step, of the first group.
         self._bytes = 0  # Of all the objects' states that were ever recorded.
@@ -52,6 +52,9 @@ class RecordedSettings(StepSettings):
     def groups(self) -> list[dict[str, Any]]:
         """Looked up each time, because an optimizer's `load_state_dict` replaces them."""
         return [group for optimizer in self._optimizers for group in optimizer.param_groups]
+
+    def read_base_lrs(self) -> None:
+        self.base_lrs = [float(group.get("initial_lr", group["lr"]) or 0) for group in self.groups]
 
     @property
     def peak_lr(self) -> float:

@@ -21,6 +21,7 @@ class StepResult:
     variance_growth: float = 1.0  # Of the normalisation layer whose statistics grew most.
     readings: dict[str, list[float]] = field(default_factory=dict)
     output: Any = None  # What a user's step function returned.
+    abandoned: bool = False  # Because another rank's attempt failed.
     # `commit` fills these in.
     lr: float = 0.0
     lr_scale: float = 1.0

@@ -1,7 +1,7 @@
 """Measurements of the model. They stay on the device until `read`, to save syncs."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any
@@ -16,6 +16,7 @@ READ_EVERY_STEP_UNTIL = 10  # A rate that is far too high shows within the first
 LAYERS_EVERY_STEPS = 50
 MAX_LAYERS = 24  # The most layers whose gradients and updates are charted.
 MAX_COPIED = 2**18  # A larger layer's update is measured on evenly spaced rows of it.
+MAX_OUTPUTS = 2**24  # The same for the spread of an output, such as a language model's logits.
 VARIANCE_FLOOR = 1e-3  # A running variance below this counts as this, so ratios stay meaningful.
 
 
@@ -48,9 +49,10 @@ def read(groups: dict[str, list[Tensor]]) -> dict[str, list[float]]:
 
 
 class ModelStats:
-    def __init__(self, model: nn.Module) -> None:
-        self.model = model
-        self.weights = {n: p for n, p in model.named_parameters() if p.is_floating_point()}
+    def __init__(self, model: nn.Module, fixed: Collection[Tensor] = ()) -> None:
+        self.network = model  # Whose output is watched.
+        floats = ((n, p) for n, p in model.named_parameters() if p.is_floating_point())
+        self.weights = {name: weight for name, weight in floats if weight not in fixed}
         self._norm_layers: dict[str, Any] = {
             name: module
             for name, module in model.named_modules()
@@ -94,9 +96,15 @@ class ModelStats:
         return max(named, key=lambda pair: pair[0], default=(1.0, ""))
 
     @contextmanager
-    def observing(self, step: int) -> Iterator[dict[str, list[Tensor]]]:
-        """Measure around a step's passes. Afterwards the dict is ready for `read`."""
-        measured = {"layers": self.layer_sizes(step), "variances_before": self.variance_norms()}
+    def observing(
+        self, step: int, variances: list[Tensor] | None = None
+    ) -> Iterator[dict[str, list[Tensor]]]:
+        """Measure around a step's passes. Afterwards the dict is ready for `read`.
+
+        If some of the passes have run already, give the `variances` from before them.
+        """
+        before = variances or self.variance_norms()
+        measured = {"layers": self.layer_sizes(step), "variances_before": before}
         with self._output_spread(is_due(step)) as measured["spread"]:
             yield measured
         measured["variances"] = self.variance_norms()
@@ -112,12 +120,13 @@ class ModelStats:
             floats = (t for _, t in nest.tensors(output) if t.is_floating_point() and t.ndim)
             first = next(floats, None)
             if first is not None and not spreads and first.numel():
-                rows = first.detach().float().reshape(-1, first.shape[-1] if first.ndim > 1 else 1)
+                rows = first.detach().reshape(-1, first.shape[-1] if first.ndim > 1 else 1)
+                rows = rows[:: first.numel() // MAX_OUTPUTS + 1]
                 if len(rows) > 1:
-                    spreads.append(rows.std(0).mean())
+                    spreads.append(rows.float().std(0).mean())
 
-        hookable = not isinstance(self.model, torch.jit.ScriptModule)
-        hook = self.model.register_forward_hook(measure) if wanted and hookable else None
+        hookable = not isinstance(self.network, torch.jit.ScriptModule)
+        hook = self.network.register_forward_hook(measure) if wanted and hookable else None
         try:
             yield spreads
         finally:

@@ -29,6 +29,8 @@ class Checkpointer:
     findings: FindingLog
     info: RunInfo
     user_loop: Callable[[int], schemas.UserLoop | None] = lambda step: None
+    # Another trainer saves and resumes the run. Only step 0 is saved here, for the diagnosis.
+    host_saves: bool = False
 
     def __post_init__(self) -> None:
         self.module, self.source = self.healer.module, self.healer.source
@@ -61,7 +63,7 @@ class Checkpointer:
         self.validator.best = {"step": step, "metrics": metrics}
 
     def save_last_good(self) -> None:
-        state = self.healer.last_good() if self.store.writable else None
+        state = self.healer.last_good() if self.store.writable and not self.host_saves else None
         if state and state["step"] > max(self.store.steps(), default=-1):
             self.save(state)
 

@@ -58,7 +58,7 @@ class Finalizer:
         warnings = [learning_warning(healer.runner, healer.monitor, earlier, logged_loss)]
         self.module.average.apply()
         try:
-            if source.samples:
+            if source.samples and self.module.task:
                 write_suspects(
                     self.folder.suspects, source.samples, healer, self.validator.scorer()
                 )
@@ -162,7 +162,7 @@ class Finalizer:
             run_dir=str(self.folder.path),
             notes=found.texts(mistakes=False),
         )
-        self.reporter.end(self.summary, from_hydra=self.checkpointer.info.entry == "train")
+        self.reporter.end(self.summary, self.checkpointer.info.entry)
         if self.dist.is_main:
             files.write_text(self.folder.summary, files.to_json(asdict(self.summary), indent=2))
 

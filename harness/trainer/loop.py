@@ -24,6 +24,7 @@ from harness.watchdog.watchdog import Watchdog
 
 
 class Due(Flag):
+    CHECK = auto()  # Each of the others implies it.
     SNAPSHOT = auto()
     VALIDATE = auto()
     SAVE = auto()
@@ -59,17 +60,28 @@ class Loop:
         Raises Interrupted, with the run saved, when it is asked to stop.
         """
         while self.state.step < self.source.num_steps or not self.source.is_open:
-            with self.watchdog.watching(is_slow=True), self.asserts.at(self.state.step):
-                due = self._due()
-                # No state is scored, snapshotted or saved before it has been checked.
-                if due and self.dispatch(self.healer.check()):
-                    continue  # A rollback has moved the step, and so changed what is due.
-                self._periodic_work(due)
+            if not self.prepare():
+                continue
             if self.finished():
                 return
-            self._step()
+            self.step()
 
-    def _step(self) -> None:
+    def prepare(self) -> bool:
+        """Do what is due before the next step. False if a rollback has moved that step instead."""
+        with self.watchdog.watching(is_slow=True), self.asserts.at(self.state.step):
+            due = self._due()
+            # No state is scored, snapshotted or saved before it has been checked.
+            if due and self.dispatch(self.healer.check()):
+                return False
+            self._periodic_work(due)
+        return True
+
+    def forget_the_past(self) -> None:
+        """No earlier state fits the model any longer. The next step gets a snapshot."""
+        self.healer.snapshots.held.clear()
+        self._begun = False
+
+    def step(self) -> None:
         self.crashes.mark(self.state.step)
         self.is_in_a_step = True
         with self.watchdog.watching(), self.inspector.stepping(), self.asserts.at(self.state.step):
@@ -98,7 +110,7 @@ class Loop:
         # With healing off, the first snapshot alone is kept, for a post-mortem.
         keeps = Due.SNAPSHOT in due and (self.settings.heal.enabled or not self._begun)
         snapshot = self.healer.snapshot() if keeps else None
-        if Due.SAVE in due or stop or finished:
+        if Due.SAVE in due or ((stop or finished) and not self.checkpointer.host_saves):
             self.checkpointer.save(snapshot or self.state.snapshot())
             self._saved_step, self._saved_at = self.state.step, time.monotonic()
             self._rolled_back = False
@@ -135,9 +147,12 @@ class Loop:
         due = Due(0)
         if first or periodic or self.healer.needs_snapshot():
             due |= Due.SNAPSHOT
+        if self.finished():
+            due |= Due.CHECK
         if self.validator.is_due():
             due |= Due.VALIDATE
-        if (save and not self.healer.waiting) or (first and step == 0) or self.finished():
+        wanted = (save and not self.healer.waiting) or self.finished()
+        if (wanted and not self.checkpointer.host_saves) or (first and step == 0):
             due |= Due.SAVE
         if asked_to_stop:
             due |= Due.STOP

@@ -106,7 +106,8 @@ class Run:
             self.dist.from_main(lambda: stack.enter_context(self.folder.claimed(bool(resume))))
             stack.enter_context(reporter.console.live())
             stack.callback(self.checkpointer.store.wait)
-            resumed = self.checkpointer.resume() if resume else None
+            is_ours = resume and not self.checkpointer.host_saves
+            resumed = self.checkpointer.resume() if is_ours else None
             healer.exclude(excluded)
             crashed = self.dist.from_main(lambda: self._open_folder(resume))
             stack.callback(self.crashes.close, forget=True)

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 
 import pytest
 import torch
@@ -25,6 +26,7 @@ def device(request, tmp_path_factory):
     (listing / "entry_points.txt").write_text(entry)
     paths = str(listing.parent), str(ROOT), os.environ.get("PYTHONPATH")
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    sys.path.append(str(listing.parent))  # The doctor gives its child this path.
     return "sim"
 
 

@@ -1,0 +1,207 @@
+"""One problem under Lightning and under the Transformers Trainer, each stock or healed."""
+
+import json
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+import transformers
+from torch import nn
+from torch.utils.data import DataLoader, default_collate
+
+from harness.integrations.lightning import Trainer as HealedLightning
+from harness.integrations.transformers import Trainer as HealedTransformers
+from harness.state.parts import weights_sha256
+from tests.helpers import Blobs, loss_fn, make_model
+
+QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
+
+
+class Module(pl.LightningModule):
+    def __init__(self, model=None, loss=loss_fn, lr=1e-2):
+        super().__init__()
+        self.model, self.loss, self.lr = model or make_model(), loss, lr
+
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(self.model, batch)
+        self.log("loss", loss, on_step=True, on_epoch=True)
+        return loss
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), self.lr)
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 10, 0.98)
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+
+class Wrapped(nn.Module):
+    """A model as the Transformers Trainer calls it."""
+
+    def __init__(self, model=None, loss=loss_fn):
+        super().__init__()
+        self.model, self.loss = model or make_model(), loss
+
+    def forward(self, x, labels):
+        return {"loss": self.loss(self.model, (x, labels))}
+
+
+class Rows(pl.loggers.Logger):
+    name, version = "rows", 0
+
+    def __init__(self):
+        super().__init__()
+        self.rows = []
+
+    def log_metrics(self, metrics, step=None):
+        self.rows.append(dict(metrics, step=step))
+
+    def log_hyperparams(self, params):
+        pass
+
+
+def collate(items):
+    return dict(zip(("x", "labels"), default_collate(items), strict=True))
+
+
+def lightning_trainer(healed=True, **options):
+    defaults = {"logger": Rows(), "enable_checkpointing": False, "log_every_n_steps": 1}
+    return (HealedLightning if healed else pl.Trainer)(**QUIET | defaults | options)
+
+
+def arguments(**options):
+    defaults = {
+        "output_dir": "out",
+        "per_device_train_batch_size": 16,
+        "learning_rate": 1e-2,
+        "lr_scheduler_type": "cosine",
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "use_cpu": True,
+        "disable_tqdm": True,
+        "dataloader_pin_memory": False,
+    }
+    return transformers.TrainingArguments(**defaults | options)
+
+
+@dataclass
+class Job:
+    host: str
+    loss: Any = loss_fn
+    data: Any = field(default_factory=Blobs)
+    model: Any = field(default_factory=make_model)
+    lr: float = 1e-2
+    steps: int = 70
+    accumulate: int = 1
+    batch_size: int = 16
+    workers: int = 0
+    bf16: bool = False
+    clip: float = 1.0
+    healed: bool = True
+    callbacks: list = field(default_factory=list)
+    save_every: int | None = None
+    resume: str | None = None
+    ranks: int = 1
+    options: dict = field(default_factory=dict)  # For the trainer itself.
+
+    def run(self):
+        self.folder = tempfile.mkdtemp(dir=".")
+        pl.seed_everything(0, verbose=False)
+        getattr(self, f"_{self.host}")()
+        return self
+
+    @property
+    def summary(self):
+        return self.trainer.summary
+
+    @property
+    def sha(self):
+        return weights_sha256(self.model)
+
+    @property
+    def rows(self):
+        """What the host's own logger was given."""
+        trainer = self.trainer
+        return trainer.logger.rows if self.host == "lightning" else trainer.state.log_history
+
+    @property
+    def logged_losses(self):
+        key = "loss_step" if self.host == "lightning" else "loss"
+        return [row[key] for row in self.rows if key in row]
+
+    @property
+    def global_step(self):
+        return (self.trainer if self.host == "lightning" else self.trainer.state).global_step
+
+    @property
+    def quarantined(self):
+        lines = Path(self.summary.run_dir, "quarantine.jsonl").read_text().splitlines()
+        return {json.loads(line)["id"] for line in lines}
+
+    def checkpoint(self, step):
+        name = f"step={step}.ckpt" if self.host == "lightning" else f"checkpoint-{step}"
+        return f"{self.folder}/{name}"
+
+    def accuracy(self):
+        data = Blobs(seed=1)
+        return float((self.model.eval()(data.x).argmax(1) == data.y).float().mean())
+
+    def _lightning(self):
+        callbacks = list(self.callbacks)
+        if self.save_every:
+            options = {"save_top_k": -1, "every_n_train_steps": self.save_every}
+            callbacks.append(pl.callbacks.ModelCheckpoint(self.folder, "{step}", **options))
+        self.trainer = lightning_trainer(
+            self.healed,
+            max_steps=self.steps,
+            accumulate_grad_batches=self.accumulate,
+            gradient_clip_val=self.clip or None,
+            precision="bf16-mixed" if self.bf16 else None,
+            callbacks=callbacks,
+            enable_checkpointing=bool(self.save_every),
+            devices=self.ranks,
+            **self.options,
+        )
+        shuffle = hasattr(self.data, "__len__")
+        loader = DataLoader(self.data, self.batch_size, shuffle, num_workers=self.workers)
+        self.trainer.fit(Module(self.model, self.loss, self.lr), loader, ckpt_path=self.resume)
+
+    def _transformers(self):
+        saving = {"save_strategy": "steps", "save_steps": self.save_every}
+        args = arguments(
+            output_dir=self.folder,
+            max_steps=self.steps,
+            learning_rate=self.lr,
+            gradient_accumulation_steps=self.accumulate,
+            per_device_train_batch_size=self.batch_size,
+            dataloader_num_workers=self.workers,
+            bf16=self.bf16,
+            max_grad_norm=self.clip,
+            **saving if self.save_every else {},
+        )
+        kind = HealedTransformers if self.healed else transformers.Trainer
+        model = Wrapped(self.model, self.loss)
+        self.trainer = kind(
+            model, args, collate, self.data, callbacks=self.callbacks, **self.options
+        )
+        self.trainer.train(self.resume)
+
+
+def callback(host, **hooks):
+    """Each hook is given the host's step count. Their names are Lightning's."""
+    if host == "lightning":
+        methods = {
+            name: lambda self, trainer, *args, hook=hook: hook(trainer.global_step)
+            for name, hook in hooks.items()
+        }
+        return type("Hooks", (pl.Callback,), methods)()
+    names = {
+        "on_train_batch_end": "on_step_end",
+        "on_before_optimizer_step": "on_pre_optimizer_step",
+    }
+    methods = {
+        names[name]: lambda self, args, state, control, hook=hook, **_: hook(state.global_step)
+        for name, hook in hooks.items()
+    }
+    return type("Hooks", (transformers.TrainerCallback,), methods)()
