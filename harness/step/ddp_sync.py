@@ -33,7 +33,7 @@ class DdpSync(ReplicaSync):
         self.overlaps = ddp is not None
         self.together = False  # Whether the other ranks wait for this one in the running attempt.
         self._params: list[Tensor] = []
-        self._ready: set[Tensor] = set()  # Those that the running backward pass has reached.
+        self._reached: set[Tensor] = set()  # By a backward pass, since the last exchange.
         if ddp is not None:
             _require_supported(ddp)
             ddp.require_forward_param_sync = True
@@ -46,7 +46,7 @@ class DdpSync(ReplicaSync):
     def running(self) -> Iterator[None]:
         with ExitStack() as hooks:
             for param in self._params:
-                hooks.enter_context(param.register_post_accumulate_grad_hook(self._ready.add))
+                hooks.enter_context(param.register_post_accumulate_grad_hook(self._reached.add))
             yield
 
     @contextmanager
@@ -83,35 +83,41 @@ class DdpSync(ReplicaSync):
         self.dist.all_gather(WITHDRAWN)
 
     @contextmanager
-    def exchanging(self, loss: Tensor | None) -> Iterator[None]:
-        """The backward pass in this block exchanges the gradients. All ranks have just agreed.
-
-        A rank without a `loss` contributes only the gradients that it already has.
-        """
+    def exchanging(self, loss: Tensor) -> Iterator[None]:
+        """The backward pass of `loss` in this block exchanges the gradients."""
         if not self.together:
             yield
             return
-        searches = self.ddp.find_unused_parameters and loss is not None
-        self._ready.clear()
-        self.ddp.reducer.prepare_for_backward([loss] if searches else [])
+        self.agree()
+        reducer, searches = self.ddp.reducer, self.ddp.find_unused_parameters
+        for param in self._reached if searches else ():
+            if param.grad is None:  # The reducer takes it for used, from a rejected attempt.
+                param.grad = torch.zeros_like(param)
+        self._reached.clear()
+        reducer.prepare_for_backward([loss])
         try:
             yield
-            if loss is None:
-                self._finish(self._params)
         except Exception as error:
             if is_dead_device(error):
                 raise
             release_frames(error)
-            self._finish(_leaves(loss) if searches and loss is not None else self._params)
-            self.ddp.reducer._rebuild_buckets()
+            expected = _leaves(loss) if searches else self._params
+            if pending := [param for param in expected if param not in self._reached]:
+                _zero_from(pending).backward()
+            self._after_exchange()
             raise
+        self._after_exchange()
+
+    def exchange_as_they_are(self) -> None:
+        """For a rank that has no backward pass left to make."""
+        loss = _zero_from(self._params[:1] if self.ddp.find_unused_parameters else self._params)
+        with self.exchanging(loss):
+            loss.backward()
+
+    def _after_exchange(self) -> None:
+        self._reached.clear()
         # A collective, once. Left to DDP, it would run in the next forward pass, such as a probe's.
         self.ddp.reducer._rebuild_buckets()
-
-    def _finish(self, expected: list[Tensor]) -> None:
-        pending = [p for p in expected if p not in self._ready]
-        if pending:
-            torch.autograd.backward(pending, [p.new_zeros(()).expand_as(p) for p in pending])
 
     def _exchange(self, merged: StepResult, active: dict[int, StepResult]) -> None:
         if self._shares_buffers:
@@ -124,6 +130,12 @@ def _require_supported(ddp: DistributedDataParallel) -> None:
         raise InputError("Healing cannot redo a step under DDP's static_graph. Turn it off.")
     if any(isinstance(layer, torch.nn.SyncBatchNorm) for layer in ddp.modules()):
         raise InputError("Healing does not work with SyncBatchNorm. Use plain BatchNorm.")
+
+
+@torch.enable_grad()
+def _zero_from(params: list[Tensor]) -> Tensor:
+    """A loss that gives each a gradient of zero."""
+    return torch.stack([param.flatten()[:0].sum().float() for param in params]).sum()
 
 
 def _leaves(loss: Tensor) -> list[Tensor]:

@@ -101,9 +101,7 @@ class HostModule(TrainModule):
                 with self._as_on_arrival(batch, index, arrivals):
                     self._compute_part(batch, index, conditions, index == len(batch.parts) - 1)
         if self.sync.together and not self._has_exchanged:  # This rank's last batch is left out.
-            self.sync.agree()
-            with self.sync.exchanging(None):
-                pass
+            self.sync.exchange_as_they_are()
 
     def _begin(self, step: int) -> None:
         if not self.journal.is_live:
@@ -142,11 +140,8 @@ class HostModule(TrainModule):
         self, loss: Tensor, own: Callable[[Tensor], Any], factor: float, exchanges: bool
     ) -> Any:
         loss = loss if factor == 1 else loss * factor
-        if not (exchanges and self.sync.together):
-            return own(loss)
-        self._has_exchanged = True
-        self.sync.agree()
-        with self.sync.exchanging(loss):
+        self._has_exchanged |= exchanges
+        with self.sync.exchanging(loss) if exchanges else nullcontext():
             return own(loss)
 
     def _measure(self, batch: Batch, conditions: Conditions, on_part: OnPart) -> StepResult:

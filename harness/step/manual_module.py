@@ -75,8 +75,6 @@ class ManualModule(FunctionModule):
         self._losses.append(loss.detach().float().mean())
         ddp = self.host.ddp
         exchanges = ddp and ddp.require_backward_grad_sync  # Not in the user's own `no_sync`.
-        if exchanges:
-            self.sync.agree()
         exchanging = self.sync.exchanging(loss) if exchanges else nullcontext()
         with exchanging, self.host.without_exchange():
             return own(loss)

@@ -1,6 +1,8 @@
 """One problem under Lightning and under the Transformers Trainer, each stock or healed."""
 
+import itertools
 import json
+import math
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,6 +10,7 @@ from typing import Any
 
 import lightning.pytorch as pl
 import torch
+import torch.nn.functional as F
 import transformers
 from torch import nn
 from torch.utils.data import DataLoader, default_collate
@@ -27,13 +30,44 @@ class Module(pl.LightningModule):
 
     def training_step(self, batch, batch_idx):
         loss = self.loss(self.model, batch)
-        self.log("loss", loss, on_step=True, on_epoch=True)
+        self.log("loss", loss, on_step=True, on_epoch=True, sync_dist=True)
         return loss
 
     def configure_optimizers(self):
         optimizer = torch.optim.AdamW(self.parameters(), self.lr)
         scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 10, 0.98)
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+
+class Gan(pl.LightningModule):
+    """The backward passes with these numbers get a NaN."""
+
+    def __init__(self, faults=()):
+        super().__init__()
+        torch.manual_seed(0)
+        self.generator, self.critic = nn.Linear(4, 8), nn.Linear(8, 1)
+        self.automatic_optimization = False
+        self.faults, self.passes = faults, itertools.count()
+
+    def training_step(self, batch, batch_idx):
+        real, noise = batch[0], torch.randn(len(batch[0]), 4, device=self.device)
+        for name, optimizer in zip(("critic", "generator"), self.optimizers(), strict=True):
+            self.toggle_optimizer(optimizer)
+            fake = self.critic(self.generator(noise))
+            loss = F.softplus(-fake).mean()
+            if name == "critic":
+                loss = F.softplus(fake).mean() + F.softplus(-self.critic(real)).mean()
+            loss = loss * (math.nan if next(self.passes) in self.faults else 1)
+            optimizer.zero_grad()
+            self.manual_backward(loss)
+            optimizer.step()
+            self.untoggle_optimizer(optimizer)
+            self.log(name, loss)
+        self.lr_schedulers().step()
+
+    def configure_optimizers(self):
+        both = [torch.optim.Adam(m.parameters(), 1e-2) for m in (self.critic, self.generator)]
+        return both, [torch.optim.lr_scheduler.ExponentialLR(both[0], 0.99)]
 
 
 class Wrapped(nn.Module):
@@ -103,10 +137,11 @@ class Job:
     save_every: int | None = None
     resume: str | None = None
     ranks: int = 1
+    folder: str = ""
     options: dict = field(default_factory=dict)  # For the trainer itself.
 
     def run(self):
-        self.folder = tempfile.mkdtemp(dir=".")
+        self.folder = self.folder or tempfile.mkdtemp(dir=".")
         pl.seed_everything(0, verbose=False)
         getattr(self, f"_{self.host}")()
         return self
@@ -178,6 +213,7 @@ class Job:
             dataloader_num_workers=self.workers,
             bf16=self.bf16,
             max_grad_norm=self.clip,
+            **{"ddp_backend": "gloo"} if self.ranks > 1 else {},
             **saving if self.save_every else {},
         )
         kind = HealedTransformers if self.healed else transformers.Trainer
@@ -205,3 +241,36 @@ def callback(host, **hooks):
         for name, hook in hooks.items()
     }
     return type("Hooks", (transformers.TrainerCallback,), methods)()
+
+
+def language_model():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=20, num_hidden_layers=1, **sizes)
+    return transformers.LlamaForCausalLM(config)
+
+
+class Sentences:
+    """Of different lengths. Some may have an `unknown` token, or targets that are all `ignored`."""
+
+    def __init__(self, unknown=(), ignored=()):
+        self.unknown, self.ignored = unknown, ignored
+
+    def __len__(self):
+        return 48
+
+    def __getitem__(self, index):
+        tokens = [1 + (index + place) % 19 for place in range(4 + index % 9)]
+        tokens[1] += 100 * (index in self.unknown)
+        labels = [-100] * len(tokens) if index in self.ignored else tokens
+        return {"input_ids": tokens, "labels": labels}
+
+
+def pad(items):
+    def padded(key, value):
+        rows = [torch.tensor(item[key]) for item in items]
+        return nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=value)
+
+    tokens = padded("input_ids", 0)
+    batch = {"input_ids": tokens, "attention_mask": tokens > 0, "labels": padded("labels", -100)}
+    return transformers.BatchEncoding(batch)
