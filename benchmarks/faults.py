@@ -5,10 +5,19 @@ from collections import Counter
 from benchmarks.injection import FAULTS, FaultyData, FaultyLoss
 from benchmarks.jobs import SEEDS, Job, Result, compare_causes, mean_score, print_table, run_jobs
 from benchmarks.setups import SETUPS
-from benchmarks.trainers import PEERS, Problem, add_gradient_noise, run_harness, run_peer
+from benchmarks.trainers import (
+    HOSTS,
+    PEERS,
+    Problem,
+    add_gradient_noise,
+    run_harness,
+    run_in_host,
+    run_peer,
+)
 
 MODELS = {"cnn": "Vision", "ctc_cosine": "Speech"}
 ONLY_SAMPLES = ("nan_input", "bad_label", "unreadable", "late_outlier")
+IN_HOSTS = {f"harness in {host}": host for host in HOSTS}
 PEER_FAULTS = [fault for fault in FAULTS if fault != "fp16_overflow"]
 
 
@@ -22,6 +31,8 @@ def job(trainer: str, name: str, fault: str, seed: int) -> Result:
     problem = _problem(name, fault, seed)
     if trainer in PEERS:
         return run_peer(trainer, problem)
+    if trainer in IN_HOSTS:
+        return run_in_host(IN_HOSTS[trainer], problem)
     if trainer == "noisy":
         add_gradient_noise(problem.model)
     # A larger loss makes the initial loss scale overflow. AdamW and clipping cancel the factor.
@@ -57,13 +68,24 @@ def _harness_row(results: dict[Job, Result], name: str, fault: str) -> list[obje
     ]
 
 
+def _compare_hosts(results: dict[Job, Result]) -> None:
+    for trainer in IN_HOSTS:
+        cells, same = [("cnn", fault, seed) for fault in PEER_FAULTS for seed in SEEDS], 0
+        for cell in cells:
+            ours, theirs = (sorted(results[t, *cell]["incidents"]) for t in ("harness", trainer))
+            same += ours == theirs
+            if ours != theirs:
+                print(f"{cell}: {ours}, and {theirs} with the {trainer}")
+        print(f"The {trainer} records the same causes in {same} of {len(cells)} runs.")
+
+
 def main() -> None:
     cells = [(name, fault) for name in MODELS for fault in FAULTS]
     jobs = [("noisy", *cell, SEEDS[0]) for cell in cells]
     jobs += [("harness", *cell, seed) for seed in SEEDS for cell in cells]
-    jobs += [(peer, "cnn", f, seed) for peer in PEERS for f in PEER_FAULTS for seed in SEEDS]
+    trainers = ["harness", *IN_HOSTS, *PEERS]
+    jobs += [(t, "cnn", f, seed) for t in trainers[1:] for f in PEER_FAULTS for seed in SEEDS]
     results = run_jobs("faults", job, jobs)
-    trainers = ["harness", *PEERS]
     print_table(
         ["Fault", *trainers],
         (
@@ -75,6 +97,7 @@ def main() -> None:
         header = [title, "Score", "Exact", "Recorded", "Lowest LR scale", "Most extra steps"]
         print_table(header, (_harness_row(results, name, fault) for fault in FAULTS))
     compare_causes(results, "harness", cells)
+    _compare_hosts(results)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import logging
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -114,8 +114,10 @@ def arc_training(problem: Problem) -> None:
     _loop(problem, skip)
 
 
-def lightning(problem: Problem) -> None:
+def lightning(problem: Problem, healed: bool = False) -> harness.Summary | None:
     import lightning as L
+
+    from harness.integrations.lightning import Trainer
 
     class Module(L.LightningModule):
         def __init__(self) -> None:
@@ -133,7 +135,7 @@ def lightning(problem: Problem) -> None:
             return [problem.optimizer], each_step
 
     with tempfile.TemporaryDirectory() as folder:
-        trainer = L.Trainer(
+        trainer = (Trainer if healed else L.Trainer)(
             accelerator="cpu",
             max_steps=problem.steps,
             gradient_clip_val=problem.clip,
@@ -141,6 +143,44 @@ def lightning(problem: Problem) -> None:
             barebones=not problem.logs,
         )
         trainer.fit(Module(), problem.loader())
+    return getattr(trainer, "summary", None)
+
+
+def transformers_trainer(problem: Problem, healed: bool = False) -> harness.Summary | None:
+    import transformers
+
+    from harness.integrations.transformers import Trainer
+
+    class Model(nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = problem.model
+
+        def forward(self, batch: Any) -> dict[str, Tensor]:
+            return {"loss": problem.loss(self.model, batch)}
+
+    base: Any = Trainer if healed else transformers.Trainer
+
+    class WithOurOrder(base):
+        def get_train_dataloader(self) -> DataLoader[Any]:
+            loader = problem.loader()
+            collate = loader.collate_fn
+            loader.collate_fn = lambda items: {"batch": collate(items)}
+            return self.accelerator.prepare(loader)
+
+    scheduler = problem.scheduler() or LambdaLR(problem.optimizer, lambda step: 1)
+    with tempfile.TemporaryDirectory() as folder:
+        args = transformers.TrainingArguments(
+            folder,
+            use_cpu=True,
+            max_steps=problem.steps,
+            max_grad_norm=problem.clip or 0,
+            save_strategy="no",
+            disable_tqdm=not problem.logs,
+        )
+        trainer = WithOurOrder(Model(), args, optimizers=(problem.optimizer, scheduler))
+        trainer.train()
+    return getattr(trainer, "summary", None)
 
 
 def speechbrain(problem: Problem) -> None:
@@ -169,7 +209,8 @@ def speechbrain(problem: Problem) -> None:
     brain.fit(range(1), cut, progressbar=problem.logs)
 
 
-PEERS = {
+HOSTS = {"Lightning": lightning, "Transformers": transformers_trainer}
+PEERS: dict[str, Callable[[Any], object]] = {
     "plain loop": plain,
     "skipping loop": skipping,
     "Lightning": lightning,
@@ -187,6 +228,16 @@ def silence() -> Iterator[None]:
         contextlib.redirect_stderr(io.StringIO()),
     ):
         yield
+
+
+def run_in_host(name: str, problem: Problem) -> Result:
+    try:
+        with silence():
+            summary = HOSTS[name](problem, True)
+    except harness.TrainingFailed as error:
+        return {"score": None, "error": repr(error)[:200], "incidents": {"unhealable": 1}}
+    assert summary is not None
+    return asdict(summary) | {"score": problem.setup.score(problem.model)}
 
 
 def run_peer(name: str, problem: Problem) -> Result:

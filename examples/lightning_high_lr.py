@@ -1,0 +1,55 @@
+"""A LightningModule on Fashion-MNIST: at its tuned LR, and at 100 times that.
+
+python -m examples.lightning_high_lr
+"""
+
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from benchmarks.setups import fashion
+from harness.integrations.lightning import Trainer  # In place of Lightning's own.
+
+TUNED_LR = 2e-3
+
+
+class Classifier(pl.LightningModule):
+    def __init__(self, lr: float) -> None:
+        super().__init__()
+        self.lr = lr
+        self.network = nn.Sequential(
+            *(nn.Conv2d(1, 16, 3, stride=2, padding=1), nn.ReLU()),
+            *(nn.Conv2d(16, 32, 3, stride=2, padding=1), nn.ReLU()),
+            *(nn.Flatten(), nn.Linear(32 * 7 * 7, 64), nn.ReLU(), nn.Linear(64, 10)),
+        )
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        loss = nn.functional.cross_entropy(self.network(batch[0]), batch[1])
+        self.log("loss", loss)
+        return loss
+
+    def test_step(self, batch: Any, batch_idx: int) -> None:
+        self.log("accuracy", (self.network(batch[0]).argmax(1) == batch[1]).float().mean())
+
+    def configure_optimizers(self) -> Any:
+        optimizer = torch.optim.AdamW(self.parameters(), self.lr)
+        steps = int(self.trainer.estimated_stepping_batches)
+        scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+
+def accuracy(lr: float, seed: int = 0) -> float:
+    pl.seed_everything(seed)
+    train: Any = fashion("train")
+    test: Any = fashion("t10k")
+    trainer = Trainer(max_epochs=1, default_root_dir="runs/lightning")
+    trainer.fit(module := Classifier(lr), DataLoader(train, 64, shuffle=True))
+    return 100 * trainer.test(module, DataLoader(test, 500), verbose=False)[0]["accuracy"]
+
+
+if __name__ == "__main__":
+    tuned, healed = accuracy(TUNED_LR), accuracy(100 * TUNED_LR)
+    print(f"Accuracy: {tuned:.1f}% at the tuned LR, and {healed:.1f}% at 100 times that.")
