@@ -3,8 +3,10 @@ RESULTS ?= runs/gpu-check
 BIN := .venv/bin
 # Three workers keep two cores busy, since many tests wait for other processes.
 PYTEST := $(BIN)/python -m pytest -n 3 --dist worksteal
+OLDEST := lightning==2.4.0 transformers==5.22.0 accelerate==1.3.0
+TRAINER_TESTS := $(foreach name,hosts lightning transformers,tests/integrations/test_$(name).py)
 
-.PHONY: train test gpu-check lint install
+.PHONY: train test test-oldest gpu-check lint install
 
 train: install
 	$(BIN)/python train.py $(ARGS)
@@ -12,9 +14,19 @@ train: install
 test: install
 	$(PYTEST) $(ARGS)
 ifndef ARGS
+	$(MAKE) test-oldest
 	$(PYTEST) tests/device --device sim
 	$(PYTEST) tests/device --device real
 endif
+
+# The other trainers, in the oldest versions that pyproject.toml allows.
+test-oldest: .venv/oldest/installed
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(PYTEST) $(TRAINER_TESTS)
+
+.venv/oldest/installed: .venv/installed
+	rm -rf $(@D)
+	$(BIN)/python -m pip install --no-deps --target $(@D) $(OLDEST)
+	touch $@
 
 # With WHEELS, it needs no network: it runs in $(PYTHON), and adds that folder's packages.
 gpu-check: $(if $(WHEELS),,install)

@@ -8,9 +8,9 @@ from typing import Any
 import lightning.pytorch as pl
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
+from torchvision.datasets import FashionMNIST
 
-from benchmarks.setups import fashion
 from harness.integrations.lightning import Trainer  # In place of Lightning's own.
 
 TUNED_LR = 2e-3
@@ -41,10 +41,14 @@ class Classifier(pl.LightningModule):
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
 
+def images(train: bool) -> TensorDataset:
+    data = FashionMNIST("runs/data", train, download=True)
+    return TensorDataset((data.data[:, None] / 255 - 0.286) / 0.353, data.targets)
+
+
 def accuracy(lr: float, seed: int = 0) -> float:
     pl.seed_everything(seed)
-    train: Any = fashion("train")
-    test: Any = fashion("t10k")
+    train, test = images(train=True), images(train=False)
     trainer = Trainer(max_epochs=1, default_root_dir="runs/lightning")
     trainer.fit(module := Classifier(lr), DataLoader(train, 64, shuffle=True))
     return 100 * trainer.test(module, DataLoader(test, 500), verbose=False)[0]["accuracy"]
