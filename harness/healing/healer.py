@@ -40,6 +40,7 @@ BUDGET_STEPS = 1000  # `heal.max_rollbacks` counts within this many.
 MIN_TRIAL_BUDGET = 300  # Trials may cost as many steps as the run has, and at least this many.
 MIN_OPEN_TRIAL_BUDGET = 1000  # The same for a user's loop, whose length is not known.
 HISTORY_STEPS = 300  # The run's own steps that are kept, to compare a replay with.
+NOT_LOOKED_INTO = "It was not looked into"
 OUTSIDE_CHANGE = (
     "A replay does not show it, so something outside the step caused it. Your loop may do that on "
     "purpose, so nothing was undone."
@@ -115,6 +116,12 @@ class Healer:
         taken = self.snapshots.take(self.state)
         self._forget_before(min(self.snapshots.held))
         return taken
+
+    def forget_the_past(self) -> None:
+        self.snapshots.forget_up_to(self.state.step)
+        pending, self.waiting = self.waiting, None
+        if pending and not pending.is_review:
+            self._go_on(pending.symptom, f"{NOT_LOOKED_INTO}: the model has changed since.")
 
     def needs_snapshot(self) -> bool:
         """Records go back to the oldest snapshot. Large ones need early snapshots, to drop some."""
@@ -219,7 +226,7 @@ class Healer:
         if self.log.is_muted(symptom):  # Another trial has met it meanwhile, and dismissed it.
             return False
         if self.source.num_steps < TAIL_STEPS:
-            self._go_on(symptom, "It was not looked into.")
+            self._go_on(symptom, f"{NOT_LOOKED_INTO}: a trial needs {TAIL_STEPS} steps.")
             return False
         return self._heal(symptom, has_waited=True)
 
@@ -227,8 +234,16 @@ class Healer:
         return self.log.rollbacks(since=symptom.step - BUDGET_STEPS) < self.config.max_rollbacks
 
     def _may_try(self) -> bool:
-        affordable = self.log.trial_steps < self._trial_budget()
-        return self.config.diagnoses and self.module.can_replay and affordable
+        return self._obstacle_to_trial() is None
+
+    def _obstacle_to_trial(self) -> str | None:
+        if not self.config.diagnoses:
+            return "healing is off, or classic"
+        if not self.module.can_replay:
+            return "this step cannot be replayed"
+        if self.log.trial_steps >= self._trial_budget():
+            return f"trials have already taken {self.log.trial_steps} steps"
+        return None
 
     def _trial_budget(self) -> int:
         least = MIN_OPEN_TRIAL_BUDGET if self._in_user_loop else MIN_TRIAL_BUDGET
@@ -240,7 +255,7 @@ class Healer:
         if self.source.is_open and symptom.kind in WAITS and self._may_try() and not has_waited:
             return self._wait(symptom)
         if not (symptom.is_fault or self._may_try()):
-            self._go_on(symptom, "It was not looked into.")
+            self._go_on(symptom, f"{NOT_LOOKED_INTO}: {self._obstacle_to_trial()}.")
             return False
         if not config.enabled:
             raise Unhealable(symptom, "Healing is off.", tried)

@@ -14,12 +14,14 @@ from torch import Tensor, nn
 
 from harness.healing import curves
 from harness.healing.detectors import LEVEL_STEPS, LossDetector
+from harness.healing.first_weights import first_weights
 from harness.healing.mechanisms import of_the_optimizer
 from harness.healing.monitor import Monitor
 from harness.healing.runner import StepRunner
 from harness.numerics.precision import autocast
 from harness.recipe import Task
 from harness.state.registry import Snapshot
+from harness.state.snapshots import Snapshots
 from harness.step.module import TrainModule
 from harness.step.scoring import evaluating
 
@@ -33,7 +35,7 @@ DEAD_SAMPLES = 64  # A unit is dead if it is off for this many samples.
 
 
 def learning_warning(
-    runner: StepRunner, monitor: Monitor, earlier: Snapshot | None, logged_loss: float | None
+    runner: StepRunner, monitor: Monitor, snapshots: Snapshots, logged_loss: float | None
 ) -> str | None:
     """`logged_loss` is the last that the log has."""
     losses = monitor.loss
@@ -41,12 +43,12 @@ def learning_warning(
         return None
     last = fmean(losses.losses[-LEVEL_STEPS:]) if logged_loss is None else logged_loss
     course = f"the loss went from {losses.start:.3g} in the first step to {last:.3g} at the end"
-    warning = _never_learned(runner, losses, earlier, course)
+    warning = _never_learned(runner, losses, snapshots, course)
     return warning or _rate_looks_high(runner, monitor, course)
 
 
 def _never_learned(
-    runner: StepRunner, losses: LossDetector, earlier: Snapshot | None, course: str
+    runner: StepRunner, losses: LossDetector, snapshots: Snapshots, course: str
 ) -> str | None:
     module, step = runner.module, runner.state.step
     learned = curves.has_fallen(losses.start, median(losses.losses[-LEVEL_STEPS:]))
@@ -58,17 +60,33 @@ def _never_learned(
             batch = task.to_device(parts[0], module.device)
             signs = task.signs_of_collapse(batch)
             dead = None if learned and not signs else _dead_share(module, task, batch)
+    elif not learned:
+        learned = _beats_the_first_weights(runner, losses, snapshots)
     if learned and not signs:
         return None
     facts = [course, *signs]
     if dead is not None:
         facts.append(f"{dead:.0%} of ReLU units are dead")
-    if earlier and earlier["step"] < step:
+    if (earlier := snapshots.at_or_before(step - 1)) and earlier["step"] < step:
         size = _update_size(module, earlier)
         facts.append(f"an update moves the weights by {size:.1e} of their size")
     causes = " ".join(of_the_optimizer(module, runner.overrides.lr_scale(step - 1)))
     advice = causes or "Check the LR, the labels and the length of the run."
     return f"The model has learned little or nothing: {'; '.join(facts)}. {advice}"
+
+
+def _beats_the_first_weights(
+    runner: StepRunner, losses: LossDetector, snapshots: Snapshots
+) -> bool:
+    """In the last step. A user's step may raise its own loss over time, as KL annealing does."""
+    if not runner.module.can_replay:
+        return False
+    with runner.state.preserved(), first_weights(runner.module, snapshots):
+        runner.state.step -= 1
+        untrained = runner.compute().loss
+        runner.module.reject()
+    trained = max(losses.losses[-1], median(losses.losses[-LEVEL_STEPS:]))
+    return curves.has_fallen(untrained, trained)
 
 
 def _rate_looks_high(runner: StepRunner, monitor: Monitor, course: str) -> str | None:

@@ -174,6 +174,7 @@ class HostRun(OuterLoop):
         """Before the host saves or validates. After its last step, no alarm can wait longer."""
         healer = self._run.healer
         with self._working():
+            self._loop.follow_the_model()
             is_sound = not (is_last and healer.waiting) and not healer.monitor.check_state()
         if is_sound:
             return
@@ -272,12 +273,17 @@ class HostRun(OuterLoop):
         try:
             with self._ending_on_error():
                 yield
-        except BaseException:
-            self._is_intact = False
+        except BaseException as error:
+            self._is_intact = not isinstance(error, Exception) and self._survives_interrupt()
             self._report()
             raise
         finally:
             self.is_busy = False
+
+    def _survives_interrupt(self) -> bool:
+        """Undo the step that it has cut short. It may also have cut short a rollback's replay."""
+        self._module.reject()
+        return self._state.step >= self._journal.step and not self._state.non_finite()
 
     def _observe(self, event: events.Event) -> None:
         super()._observe(event)

@@ -23,6 +23,7 @@ class Snapshots:
         self.dist = dist
         self.held: dict[int, Snapshot] = {}
         self.earliest = 0  # The first step whose batch can still be loaded.
+        self._changed_at = -1  # The checkpoints up to this step no longer fit the model.
 
     def take(self, state: StateRegistry) -> Snapshot:
         """Copy a state that has just been checked. The oldest goes first, to free its memory."""
@@ -41,6 +42,10 @@ class Snapshots:
         self.held = {s: snapshot for s, snapshot in self.held.items() if s <= step}
         self.checkpoints.abandon_after(step)
 
+    def forget_up_to(self, step: int) -> None:
+        self.held, self.earliest, self._changed_at = {}, step, step
+        vars(self).pop("first_weights", None)
+
     def target(self, onset: int, depth: int = 0) -> int:
         """The last snapshot step that was trusted by `onset`. Each depth goes four times as far."""
         every = self.config.snapshot_every_steps
@@ -54,13 +59,13 @@ class Snapshots:
     def at_or_before(self, step: int) -> Snapshot | None:
         step = max(step, self.earliest)
         in_memory = max((s for s in self.held if s <= step), default=-1)
-        on_disk = self.checkpoints.newest(after=in_memory, up_to=step)
+        on_disk = self.checkpoints.newest(after=max(in_memory, self._changed_at), up_to=step)
         return on_disk["state"] if on_disk else self.held.get(in_memory)
 
     @cached_property
     def first_weights(self) -> Snapshot | None:
-        """Those of step 0, whose checkpoint always stays. They are read when first needed."""
-        on_disk = None if 0 in self.held else self.checkpoints.newest(up_to=0)
+        """Those of step 0, whose checkpoint always stays. If it no longer fits: the oldest held."""
+        on_disk = None if 0 in self.held else self.checkpoints.newest(self._changed_at, up_to=0)
         first = on_disk["state"] if on_disk else self.held.get(min(self.held, default=0))
         return first and {name: first[name] for name in WEIGHTS}
 

@@ -47,6 +47,16 @@ class HostModule(TrainModule):
         self._early_error: tuple[int, Exception] | None = None  # With its part's index.
         self._variances: list[Tensor] = []  # At the start of the attempt.
         self._has_exchanged = False
+        self._harmless_steps: set[int] = set()  # Kept in spite of a non-finite loss.
+
+    def warnings(self) -> list[str | None]:
+        if not (steps := self._harmless_steps):
+            return []
+        return [
+            f"In {len(steps)} of {self.state.step} steps, first in step {min(steps)}, a batch had "
+            "a NaN or infinite loss, as when all its targets are ignored. The gradients were "
+            "finite, so those steps were kept."
+        ]
 
     def split_notes(self) -> list[str]:
         notes = ["BatchNorm statistics now come from each part"] * bool(self.stats.norm_layer_names)
@@ -78,7 +88,7 @@ class HostModule(TrainModule):
                 raise
             release_frames(error)
             self._early_error = self._early_error or (len(self._losses), error)
-        if error or nest.non_finite(self._losses[done:]):
+        if error or (nest.non_finite(self._losses[done:]) and not self._is_harmless(window)):
             self.savepoint.restore()  # The host may validate before the window is full.
             self.journal.drop_logs()
             return False
@@ -153,7 +163,13 @@ class HostModule(TrainModule):
             losses = [loss for loss in self._losses if loss is not None]
             norms = stats.norms(stats.gradient_values(params))
             readings = stats.read(measured | {"loss": losses, "gradients": norms})
-            loss = sum(readings.pop("loss")) / max(1, len(set(batch.places)))
+            values = readings.pop("loss")
+            loss = sum(values) / max(1, len(set(batch.places)))
+            # With no gradient at all, the step has nothing to learn from, and is a bad batch.
+            if not math.isfinite(loss) and any(readings["gradients"]) and self._is_harmless(batch):
+                values = list(filter(math.isfinite, values))
+                loss = sum(values) / max(1, len(values))
+                self._harmless_steps.update([step] * conditions.together)
             if symptom := check_loss(step, loss):
                 self.sync.fail()
             self.sync.agree()
@@ -162,10 +178,15 @@ class HostModule(TrainModule):
         # Once a lower scale is known to fit, the host's scaler skips the update as it always would.
         if not (self.precision == conditions.precision == "fp16" and conditions.loss_scale < scale):
             symptom = symptom or check_gradients(step, norm, params)
-        loss = loss if losses else math.nan
+        loss = loss if values else math.nan
         return StepResult(
             step, symptom, loss=loss, grad_norm=norm, loss_scale=scale, readings=readings
         )
+
+    def _is_harmless(self, window: Window) -> bool:
+        """Of a non-finite loss. A mean over no targets is 0/0, and yet its gradient is zero."""
+        gradients = stats.gradient_values(optimized_parameters(*self.optimizers))
+        return not nest.non_finite([window.parts, gradients])
 
     def _undo(self) -> None:
         self.journal.is_live, self._early_error = False, None

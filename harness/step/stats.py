@@ -48,6 +48,24 @@ def read(groups: dict[str, list[Tensor]]) -> dict[str, list[float]]:
     return {name: list(islice(values, len(flat.get(name, ())))) for name in groups}
 
 
+class _SpreadHook:
+    def __init__(self, spreads: list[Tensor]) -> None:
+        self.spreads = spreads
+
+    def __call__(self, module: nn.Module, inputs: Any, output: Any) -> None:
+        floats = (t for _, t in nest.tensors(output) if t.is_floating_point() and t.ndim)
+        first = next(floats, None)
+        if first is not None and not self.spreads and first.numel():
+            rows = first.detach().reshape(-1, first.shape[-1] if first.ndim > 1 else 1)
+            rows = rows[:: first.numel() // MAX_OUTPUTS + 1]
+            if len(rows) > 1:
+                self.spreads.append(rows.float().std(0).mean())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A step may copy or pickle its model. That one's hook has a reading, so it is idle."""
+        return _SpreadHook, ([torch.zeros(())],)
+
+
 class ModelStats:
     def __init__(self, model: nn.Module, fixed: Collection[Tensor] = ()) -> None:
         self.network = model  # Whose output is watched.
@@ -114,21 +132,11 @@ class ModelStats:
     @contextmanager
     def _output_spread(self, wanted: bool) -> Iterator[list[Tensor]]:
         """Collects how much the model's output differs between samples and positions."""
-        spreads: list[Tensor] = []
-
-        def measure(module: nn.Module, inputs: Any, output: Any) -> None:
-            floats = (t for _, t in nest.tensors(output) if t.is_floating_point() and t.ndim)
-            first = next(floats, None)
-            if first is not None and not spreads and first.numel():
-                rows = first.detach().reshape(-1, first.shape[-1] if first.ndim > 1 else 1)
-                rows = rows[:: first.numel() // MAX_OUTPUTS + 1]
-                if len(rows) > 1:
-                    spreads.append(rows.float().std(0).mean())
-
+        measure = _SpreadHook([])
         hookable = not isinstance(self.network, torch.jit.ScriptModule)
         hook = self.network.register_forward_hook(measure) if wanted and hookable else None
         try:
-            yield spreads
+            yield measure.spreads
         finally:
             if hook:
                 hook.remove()

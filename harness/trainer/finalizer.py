@@ -52,10 +52,9 @@ class Finalizer:
             log.info(
                 "Stopped early: no new best in %s validations.", self.validator.config.patience
             )
-        earlier = healer.snapshots.at_or_before(step - 1)
         self.reporter.flush()
         logged_loss = self.reporter.last_loss
-        warnings = [learning_warning(healer.runner, healer.monitor, earlier, logged_loss)]
+        warnings = [learning_warning(healer.runner, healer.monitor, healer.snapshots, logged_loss)]
         self.module.average.apply()
         try:
             if source.samples and self.module.task:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Flag, auto
+from typing import Any
 
 from harness.checks.inspector import Inspector
 from harness.config import Settings
@@ -51,6 +52,8 @@ class Loop:
         self._done_to = 0  # The step up to which periodic work is done.
         self._saved_step, self._saved_at = 0, time.monotonic()
         self._rolled_back = False  # Since the last save.
+        self._is_users = self.source.is_open
+        self._shapes = self._weight_shapes()
         self.asserts = HostAsserts()
         self.is_in_a_step = False  # It stays set if the step raises.
 
@@ -69,6 +72,7 @@ class Loop:
     def prepare(self) -> bool:
         """Do what is due before the next step. False if a rollback has moved that step instead."""
         with self.watchdog.watching(is_slow=True), self.asserts.at(self.state.step):
+            self.follow_the_model()
             due = self._due()
             # No state is scored, snapshotted or saved before it has been checked.
             if due and self.dispatch(self.healer.check()):
@@ -76,9 +80,15 @@ class Loop:
             self._periodic_work(due)
         return True
 
+    def follow_the_model(self) -> None:
+        """Between steps, a user's loop or callback may prune the model, or add a module to it."""
+        if (shapes := self._weight_shapes()) != self._shapes:
+            self._shapes = shapes
+            self.forget_the_past()
+
     def forget_the_past(self) -> None:
         """No earlier state fits the model any longer. The next step gets a snapshot."""
-        self.healer.snapshots.held.clear()
+        self.healer.forget_the_past()
         self._begun = False
 
     def step(self) -> None:
@@ -98,6 +108,10 @@ class Loop:
                 self.validator.forget_after(event.step)
                 self._done_to, self._rolled_back = event.step, True
         return any(isinstance(event, RolledBack) for event in events)
+
+    def _weight_shapes(self) -> dict[str, Any]:
+        named = self.healer.module.model.named_parameters() if self._is_users else ()
+        return {name: weight.shape for name, weight in named}
 
     def _periodic_work(self, due: Due) -> None:
         if Due.VALIDATE in due and Due.STOP not in due:

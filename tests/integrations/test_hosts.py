@@ -1,11 +1,13 @@
 """What holds under both Lightning and the Transformers Trainer."""
 
 import math
+import pickle
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.utils.prune import l1_unstructured
 
 import harness
 from harness.errors import InputError
@@ -232,3 +234,53 @@ def test_with_healing_off_a_fault_stops_the_run(host):
 def test_a_wrong_setting_is_refused_at_once(host):
     with pytest.raises(InputError, match="no setting 'polcy'"):
         Job(host, model=make_model(), options={"heal": {"polcy": "classic"}}).run()
+
+
+def with_random_targets(model, batch):
+    """As a masking collator leaves them, at times all are ignored. Their mean is then 0/0."""
+    kept = torch.rand(len(batch[1])) < 0.5
+    return F.cross_entropy(model(batch[0]), batch[1].masked_fill(~kept, -100))
+
+
+def test_a_batch_without_targets_does_not_cost_its_window(host):
+    options = {"batch_size": 3, "accumulate": 6, "steps": 30, "lr": 3e-3}
+    stock, job = (
+        Job(host, with_random_targets, model=plain_mlp(), healed=healed, **options).run()
+        for healed in (False, True)
+    )
+    assert (job.sha, job.summary.incidents) == (stock.sha, {})
+    assert "all its targets are ignored" in job.summary.warnings[0]
+
+
+def test_a_nan_target_is_a_bad_sample_even_if_its_gradient_is_zero(host):
+    def absolute_error(model, batch):
+        return F.l1_loss(model(batch[0].nan_to_num())[:, 0], batch[0][:, 0])
+
+    def nan_target(x, y):
+        return x * math.nan, y
+
+    assert Job(host, absolute_error, Blobs(spoil={3: nan_target})).run().quarantined == {3}
+
+
+def test_a_step_may_copy_and_pickle_its_model(host):
+    def copying(model, batch):
+        copies.append(pickle.loads(pickle.dumps(model)))
+        return loss_fn(model, batch)
+
+    copies = []
+    job = Job(host, copying, steps=12).run()
+    assert (job.summary.status, len(copies)) == ("completed", 12)
+
+
+@pytest.mark.parametrize("fault_at", [47, 65])
+def test_a_model_that_is_pruned_in_mid_run_is_still_healed(host, fault_at):
+    def run(**options):
+        def prune(step):
+            if step == 40:
+                l1_unstructured(job.model[4], "weight", 0.3)
+
+        job = Job(host, callbacks=[callback(host, on_train_batch_end=prune)], **options)
+        return job.run()
+
+    job = run(loss=on_calls({fault_at}, nan_weight))
+    assert (job.sha, job.summary.incidents) == (run(healed=False).sha, {"corrupt_state": 1})

@@ -20,6 +20,7 @@ from tests.helpers import (
     nan_weight,
     on_calls,
     plain_mlp,
+    raising,
 )
 from tests.integrations.hosts import Gan, Job, Module, lightning_trainer
 
@@ -242,3 +243,47 @@ def test_other_steps_that_cannot_be_redone_are_refused():
     for module, reason in (Iterating(), "iterator"), (SecondOrder(), "LBFGS"):
         with pytest.raises(InputError, match=reason):
             fit(module)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: pl.callbacks.StochasticWeightAveraging(1e-2, 2, annealing_epochs=1, device="cpu"),
+        lambda: pl.callbacks.ModelPruning("l1_unstructured", amount=0.1),
+    ],
+    ids=["SWA with BatchNorm", "pruning"],
+)
+def test_callbacks_that_rework_the_model_give_the_stock_weights(make):
+    fit(clean := Module(), healed=False, callbacks=[make()])
+    trainer = fit(module := Module(), callbacks=[make()])
+    assert (weights_sha256(module), trainer.summary.status) == (weights_sha256(clean), "completed")
+
+
+def test_after_ctrl_c_in_a_step_the_last_whole_step_can_be_saved():
+    fit(clean := Module(), healed=False, max_steps=25)
+    trainer = lightning_trainer(max_epochs=3)
+    module = Module(loss=on_calls({25}, raising(KeyboardInterrupt())))
+    pl.seed_everything(0, verbose=False)
+    with pytest.raises(SystemExit):
+        trainer.fit(module, DataLoader(Blobs(), 16, shuffle=True))
+    trainer.save_checkpoint("now.ckpt")
+    saved = torch.load("now.ckpt", weights_only=True)
+    assert saved["global_step"] == saved["harness"]["state"]["step"] == 25
+    torch.testing.assert_close(saved["state_dict"], clean.state_dict(), rtol=0, atol=0)
+
+
+def test_a_second_fit_goes_on_from_the_first():
+    loader = DataLoader(Blobs(spoil={3: nan_input}), 16, shuffle=True)
+    trainer = fit(module := Module(), loader, max_epochs=1)
+    trainer.fit_loop.max_epochs = 3
+    trainer.fit(module, loader)
+    assert (trainer.summary.steps, trainer.summary.incidents) == (60, {"bad_sample": 1})
+
+
+def test_a_loss_whose_weight_rises_is_not_taken_for_one_that_never_fell():
+    class Annealed(Module):
+        def training_step(self, batch, batch_idx):
+            return self.loss(self.model, batch) * (0.1 + self.global_step / 60)
+
+    assert not any("learned little" in text for text in fit(Annealed()).summary.warnings)
+    assert any("learned little" in text for text in fit(Annealed(lr=1e-9)).summary.warnings)

@@ -123,3 +123,20 @@ def test_what_cannot_be_healed_is_refused_in_one_line(name, value, named):
     setattr(args, name, value)
     with pytest.raises(InputError, match=f"^Healing does not work with [^\n]*{named}[^\n]*$"):
         Trainer(Wrapped(), args)
+
+
+def test_a_collator_that_masks_at_random_gets_no_sample_blamed():
+    """In such short sentences it often masks nothing, also when a probe collates them again."""
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *(f"w{i}" for i in range(20))]
+    tokenizer = transformers.BertTokenizer(vocab={word: i for i, word in enumerate(words)})
+    transformers.set_seed(0)
+    texts = (" ".join(f"w{(i + j) % 20}" for j in range(3 + i % 3)) for i in range(100))
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 16}
+    model = transformers.BertForMaskedLM(
+        transformers.BertConfig(vocab_size=25, num_hidden_layers=1, **sizes)
+    )
+    args = arguments(per_device_train_batch_size=2, max_steps=150, learning_rate=2e-3)
+    collator = transformers.DataCollatorForLanguageModeling(tokenizer)
+    trainer = Trainer(model, args, collator, list(map(tokenizer, texts)))
+    trainer.train()
+    assert (set(trainer.summary.incidents), trainer.summary.quarantined) == ({"bad_batch"}, 0)

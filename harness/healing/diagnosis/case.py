@@ -1,23 +1,19 @@
 """A failing step, the means to experiment on it, and the evidence so far."""
 
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
-
-from harness import nest
 from harness.data.samples import Draw, Layout, flatten
 from harness.data.storage import Patience
+from harness.healing.first_weights import first_weights
 from harness.healing.monitor import Monitor
 from harness.healing.runner import StepRunner
-from harness.state.snapshots import WEIGHTS, Snapshots
+from harness.state.snapshots import Snapshots
 from harness.step.result import StepResult
 from harness.step.symptoms import Kind, Symptom
 from harness.tracing.finding import Finding
-
-SHRINK = 0.1  # Of random weights, so that no softmax or sigmoid saturates.
 
 
 @dataclass
@@ -114,24 +110,8 @@ class Case:
                 return True
         return False
 
-    @contextmanager
-    def first_weights(self, shuffled: bool = False) -> Iterator[None]:
-        """The weights of step 0. Shuffling and shrinking them also undoes any pretraining."""
-        parts = {name: self.state.parts[name] for name in WEIGHTS}
-        own = nest.host_copy({name: part.state_dict() for name, part in parts.items()})
-        try:
-            for name, part in parts.items():
-                part.load_state_dict((self.snapshots.first_weights or own)[name])
-            generator = torch.Generator().manual_seed(0)
-            for weight in self.module.stats.weights.values() if shuffled else ():
-                if weight.ndim > 1:
-                    order = torch.randperm(weight.numel(), generator=generator)
-                    values = weight.detach().cpu().flatten()[order]  # The device may be full.
-                    weight.detach().copy_(SHRINK * values.view(weight.shape))
-            yield
-        finally:
-            for name, part in parts.items():
-                part.load_state_dict(own[name])
+    def first_weights(self, shuffled: bool = False) -> AbstractContextManager[None]:
+        return first_weights(self.module, self.snapshots, shuffled)
 
 
 def _halved(layout: Layout) -> Layout:

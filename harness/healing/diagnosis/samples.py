@@ -61,11 +61,11 @@ def _find_fragile(case: Case, search: SampleSearch) -> None:
 def _find_guilty(case: Case, search: SampleSearch) -> None:
     evidence, draws = case.evidence, case.draws
     broken = holding_non_finite(case) if case.symptom.kind in NON_FINITE else []
-    suspects, acquitted = [], []
+    suspects, acquitted, may_lack_targets = [], [], case.symptom.kind == Kind.LOSS and not broken
     for place in search.culprits([*map(draws.index, broken)] or _hints(case)):
         # A batch that cannot be taken apart may fail by its make-up, unless it holds NaN.
         unproven = not (has_single_samples(case) or broken)
-        if unproven or search.is_clean_elsewhere(place):
+        if unproven or search.is_clean_elsewhere(place, may_lack_targets):
             acquitted.append(draws[place].sample)
         else:
             suspects.append(place)

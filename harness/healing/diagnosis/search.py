@@ -18,6 +18,7 @@ Probe = Callable[[Layout], StepResult]
 RECENT_STEPS = 4  # The samples of this many of the last trained steps count as good.
 LOOK_BACK_STEPS = 100  # How far back to look for such steps.
 MAX_GUESSES = 6  # Random pools of each size to try, if no step has trained yet.
+LARGE_COMPANY = 16  # A collator that masks at random is all but sure to find a target in so many.
 
 
 def good_samples(
@@ -80,11 +81,13 @@ class SampleSearch:
     def fails(self, places: Collection[int]) -> bool:
         return self.with_only(places).symptom is not None
 
-    def is_clean_elsewhere(self, place: int) -> bool:
-        """Whether the sample passes in any of three batches of good ones."""
+    def is_clean_elsewhere(self, place: int, may_lack_targets: bool) -> bool:
+        """Whether the sample passes in any of a few batches of good ones."""
         draw, good = self.draws[place], self.good[: len(self.layout[0])]
-        # In the last one it displaces no sample that the loss may need, such as the only target.
-        companies = among([draw], good[::-1], self.layout), [[draw, draw, *good]]
+        # In the second one it displaces no sample that the loss may need, such as the only target.
+        companies = [among([draw], good[::-1], self.layout), [[draw, draw, *good]]]
+        if may_lack_targets and len(good) < LARGE_COMPANY:
+            companies.append([[draw, *itertools.islice(itertools.cycle(good), LARGE_COMPANY)]])
         return not self.fails([place]) or any(not self.probe(c).symptom for c in companies)
 
     def culprits(self, hints: list[int]) -> Iterator[int]:

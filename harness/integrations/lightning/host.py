@@ -110,7 +110,8 @@ class LightningHost(Host):
         if result.closure_loss is None:
             return None, {}
         loss = result.closure_loss if piece.share == 1 else result.closure_loss * piece.share
-        piece.backward(loss, loop._make_backward_fn(optimizer))
+        if backward := loop._make_backward_fn(optimizer):  # None while SWA updates BatchNorm.
+            piece.backward(loss, backward)
         return loss.detach() * self.trainer.accumulate_grad_batches, result.asdict()
 
     def update(self) -> None:

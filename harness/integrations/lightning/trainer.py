@@ -86,6 +86,8 @@ class Trainer(pl.Trainer):
         if "dataloader_iter" in inspect.signature(model.training_step).parameters:
             raise InputError("Healing needs a training_step that takes a batch, not an iterator.")
         strategy, self._fit = self.strategy, (fit := Fit(self, self._folder, self.heal))
+        if self.lightning_module is model and self.global_step:  # This `fit` goes on from the last.
+            fit.saved = self._healing_state
         load, process = strategy.load_checkpoint, strategy.process_dataloader
 
         def load_checkpoint(*args: Any, **kwargs: Any) -> dict[str, Any]:
@@ -103,7 +105,7 @@ class Trainer(pl.Trainer):
         finally:
             self.summary = fit.run.summary_if_ended() if fit.run else None
         # After an exception it stays, because callbacks may yet ask for a checkpoint.
-        self._fit, self._healing_state = None, fit.run.healing_state() if fit.run else None
+        self._fit, self._healing_state = None, fit.run.healing_state() if fit.run else fit.saved
         return result
 
     def _run_stage(self) -> Any:
