@@ -141,6 +141,8 @@ def lightning(problem: Problem, healed: bool = False) -> harness.Summary | None:
             gradient_clip_val=problem.clip,
             default_root_dir=folder,
             barebones=not problem.logs,
+            # Two of its default bars cannot share a process.
+            callbacks=[L.pytorch.callbacks.TQDMProgressBar()] if problem.logs else None,
         )
         trainer.fit(Module(), problem.loader())
     return getattr(trainer, "summary", None)

@@ -122,12 +122,11 @@ class Journal:
 
     def log(self, function: Callable[..., Any]) -> Callable[..., None]:
         """`function`, for use inside an attempt."""
+        return partial(self._hold, function)
 
-        @torch.compiler.disable
-        def held(*args: Any, **kwargs: Any) -> None:
-            self.attempt.calls.append(Call(self._place, None, partial(function, *args, **kwargs)))
-
-        return held
+    @torch.compiler.disable
+    def _hold(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+        self.attempt.calls.append(Call(self._place, None, partial(function, *args, **kwargs)))
 
     def callback(self, name: Hashable, function: Callable[..., Any]) -> Callable[..., Any]:
         """The same for a callback. One that writes to gradients or weights is part of the step."""

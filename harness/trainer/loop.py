@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Flag, auto
-from typing import Any
 
 from harness.checks.inspector import Inspector
 from harness.config import Settings
@@ -18,6 +17,7 @@ from harness.healing.healer import Healer
 from harness.interrupts import Interrupts
 from harness.reporting.reporter import Reporter
 from harness.state.crashes import CrashLog
+from harness.state.structure import Structure
 from harness.step.asserts import HostAsserts
 from harness.trainer.checkpointer import Checkpointer
 from harness.trainer.validation import Validator
@@ -52,8 +52,7 @@ class Loop:
         self._done_to = 0  # The step up to which periodic work is done.
         self._saved_step, self._saved_at = 0, time.monotonic()
         self._rolled_back = False  # Since the last save.
-        self._is_users = self.source.is_open
-        self._shapes = self._weight_shapes()
+        self._structure = Structure(self.healer.module.model) if self.source.is_open else None
         self.asserts = HostAsserts()
         self.is_in_a_step = False  # It stays set if the step raises.
 
@@ -82,8 +81,7 @@ class Loop:
 
     def follow_the_model(self) -> None:
         """Between steps, a user's loop or callback may prune the model, or add a module to it."""
-        if (shapes := self._weight_shapes()) != self._shapes:
-            self._shapes = shapes
+        if self._structure and self._structure.has_changed():
             self.forget_the_past()
 
     def forget_the_past(self) -> None:
@@ -108,10 +106,6 @@ class Loop:
                 self.validator.forget_after(event.step)
                 self._done_to, self._rolled_back = event.step, True
         return any(isinstance(event, RolledBack) for event in events)
-
-    def _weight_shapes(self) -> dict[str, Any]:
-        named = self.healer.module.model.named_parameters() if self._is_users else ()
-        return {name: weight.shape for name, weight in named}
 
     def _periodic_work(self, due: Due) -> None:
         if Due.VALIDATE in due and Due.STOP not in due:
