@@ -1,10 +1,12 @@
-"""Time and memory to the first steps with a very large manifest. Linux only."""
+"""Time and memory to the first steps with a very large manifest, or shards. Linux only."""
 
+import io
 import json
 import os
 import random
 import subprocess
 import sys
+import tarfile
 import tempfile
 import time
 from contextlib import suppress
@@ -12,11 +14,14 @@ from pathlib import Path
 
 import numpy as np
 import soundfile
+from PIL import Image
 
 from benchmarks.commands import ROOT
-from benchmarks.jobs import print_table
+from benchmarks.jobs import Result, print_table, run_jobs
 
-CASES = [(300_000, 0), (300_000, 4), (3_000_000, 0), (3_000_000, 4)]
+CASES = [("manifest", 3_000_000), ("images", 10**6), ("images", 10**7), ("speech", 10**6)]
+CASES += [("speech", 10**7)]
+SHARD_SAMPLES = 10_000
 RECORDINGS, RECORDING_S = 20, 600
 WORDS = ["the", "of", "and", "little", "would", "there", "people", "between", "morning", "quickly"]
 
@@ -41,6 +46,29 @@ def write_corpus(folder: Path, rows: int) -> Path:
     return folder / "train.jsonl"
 
 
+def write_shards(folder: Path, kind: str, rows: int) -> Path:
+    """Synthetic. All are links to one shard, so they take little room, and are quick to index."""
+    rng = np.random.default_rng(0)
+    with tarfile.open(first := folder / "part-00000.tar", "w") as archive:
+        for number in range(SHARD_SAMPLES):
+            media = io.BytesIO()
+            if kind == "images":
+                Image.fromarray(rng.integers(0, 255, (32, 32, 3), np.uint8)).save(media, "JPEG")
+                files = {"jpg": media.getvalue(), "cls": b"%d" % (number % 100)}
+            else:
+                seconds = round(rng.uniform(1, 2), 2)
+                soundfile.write(media, rng.normal(0, 0.1, int(8000 * seconds)), 8000, format="FLAC")
+                about = {"text": " ".join(rng.choice(WORDS, 2)), "duration": seconds}
+                files = {"flac": media.getvalue(), "json": json.dumps(about).encode()}
+            for ending, content in files.items():
+                info = tarfile.TarInfo(f"{number:08}.{ending}")
+                info.size = len(content)
+                archive.addfile(info, io.BytesIO(content))
+    for number in range(1, rows // SHARD_SAMPLES):
+        (folder / f"part-{number:05}.tar").hardlink_to(first)
+    return folder
+
+
 def _gigabytes(pid: int) -> float:
     """Of a process and its children, with pages that they share counted once."""
     total = 0.0
@@ -53,11 +81,15 @@ def _gigabytes(pid: int) -> float:
     return total
 
 
-def measure(manifest: Path, workers: int) -> tuple[float, float, float]:
+def measure(options: list[str]) -> tuple[float, float, float]:
     """Seconds until the first step is done, the peak until then, and the peak until the 20th."""
     with tempfile.TemporaryDirectory() as name:
-        options = [f"data.train={manifest}", f"data.workers={workers}", f"data.cache_dir={name}"]
-        options += [f"hydra.run.dir={name}/run", "trainer.log_every_steps=1", "trainer.device=cpu"]
+        options = [
+            *options,
+            f"hydra.run.dir={name}/run",
+            "trainer.log_every_steps=1",
+            "trainer.device=cpu",
+        ]
         log, start = Path(name, "run/metrics.jsonl"), time.monotonic()
         peak, first = 0.0, None
         with subprocess.Popen(
@@ -75,19 +107,34 @@ def measure(manifest: Path, workers: int) -> tuple[float, float, float]:
     return *first, peak
 
 
+def job(kind: str, rows: int) -> Result:
+    with tempfile.TemporaryDirectory() as name:
+        (folder := Path(name, "corpus")).mkdir()
+        path = (
+            write_corpus(folder, rows) if kind == "manifest" else write_shards(folder, kind, rows)
+        )
+        options = [f"data.train={path}", f"data.cache_dir={name}/cache"]
+        options += ["recipe=vision"] * (kind == "images")
+        first, cached = measure(options), measure(options)
+        return {"first": first, "cached": cached, "workers": measure([*options, "data.workers=4"])}
+
+
 def main() -> None:
     os.environ["OMP_NUM_THREADS"] = "2"
-    table = []
-    for rows in dict(CASES):
-        with tempfile.TemporaryDirectory() as folder:
-            manifest = write_corpus(Path(folder), rows)
-            for workers in (w for r, w in CASES if r == rows):
-                seconds, early, late = measure(manifest, workers)
-                table.append(
-                    [f"{rows:,}", workers, f"{seconds:.1f}", f"{early:.2f}", f"{late:.2f}"]
-                )
+    results = run_jobs("scale", job, CASES, timed=True)
     print_table(
-        ["Rows", "Workers", "Seconds to step 1", "GB until then", "GB until step 20"], table
+        ["Corpus", "First start", "With its index", "GB until step 20 with 4 workers"],
+        (
+            [
+                f"{kind}, {rows:,}",
+                *(
+                    "{:.1f} s, {:.2f} GB".format(*results[kind, rows][k])
+                    for k in ("first", "cached")
+                ),
+                f"{results[kind, rows]['workers'][2]:.2f}",
+            ]
+            for kind, rows in CASES
+        ),
     )
 
 

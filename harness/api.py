@@ -3,7 +3,7 @@
 import multiprocessing
 import operator
 import signal
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, fields
 from datetime import datetime, timedelta
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.data import DataLoader, IterableDataset
 
 from harness.config import (
     ClipConfig,
@@ -20,7 +21,9 @@ from harness.config import (
     Settings,
     TrainerConfig,
 )
-from harness.data.samples import DatasetSamples, Draw, load_batch
+from harness.data.samples import Batch, DatasetSamples, Draw, load_batch
+from harness.data.source import BatchSource
+from harness.data.stream_source import StreamSource
 from harness.errors import InputError, require
 from harness.recipe import FunctionTask, Loss
 from harness.reporting.reporter import Callback
@@ -28,7 +31,7 @@ from harness.reporting.summary import Summary
 from harness.state.parts import has_lazy_layers
 from harness.state.run_folder import RunFolder, RunInfo
 from harness.step.scoring import evaluating
-from harness.trainer.opening import module_and_source, open_run
+from harness.trainer.opening import make_module, module_and_source, open_run
 from harness.trainer.run import Run
 
 NAMED_SCHEDULE_WARMUP = 0.1
@@ -62,7 +65,7 @@ def fit(
 
     Args:
         loss_fn: (model, batch) -> the batch's mean loss, one loss per sample, or named terms.
-        dataset: Map-style. A sample's id is its index.
+        dataset: Map-style, where a sample's id is its index, or a stream of samples.
         shuffle: False takes the samples in their own order, in every epoch.
         heal: On or off, a policy's name, or any `heal.*` settings.
         metrics_fn: (model, batch) -> {name: batch mean, or one value per sample}, on `valid`.
@@ -78,7 +81,10 @@ def fit(
         TrainingFailed: The run could not be healed. Its post-mortem has been written.
     """
     check_model(model, optimizer)
-    _check_dataset("dataset", dataset)
+    if is_stream := _is_stream(dataset):
+        _check_stream(dataset, trainer.get("max_steps"), workers, exclude)
+    else:
+        _check_dataset("dataset", dataset)
     if valid is not None:
         _check_dataset("valid", valid)
     named_folder, resume = folder_for(run_dir, resume)
@@ -96,14 +102,23 @@ def fit(
     settings = make_settings(seed, data, schedule, clip, trainer, heal)
     may_rerun = resume == "auto"
     dist, folder, _, resume = open_run(settings, lambda: named_folder, resume)
-    task, samples = FunctionTask(model, loss_fn, metrics_fn), DatasetSamples(dataset, collate_fn)
-    if has_lazy_layers(model):
-        _materialise(task, samples, settings)
+    task = FunctionTask(model, loss_fn, metrics_fn)
     function = schedule if callable(schedule) else None
-    module, source = module_and_source(
-        task, optimizer, samples, settings, dist, function, bool(shuffle)
-    )
-    valid_samples = None if valid is None else DatasetSamples(valid, collate_fn)
+    source: BatchSource
+    if is_stream:
+        if dist.world_size > 1:
+            raise InputError("A stream is read in one process. For several, give map-style data.")
+        source = StreamSource(dataset, collate_fn, settings)
+        _materialise(task, lambda: source.load(0, source.layout(0)[:1]))
+        module = make_module(task, optimizer, source, settings, dist, function)
+    else:
+        samples = DatasetSamples(dataset, collate_fn)
+        draws = [Draw(index, None) for index in range(min(len(samples), settings.data.batch_size))]
+        _materialise(task, lambda: load_batch(samples, settings.seed, [draws]))
+        module, source = module_and_source(
+            task, optimizer, samples, settings, dist, function, bool(shuffle)
+        )
+    valid_samples = {} if valid is None else {"valid": DatasetSamples(valid, collate_fn)}
     shown = {"batch_size": settings.data.batch_size, "seed": settings.seed}
     info = RunInfo("fit", asdict(settings), parameters={"lr": module.settings.peak_lr} | shown)
     run = Run(module, source, settings, folder, info, dist, valid_samples, quiet, callback)
@@ -155,17 +170,35 @@ def check_model(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         raise InputError("The optimizer has none of this model's parameters. Build it anew.")
 
 
+def _is_stream(dataset: Any) -> bool:
+    is_indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+    return isinstance(dataset, IterableDataset) or (
+        isinstance(dataset, Iterable) and not is_indexed
+    )
+
+
+def _check_stream(stream: Any, max_steps: Any, workers: int | None, exclude: Any) -> None:
+    loader = "DataLoader(stream, batch_size=None, num_workers=N)"
+    if isinstance(stream, DataLoader) and stream.batch_sampler is not None:
+        raise InputError(f"fit makes the batches. Give it the loader's data set, or {loader}.")
+    require(max_steps is not None, "max_steps", None, "given, since a stream has no known length")
+    require(not workers, "workers", workers, f"left out for a stream. For workers, give {loader}")
+    require(not exclude, "exclude", exclude, "left out for a stream. Filter the stream itself")
+
+
 def _check_dataset(name: str, dataset: Any) -> None:
+    if _is_stream(dataset):
+        raise InputError(f"{name} is a stream. Give a list of its samples, or map-style data.")
     usable = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__") and len(dataset) > 0
     require(usable, name, type(dataset).__name__, "a map-style data set that is not empty")
 
 
-def _materialise(task: FunctionTask, samples: DatasetSamples, settings: Settings) -> None:
+def _materialise(task: FunctionTask, first_batch: Callable[[], Batch]) -> None:
     """Lazy modules get their weights in their first forward pass."""
-    draws = [Draw(index, None) for index in range(min(len(samples), settings.data.batch_size))]
-    (batch,) = load_batch(samples, settings.seed, [draws]).parts
-    with evaluating(task.model):
-        task.loss(task.to_device(batch, next(task.model.parameters()).device))
+    if has_lazy_layers(task.model):
+        (batch,) = first_batch().parts
+        with evaluating(task.model):
+            task.loss(task.to_device(batch, next(task.model.parameters()).device))
 
 
 def _section(config: Any, options: Mapping[str, Any]) -> Any:

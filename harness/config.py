@@ -9,6 +9,7 @@ import math
 import re
 import signal
 from dataclasses import dataclass, field
+from os import PathLike
 from typing import Any
 
 from harness.errors import require, require_choice
@@ -34,6 +35,21 @@ def _share(section: str, config: object, *keys: str) -> None:
         require(value is None or 0 < value < 1, f"{section}.{key}", value, "between 0 and 1")
 
 
+def _paths(key: str, value: Any) -> str | list[str] | None:
+    """A list of one is that path itself."""
+    names = as_list(value)
+    plain = all(name != "" and isinstance(name, str | int | PathLike) for name in names)
+    require(plain and len(set(names)) == len(names), f"data.{key}", value, "different paths")
+    return [str(name) for name in names] if len(names) > 1 else next(map(str, names), None)
+
+
+def as_list(paths: Any) -> list[Any]:
+    return list(paths) if isinstance(paths, list | tuple) else [paths] if paths else []
+
+
+DECIMAL_MARKS = {"point": ".", "comma": ","}
+
+
 @dataclass
 class ColumnConfig:
     """The names of a table's columns, where they are not among the usual ones."""
@@ -41,14 +57,17 @@ class ColumnConfig:
     path: str | None = None
     text: str | None = None
     label: str | None = None
+    labels: list[str] = field(default_factory=list)  # Columns of 0 and 1, one for each label.
     group: str | None = None  # Such as a speaker or a patient. A split keeps each on one side.
 
 
 @dataclass
 class DataConfig:
-    train: str | None = None  # A manifest or a folder. None: the built-in synthetic sample.
-    valid: str | None = None  # None: the corpus's own split, else part of `train`.
+    # Each of these two is a manifest, a folder or a pattern for shards, or a list of such.
+    train: Any = None  # None: the built-in synthetic sample.
+    valid: Any = None  # None: the corpus's own split, else part of `train`.
     valid_share: float = 0.1  # How much of `train` to hold out in that last case.
+    weights: list[float] | None = None  # The shares of the corpora in `train`. None: by size.
     batch_size: int = 32  # For each process.
     batch_seconds: float = 320.0  # Speech: a batch's length with its padding, at most.
     workers: int | None = None  # Loader processes. None: by the device and the cores.
@@ -57,8 +76,13 @@ class DataConfig:
     columns: ColumnConfig = field(default_factory=ColumnConfig)
     group_pattern: str | None = None  # A regular expression that finds the group in a path.
     label_separator: str | None = None  # In a cell with several labels. None: any of ; , |
+    # In a column of 0 and 1: `positive`, `negative`, or `leave_out` for the whole row.
+    unsure: str | None = None  # What -1 means. None: such a row cannot be used.
+    blank: str | None = None  # What an empty cell means. None: `negative`.
+    decimal: str | None = None  # `point` or `comma`. None: as the table's own numbers show.
     root: str | None = None  # Where a table's relative paths start.
     encoding: str | None = None  # Of tables that are not Unicode or Windows-1252.
+    allow_commands: bool = False  # Run those that a wav.scp or Lhotse's cuts give for audio.
     cache_dir: str | None = None  # None: healing-harness in the user's cache folder.
     cache_gb: float = 10.0  # 0 turns the disk cache off.
 
@@ -66,6 +90,16 @@ class DataConfig:
         _at_least("data", self, batch_size=1, batch_seconds=0.01, cache_gb=0)
         _at_least("data", self, workers=0, worker_timeout_s=0.1)
         _share("data", self, "valid_share")
+        self.train, self.valid = _paths("train", self.train), _paths("valid", self.valid)
+        if self.weights is not None:
+            count = len(as_list(self.train))
+            fits = len(self.weights) == count and all(0 < w < math.inf for w in self.weights)
+            expected = f"a positive number for each of the {count} corpora in data.train"
+            require(fits, "data.weights", self.weights, expected)
+        for key in "unsure", "blank":
+            meaning = getattr(self, key) or "negative"
+            require_choice(f"data.{key}", meaning, ("positive", "negative", "leave_out"))
+        require_choice("data.decimal", self.decimal or "point", DECIMAL_MARKS)
         try:
             codecs.lookup(self.encoding or "utf-8")
             re.compile(self.group_pattern or "")

@@ -41,7 +41,7 @@ class FaultySamples(Samples):
     def __init__(self, samples: Samples) -> None:
         self.samples = samples
         self.sizes, self.size_limit = samples.sizes, samples.size_limit
-        self.weights = samples.weights
+        self.weights, self.blocks, self.window = samples.weights, samples.blocks, samples.window
         self.faults: dict[int, str] = {}
 
     def spoil(self, fault: str, share: float, candidates: Collection[int]) -> None:
@@ -66,6 +66,9 @@ class FaultySamples(Samples):
 
     def label(self, index: int) -> str:
         return self.samples.label(index)
+
+    def digests(self) -> list[str]:
+        return self.samples.digests()
 
     def strata(self) -> np.ndarray | None:
         return self.samples.strata()

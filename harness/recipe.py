@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -123,10 +123,17 @@ class Corpus:
     valid: Samples | None = None
     labels: Labels = field(default_factory=dict)
     description: str = ""  # For the console.
+    # If `data.valid` lists several sets: all of them by name. The trainer fills this in.
+    named_valid: dict[str, Samples] = field(default_factory=dict)
+
+    def validation_sets(self) -> dict[str, Samples]:
+        return self.named_valid or ({"valid": self.valid} if self.valid else {})
 
 
 class Recipe(ABC):
     """A dataclass of options that reads a corpus and builds a task."""
+
+    mixes: ClassVar[bool] = False  # Whether `read` takes a list in `data.train`.
 
     @abstractmethod
     def read(self, data: DataConfig) -> Corpus: ...

@@ -3,18 +3,25 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from harness.config import DataConfig
 from harness.data.cache import DiskCache, MemoryCache
-from harness.data.packed import Packed
+from harness.data.packed import Rows
 from harness.data.samples import Samples
+
+from .shards import parts
 
 
 class ManifestSamples(Samples):
-    """A row is a named tuple with an `id`, a `file` (which may be empty) and a `where`."""
+    """A row is a named tuple with `id`, `file` (which may be empty), `part` and `where`."""
 
-    def __init__(self, rows: Packed[Any], data: DataConfig) -> None:
+    def __init__(self, rows: Rows[Any], data: DataConfig) -> None:
         self.rows = rows
         self._memory, self._disk = MemoryCache(), DiskCache(data)
+        if any(parts.is_in_a_shard(piece[0].part) for piece in rows.pieces()):
+            self.blocks, window = rows.derived("blocks", lambda: parts.blocks_of(rows))
+            self.window = int(window)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -23,7 +30,12 @@ class ManifestSamples(Samples):
         return self.rows[index].id
 
     def file(self, index: int) -> Path | None:
-        return Path(file) if (file := self.rows[index].file) else None
+        row = self.rows[index]
+        return Path(row.file) if row.file and not row.part else None
 
     def where(self, index: int) -> str:
         return self.rows[index].where
+
+    def digests(self) -> list[str]:
+        compute = super().digests
+        return self.rows.derived("digests", lambda: (np.array(compute()),))[0].tolist()

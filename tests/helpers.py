@@ -126,7 +126,8 @@ def fit(loss=loss_fn, data=None, model=None, optimizer=None, lr=1e-2, **options)
     defaults = {"batch_size": 16, "max_steps": 120, "device": "cpu", "quiet": True}
     if "run_dir" not in options and not isinstance(options.get("resume"), str | Path):
         defaults["run_dir"] = tempfile.mkdtemp(dir=".")
-    return harness.fit(model, optimizer, loss, data or Blobs(), **defaults | options)
+    data = Blobs() if data is None else data
+    return harness.fit(model, optimizer, loss, data, **defaults | options)
 
 
 def in_a_process(function, *arguments, **options):

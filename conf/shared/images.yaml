@@ -1,7 +1,7 @@
 # @package _global_
 # What the two vision recipes have in common.
 recipe:
-  images: {size: null, shift: 0.1, flip: true, jitter: 0.15, max_megapixels: 250}
+  images: {size: null, shift: 0.1, flip: true, jitter: 0.15, max_megapixels: 250, range: null}
   balance: none # For uneven classes: weights or sampling.
   mixup: 0.0
 

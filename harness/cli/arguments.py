@@ -1,6 +1,7 @@
 """A command line as people type it, put into a form that Hydra accepts."""
 
 import os
+import re
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
@@ -19,6 +20,7 @@ PATH_KEYS = (
     *(f"data.{key}" for key in DATA_PATHS),
     *("init_from", "model.name", "hydra.run.dir", "hydra.sweep.dir"),
 )
+LIST_KEYS = ("data.train", "data.valid", "data.columns.labels")
 TEXT_KEYS = (
     "data.group_pattern",
     "data.label_separator",
@@ -52,10 +54,26 @@ def quote_paths(arguments: list[str]) -> list[str]:
         key, _, value = argument.partition("=")
         literal = key in PATH_KEYS or key.startswith(TEXT_KEYS)
         if literal and value not in ("", "null") and value[0] not in "'\"":
-            paths = map(
-                os.path.expanduser, value.split(",") if sweep and key in PATH_KEYS else [value]
-            )
-            value = ",".join(QuotedString(path, Quote.single).with_quotes() for path in paths)
-            argument = f"{key}={value}"
+            choices = _split(value) if sweep and key in (*PATH_KEYS, *LIST_KEYS) else [value]
+            argument = f"{key}={','.join(_quoted(read_value(key, each)) for each in choices)}"
         quoted.append(argument)
     return quoted
+
+
+def read_value(key: str, text: str) -> str | list[str]:
+    """A path or a name as it was typed, or a list of them."""
+    if key in LIST_KEYS and text[:1] + text[-1:] == "[]" and not os.path.exists(text):
+        items = (item.strip().strip("'\"") for item in _split(text[1:-1]))
+        return [os.path.expanduser(item) for item in items if item]
+    return os.path.expanduser(text) if key in PATH_KEYS else text
+
+
+def _split(text: str) -> list[str]:
+    """At the commas that are not inside brackets, braces or quotes."""
+    return re.findall(r"""(?:\[[^]]*]|\{[^}]*}|"[^"]*"|(?<![^,])'[^']*'|[^,])+""", text)
+
+
+def _quoted(value: str | list[str]) -> str:
+    if isinstance(value, list):
+        return f"[{','.join(map(_quoted, value))}]"
+    return QuotedString(value, Quote.single).with_quotes()

@@ -12,7 +12,8 @@ from hydra.utils import get_object
 from torch import nn
 
 from harness.cli.compose import flatten, typed
-from harness.config import RunConfig
+from harness.config import DataConfig, RunConfig
+from harness.data.names import short_names
 from harness.errors import InputError, describe
 from harness.recipe import Corpus, Labels, Recipe, Task
 from harness.seeding import seed_host
@@ -70,12 +71,33 @@ def build_task(recipe: Recipe, model_node: dict[str, Any], labels: Labels) -> Ta
 
 def build_for_training(config: RunConfig) -> tuple[Corpus, Task]:
     recipe = build_recipe(config.recipe)
-    corpus = recipe.read(config.data)
+    corpus = _read_corpus(recipe, config.data)
     seed_host(config.seed, "initial weights")
     task = build_task(recipe, config.model, corpus.labels)
-    for samples in filter(None, (corpus.train, corpus.valid)):
+    for samples in (corpus.train, *corpus.validation_sets().values()):
         task.prepare(samples)
     return corpus, task
+
+
+def by_validation_set(data: DataConfig) -> dict[str, DataConfig]:
+    """A recipe reads one at a time."""
+    if not isinstance(data.valid, list):
+        return {"valid": data}
+    pairs = zip(short_names(data.valid), data.valid, strict=True)
+    return {name: dataclasses.replace(data, valid=path) for name, path in pairs}
+
+
+def _read_corpus(recipe: Recipe, data: DataConfig) -> Corpus:
+    if isinstance(data.train, list) and not recipe.mixes:
+        raise InputError(f"{type(recipe).__name__} reads one corpus. Give one in data.train.")
+    (first, own), *others = by_validation_set(data).items()
+    corpus = recipe.read(own)
+    if others and corpus.valid:
+        more = {name: recipe.read_test(each, corpus.labels) for name, each in others}
+        corpus.named_valid = {first: corpus.valid} | more
+        sizes = ", ".join(f"{name} ({len(each):,})" for name, each in corpus.named_valid.items())
+        corpus.description += f"\nValidation sets: {sizes}."
+    return corpus
 
 
 def require_trust(code: dict[str, Any], source: Path, trust: bool) -> None:

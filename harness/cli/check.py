@@ -32,7 +32,10 @@ def check(arguments: list[str]) -> int:
 def _check_data(config: RunConfig, corpus: "Corpus", console: Console) -> int:
     from harness.data.audit import Audit
 
-    splits = {"train": corpus.train} | ({"valid": corpus.valid} if corpus.valid else {})
+    splits = {"train": corpus.train} | {
+        f"valid {name}" if corpus.named_valid else name: samples
+        for name, samples in corpus.validation_sets().items()
+    }
     console.print(corpus.description)
     total, unusable, remarks = sum(map(len, splits.values())), 0, 0
     columns = *Progress.get_default_columns(), MofNCompleteColumn()

@@ -1,7 +1,6 @@
 """From Hydra's config to typed dataclasses."""
 
 import difflib
-import os
 import re
 from collections.abc import Iterator
 from typing import Any, TypeVar, cast
@@ -10,8 +9,8 @@ from hydra.core.config_store import ConfigStore
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
-from harness.cli.arguments import PATH_KEYS
-from harness.config import DataConfig, RunConfig
+from harness.cli.arguments import read_value
+from harness.config import DataConfig, RunConfig, as_list
 from harness.errors import InputError
 from harness.metric_names import minimises
 
@@ -52,10 +51,14 @@ def typed(schema: type[T], values: Any, prefix: str = "") -> T:
 
 
 def with_overrides(data: dict[str, Any], overrides: list[str]) -> DataConfig:
-    """A run's data settings, for other data: a bare path, or any `data.KEY=VALUE`."""
+    """A run's data settings, for other data: bare paths, or any `data.KEY=VALUE`."""
     if "${" in str(data):
         raise InputError("The run's data settings hold an interpolation, so they were altered.")
-    pairs = [o.split("=", 1) if re.match(r"[\w.]+=", o) else ["data.valid", o] for o in overrides]
+    data = data | {"allow_commands": False}  # A stored run must not choose what code runs.
+    given = [o.split("=", 1) if re.match(r"[\w.]+=", o) else ["", o] for o in overrides]
+    pairs = [(key, read_value(key, text)) for key, text in given if key]
+    if paths := [as_list(read_value("data.valid", text)) for key, text in given if not key]:
+        pairs.append(("data.valid", [path for each in paths for path in each]))
     if any(key == "data.valid" for key, _ in pairs):  # New data: reset the old files' settings.
         data = data | {"root": None, "group_pattern": None, "encoding": None}
         data["columns"] = data["columns"] | {"group": None}
@@ -63,8 +66,7 @@ def with_overrides(data: dict[str, Any], overrides: list[str]) -> DataConfig:
     for key, value in pairs:
         if not key.startswith("data."):
             raise InputError(f"{key} cannot change here. Give the data, and data.* settings only.")
-        text = os.path.expanduser(value) if key in PATH_KEYS else value
-        OmegaConf.update(config, key, None if value == "null" else text)
+        OmegaConf.update(config, key, None if value == "null" else value)
     return typed(DataConfig, config.data, "data.")
 
 

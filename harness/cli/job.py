@@ -12,7 +12,7 @@ from harness.cli.arguments import DATA_PATHS
 from harness.cli.build import build_for_training, locate
 from harness.cli.compose import flatten
 from harness.cli.resume import changes_on_resume
-from harness.config import RunConfig
+from harness.config import RunConfig, as_list
 from harness.data.samples import Samples
 from harness.devices.choice import choose_device
 from harness.errors import InputError
@@ -62,7 +62,9 @@ def run_job(
         parameters={key: values.get(key, swept.get(key)) for key in (*HYPERPARAMETERS, *swept)},
     )
     callback: Any = config.callback and locate({"_target_": config.callback}, "callback")[0]
-    run = Run(module, source, config, folder, info, dist, corpus.valid, callback=callback)
+    run = Run(
+        module, source, config, folder, info, dist, corpus.validation_sets(), callback=callback
+    )
     return run.train(resume, unfit)
 
 
@@ -83,7 +85,8 @@ def _make_paths_absolute(config: RunConfig) -> None:
     """So that the run resumes from anywhere."""
     keys = [(config.data, key) for key in DATA_PATHS]
     for owner, key in [*keys, (config, "init_from")]:
-        if name := getattr(owner, key):
-            setattr(owner, key, str(Path(name).expanduser().absolute()))
+        if names := as_list(getattr(owner, key)):
+            paths = [str(Path(name).expanduser().absolute()) for name in names]
+            setattr(owner, key, paths if len(paths) > 1 else paths[0])
     if (name := str(config.model.get("name", ""))) and Path(name).expanduser().is_dir():
         config.model["name"] = str(Path(name).expanduser().absolute())

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from harness.cli.build import build_recipe, build_task, require_trust
+from harness.cli.build import build_recipe, build_task, by_validation_set, require_trust
 from harness.cli.compose import with_overrides
 from harness.config import DataConfig
+from harness.data.names import by_set
 from harness.devices.choice import choose_device
 from harness.errors import EXIT_FAILED, InputError, describe
 from harness.numerics.precision import choose_precision
@@ -63,16 +64,21 @@ def evaluate(
     data = with_overrides(trained.saved["config"]["data"], overrides)
     names = (trained.home / "evaluations" / str(number) for number in itertools.count(1))
     output = _unused(output or next(name for name in names if not name.exists()))
-    samples = trained.recipe.read_test(data, trained.saved["labels"])
-    trained.task.prepare(samples)
-    rows = trained.scorer(data, device).score(samples)
-    metrics = trained.task.metrics(rows)
+    sets = {
+        name: trained.recipe.read_test(own, trained.saved["labels"])
+        for name, own in by_validation_set(data).items()
+    }
+    rows, each = [], {}
+    for name, samples in sets.items():
+        trained.task.prepare(samples)
+        scored = trained.scorer(data, device).score(samples)
+        each[name], which = trained.task.metrics(scored), {"set": name} if len(sets) > 1 else {}
+        for index, row in enumerate(scored):
+            rows.append(which | row | {"id": samples.id(index), "label": samples.label(index)})
+    metrics = by_set(each)
 
     plain = (k for row in rows for k, v in row.items() if isinstance(v, int | float | str))
-    columns = [key for key in dict.fromkeys(plain) if key not in ("label", "problem")] + ["problem"]
-    table = (
-        [samples.id(i), samples.label(i), *map(row.get, columns)] for i, row in enumerate(rows)
-    )
+    columns = [*dict.fromkeys(["id", "label", *(k for k in plain if k != "problem")]), "problem"]
     about = {
         "format": FORMAT,
         "step": trained.saved["step"],
@@ -80,15 +86,13 @@ def evaluate(
         "metrics": metrics,
     }
     _make(output)
-    files.write_csv(output / "samples.csv", ["id", "label", *columns], table)
+    files.write_csv(output / "samples.csv", columns, ([*map(row.get, columns)] for row in rows))
     files.write_text(output / "metrics.json", files.to_json(about, indent=2))
 
     print(f"{len(rows):,} samples, with the weights of step {trained.saved['step']}:")
     for name, value in metrics.items():
         print(f"  {name:<{max(map(len, metrics))}}  {value:.4g}")
-    problems = [
-        f"{samples.id(i)}: {row['problem']}" for i, row in enumerate(rows) if "problem" in row
-    ]
+    problems = [f"{row['id']}: {row['problem']}" for row in rows if "problem" in row]
     if problems:
         print(
             f"{len(problems)} could not be scored, and count as errors:",

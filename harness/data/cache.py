@@ -26,6 +26,11 @@ BUSY_WAIT_S = 0.2  # How long to wait for another job's lock. After that, recomp
 SCHEMA = "CREATE TABLE IF NOT EXISTS entries (key BLOB UNIQUE, crc INT, written REAL, value BLOB)"
 
 
+def cache_folder(config: DataConfig) -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "healing-harness"
+    return Path(config.cache_dir or home).expanduser()
+
+
 def fingerprint(file: str) -> tuple[Any, ...]:
     """A cache key for a file. The ctime catches a replacement with the same size and mtime."""
     try:
@@ -60,8 +65,7 @@ class DiskCache:
     """One SQLite file, which any number of jobs share. Any error counts as a cache miss."""
 
     def __init__(self, config: DataConfig) -> None:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "healing-harness"
-        self.path = Path(config.cache_dir or home).expanduser() / "cache-1.sqlite"
+        self.path = cache_folder(config) / "cache-1.sqlite"
         self.limit = int(config.cache_gb * 2**30)
         self.opened = time.time()
         self._connections: dict[int, sqlite3.Connection] = {}  # By pid: SQLite is not fork-safe.

@@ -1,10 +1,13 @@
 """The lines of a user's text file, one at a time, however it was saved."""
 
+import gzip
 import logging
 import re
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from charset_normalizer import from_bytes
 from charset_normalizer.utils import identify_sig_or_bom
@@ -21,15 +24,21 @@ ADVICE = "Give a table saved as UTF-8, or name its encoding, such as data.encodi
 def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
     """A byte-order mark overrides `encoding`. With neither, the file is UTF-8 or Windows-1252."""
     try:
-        with path.open("rb") as file:
+        with opener(path)(path, "rb") as file:
             marked, _ = identify_sig_or_bom(file.read(4))
         encoding = marked or encoding or _detect_encoding(path)
         for _, line in _numbered_lines(path, encoding):
             yield line.lstrip("\ufeff")  # Concatenated files have a mark in the middle too.
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise InputError(f"{path} is damaged ({error}). Copy it again.") from None
     except IsADirectoryError:
         raise InputError(f"{path} is a folder. Give a file.") from None
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+
+
+def opener(path: Path) -> Callable[..., Any]:
+    return gzip.open if path.suffix.lower() == ".gz" else open
 
 
 def _detect_encoding(path: Path) -> str:
@@ -56,7 +65,7 @@ def _detect_encoding(path: Path) -> str:
 
 def _numbered_lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
     number = 0
-    with path.open(encoding=encoding) as file:
+    with opener(path)(path, "rt", encoding=encoding) as file:
         lines = iter(partial(file.readline, MAX_LINE_CHARACTERS + 1), "")
         try:
             for number, line in enumerate(lines, 1):

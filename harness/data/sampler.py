@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from harness.data import order
 from harness.data.samples import Draw, Layout, Samples
 from harness.seeding import derive_seed
 
@@ -29,23 +30,28 @@ class BatchSampler:
         self.processes = processes  # When the run began. A resume keeps its batches.
         self.num_samples = count = len(samples)
         self._sizes, self._limit = samples.sizes, samples.size_limit
+        self._blocks, self._window = samples.blocks, samples.window
         self._buckets: np.ndarray | None = None
         self._expected: np.ndarray | None = None  # Each sample's draws in an epoch.
         self._epochs: dict[int, tuple[np.ndarray, ...]] = {}
-        whole = batch_size * processes
+        if samples.weights is not None:
+            self._expected = samples.weights * (count / samples.weights.sum())
+        self._draws, whole = count, batch_size * processes
         if samples.sizes is not None:
             buckets = (np.log(samples.sizes.clip(min=1)) / np.log(BUCKET_WIDTH)).astype(np.int16)
             largest = np.zeros(buckets.max() + 1, np.int64)
             np.maximum.at(largest, buckets, samples.sizes)
+            if self._expected is not None:
+                self._expected = order.with_whole_counts(self._expected, buckets)
+            counts = np.bincount(buckets, self._expected).round().astype(int)
             # Size batches for each bucket's largest sample, so the boundaries hold in every epoch.
-            self._cuts = cut(largest[np.sort(buckets)], batch_size, samples.size_limit, processes)
+            self._cuts = cut(largest.repeat(counts), batch_size, samples.size_limit, processes)
             self._buckets = buckets
+            self._draws = count = self._cuts[-1]
         else:
             # A last batch of one would break BatchNorm, so each shuffled epoch omits one sample.
             count -= shuffle and count > whole > 1 and count % whole == 1
             self._cuts = [*range(0, count, whole), count]
-            if samples.weights is not None:
-                self._expected = samples.weights * (self.num_samples / samples.weights.sum())
         self.steps_per_epoch = -(-(len(self._cuts) - 1) // accumulate)
         self.samples_per_step = count / self.steps_per_epoch
 
@@ -77,19 +83,40 @@ class BatchSampler:
         """The samples in order, the augmentation of each, and the order of the batches."""
         rng = np.random.default_rng(derive_seed(self.seed, "order", epoch))
         indices = rng.permutation(self.num_samples) if self.shuffle else np.arange(self.num_samples)
-        variants, batches = np.broadcast_to(epoch, len(indices)), np.arange(len(self._cuts) - 1)
-        if self._buckets is not None:
-            indices = indices[np.argsort(self._buckets[indices], kind="stable")]
-            batches = rng.permutation(batches)
-        elif self._expected is not None:
-            # Systematic sampling: each sample gets its expected count, rounded up or down.
-            picks = np.arange(len(indices)) + rng.random()
-            places = np.cumsum(self._expected[indices]).searchsorted(picks).clip(max=len(picks) - 1)
-            repeat = np.arange(len(places)) - places.searchsorted(places)
-            mixed = rng.permutation(len(places))
-            # A sample that comes again within the epoch is augmented anew.
-            indices, variants = indices[places][mixed], (epoch + (repeat << 32))[mixed]
-        return indices, variants, batches
+        variants, batches = np.broadcast_to(epoch, self._draws), np.arange(len(self._cuts) - 1)
+        places: np.ndarray | slice
+        blocks, repeats = self._blocks, None
+        if self._expected is not None:
+            indices = indices[self._by_bucket(indices)]
+            indices, repeats = order.draw_by_weight(indices, self._expected, self._draws, rng)
+        if blocks is None:
+            places = self._by_bucket(indices)
+            batches = batches if self._buckets is None else rng.permutation(batches)
+        else:
+            # A block that is drawn several times comes in several windows.
+            blocks = blocks[indices]
+            blocks = blocks if repeats is None else blocks + repeats * (blocks.max() + 1)
+            places, batches = self._by_block(indices, blocks, rng)
+        if repeats is not None:  # A sample that comes again within the epoch is augmented anew.
+            variants = epoch + (repeats[places] << 32)
+        return indices[places], variants, batches
+
+    def _by_bucket(self, indices: np.ndarray) -> np.ndarray | slice:
+        if self._buckets is None:
+            return slice(None)
+        return np.argsort(self._buckets[indices], kind="stable")
+
+    def _by_block(
+        self, indices: np.ndarray, blocks: np.ndarray, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The draws' order, and that of the batches: as their first samples are read."""
+        windowed = order.by_windows(blocks, self._window, rng)
+        if self._buckets is None:
+            dealt = order.dealt_to_processes(windowed, self.processes)
+            return dealt, np.arange(len(self._cuts) - 1)
+        # Stretches of their own would drift apart, since each has another number in a bucket.
+        times = np.argsort(self._buckets[indices[windowed]], kind="stable")
+        return windowed[times], np.argsort(times[self._cuts[:-1]])
 
 
 def cut(sizes: np.ndarray, batch_size: int, limit: int | None, processes: int = 1) -> list[int]:

@@ -36,7 +36,11 @@ class Samples(ABC):
     # samples of similar size, and a batch that runs out of memory is split by size.
     sizes: np.ndarray | None = None
     size_limit: int | None = None  # On a batch's samples times the largest one's size.
-    weights: np.ndarray | None = None  # How often to draw each, in proportion. Not with `sizes`.
+    weights: np.ndarray | None = None  # How often to draw each, in proportion.
+    # For samples in shards: a number for each stretch that is best read at once, and over how
+    # many samples they may be shuffled.
+    blocks: np.ndarray | None = None
+    window = 1
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -66,6 +70,14 @@ class Samples(ABC):
         """Every sample's id and label. A resumed run checks that they are the same."""
         return ((self.id(index), self.label(index)) for index in range(len(self)))
 
+    def digests(self) -> list[str]:
+        """Of the ids, and of the labels."""
+        both, rows = (hashlib.sha256(), hashlib.sha256()), self.listing()
+        while chunk := list(itertools.islice(rows, 1000)):
+            for digest, column in zip(both, zip(*chunk, strict=True), strict=True):
+                digest.update("\n".join(map(str, [*column, ""])).encode(errors="replace"))
+        return [digest.hexdigest()[:12] for digest in both]
+
     def strata(self) -> np.ndarray | None:
         """A number for each sample. Suspects are ranked against those with the same number."""
         return None
@@ -81,15 +93,11 @@ class Samples(ABC):
 
 def checksums(samples: Samples) -> dict[str, Any]:
     """Tells whether two runs have the same samples."""
-    ids, labels = hashlib.sha256(), hashlib.sha256()
-    rows = samples.listing()
-    while chunk := list(itertools.islice(rows, 1000)):
-        for digest, column in zip((ids, labels), zip(*chunk, strict=True), strict=True):
-            digest.update("\n".join(map(str, [*column, ""])).encode(errors="replace"))
+    ids, labels = samples.digests()
     return {
         "the number of samples": len(samples),
-        "the checksum of their names": ids.hexdigest()[:12],
-        "the checksum of their labels": labels.hexdigest()[:12],
+        "the checksum of their names": ids,
+        "the checksum of their labels": labels,
     }
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from harness.data.samples import Batch, Draw, Layout, Samples
+from harness.state import schemas
 
 
 class BatchSource(ABC):
@@ -20,6 +21,8 @@ class BatchSource(ABC):
     samples_per_step: float
     samples: Samples | None = None  # The data set, if the source has one and can index it.
     is_open = False  # Whether the user's loop may still add steps. They cannot be read ahead.
+    forgets = False  # Whether it can load only the steps that it has kept.
+    knows_its_samples = False  # Whether a batch of one is a sample, even without `samples`.
     waited_s = 0.0  # For batches, in this attempt.
 
     @abstractmethod
@@ -78,6 +81,14 @@ class BatchSource(ABC):
     def forget_before(self, step: int) -> None:
         """No rollback will go further back than `step`."""
         return
+
+    def position(self, step: int) -> schemas.Stream | None:
+        """For a checkpoint, if the step's number does not say where its batch is."""
+        return None
+
+    def seek(self, step: int, position: schemas.Stream) -> str:
+        """Go on from there. Returns a sentence that says how."""
+        raise NotImplementedError
 
     def close(self) -> None:
         return

@@ -8,10 +8,8 @@ import csv
 import itertools
 import json
 import re
-import unicodedata
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Collection, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -33,25 +31,15 @@ def canonical(name: str) -> str:
     return re.sub(r"[\W_]+", "", name.casefold())
 
 
-def to_number(value: Any) -> float | None:
-    """A cell as spreadsheets write numbers. A lone comma is a decimal one."""
-    try:
-        return None if value is None else float(value)
-    except (ValueError, TypeError, OverflowError):
-        text = str(value)
-    text = "".join(unicodedata.normalize("NFKC", text).split())
-    if "," in text and "." in text:  # Whichever comes first is the thousands separator.
-        text = text.replace(min(",.", key=text.index), "")
-    with suppress(ValueError):
-        return float(text.replace(",", "."))
-    return None
-
-
 class Header(dict[tuple[str, ...], str | None]):
     """Maps a column's accepted names to the name that this table uses, and caches the result."""
 
-    def __init__(self, names: tuple[str, ...]) -> None:
+    def __init__(
+        self, names: tuple[str, ...], is_numbered: bool = False, unit: str = "line"
+    ) -> None:
         self.names = names
+        self.unit = unit  # What a record's `line` counts.
+        self.is_numbered = is_numbered  # The table has no header, so its columns are 1, 2, ...
 
     def __missing__(self, wanted: tuple[str, ...]) -> str | None:
         own = {canonical(name): name for name in self.names}
@@ -81,11 +69,11 @@ class Record:
         return None if isinstance(value, dict | list) else str(value)
 
     def error(self, problem: str) -> InputError:
-        return InputError(f"{self.path}, line {self.line}: {problem}")
+        return InputError(f"{self.path}, {self.header.unit} {self.line}: {problem}")
 
 
 def read_table(
-    path: Path, key_columns: tuple[str, ...], encoding: str | None = None
+    path: Path, key_columns: tuple[str, ...], encoding: str | None = None, needs_header: bool = True
 ) -> Iterator[Record]:
     """The rows of a file. A header is the first line that names one of `key_columns`."""
     lines: Lines = enumerate(read_lines(path, encoding), 1)
@@ -97,7 +85,7 @@ def read_table(
         raise InputError(f"{path} is one JSON list. Save it as JSONL, with one object a line.")
     if top[0][1].lstrip().startswith("{") or path.suffix.lower() == ".jsonl":
         return _json_rows(path, itertools.chain(top, lines))
-    keys = set(map(canonical, key_columns))
+    keys = {canonical(name) for name in key_columns if not name.isdecimal()}
     for place, (number, line) in enumerate(top):
         for delimiter in DELIMITERS:
             header = _cells(line, delimiter) or []
@@ -108,10 +96,44 @@ def read_table(
                     raise InputError(f"{path}, line {number}: two columns have the same name.")
                 rest = itertools.chain(top[place + 1 :], lines)
                 return _delimited_rows(path, rest, tuple(header), delimiter, keys)
-    raise InputError(
+    if not needs_header and (found := _common_shape([line for _, line in top])):
+        return _numbered_rows(path, itertools.chain(top, lines), *found)
+    raise no_header(path, key_columns)
+
+
+def no_header(path: Path, key_columns: tuple[str, ...]) -> InputError:
+    return InputError(
         f"{path} has no header with a column named {' or '.join(key_columns[:3])}. "
         "Add one, or give the column's name in data.columns.path."
     )
+
+
+def _common_shape(lines: list[str]) -> tuple[str, int] | None:
+    """A delimiter that gives most lines the same number of cells, and that number.
+
+    The comma comes last, since a transcript may well have one in every line.
+    """
+    lines = [line for line in lines if line.strip()]
+    for delimiter in "\t|;,":
+        width, count = Counter(len(_split(line, delimiter)) for line in lines).most_common(1)[0]
+        if width > 1 and count > len(lines) / 2:
+            return delimiter, width
+    return None
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    """Lists with `|`, such as LJSpeech's, never quote a cell."""
+    quoted = None if delimiter == "|" else _cells(line, delimiter)
+    return quoted or [cell.strip() for cell in line.split(delimiter)]
+
+
+def _numbered_rows(path: Path, lines: Lines, delimiter: str, width: int) -> Iterator[Record]:
+    header = Header(tuple(map(str, range(1, width + 1))), is_numbered=True)
+    for number, line in lines:
+        if any(cells := _split(line, delimiter)):
+            problem = f"the row has {len(cells)} cells, and the others {width}"
+            values = dict(zip(header.names, cells, strict=False))
+            yield Record(path, number, header, values, problem if any(cells[width:]) else "")
 
 
 def _json_rows(path: Path, lines: Lines) -> Iterator[Record]:

@@ -197,7 +197,7 @@ class Healer:
         self._events.add(*(events.Committed(r, self.log.steps_computed) for r in results))
 
     def _forget_before(self, step: int) -> None:
-        if self.source.is_open:  # Other sources can load any step again.
+        if self.source.is_open or self.source.forgets:
             self.snapshots.earliest = step
             self.source.forget_before(step)
             self.module.settings.forget_before(step)

@@ -35,11 +35,9 @@ def read_summary(folder: Path) -> Summary | None:
 
 
 def format_metrics(metrics: dict[str, float]) -> str:
-    return "  ".join(
-        f"{name} {value:.4g}"
-        for name, value in metrics.items()
-        if "/" not in name and value is not None
-    )
+    """With `SET/wer` for each of several validation sets, but no family such as `recall/CLASS`."""
+    shown = (name for name in metrics if name.count("/") < 2 and name.split("/")[-1] in metrics)
+    return "  ".join(f"{name} {metrics[name]:.4g}" for name in shown if metrics[name] is not None)
 
 
 def closing_lines(summary: Summary, entry: str) -> list[str]:

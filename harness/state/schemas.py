@@ -124,6 +124,7 @@ class StepCheckpoint(Description):
     validation_identity: list[Any]
     user_loop: "UserLoop | None"
     mistakes: dict[str, str]  # By check.
+    stream: NotRequired["Stream | None"]
 
 
 class BestCheckpoint(Description):
@@ -138,6 +139,18 @@ class UserLoop(TypedDict):
     settings: dict[str, Any]  # `State.loop`, and objects, zeroed, wrote_weights, epoch
     arrays: Any  # The tensors of the next step's batch. None if that step had not begun.
     refs: Any  # The next call's arguments that hold outputs of the last one, packed.
+
+
+class StreamMark(TypedDict):
+    epoch: int
+    offset: int  # The items that this pass has given.
+    count: int  # Those of all passes.
+    state: Any  # The stream's own `state_dict`, or None.
+
+
+class Stream(TypedDict):
+    mark: StreamMark
+    keys: dict[int, str]  # Of the items that the logs name.
 
 
 class HealingState(TypedDict):

@@ -100,9 +100,13 @@ class Scorer:
 
     def _layouts(self, samples: Samples, indices: np.ndarray) -> list[Layout]:
         sizes = np.ones(len(indices)) if samples.sizes is None else samples.sizes[indices]
-        order = np.argsort(sizes, kind="stable")
-        cuts = cut(sizes[order], self.data.batch_size, samples.size_limit)
-        return [[[Draw(i, None) for i in indices[order[a:b]].tolist()]] for a, b in pairwise(cuts)]
+        window = len(indices) if samples.blocks is None else samples.window
+        layouts: list[Layout] = []
+        for start in range(0, len(indices), window or 1):  # Shards are read in sequence.
+            order = start + np.argsort(sizes[start : start + window], kind="stable")
+            cuts = pairwise(cut(sizes[order], self.data.batch_size, samples.size_limit))
+            layouts += [[[Draw(i, None) for i in indices[order[a:b]].tolist()]] for a, b in cuts]
+        return layouts
 
     def _try(
         self,

@@ -48,6 +48,7 @@ class Checkpointer:
             "validation_identity": self.validator.identity,
             "user_loop": self.user_loop(state["step"]),
             "mistakes": self.findings.state_dict(),
+            "stream": self.source.position(state["step"]),
         }
         self.store.save(state["step"], content)
 
@@ -102,6 +103,8 @@ class Checkpointer:
         validator.forget_after(step - (step == length))
         self.store.tidy(saved["kept"])
         log.info("Resuming from step %d.", step)
+        if position := saved.get("stream"):
+            log.info(self.source.seek(step, position))
         if step == length > 0:
             log.info("That is the run's whole length. Raise max_steps to train on.")
         if saved["base_lrs"] != (lrs := self.module.settings.base_lrs):

@@ -10,6 +10,7 @@ from harness.config import Settings
 from harness.data.map_source import MapSource
 from harness.data.prefetch import Prefetcher
 from harness.data.samples import Samples
+from harness.data.source import BatchSource
 from harness.devices.choice import choose_device
 from harness.devices.transfers import is_asynchronous
 from harness.distributed import DistContext
@@ -46,13 +47,22 @@ def module_and_source(
     """The module and the source of a run in our own loop."""
     device = choose_device(settings.trainer.device)
     source = MapSource(samples, settings, dist, device, shuffle)
-    lrs = ScheduledSettings(
-        optimizer, schedule or make_schedule(settings.schedule, source.num_steps)
-    )
-    module = LossModule(task, optimizer, lrs, settings, dist)
+    module = make_module(task, optimizer, source, settings, dist, schedule)
     if is_asynchronous(device):
         source.prefetcher = Prefetcher(
             source.loader, device, partial(task.to_device, device=device)
         )
         module.while_busy = source.prefetcher.fetch
     return module, source
+
+
+def make_module(
+    task: Task,
+    optimizer: torch.optim.Optimizer,
+    source: BatchSource,
+    settings: Settings,
+    dist: DistContext,
+    schedule: Schedule | None,
+) -> LossModule:
+    schedule = schedule or make_schedule(settings.schedule, source.num_steps)
+    return LossModule(task, optimizer, ScheduledSettings(optimizer, schedule), settings, dist)

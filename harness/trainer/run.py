@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -50,7 +50,7 @@ class Run:
         folder: RunFolder,
         info: RunInfo,
         dist: DistContext,
-        valid: Samples | None = None,
+        valid: Mapping[str, Samples] | None = None,
         quiet: bool = False,
         callback: Callback | None = None,
     ) -> None:
@@ -67,7 +67,7 @@ class Run:
         timeout_s = config.step_timeout_s
         self.watchdog = Watchdog(folder.hangs, module.state, dist, timeout_s, info.entry, quiet)
         module.on_attempt = self.watchdog.beat
-        validator = Validator(healer, valid, settings, self._between_batches)
+        validator = Validator(healer, valid or {}, settings, self._between_batches)
         self.checkpointer = Checkpointer(store, healer, validator, reporter, inspector.log, info)
         self.loop = Loop(
             *(settings, healer, inspector, self.watchdog, validator, self.checkpointer),
@@ -82,7 +82,7 @@ class Run:
         `resume` is "auto" if no person has asked for this attempt. Raises TrainingFailed, or a
         programming error as it is, after the post-mortem.
         """
-        if self.loop.validator.samples and not resume:  # A stored run goes on as it began.
+        if self.loop.validator.sets and not resume:  # A stored run goes on as it began.
             require_mode(self.settings.trainer.best_metric, self.settings.trainer.best_mode)
         excluded = self._screen(unfit or {})
         with (

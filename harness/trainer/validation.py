@@ -1,46 +1,79 @@
 """Score the validation data, every sample once, and keep track of the best result."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from harness.config import Settings
+from harness.data.names import by_set
 from harness.data.samples import Samples, checksums
 from harness.errors import InputError
 from harness.healing.healer import Healer
 from harness.metric_names import minimises
 from harness.recipe import Row
+from harness.state.registry import StateRegistry
 from harness.step.scoring import Scorer
 from harness.trainer.evaluation_faults import EvaluationFaults, all_raised
+
+
+@dataclass
+class ValidationSet:
+    samples: Samples
+    fatal: dict[int, str] = field(default_factory=dict)  # Samples that crash their loader.
+    # These are of the latest validation.
+    rows: list[Row] = field(default_factory=list)
+    model_fault: str | None = None
+    metric_fault: str | None = None
+
+    def score(self, scorer: Scorer, state: StateRegistry) -> dict[str, float]:
+        scorer.fatal = self.fatal
+        rows = scorer.score(self.samples)
+        if scorer.errors and all("problem" in row for row in rows):
+            raise all_raised(scorer.errors[0], state.step, len(rows))
+        metrics = scorer.task.metrics(rows)
+        faults = EvaluationFaults(scorer, state, self.samples, rows)
+        self.model_fault, self.metric_fault = faults.of_the_model(), faults.of_a_metric(metrics)
+        self.rows = rows
+        return metrics
+
+    def unscored(self) -> str | None:
+        problems = {i: row["problem"] for i, row in enumerate(self.rows) if "problem" in row}
+        if not problems:
+            return None
+        if self.model_fault:
+            return f"{len(problems)} validation sample(s) count as errors. {self.model_fault}"
+        listed = [f"{self.samples.id(index)} ({problem})" for index, problem in problems.items()]
+        return (
+            f"{len(listed)} validation sample(s) could not be scored, and count as errors: "
+            + "; ".join(listed[:5] + ["`harness check` lists the rest"] * (len(listed) > 5))
+        )
 
 
 class Validator:
     def __init__(
         self,
         healer: Healer,
-        samples: Samples | None,
+        sets: Mapping[str, Samples],
         settings: Settings,
         should_stop: Callable[[], bool],
     ) -> None:
         self.healer, self.module, self.source = healer, healer.module, healer.source
-        self.samples = samples
+        self.sets = {name: ValidationSet(samples) for name, samples in sets.items()}
         self.data = settings.data
         self.config = config = settings.trainer
         self.should_stop = should_stop
         self.results: dict[int, dict[str, float]] = {}  # By step.
         self.best: dict[str, Any] | None = None  # The step and metrics of best.pt.
-        self.rows: list[Row] = []  # Of the latest validation.
-        self._fatal: dict[int, str] = {}
-        self._model_fault: str | None = None  # Both are of the latest validation.
-        self._metric_fault: str | None = None
         epochs = config.validate_every_epochs * self.source.steps_per_epoch
         self.every_steps = config.validate_every_steps or epochs
 
     @cached_property
     def identity(self) -> list[Any]:
         """What two validations must share to be compared."""
-        return [self.samples and checksums(self.samples), self.config.best_metric]
+        sets = [checksums(each.samples) for each in self.sets.values()]
+        return [sets[0] if sets else None, self.config.best_metric, *sets[1:]]
 
     def scorer(self) -> Scorer:
         task, runner = self.module.task, self.healer.runner
@@ -53,21 +86,12 @@ class Validator:
         step, last = self.module.state.step, max(self.results, default=0)
         at_the_end = step == self.source.num_steps != last
         passed = step // self.every_steps > last // self.every_steps
-        return self.samples is not None and (passed or at_the_end)
+        return bool(self.sets) and (passed or at_the_end)
 
     def run(self) -> dict[str, float]:
-        scorer = self.scorer()
-        assert self.samples is not None
-        scorer.fatal = self._fatal
+        state, sets = self.module.state, self.sets.items()
         with self.module.average.applied():
-            rows = scorer.score(self.samples)
-            if scorer.errors and all("problem" in row for row in rows):
-                raise all_raised(scorer.errors[0], self.module.state.step, len(rows))
-            metrics = scorer.task.metrics(rows)
-            faults = EvaluationFaults(scorer, self.module.state, self.samples, rows)
-            self._model_fault = faults.of_the_model()
-            self._metric_fault = faults.of_a_metric(metrics)
-        self.rows = rows
+            metrics = by_set({name: each.score(self.scorer(), state) for name, each in sets})
         if metrics and self.config.best_metric not in metrics:
             raise InputError(
                 f"trainer.best_metric={self.config.best_metric} is not a metric of this run. "
@@ -77,22 +101,15 @@ class Validator:
         return metrics
 
     def show(self, writer: Any, tick: int) -> None:
-        self.scorer().task.show(writer, tick, self.samples, self.rows)
+        first = next(iter(self.sets.values()))
+        self.scorer().task.show(writer, tick, first.samples, first.rows)
 
-    def warnings(self) -> list[str | None]:
-        return [self._unscored(), self._metric_fault]
-
-    def _unscored(self) -> str | None:
-        problems = {i: row["problem"] for i, row in enumerate(self.rows) if "problem" in row}
-        if not problems or self.samples is None:
-            return None
-        if self._model_fault:
-            return f"{len(problems)} validation sample(s) count as errors. {self._model_fault}"
-        listed = [f"{self.samples.id(index)} ({problem})" for index, problem in problems.items()]
-        return (
-            f"{len(listed)} validation sample(s) could not be scored, and count as errors: "
-            + "; ".join(listed[:5] + ["`harness check` lists the rest"] * (len(listed) > 5))
-        )
+    def warnings(self) -> list[str]:
+        return [
+            f"{name}: {text}" if len(self.sets) > 1 else text
+            for name, each in self.sets.items()
+            for text in filter(None, (each.unscored(), each.metric_fault))
+        ]
 
     def forget_after(self, step: int) -> None:
         self.results = {s: metrics for s, metrics in self.results.items() if s <= step}

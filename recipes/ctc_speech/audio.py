@@ -1,10 +1,12 @@
 """Audio files: their headers, and their samples."""
 
+import io
 import os
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import IO
 
 import numpy as np
 import soundfile
@@ -12,19 +14,23 @@ import torch
 import torchaudio
 from torch import Tensor
 
-from harness.data.cache import DiskCache, fingerprint
-from harness.data.packed import Packed
+from harness.data.cache import DiskCache
+from harness.data.packed import Rows
 from harness.errors import BadSample
 
-from .manifest import Clip
+from ..shards import parts
+from .clip import Clip
+from .ffmpeg_file import FfmpegFile, container_of
 
 HEADER = np.dtype([("seconds", "f8"), ("rate", "i4"), ("channels", "i4")])
 SCAN_THREADS = 8  # Reading headers is I/O-bound.
 SEGMENT_SLACK_S = 0.5  # How far a segment may reach past the end of its file.
 UNKNOWN_WAV_SIZE = 0x7FFF0000  # Sizes from here up are placeholders in streamed WAV files.
+METADATA_CHUNKS = b"LIST", b"id3 ", b"ID3 ", b"cue ", b"PEAK", b"JUNK", b"_PMX"
+CANCELLED = 0.1  # Of the power that the mean of unrelated channels would have.
 
 
-def scan(clips: Packed[Clip], cache: DiskCache) -> np.ndarray:
+def scan(clips: Rows[Clip], cache: DiskCache) -> np.ndarray:
     """Each clip's real length, rate and channels. Zeros where the file does not open."""
 
     def read(chunk: Sequence[Clip]) -> np.ndarray:
@@ -33,39 +39,63 @@ def scan(clips: Packed[Clip], cache: DiskCache) -> np.ndarray:
 
     headers = [np.zeros(0, HEADER)]
     for chunk in clips.chunks():
-        key = "headers", [identity(clip) for clip in chunk]
+        key = "headers 2", [identity(clip) for clip in chunk]
         headers.append(cache.get(key, partial(read, chunk)))
     return np.concatenate(headers)
 
 
 def identity(clip: Clip) -> object:
     """A cache key for a clip's audio."""
-    return fingerprint(clip.file), clip.offset_s, clip.offset_s is not None and clip.duration_s
+    span = clip.offset_s, clip.offset_s is not None and clip.duration_s
+    return parts.identity(clip.file, clip.part), *span, *[clip.channel] * (clip.channel is not None)
 
 
 def header(clip: Clip) -> tuple[float, int, int]:
     try:
-        with _open(clip) as audio:
-            return _span(clip, audio)[1] / audio.samplerate, audio.samplerate, audio.channels
+        with _open(clip, ahead=False) as audio:
+            channels = audio.channels if clip.channel is None else 1
+            return _span(clip, audio)[1] / audio.samplerate, audio.samplerate, channels
     except (BadSample, OSError):  # Loading the clip reports the error later.
         return 0.0, 0, 0
 
 
-def _open(clip: Clip) -> soundfile.SoundFile:
+def _open(clip: Clip, ahead: bool = True) -> soundfile.SoundFile | FfmpegFile:
+    content = parts.read(clip.file, clip.part, ahead) if clip.part else None
+
+    def opened() -> IO[bytes]:
+        return open(clip.file, "rb") if content is None else io.BytesIO(content)
+
     try:  # libsndfile would not tell a fault of the storage from a damaged file.
-        with open(clip.file, "rb") as file:
-            is_empty = not file.read(1)
+        with opened() as file:
+            start = file.read(16)
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError, ValueError):
         raise FileNotFoundError(f"{clip.file} is not there") from None
+    name = os.fsencode(clip.file) if os.name == "posix" else clip.file
     try:
-        return soundfile.SoundFile(os.fsencode(clip.file) if os.name == "posix" else clip.file)
+        audio = soundfile.SoundFile(name if content is None else opened())
     except (soundfile.LibsndfileError, TypeError):
-        if is_empty:
+        if not start:
             raise BadSample("the file is empty") from None
-        raise OSError("unreadable: not WAV, FLAC, MP3 or Ogg audio, or damaged") from None
+        if container := container_of(start):
+            return FfmpegFile(opened(), container)
+        raise OSError("unreadable: not audio of a known kind, or damaged") from None
+    if not audio.frames and audio.format.startswith("WAV") and (sized := _with_its_size(opened())):
+        audio.close()
+        return soundfile.SoundFile(sized)
+    return audio
 
 
-def _span(clip: Clip, audio: soundfile.SoundFile) -> tuple[int, int]:
+def _with_its_size(file: IO[bytes]) -> io.BytesIO | None:
+    """A recorder that is cut off leaves a size of zero, although its samples follow."""
+    with file:
+        header, marker, rest = file.read().partition(b"data\0\0\0\0")
+    if not (marker and rest) or rest.startswith(METADATA_CHUNKS):
+        return None
+    size = min(len(rest), UNKNOWN_WAV_SIZE).to_bytes(4, "little")
+    return io.BytesIO(header + b"data" + size + rest)
+
+
+def _span(clip: Clip, audio: soundfile.SoundFile | FfmpegFile) -> tuple[int, int]:
     """The clip's first frame in its file, and its number of frames."""
     if clip.offset_s is None:
         return 0, audio.frames
@@ -78,6 +108,22 @@ def _span(clip: Clip, audio: soundfile.SoundFile) -> tuple[int, int]:
 
 def read_audio(clip: Clip, sample_rate: int, max_seconds: float = float("inf")) -> Tensor:
     """Mono, at `sample_rate`."""
+    channels, rate = read_channels(clip, max_seconds)
+    loudest = channels.var(0).argmax() if channels_cancel(channels) else None
+    mono = channels.mean(1) if loudest is None else channels[:, loudest].copy()
+    if not np.ptp(mono):
+        return torch.zeros(-(-len(mono) * sample_rate // rate))
+    return _resample(torch.from_numpy(mono), rate, sample_rate)
+
+
+def channels_cancel(channels: np.ndarray) -> bool:
+    """Whether their mean loses the sound, as it does when one is wired the wrong way round."""
+    count = channels.shape[1]
+    return count > 1 and bool(channels.mean(1).var() < CANCELLED * channels.var(0).mean() / count)
+
+
+def read_channels(clip: Clip, max_seconds: float) -> tuple[np.ndarray, int]:
+    """[frames, channels], and their rate."""
     with _open(clip) as audio:
         rate, (start, frames) = audio.samplerate, _span(clip, audio)
         if frames > max_seconds * rate:
@@ -95,16 +141,15 @@ def read_audio(clip: Clip, sample_rate: int, max_seconds: float = float("inf")) 
             channels = audio.read(frames, dtype="float32", always_2d=True)
         except soundfile.LibsndfileError as error:
             raise OSError(f"unreadable: damaged or truncated ({error.error_string})") from None
+    if clip.channel is not None:
+        if clip.channel >= channels.shape[1]:
+            raise BadSample(f"the file has no channel {clip.channel}")
+        channels = channels[:, [clip.channel]]
     if not len(channels):
         raise BadSample("the audio is empty")
     if not np.isfinite(channels).all():
         raise BadSample("the audio holds NaN or infinity")
-    mono = channels.mean(1)
-    if not np.ptp(mono) and np.ptp(channels, axis=0).any():  # Opposite phases have cancelled.
-        mono = channels[:, np.ptp(channels, axis=0).argmax()].copy()
-    if not np.ptp(mono):
-        return torch.zeros(-(-len(mono) * sample_rate // rate))
-    return _resample(torch.from_numpy(mono), rate, sample_rate)
+    return channels, rate
 
 
 def _resample(waveform: Tensor, rate: int, wanted: int) -> Tensor:

@@ -1,91 +1,131 @@
-"""Lists of clips: manifests, tables, and the folders of Common Voice and LibriSpeech."""
+"""Lists of clips: which format a corpus has, and reading tables, shards and LibriSpeech."""
 
 import itertools
-import math
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
 
-from harness.config import DataConfig
+from harness.config import DECIMAL_MARKS, DataConfig
 from harness.data.lines import read_lines
+from harness.data.numbers import decimal_mark, has_two_readings, to_number
 from harness.data.packed import Packed
-from harness.data.tables import to_number
+from harness.data.tables import canonical
 from harness.errors import InputError
 
 from .. import listing
+from ..shards.entries import Source, indexed, read_entries
+from ..shards.finding import COMPRESSED, find_shards
+from .clip import BAD_BOUNDS, Clip, Normalise, seconds
+from .kaldi import is_kaldi, read_kaldi
+from .lhotse import is_lhotse, read_cuts
 
 AUDIO_COLUMNS = ("audio_filepath", "audio", "audio_path", "audio_file", "wav", "wav_filename")
-TEXT_COLUMNS = ("text", "sentence", "transcript", "transcription", "wrd", "normalized_text")
+TEXT_COLUMNS = ("text", "sentence", "transcript", "transcription", "wrd", "normalized_text", "txt")
 DURATION_COLUMNS = ("duration", "duration_s", "duration_sec", "duration_seconds")
 OFFSET_COLUMNS = ("offset", "start", "start_time", "begin", "begin_time")
 END_COLUMNS = ("end", "end_time", "stop")
-AUDIO_SUFFIXES = (".flac", ".wav", ".mp3", ".ogg", ".opus")
-
-Normalise = Callable[[str], str]
+AUDIO_SUFFIXES = (".flac", ".wav", ".mp3", ".ogg", ".opus", ".m4a", ".sph", ".webm", ".aac")
 
 
-class Clip(NamedTuple):
-    id: str  # The path as the manifest has it, with the offset if there is one.
-    file: str
-    text: str = ""
-    duration_s: float = 0.0  # As listed. Zero if unknown.
-    offset_s: float | None = None  # With an offset, the clip is `duration_s` of a longer file.
-    speaker: str = ""
-    where: str = ""
-    problem: str = ""  # Why its row cannot be used.
-
-
-def find_splits(path: Path) -> tuple[list[Path], list[Path]]:
-    """The training and validation sources at `path`: a manifest, or a corpus's folder."""
-    if not path.is_dir():
-        return [path], []
-    train, valid = listing.find_split_tables(path)
-    if train or valid:
-        return [train] if train else [], [valid] if valid else []
+def find_splits(path: Path) -> tuple[Sequence[Source], Sequence[Source]]:
+    """The training and validation sources at `path`: a manifest, a pattern or a folder."""
+    if path.name == "wav.scp" and path.is_file():
+        return [path.parent], []
+    if path.name.endswith(COMPRESSED):
+        raise InputError(f"{path} is compressed. Unpack it, or decompress shards to .tar.")
+    if path.is_dir() and (found := _listed_splits(path)):
+        return found
+    if shards := find_shards(path, AUDIO_SUFFIXES):
+        return [shards[0]], [shards[1]] if shards[1] else []
     root = path / "LibriSpeech" if (path / "LibriSpeech").is_dir() else path
     parts, dev = ([p for p in sorted(root.glob(f"{n}-*")) if p.is_dir()] for n in ("train", "dev"))
     return (parts, dev) if parts or dev else ([path], [])
 
 
-def read_clips(sources: list[Path], data: DataConfig, normalise: Normalise) -> Packed[Clip]:
-    def read(source: Path) -> Iterator[Clip]:
-        return (_librispeech if source.is_dir() else _table)(source, data, normalise)
+def _listed_splits(folder: Path) -> tuple[list[Path], list[Path]] | None:
+    for first, second in listing.find_split_tables(folder), listing.find_split_metadata(folder):
+        if first or second:
+            return [first] if first else [], [second] if second else []
+    if is_kaldi(folder):
+        return [folder], []
+    cuts = sorted(filter(is_lhotse, folder.glob("[!.]*.jsonl*")))
+    if not (found := cuts or sorted(filter(is_kaldi, folder.iterdir()))):
+        return None
+    train, valid = listing.by_split(found, folder)
+    if len(train) > 1 and not cuts:  # Such as train and train_sp, which has the same speech.
+        names = ", ".join(each.name for each in train[:8])
+        raise InputError(f"{folder} has several training sets: {names}. Give one, or a list.")
+    return train, valid
 
-    clips = Packed(Clip, itertools.chain.from_iterable(map(read, sources)))
+
+def read_clips(sources: Sequence[Source], data: DataConfig, normalise: Normalise) -> Packed[Clip]:
+    def read() -> Iterator[Clip]:
+        for source in sources:
+            yield from _reader(source)(source, data, normalise)
+
+    if any(_reader(source) is _librispeech for source in sources):  # It has no one list.
+        clips = Packed(Clip, read())
+    else:
+        clips = indexed(Clip, sources, read, data, normalise)
     if not clips:
         raise InputError(f"{sources[0]} lists no clips. Check its transcripts.")
     return clips
 
 
-def _table(path: Path, data: DataConfig, normalise: Normalise) -> Iterator[Clip]:
+def _reader(source: Source) -> Callable[..., Iterator[Clip]]:
+    if not isinstance(source, Path):
+        return _table
+    if source.is_dir():
+        return read_kaldi if is_kaldi(source) else _librispeech
+    return read_cuts if is_lhotse(source) else _table
+
+
+def _table(source: Source, data: DataConfig, normalise: Normalise) -> Iterator[Clip]:
     texts = listing.column_names(data.columns.text, TEXT_COLUMNS)
-    entries = listing.read_entries(path, AUDIO_COLUMNS, data)
+    entries = read_entries(source, AUDIO_COLUMNS, AUDIO_SUFFIXES, data)
     top = list(itertools.islice(entries, listing.PROBED_ROWS))
-    listing.require_column([entry.record for entry in top], texts, "text")
-    for record, name, file, speaker, where, problem in itertools.chain(top, entries):
-        text, offset = record.text(texts), record.get(OFFSET_COLUMNS)
+    records = [entry.record for entry in top]
+    if records[0].header.is_numbered and not data.columns.text:
+        texts = (listing.only_column(records, _text_columns(top), "text"),)
+    listing.require_column(records, texts, "text")
+    timed = (r.get(c) for r in records for c in (DURATION_COLUMNS, OFFSET_COLUMNS, END_COLUMNS))
+    decimal = DECIMAL_MARKS[data.decimal] if data.decimal else decimal_mark(timed)
+    for entry in itertools.chain(top, entries):
+        record, name, file, speaker, where, problem, _, part, is_cut_out = entry
+        text, offset = record.text(texts), None if is_cut_out else record.get(OFFSET_COLUMNS)
         duration = record.get(DURATION_COLUMNS)
-        offset_s, duration_s = _seconds(offset), _seconds(duration)
+        offset_s, duration_s = seconds(offset, decimal), seconds(duration, decimal)
         if offset_s is not None and duration is None and (duration := record.get(END_COLUMNS)):
-            end_s = _seconds(duration) or 0
+            end_s = seconds(duration, decimal) or 0
             duration_s = round(end_s - offset_s, 6) if end_s > offset_s else None
+        if not decimal and offset not in (None, ""):
+            for bound in filter(has_two_readings, (offset, duration)):
+                raise record.error(
+                    f"the comma in {bound} may mark decimals or thousands. "
+                    "Set data.decimal=comma for the first, or data.decimal=point."
+                )
         if text is None:
             problem = problem or "the row has no transcript"
         # A bad duration alone is read from the file instead. A segment needs valid bounds.
         elif offset not in (None, "") and (offset_s is None or (duration and duration_s is None)):
-            problem = problem or "the segment's bounds are not seconds, such as 2.5"
+            problem = problem or BAD_BOUNDS
         if data.group_pattern and not problem:
             speaker = listing.group_of(name, speaker, data)
         name += f"@{offset_s:.10g}" if offset_s else ""
         text = normalise(text or "")
-        yield Clip(name, file, text, duration_s or 0.0, offset_s, speaker, where, problem)
+        yield Clip(name, file, text, duration_s or 0.0, offset_s, speaker, where, problem, part)
 
 
-def _seconds(value: Any) -> float | None:
-    number = to_number(value)
-    return number if number is not None and 0 <= number < math.inf else None
+def _text_columns(top: list[listing.Entry]) -> list[str]:
+    """Those with words. Of two that mostly say the same, the last is the normalised one."""
+    cells = {c: [e.record.values.get(c, "") for e in top] for c in listing.other_columns(top)}
+    words = [c for c, own in cells.items() if any(v and to_number(v, ".") is None for v in own)]
+    if len(words) == 2:
+        pairs = zip(cells[words[0]], cells[words[1]], strict=True)
+        if sum(canonical(a) == canonical(b) for a, b in pairs) > len(top) / 2:
+            return words[1:]
+    return words
 
 
 def _librispeech(folder: Path, data: DataConfig, normalise: Normalise) -> Iterator[Clip]:
@@ -93,7 +133,7 @@ def _librispeech(folder: Path, data: DataConfig, normalise: Normalise) -> Iterat
     lists = [file for file in listing.visible_files(folder) if file.endswith(".trans.txt")]
     if not lists:
         raise InputError(
-            f"{folder} has no train.jsonl, train.tsv, train.csv or *.trans.txt. "
+            f"{folder} has no train.jsonl, train.tsv, train.csv, wav.scp, shards or *.trans.txt. "
             "Give a manifest, or use recipe=vision for folders of images."
         )
     for file in lists:

@@ -8,24 +8,29 @@ from typing import Any
 from torch import nn
 
 from harness.config import DataConfig
-from harness.data.packed import Packed
+from harness.data.packed import Packed, Rows
 from harness.data.splits import hold_out
 from harness.errors import InputError, require, require_choice
 from harness.numerics.ctc import BACKENDS
 from harness.recipe import Corpus, Labels, Recipe, Task
 
+from .. import mixing
 from ..listing import plural
+from .clip import Clip
 from .features import AugmentConfig, FeatureConfig, LogMel
-from .manifest import Clip, find_splits, read_clips
-from .samples import SpeechSamples
+from .manifest import find_splits, read_clips
+from .samples import ONE_CHANNEL, SpeechSamples
 from .task import SpeechTask
 from .text import TextConfig, Vocabulary
 
 SAMPLE = Path(__file__).parent / "sample"
+HEARD_CLIPS = 20  # These are decoded at the start, if any clip has several channels.
 
 
 @dataclass
 class SpeechRecipe(Recipe):
+    mixes = True
+
     ctc_backend: str
     features: FeatureConfig
     augment: AugmentConfig
@@ -37,13 +42,15 @@ class SpeechRecipe(Recipe):
         require(self.max_seconds > 0, "recipe.max_seconds", self.max_seconds, "positive")
 
     def read(self, data: DataConfig) -> Corpus:
-        train_clips, valid_clips = self._splits(data)
+        train_clips, valid_clips = mixing.read_splits(data, self._splits)
         train = SpeechSamples(train_clips, data, self.max_seconds, self.augment)
+        train.weights = mixing.in_shares(train_clips, data)
         valid = SpeechSamples(valid_clips, data, self.max_seconds)
         train.vocabulary = valid.vocabulary = vocabulary = self._vocabulary(train, data)
+        source = mixing.describe_data(train_clips, data) or "the built-in synthetic speech sample"
         lines = [
-            f"Data: {data.train or 'the built-in synthetic speech sample'}; {_size(train)} to "
-            f"train, {_size(valid)} to validate, {len(vocabulary.characters)} characters."
+            f"Data: {source}; {_size(train)} to train, {_size(valid)} to validate, "
+            f"{len(vocabulary.characters)} characters."
         ]
         if unknown := vocabulary.unknown(valid.characters):
             lines.append(f"Only in validation, and so always errors: {unknown}")
@@ -53,10 +60,14 @@ class SpeechRecipe(Recipe):
                 f"Of {plural(len(train.headers), 'clip')} looked at, {other_rate} will be "
                 f"resampled and {multichannel} mixed down."
             )
+        heard = range(0, len(train), -(-len(train) // HEARD_CLIPS)) if multichannel else ()
+        if cancelling := sum(map(train.channels_cancel, heard)):
+            lines.append(f"Of {plural(len(heard), 'clip')}, {cancelling} will be {ONE_CHANNEL}.")
         return Corpus(train, valid, {"characters": vocabulary.characters}, "\n".join(lines))
 
     def read_test(self, data: DataConfig, labels: Labels) -> SpeechSamples:
-        clips = self._valid(Path(data.valid), data) if data.valid else self._splits(data)[1]
+        given = data.valid and self._valid(Path(data.valid), data)
+        clips = given or mixing.read_splits(data, self._splits)[1]
         return self._eval_samples(clips, data, labels)
 
     def read_files(self, files: list[Path], data: DataConfig, labels: Labels) -> SpeechSamples:
@@ -80,7 +91,7 @@ class SpeechRecipe(Recipe):
         train, valid = find_splits(path)
         return read_clips(valid or train, data, self.text.normalise)
 
-    def _eval_samples(self, clips: Packed[Clip], data: DataConfig, labels: Labels) -> SpeechSamples:
+    def _eval_samples(self, clips: Rows[Clip], data: DataConfig, labels: Labels) -> SpeechSamples:
         samples = SpeechSamples(clips, data, self.max_seconds)
         samples.vocabulary = Vocabulary(labels["characters"])
         return samples
@@ -92,11 +103,14 @@ class SpeechRecipe(Recipe):
         clips = read_clips(train, data, self.text.normalise)
         if data.valid or valid:
             return clips, self._valid(Path(data.valid or data.train or SAMPLE), data)
-        held = hold_out(map(_group_key(clips), clips), data.valid_share)
+        (held,) = clips.derived(
+            ("held out", data.valid_share),
+            lambda: (hold_out(map(_group_key(clips), clips), data.valid_share),),
+        )
         return clips.select(~held), clips.select(held)
 
     def _vocabulary(self, train: SpeechSamples, data: DataConfig) -> Vocabulary:
-        if not train.characters:
+        if not train.characters - {" "}:
             first = next(iter(train.broken_rows.values()), "Check data.columns.text")
             raise InputError(f"{data.train} has no usable transcript. {first}.")
         given = self.text.characters

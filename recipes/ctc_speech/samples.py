@@ -1,6 +1,7 @@
 """Clips as samples: features, labels, and the check that a clip is long enough for CTC."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
@@ -10,14 +11,15 @@ import torch
 from torch import Tensor
 
 from harness.config import DataConfig
-from harness.data.packed import CHUNK_ROWS, Packed
+from harness.data.packed import Rows
 from harness.data.samples import Inspection, digest_of
 from harness.errors import BadSample, Infeasible, InputError
 
 from ..samples import ManifestSamples
+from ..shards import parts
 from . import audio
+from .clip import Clip
 from .features import AugmentConfig, Frontend, LogMel, augment
-from .manifest import Clip
 from .text import Vocabulary, characters_and_frames
 
 # CPU kernels are built and cached for each shape, so fewer shapes save time and memory.
@@ -26,6 +28,7 @@ SIZES_PER_S = 100
 SAMPLED_CLIPS = 1000  # How many headers are read to spot-check a manifest's durations.
 LENGTH_STRATA = 8
 LENGTH_BITS = 31
+ONE_CHANNEL = "read from one channel, because the channels cancel each other"
 
 
 @dataclass
@@ -52,15 +55,28 @@ def _shortest_inputs(output_lengths: Callable[[Tensor], Tensor], up_to: int) -> 
     return enough.numpy()
 
 
+def _survey(clips: Rows[Clip]) -> tuple[np.ndarray, ...]:
+    """Each clip's listed seconds and needed frames, the broken ones, and all characters."""
+    seconds, needed, is_broken, characters = [], [], [], set()
+    for chunk in clips.chunks():
+        own, frames = characters_and_frames(["" if clip.problem else clip.text for clip in chunk])
+        characters |= own
+        needed.append(frames.astype(np.int32))
+        seconds.append(np.array([clip.duration_s for clip in chunk], float))
+        is_broken.append(np.array([bool(clip.problem) for clip in chunk]))
+    broken, codes = np.flatnonzero(np.concatenate(is_broken)), sorted(map(ord, characters))
+    return np.concatenate(seconds), np.concatenate(needed), broken, np.array(codes, int)
+
+
 class SpeechSamples(ManifestSamples):
-    rows: Packed[Clip]
+    rows: Rows[Clip]
     sizes: np.ndarray
     vocabulary: Vocabulary  # The recipe sets this, once it has seen the training transcripts.
     input_spec: InputSpec  # `SpeechTask.prepare` sets this.
 
     def __init__(
         self,
-        clips: Packed[Clip],
+        clips: Rows[Clip],
         data: DataConfig,
         max_seconds: float,
         augment: AugmentConfig | None = None,  # Only a training set has any.
@@ -68,20 +84,11 @@ class SpeechSamples(ManifestSamples):
         super().__init__(clips, data)
         self.max_seconds = max_seconds
         self.augment = augment
-        self.characters: set[str] = set()
-        self.broken_rows: dict[int, str] = {}
-        seconds: list[np.ndarray] = []
-        needed: list[np.ndarray] = []
-        for number, chunk in enumerate(clips.chunks()):
-            for index, clip in enumerate(chunk, number * CHUNK_ROWS):
-                if clip.problem:
-                    self.broken_rows[index] = f"{clip.where}: {clip.problem}"
-            texts = ["" if clip.problem else clip.text for clip in chunk]
-            characters, frames = characters_and_frames(texts)
-            self.characters |= characters
-            needed.append(frames)
-            seconds.append(np.array([clip.duration_s for clip in chunk]))
-        self.seconds, self._frames_needed = np.concatenate(seconds), np.concatenate(needed)
+        self.seconds, self._frames_needed, broken, characters = clips.derived(
+            "survey", lambda: _survey(clips)
+        )
+        self.characters = set(map(chr, characters.tolist()))
+        self.broken_rows = {i: f"{clips[i].where}: {clips[i].problem}" for i in broken.tolist()}
         self.headers = self._read_headers()
         self.sizes = np.ceil(self.seconds.clip(max=max_seconds) * SIZES_PER_S).astype(np.int32)
         self.size_limit = round(data.batch_seconds * SIZES_PER_S)
@@ -90,7 +97,11 @@ class SpeechSamples(ManifestSamples):
         """Read the header of each clip without a duration, and of a sample of the others."""
         chosen = self.seconds == 0
         chosen[:: -(-len(chosen) // SAMPLED_CLIPS)] = True
-        headers = audio.scan(self.rows.select(chosen), self._disk)
+        clips = self.rows.select(chosen)
+        if clips.index and all(parts.is_in_a_shard(piece[0].part) for piece in self.rows.pieces()):
+            (headers,) = clips.derived("headers", lambda: (audio.scan(clips, self._disk),))
+        else:  # A loose file may have changed since the rows were read.
+            headers = audio.scan(clips, self._disk)
         listed, real = self.seconds[chosen], headers["seconds"]
         known = (listed > 0) & (real > 0)
         if known.any() and np.median(listed[known] / real[known]) > 100:
@@ -177,15 +188,22 @@ class SpeechSamples(ManifestSamples):
                 clip.duration_s and abs(clip.duration_s - seconds) > 0.5 + 0.1 * seconds
             ),
         }
+        cancels = channels > 1 and self.channels_cancel(index)
         traits = {
             "resampled": rate != self.input_spec.frontend.sample_rate,
-            "mixed down": channels > 1,
+            "mixed down": channels > 1 and not cancels,
+            ONE_CHANNEL: cancels,
         }
         return Inspection(
             digest_of(features.numpy()),
             [remark for remark, holds in remarks.items() if holds],
             [trait for trait, holds in traits.items() if holds],
         )
+
+    def channels_cancel(self, index: int) -> bool:
+        with suppress(BadSample, OSError):  # Loading the clip reports the error later.
+            return audio.channels_cancel(audio.read_channels(self.rows[index], self.max_seconds)[0])
+        return False
 
     def waveform(self, index: int) -> Tensor:
         rate = self.input_spec.frontend.sample_rate
@@ -200,7 +218,7 @@ class SpeechSamples(ManifestSamples):
         if not isinstance(frontend, LogMel):  # A waveform is no quicker to read from a cache.
             return compute()
         settings = frontend.config, self.max_seconds, torch.__version__
-        return self._disk.get(("log-mel 1", settings, audio.identity(self.rows[index])), compute)
+        return self._disk.get(("log-mel 2", settings, audio.identity(self.rows[index])), compute)
 
     def _augmented(self, index: int, features: Tensor) -> Tensor:
         frontend = self.input_spec.frontend

@@ -20,7 +20,7 @@ from PIL import Image
 
 from harness.errors import InputError, describe
 
-from .manifest import ImageRow, InMemoryImages
+from .manifest import IMAGE_SUFFIXES, ImageRow, InMemoryImages
 
 IDX_IMAGES = re.compile(r"(.*)(train|t10k|test)-images[-.]idx3-ubyte(\.gz)?")
 CIFAR_FILES = {
@@ -124,6 +124,8 @@ def _cifar_contents(path: Path, wanted: tuple[re.Pattern[str], ...]) -> Iterator
         with tarfile.open(path) as archive:
             for member in archive:
                 name = Path(member.name).name
+                if name.lower().endswith((*IMAGE_SUFFIXES, ".cls", ".json")):  # It is not CIFAR.
+                    return
                 if member.isfile() and any(pattern.fullmatch(name) for pattern in wanted):
                     yield name, (archive.extractfile(member) or io.BytesIO()).read()
     else:

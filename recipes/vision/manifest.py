@@ -1,9 +1,11 @@
-"""Lists of labelled images: class folders and tables."""
+"""Lists of labelled images: which format a corpus has, and reading folders, tables and shards."""
 
+import itertools
 import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,17 +13,18 @@ from PIL import Image
 
 from harness.config import DataConfig
 from harness.data.packed import Packed
-from harness.data.tables import Record, canonical, to_number
+from harness.data.tables import read_table
 from harness.errors import InputError
 
 from .. import listing
+from ..shards import parts
+from ..shards.entries import Source, read_entries
+from ..shards.finding import find_shards
+from .labels import IMAGE_COLUMNS, LABEL_COLUMNS, LabelReader, LeftOut
 
-IMAGE_COLUMNS = ("image", "image_path", "image_file", "image_name", "img", "img_path")
-LABEL_COLUMNS = ("labels", "label", "tags", "class", "classes", "class_name", "category")
-FLAGS = {"true": True, "yes": True, "x": True, "false": False, "no": False}
-NOT_LABELS = ("id", "index", "unnamed0", "note", "notes", "remarks", "comment", "comments")
-# Pillow claims these suffixes, but in a data set they are other data.
-NOT_IMAGES = {".h5", ".hdf", ".mpg", ".mpeg", ".ps", ".eps", ".bufr", ".grib", ".wmf", ".emf"}
+IMAGE_SUFFIXES = (".jpg", ".png", ".jpeg", ".tif", ".tiff", ".bmp", ".webp")  # That an id may lack.
+# Pillow claims these, but in a data set they are other data.
+NOT_IMAGES = {"HDF5", "MPEG", "EPS", "BUFR", "GRIB", "WMF"}
 
 
 class ImageRow(NamedTuple):
@@ -31,6 +34,7 @@ class ImageRow(NamedTuple):
     group: str = ""
     where: str = ""
     problem: str = ""  # Why its row cannot be used.
+    part: parts.Part = ()
 
 
 class InMemoryImages(Packed[ImageRow]):
@@ -41,7 +45,32 @@ class InMemoryImages(Packed[ImageRow]):
         self.image = image
 
 
-def find_split_folders(root: Path) -> tuple[Path, Path | None]:
+def find_splits(path: Path, data: DataConfig) -> tuple[Source, Source | None]:
+    if path.is_dir():
+        for table, valid in listing.find_split_tables(path), listing.find_split_metadata(path):
+            if table and (table.stem != "metadata" or _lists_the_images(table, data)):
+                return table, valid
+    if shards := find_shards(path, IMAGE_SUFFIXES):
+        return shards
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Check the path.")
+    if path.name.endswith((".tar.gz", ".tgz", ".zip")):
+        raise InputError(f"{path} is an archive. Unpack it, or decompress shards to .tar.")
+    return _split_folders(path) if path.is_dir() else (path, None)
+
+
+def _lists_the_images(metadata: Path, data: DataConfig) -> bool:
+    """Beside class folders, one without files and labels is a stray file."""
+    folders = [each for each in metadata.parent.glob("*/") if listing.is_visible(each.name)]
+    if len(folders) < 2 or data.columns.label or data.columns.labels:
+        return True
+    with suppress(InputError, StopIteration):
+        first = next(read_table(metadata, ("file_name",), data.encoding))
+        return bool(first.column(("file_name",)) and first.column(LABEL_COLUMNS))
+    return False
+
+
+def _split_folders(root: Path) -> tuple[Path, Path | None]:
     """The training and validation folders of a corpus. Without any, `root` holds the classes."""
     folders = {
         p.name.lower(): p for p in root.iterdir() if p.is_dir() and listing.is_visible(p.name)
@@ -62,85 +91,62 @@ def find_split_folders(root: Path) -> tuple[Path, Path | None]:
     return root, None
 
 
-def read_class_folders(root: Path, data: DataConfig) -> Packed[ImageRow]:
+def read_class_folders(root: Path, data: DataConfig) -> Iterator[ImageRow]:
     """Hidden files, and files that are not images, are passed over."""
-    suffixes = {s for s, kind in Image.registered_extensions().items() if kind in Image.OPEN}
-    suffixes -= NOT_IMAGES
+    claimed = Image.registered_extensions().items()
+    formats = [kind for kind in Image.OPEN if kind not in NOT_IMAGES]
+    suffixes = {suffix for suffix, kind in claimed if kind in formats}
 
-    def read() -> Iterator[ImageRow]:
-        for folder in sorted(p for p in root.iterdir() if listing.is_visible(p.name)):
-            for file in listing.visible_files(folder):
-                if os.path.splitext(file)[1].lower() in suffixes:
-                    name = folder.name + file[len(str(folder)) :].replace(os.sep, "/")
-                    yield ImageRow(name, file, (folder.name,), listing.group_of(name, "", data))
+    def is_image(file: str) -> bool:
+        """A damaged one still counts, by its suffix, so that it gets named."""
+        if os.path.splitext(file)[1].lower() in suffixes:
+            return True
+        with suppress(Exception), Image.open(file, formats=formats):
+            return True
+        return False
 
-    rows = Packed(ImageRow, read())
-    if not rows:
+    is_empty = True
+    for folder in sorted(p for p in root.iterdir() if listing.is_visible(p.name)):
+        for file in filter(is_image, listing.visible_files(folder)):
+            name, is_empty = folder.name + file[len(str(folder)) :].replace(os.sep, "/"), False
+            yield ImageRow(name, file, (folder.name,), listing.group_of(name, "", data))
+    if is_empty:
         raise InputError(f"{root} has no images in class folders. Lay it out as CLASS/IMAGE.jpg.")
-    return rows
 
 
-def read_image_table(path: Path, data: DataConfig, multilabel: bool) -> Packed[ImageRow]:
+def read_image_table(source: Source, data: DataConfig, multilabel: bool) -> Iterator[ImageRow]:
     """With `multilabel`, a row may have any number of labels."""
-
-    def read() -> Iterator[ImageRow]:
-        labelled = False
-        entries = listing.read_entries(path, IMAGE_COLUMNS, data)
-        for record, name, file, group, where, problem in entries:
-            labels, label_problem = _labels(record, data, multilabel)
-            labelled |= not (label_problem or problem)
-            if not multilabel and len(labels) != 1:
-                label_problem = label_problem or f"the row has {len(labels)} labels, and needs one"
-            problem = problem or label_problem
-            group = "" if problem else listing.group_of(name, group, data)
-            yield ImageRow(name, file, () if problem else labels, group, where, problem)
-        if not labelled:
-            raise record.error(f"{problem}. Name the labels' column in data.columns.label.")
-
-    rows = Packed(ImageRow, read())
-    if multilabel and not data.label_separator and (example := _spaced_labels(rows)):
+    labelled, seen = False, set()
+    entries = read_entries(source, IMAGE_COLUMNS, IMAGE_SUFFIXES, data)
+    top = list(itertools.islice(entries, listing.PROBED_ROWS))
+    reader = LabelReader(top, data, multilabel)
+    for record, name, file, group, where, problem, _, part, _ in itertools.chain(top, entries):
+        try:
+            labels, label_problem = reader.read(record)
+        except LeftOut:
+            problem = "data.unsure and data.blank leave out every row"
+            continue
+        labelled |= not (label_problem or problem)
+        if not multilabel and len(labels) != 1:
+            label_problem = label_problem or f"the row has {len(labels)} labels, and needs one"
+        problem = problem or label_problem
+        group = "" if problem else listing.group_of(name, group, data)
+        if multilabel and not problem:
+            seen.add(labels[:2])
+        yield ImageRow(name, file, () if problem else labels, group, where, problem, part)
+    if not labelled:
+        raise record.error(f"{problem}. {reader.advice()}")
+    if not data.label_separator and (example := _spaced_labels(seen)):
         raise InputError(
-            f"{path}: {example!r} may be one label or several. Set data.label_separator=' ' if "
+            f"{source}: {example!r} may be one label or several. Set data.label_separator=' ' if "
             "spaces part the labels, and data.label_separator=';' if they do not."
         )
-    return rows
 
 
-def _spaced_labels(rows: Packed[ImageRow]) -> str | None:
+def _spaced_labels(rows: set[tuple[str, ...]]) -> str | None:
     """A label that shares a word with another, in a table where no row has two labels."""
-    if any(len(row.labels) > 1 for row in rows):
+    if any(len(labels) > 1 for labels in rows):
         return None
-    names = sorted({name for row in rows for name in row.labels})
+    names = sorted({name for labels in rows for name in labels})
     words = Counter(word for name in names for word in set(name.split()))
     return next((n for n in names if " " in n and any(words[w] > 1 for w in n.split())), None)
-
-
-def _labels(record: Record, data: DataConfig, multilabel: bool) -> tuple[tuple[str, ...], str]:
-    """A row's labels and its problem, if any. They are in one column, or in a 0/1 column each."""
-    column = record.column(listing.column_names(data.columns.label, LABEL_COLUMNS))
-    if column or data.columns.label:
-        listed = record.values.get(column or "")
-        if listed is None and not (multilabel and column):
-            return (), f"the row has nothing under {column or data.columns.label}"
-        if not isinstance(listed, list):
-            text = "" if listed is None else str(listed)
-            separator = re.escape(data.label_separator or "") or "[;,|]"
-            listed = re.split(separator, text.strip("[]")) if multilabel else [text]
-            if multilabel and text.startswith("["):  # A Python list, as pandas saves one.
-                listed = [name.strip().strip("'\"") for name in listed]
-        names = list(filter(None, (str(name).strip() for name in listed)))
-        if len(names) > 2 and all(re.fullmatch(r"[01](\.0*)?", name) for name in names):
-            return (), "the labels are a list of 0 and 1. Give names, or a column for each label"
-        return tuple(dict.fromkeys(names)), ""
-    own = filter(None, (data.columns.path, data.columns.group))
-    others = {
-        *map(canonical, (*own, *IMAGE_COLUMNS, *listing.PATH_COLUMNS, *listing.GROUP_COLUMNS))
-    }
-    flags = {n: v for n, v in record.values.items() if canonical(n) not in {*others, *NOT_LABELS}}
-    labels = []
-    for name, value in flags.items():
-        flag = FLAGS.get(str(value).lower(), to_number(value or 0))
-        if flag not in (0, 1):
-            return (), f"column {name} holds {value!r}, and not 0 or 1"
-        labels += [name.strip()] * bool(flag)
-    return tuple(labels), "" if flags else "the row has no labels"

@@ -1,7 +1,7 @@
 """The two vision recipes: from folders, tables or archives to a corpus, and on to a task."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
@@ -10,26 +10,31 @@ import numpy as np
 from torch import nn
 
 from harness.config import DataConfig
+from harness.data import packed
 from harness.data.packed import Packed
 from harness.data.splits import hold_out
 from harness.errors import InputError, require, require_choice
 from harness.recipe import Corpus, Labels, Recipe, Task
 
-from .. import listing
+from .. import listing, mixing
+from ..shards.entries import Source, indexed
 from . import synthetic
 from .archives import read_archive
 from .images import ImageConfig, ImageSamples
-from .manifest import ImageRow, find_split_folders, read_class_folders, read_image_table
+from .labels import look_alikes
+from .manifest import ImageRow, find_splits, read_class_folders, read_image_table
 from .multilabel import MultilabelTask
 from .single_label import VisionTask
 
 MAX_UNKNOWN_SHARE = 0.1  # Of validation images. If more have a class that training lacks, stop.
+PROBED_IMAGES = 20  # These are opened at the start, to see the range of their values.
 
-Rows = Packed[ImageRow]
+Rows = packed.Rows[ImageRow]
 
 
 @dataclass
 class ImageRecipe(Recipe):
+    mixes = True
     multilabel: ClassVar[bool]  # Whether an image can have any number of labels.
 
     images: ImageConfig
@@ -41,7 +46,7 @@ class ImageRecipe(Recipe):
         require(self.mixup >= 0, "recipe.mixup", self.mixup, "0 or more")
 
     def read(self, data: DataConfig) -> Corpus:
-        train_rows, valid_rows = self._splits(data)
+        train_rows, valid_rows = mixing.read_splits(data, self._splits)
         counts = _count_labels(train_rows)
         classes = self._classes(counts, data)
         labels: Labels = {"classes": classes}
@@ -52,16 +57,29 @@ class ImageRecipe(Recipe):
         if self.balance == "sampling":
             train.weights = 1 / np.bincount(train.rarest_labels)[train.rarest_labels]
             train.weights[list(train.screen())] = 0
+        train.weights = mixing.in_shares(train_rows, data, train.weights)
         valid = self._eval_samples(valid_rows, data, labels)
+        source = mixing.describe_data(train_rows, data) or "the built-in synthetic shapes"
         description = (
-            f"Data: {data.train or 'the built-in synthetic shapes'}; "
-            f"{listing.plural(len(train), 'image')} to train, {len(valid):,} to validate, "
-            f"{len(classes)} classes."
+            f"Data: {source}; {listing.plural(len(train), 'image')} to train, "
+            f"{len(valid):,} to validate, {len(classes)} classes."
         )
+        train.look_alikes = look_alikes(counts)
+        pairs = [f"{name!r} and {like!r}" for name, like in train.look_alikes.items()]
+        if pairs:
+            shown = ", ".join(pairs[:5] + ["..."] * (len(pairs) > 5))
+            description += (
+                f"\nThese are separate classes: {shown}. "
+                "If they are meant to be one, correct the labels."
+            )
+        looked_at = range(0, len(train), -(-len(train) // PROBED_IMAGES))
+        if remark := next(filter(None, map(train.range_remark, looked_at)), None):
+            description += f"\nAt least one image has {remark}."
         return Corpus(train, valid, labels, description)
 
     def read_test(self, data: DataConfig, labels: Labels) -> ImageSamples:
-        rows = self._valid(Path(data.valid), data) if data.valid else self._splits(data)[1]
+        given = data.valid and self._valid(Path(data.valid), data)
+        rows = given or mixing.read_splits(data, self._splits)[1]
         return self._eval_samples(rows, data, labels)
 
     def read_files(self, files: list[Path], data: DataConfig, labels: Labels) -> ImageSamples:
@@ -95,25 +113,38 @@ class ImageRecipe(Recipe):
             if not (valid or "-ubyte" in path.name):
                 valid = read_archive(path, "test")
         else:
-            path, own_valid = _find_splits(path)
-            train = self._read_rows(path, data)
+            source, own_valid = find_splits(path, data)
+            train = self._read_rows(source, data)
             valid = valid or (self._read_rows(own_valid, data) if own_valid else None)
         if valid:
             return train, valid
-        groups = (row.group or row.id for row in train)
-        held = hold_out(groups, data.valid_share, _rarest_labels(train, _count_labels(train)))
+
+        def choose() -> tuple[np.ndarray]:
+            groups = (row.group or row.id for row in train)
+            strata = _rarest_labels(train, _count_labels(train))
+            return (hold_out(groups, data.valid_share, strata),)
+
+        (held,) = train.derived(("held out", data.valid_share), choose)
         return train.select(~held), train.select(held)
 
     def _valid(self, path: Path, data: DataConfig) -> Rows:
-        train, valid = _find_splits(path)
-        return read_archive(path, "test") or self._read_rows(valid or train, data)
+        if archived := read_archive(path, "test"):
+            return archived
+        train, valid = find_splits(path, data)
+        return self._read_rows(valid or train, data)
 
-    def _read_rows(self, path: Path, data: DataConfig) -> Rows:
-        if path.is_dir():
-            return read_class_folders(path, data)
-        if path.name.endswith((".gz", ".tgz", ".tar", ".zip")):
-            raise InputError(f"{path} is an archive. Unpack it, and give the folder.")
-        return read_image_table(path, data, self.multilabel)
+    def _read_rows(self, source: Source, data: DataConfig) -> Rows:
+        if isinstance(source, Path) and source.is_dir():
+            return Packed(ImageRow, self._checked(read_class_folders(source, data)))
+
+        def read() -> Iterator[ImageRow]:
+            return self._checked(read_image_table(source, data, self.multilabel))
+
+        settings = self.multilabel, getattr(self, "exclusive", None)
+        return indexed(ImageRow, [source], read, data, settings)
+
+    def _checked(self, rows: Iterator[ImageRow]) -> Iterator[ImageRow]:
+        return rows
 
 
 @dataclass
@@ -157,36 +188,25 @@ class MultilabelRecipe(ImageRecipe):
         others = [name for name in super()._classes(counts, data) if name not in self.exclusive]
         return [*self.exclusive, *others]
 
-    def _read_rows(self, path: Path, data: DataConfig) -> Rows:
-        rows, group = super()._read_rows(path, data), set(self.exclusive)
-        if not group:
-            return rows
+    def _checked(self, rows: Iterator[ImageRow]) -> Iterator[ImageRow]:
+        group = set(self.exclusive)
         problem = f"it needs exactly one of recipe.exclusive: {', '.join(self.exclusive)}"
-        checked = (
-            row
-            if row.problem or len(group & set(row.labels)) == 1
-            else row._replace(problem=problem)
-            for row in rows
-        )
-        return Packed(ImageRow, checked)
-
-
-def _find_splits(path: Path) -> tuple[Path, Path | None]:
-    if not path.exists():
-        raise InputError(f"{path} does not exist. Check the path.")
-    if not path.is_dir():
-        return path, None
-    table, valid = listing.find_split_tables(path)
-    # Beside class folders, a metadata.csv is a stray file.
-    return (table, valid) if table and table.stem != "metadata" else find_split_folders(path)
+        for row in rows:
+            fits = not group or row.problem or len(group & set(row.labels)) == 1
+            yield row if fits else row._replace(problem=problem)
 
 
 def _count_labels(rows: Rows) -> Counter[str]:
-    return Counter(name for row in rows for name in row.labels)
+    def count() -> tuple[np.ndarray, np.ndarray]:
+        counts = Counter(name for row in rows for name in row.labels)
+        return np.array(list(counts), str), np.array(list(counts.values()), int)
+
+    names, counts = rows.derived("label counts", count)
+    return Counter(dict(zip(names.tolist(), counts.tolist(), strict=True)))
 
 
 def _rarest_labels(rows: Rows, counts: Counter[str]) -> np.ndarray:
     """A number for each image's rarest label, which is its class if it has one label."""
     ranks = {name: i for i, name in enumerate(sorted(counts, key=lambda n: (counts[n], n)))}
     rarest = (min(map(ranks.__getitem__, r.labels), default=len(ranks)) for r in rows)
-    return np.fromiter(rarest, np.int32)
+    return rows.derived("rarest labels", lambda: (np.fromiter(rarest, np.int32),))[0]

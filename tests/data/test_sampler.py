@@ -1,3 +1,6 @@
+import functools
+import itertools
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -94,3 +97,42 @@ def test_a_split_keeps_each_group_on_one_side_and_every_class_in_training(rows):
 def test_a_giant_group_does_not_swallow_the_split():
     groups = ["giant"] * 500 + [str(n // 10) for n in range(500)]
     assert hold_out(groups, 0.1).sum() == 100
+
+
+def in_blocks(count, sized, weighted, processes, size=20):
+    """Blocks of 20 samples, shuffled ten at a time."""
+    samples, rng = DatasetSamples(range(count), None), np.random.default_rng(0)
+    samples.blocks, samples.window = np.arange(count) // size, 10 * size
+    samples.sizes = rng.integers(100, 160, count) if sized else None
+    samples.size_limit = 1000 if sized else None
+    samples.weights = np.where(np.arange(count) < count / 4, 3.0, 1.0) if weighted else None
+    sampler = BatchSampler(samples, 8, 1, 0, processes)
+    return samples, sampler, [sampler.layout(step) for step in range(sampler.steps_per_epoch)]
+
+
+@given(st.integers(2, 500), st.booleans(), st.booleans(), st.integers(1, 3))
+def test_an_epoch_in_blocks_draws_each_sample_by_its_weight(count, sized, weighted, processes):
+    samples, sampler, steps = in_blocks(count, sized, weighted, processes)
+    draws = [draw for layout in steps for draw in flatten(layout)]
+    assert len(set(draws)) == len(draws) and count - 1 <= len(draws) <= count + 4 * weighted
+    assert max(np.bincount([draw.sample for draw in draws])) <= 1 + 3 * weighted
+    for layout, rank in itertools.product(steps if sized else (), range(processes)):
+        own = sampler.shard(layout, rank, processes)
+        assert all(padded_size(samples.sizes, part) <= 1000 for part in own)
+
+
+@pytest.mark.parametrize("sized", [False, True])
+@pytest.mark.parametrize("processes", [1, 4])
+def test_each_block_is_read_about_once_by_a_process_that_holds_few(sized, processes):
+    samples, sampler, steps = in_blocks(20000, sized, False, processes)
+    reads = 0
+    for rank in range(processes):
+        read = functools.lru_cache(30)(lambda block: None)
+        for layout in steps:
+            for draw in flatten(sampler.shard(layout, rank, processes)):
+                read(samples.blocks[draw.sample])
+        reads += read.cache_info().misses
+    assert reads < (1.3 * processes if sized else 1.05) * 1000
+    first = {samples.blocks[draw.sample] for layout in steps[:5] for draw in flatten(layout)}
+    assert len(first) >= 8 and max(first) - min(first) > 500
+    assert sampler.layout(sampler.steps_per_epoch) != steps[0]

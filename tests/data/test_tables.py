@@ -5,7 +5,8 @@ import pytest
 
 from harness import InputError
 from harness.data.lines import SAMPLED_LINES, read_lines
-from harness.data.tables import read_table, to_number
+from harness.data.numbers import decimal_mark, to_number
+from harness.data.tables import read_table
 
 CLEAN = "path,labels\n007.png,café\nb c.png,NA\n"
 WESTERN = [
@@ -137,3 +138,21 @@ def test_a_table_that_cannot_be_read_is_refused_with_the_cause(content, message)
 @pytest.mark.parametrize("cell", ["1200.75", "1200,75", "1,200.75", "1.200,75", "1\u00a0200,75"])
 def test_a_number_as_spreadsheets_write_it(cell):
     assert to_number(cell) == 1200.75
+
+
+@pytest.mark.parametrize(
+    ("others", "cell", "number"),
+    [
+        ([], "1,250", None),
+        (["2,5", "3.5"], "1,250", None),
+        (["2,5"], "1,250", 1.25),
+        (["0,500"], "1,250", 1.25),
+        (["2.5"], "1,250", 1250),
+        (["1,000,000"], "1,250", 1250),
+        (["2,5"], "1.250", 1250),
+        ([], "1.250", 1.25),
+        ([], "1.2.3", None),
+    ],
+)
+def test_a_mark_before_three_digits_is_read_as_the_other_numbers_show(others, cell, number):
+    assert to_number(cell, decimal_mark([cell, *others])) == number

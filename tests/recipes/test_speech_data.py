@@ -6,7 +6,7 @@ import pytest
 import soundfile
 import torch
 from harness.recipes.ctc_speech.audio import read_audio
-from harness.recipes.ctc_speech.manifest import Clip
+from harness.recipes.ctc_speech.clip import Clip
 
 from harness import BadSample, InputError
 from harness.cli import main

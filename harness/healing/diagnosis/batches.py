@@ -59,7 +59,7 @@ def blame_the_operation(case: Case) -> bool:
 
 def has_single_samples(case: Case) -> bool:
     """False for a recorded batch that cannot be taken apart."""
-    return bool(case.source.samples) or len(case.draws) > 1
+    return bool(case.source.samples) or case.source.knows_its_samples or len(case.draws) > 1
 
 
 def try_earlier_inputs(case: Case) -> None:

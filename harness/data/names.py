@@ -1,0 +1,26 @@
+"""Short names for several corpora, and one set of metrics for several validation sets."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+
+def short_names(paths: Sequence[str]) -> list[str]:
+    """The last part of each path, with as many folders before it as it takes to tell all apart."""
+    parts = [Path(path).absolute().parts for path in paths]
+    bare = [
+        (*own[:-1], re.sub(r"(?i)\.(jsonl?|[ct]sv|txt|tar|parquet)(\.gz)?$", "", own[-1]))
+        for own in parts
+    ]
+    for count in range(1, max(map(len, parts)) + 1):
+        for spelling in (bare, parts):
+            names = [re.sub(r"[^\w.]+", "-", "-".join(own[-count:])).strip("-") for own in spelling]
+            if all(names) and len(set(names)) == len(names):
+                return names
+    return [str(number) for number in range(1, len(paths) + 1)]
+
+
+def by_set(metrics: Mapping[str, dict[str, float]]) -> dict[str, float]:
+    """The first set's under their own keys. With several, each set's also under `NAME/key`."""
+    named = {f"{name}/{key}": value for name, own in metrics.items() for key, value in own.items()}
+    return next(iter(metrics.values())) | (named if len(metrics) > 1 else {})

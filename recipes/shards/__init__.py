@@ -1,0 +1,1 @@
+"""Corpora that keep many samples in each file: tar shards and Parquet."""
