@@ -18,6 +18,9 @@ _HIGHER = re.compile(
 
 def known_mode(metric: str) -> str | None:
     """Gives "min", "max", or None for an unknown name. In `top1_error` the error decides."""
+    # The name of a validation set, before a slash, says nothing.
+    if "/" in metric and (mode := known_mode(metric.partition("/")[2])):
+        return mode
     words = re.findall("[a-z]+", metric.lower())
     if {"neg", "negative"} & {*words}:  # It may turn the rest of the name around.
         return None

@@ -3,7 +3,6 @@
 import re
 import unicodedata
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import Any
 
 # Such as 1,250: a little over one, or a little over a thousand.
@@ -51,6 +50,7 @@ def _compact(text: str) -> str:
 
 
 def _float(value: Any) -> float | None:
-    with suppress(ValueError, TypeError, OverflowError):
-        return float(value)
-    return None
+    try:
+        return None if value is None else float(value)
+    except (ValueError, TypeError, OverflowError):
+        return None

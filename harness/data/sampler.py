@@ -95,7 +95,8 @@ class BatchSampler:
         else:
             # A block that is drawn several times comes in several windows.
             blocks = blocks[indices]
-            blocks = blocks if repeats is None else blocks + repeats * (blocks.max() + 1)
+            if repeats is not None:
+                blocks = np.unique(blocks + repeats * (blocks.max() + 1), return_inverse=True)[1]
             places, batches = self._by_block(indices, blocks, rng)
         if repeats is not None:  # A sample that comes again within the epoch is augmented anew.
             variants = epoch + (repeats[places] << 32)

@@ -4,6 +4,8 @@ import copy
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from torch.utils.data import DataLoader
+
 from harness.data.storage import is_storage_error
 from harness.errors import InputError, describe, is_certain_bug
 from harness.seeding import seed_host
@@ -17,6 +19,7 @@ class StreamReader:
         self.stream: Any = stream
         self.seed, self.items_per_step = seed, items_per_step
         self._has_state = hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict")
+        self._can_reopen = self._has_state or not isinstance(stream, Iterator)
         self._iterator: Iterator[Any] | None = None
         self._epoch = self._offset = self._count = 0  # The pass, its items so far, and all items.
         self._state: Any = None  # To load, when the iterator is next made.
@@ -51,8 +54,9 @@ class StreamReader:
             yield item
 
     def _open(self) -> None:
-        if hasattr(self.stream, "set_epoch"):
-            self.stream.set_epoch(self._epoch)
+        inner = self.stream.dataset if isinstance(self.stream, DataLoader) else self.stream
+        if hasattr(inner, "set_epoch"):
+            inner.set_epoch(self._epoch)
         if self._state is not None:
             self.stream.load_state_dict(copy.deepcopy(self._state))
         seed_host(self.seed, "stream pass", self._epoch)
@@ -84,7 +88,7 @@ class StreamReader:
         try:
             item = next(self._iterator, _END)
         except Exception as error:
-            if is_storage_error(error) or is_certain_bug(error):
+            if (is_storage_error(error) and self._can_reopen) or is_certain_bug(error):
                 raise
             item = self._error = error
         if item is not _END:

@@ -9,7 +9,7 @@ import itertools
 import json
 import re
 from collections import Counter, deque
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -95,7 +95,7 @@ def read_table(
                 if len(set(named)) < len(named):
                     raise InputError(f"{path}, line {number}: two columns have the same name.")
                 rest = itertools.chain(top[place + 1 :], lines)
-                return _delimited_rows(path, rest, tuple(header), delimiter, keys)
+                return _delimited_rows(path, rest, tuple(header), delimiter, key_columns)
     if not needs_header and (found := _common_shape([line for _, line in top])):
         return _numbered_rows(path, itertools.chain(top, lines), *found)
     raise no_header(path, key_columns)
@@ -167,10 +167,10 @@ def _cells(text: str, delimiter: str) -> list[str] | None:
 
 
 def _delimited_rows(
-    path: Path, lines: Lines, header: tuple[str, ...], delimiter: str, keys: Collection[str]
+    path: Path, lines: Lines, header: tuple[str, ...], delimiter: str, keys: tuple[str, ...]
 ) -> Iterator[Record]:
-    key = next(i for i, name in enumerate(header) if canonical(name) in keys)
     columns = Header(header)
+    key = header.index(columns[keys] or "")
     ahead: deque[tuple[int, str]] = deque()
 
     def with_line_breaks(text: str) -> list[str] | None:

@@ -37,11 +37,18 @@ def scan(clips: Rows[Clip], cache: DiskCache) -> np.ndarray:
         with ThreadPoolExecutor(SCAN_THREADS) as threads:
             return np.array(list(threads.map(header, chunk)), HEADER)
 
-    headers = [np.zeros(0, HEADER)]
-    for chunk in clips.chunks():
-        key = "headers 2", [identity(clip) for clip in chunk]
-        headers.append(cache.get(key, partial(read, chunk)))
-    return np.concatenate(headers)
+    def read_all() -> tuple[np.ndarray]:
+        keyed = ((("headers 2", list(map(identity, chunk))), chunk) for chunk in clips.chunks())
+        each = [cache.get(key, partial(read, chunk)) for key, chunk in keyed]
+        return (np.concatenate([np.zeros(0, HEADER), *each]),)
+
+    # A loose file may have changed since the rows were read. A shard is a part of their key.
+    in_shards = all(parts.is_in_a_shard(piece[0].part) for piece in clips.pieces() if piece)
+    (headers,) = clips.derived("headers", read_all) if in_shards else read_all()
+    failed = headers["seconds"] == 0  # That may have been the storage, or a missing extra.
+    if failed.any():
+        headers[failed] = np.concatenate(list(map(read, clips.select(failed).chunks())))
+    return headers
 
 
 def identity(clip: Clip) -> object:

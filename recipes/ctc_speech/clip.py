@@ -26,6 +26,7 @@ class Clip(NamedTuple):
     problem: str = ""  # Why its row cannot be used.
     part: parts.Part = ()
     channel: int | None = None  # None: all of them, mixed down.
+    recording: str = ""  # Its name, if the id does not begin with that.
 
 
 def seconds(value: Any, decimal: str | None = ".") -> float | None:

@@ -45,8 +45,7 @@ class FfmpegFile:
         except InputError as error:
             raise BadSample(f"soundfile cannot read this kind of audio. {error}") from None
         with self._as_unreadable():
-            self._container = self._av.open(file, "r", format=container)
-            self._stream = stream = self._container.streams.audio[0]
+            stream = self._open(container)
             self.samplerate, self.channels = stream.rate, stream.channels
             if not (self.samplerate and self.channels):
                 raise IndexError
@@ -56,9 +55,8 @@ class FfmpegFile:
                 self.frames = self._container.duration * self.samplerate // self._av.time_base
             else:
                 self.frames = sum(frame.samples for frame in self._container.decode(stream))
-                file.seek(0)
-                self._container = self._av.open(file, "r", format=container)
-                self._stream = self._container.streams.audio[0]
+                self._container.close()
+                self._open(container)
 
     def __enter__(self) -> Self:
         return self
@@ -81,6 +79,14 @@ class FfmpegFile:
         if frames - wanted < MIN_SHARE * frames - self.samplerate / 10:
             raise BadSample("the file is truncated")
         return np.concatenate(pieces, 1).T.copy()
+
+    def _open(self, container: str) -> Any:
+        self._file.seek(0)
+        self._container = self._av.open(self._file, "r", container, metadata_errors="ignore")
+        self._stream = self._container.streams.audio[0]
+        if self._stream.codec_context is None:
+            raise BadSample("FFmpeg does not know the file's codec")
+        return self._stream
 
     def _decoded(self) -> Iterator[tuple[int, np.ndarray]]:
         """From a little before the start: each piece's position, and its [channels, frames]."""

@@ -1,6 +1,7 @@
 """Kaldi's data folders: wav.scp and text, and perhaps segments, utt2spk and utt2dur."""
 
 import itertools
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,7 +17,7 @@ Table = dict[str, tuple[int, str]]  # By its first word: a line's number, and th
 
 
 def is_kaldi(folder: Path) -> bool:
-    return (folder / "wav.scp").is_file()
+    return os.path.isfile(folder / "wav.scp")
 
 
 def read_kaldi(folder: Path, data: DataConfig, normalise: Normalise) -> Iterator[Clip]:
@@ -35,12 +36,11 @@ def read_kaldi(folder: Path, data: DataConfig, normalise: Normalise) -> Iterator
         where = f"text, line {line}" if line else f"{source}, line {listed[name][0]}"
         speaker = listing.group_of(name, speakers.get(name, (0, ""))[1], data)
         clip = Clip(name, "", normalise(text), speaker=speaker, where=f"{folder.name}/{where}")
-        recording = name
         if name in segments:
-            recording, clip = _cut(clip, segments[name][1])
+            clip = _cut(clip, segments[name][1])
         elif name in durations:
             clip = clip._replace(duration_s=seconds(durations[name][1]) or 0.0)
-        scp_line, audio = scp.get(recording, (0, ""))
+        scp_line, audio = scp.get(recording := clip.recording or name, (0, ""))
         if not line:
             yield clip._replace(problem="it has no line in text")
         elif not audio:
@@ -68,7 +68,7 @@ def _table(path: Path, data: DataConfig) -> Table:
     return table
 
 
-def _cut(clip: Clip, segment: str) -> tuple[str, Clip]:
+def _cut(clip: Clip, segment: str) -> Clip:
     """A segment is a recording, a start, an end or -1, and perhaps a channel."""
     recording, start, end, channel, *_ = *segment.split(), "", "", "", ""
     start_s, end_s = seconds(start), seconds(end)
@@ -78,7 +78,7 @@ def _cut(clip: Clip, segment: str) -> tuple[str, Clip]:
         clip = clip._replace(offset_s=start_s, duration_s=round(end_s - start_s, 6))
     else:
         clip = clip._replace(problem=BAD_BOUNDS)
-    return recording, clip._replace(channel=int(channel) if channel.isdecimal() else None)
+    return clip._replace(recording=recording, channel=int(channel) if channel.isdecimal() else None)
 
 
 def _without_ark_offset(name: str) -> str:

@@ -73,6 +73,7 @@ def _with_audio(clip: Clip, cut: dict[str, Any]) -> Clip:
     return clip._replace(
         file=str(source["source"]),
         part=("command",) * (source["type"] == "command"),
+        recording=str(recording.get("id") or Path(source["source"]).name),
         offset_s=None if is_whole else start_s,
         duration_s=duration_s,
         channel=source["channels"].index(channels[0]) if is_one_of_several else None,

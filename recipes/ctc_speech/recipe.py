@@ -127,7 +127,7 @@ def _group_key(clips: Packed[Clip]) -> Callable[[Clip], str]:
     """Split by speaker if there are several, else by recording, else by clip."""
 
     def recording(clip: Clip) -> str:
-        return clip.id.rpartition("@")[0] if clip.offset_s else clip.id
+        return clip.recording or (clip.id.rpartition("@")[0] if clip.offset_s else clip.id)
 
     for unit in (lambda clip: clip.speaker, recording):
         values = filter(None, map(unit, clips))

@@ -16,7 +16,6 @@ from harness.data.samples import Inspection, digest_of
 from harness.errors import BadSample, Infeasible, InputError
 
 from ..samples import ManifestSamples
-from ..shards import parts
 from . import audio
 from .clip import Clip
 from .features import AugmentConfig, Frontend, LogMel, augment
@@ -97,11 +96,7 @@ class SpeechSamples(ManifestSamples):
         """Read the header of each clip without a duration, and of a sample of the others."""
         chosen = self.seconds == 0
         chosen[:: -(-len(chosen) // SAMPLED_CLIPS)] = True
-        clips = self.rows.select(chosen)
-        if clips.index and all(parts.is_in_a_shard(piece[0].part) for piece in self.rows.pieces()):
-            (headers,) = clips.derived("headers", lambda: (audio.scan(clips, self._disk),))
-        else:  # A loose file may have changed since the rows were read.
-            headers = audio.scan(clips, self._disk)
+        headers = audio.scan(self.rows.select(chosen), self._disk)
         listed, real = self.seconds[chosen], headers["seconds"]
         known = (listed > 0) & (real > 0)
         if known.any() and np.median(listed[known] / real[known]) > 100:

@@ -35,7 +35,7 @@ def read_entries(
         if source.files[0].suffix == ".parquet":
             entries = parquet.entries(shards, columns, data)
         elif manifest := source.manifest or nemo.manifest_beside(next(iter(shards))):
-            entries = nemo.entries(shards, manifest, data)
+            entries = nemo.entries(shards, manifest, source.is_selection, data)
         else:
             entries = webdataset.entries(shards, suffixes, data)
         for entry in entries:
@@ -57,6 +57,7 @@ def indexed(
     files = [file for source in sources for file in _files(source)]
     named = [(file, fingerprint(str(file))) for file in files]
     key: list[object] = [list(kind.__annotations__), settings, _without_the_run(data), named]
+    key += [source.is_selection for source in sources if isinstance(source, Shards)]
     if not any(isinstance(source, Shards) for source in sources):
         if sum(file.stat().st_size for file in files if file.is_file()) < INDEXED_FROM_BYTES:
             return Packed(kind, read())

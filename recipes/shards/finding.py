@@ -22,6 +22,7 @@ MAX_SHARDS = 1_000_000  # In a brace pattern.
 class Shards:
     files: tuple[Path, ...]
     manifest: Path | None = None  # NeMo's, if the user has named one.
+    is_selection: bool = False  # Whether the user may have left some out on purpose.
 
     def __str__(self) -> str:
         return str(self.files[0]) + f" and {len(self.files) - 1} more" * (len(self.files) > 1)
@@ -55,8 +56,8 @@ def find_shards(path: Path, media: Sequence[str]) -> tuple[Shards, Shards | None
             raise InputError(f"{path} has no audio_*.tar beside it. Put it with its shards.")
         return Shards(tuple(files), path), None
     if not path.exists() and re.search(r"[*?[{]|_OP_", str(path)):
-        return _shards(_expand(path)), None
-    return (_shards([path]), None) if path.name.endswith(SHARD_SUFFIXES) else None
+        return _shards(_expand(path), True), None
+    return (_shards([path], True), None) if path.name.endswith(SHARD_SUFFIXES) else None
 
 
 def _expand(pattern: Path) -> list[Path]:
@@ -76,7 +77,7 @@ def _expand(pattern: Path) -> list[Path]:
     return list(dict.fromkeys(Path(name) for each in found for name in each))
 
 
-def _shards(files: list[Path]) -> Shards:
+def _shards(files: list[Path], is_selection: bool = False) -> Shards:
     for file in files:
         if not file.is_file():
             raise InputError(f"{file} does not exist. Check the path.")
@@ -84,4 +85,4 @@ def _shards(files: list[Path]) -> Shards:
             raise InputError(f"{file} cannot be read in parts. Decompress the shards to .tar.")
         if file.suffix not in SHARD_SUFFIXES or file.suffix != files[0].suffix:
             raise InputError(f"{file} does not fit: give either .tar or .parquet shards.")
-    return Shards(tuple(files))
+    return Shards(tuple(files), None, is_selection)

@@ -11,7 +11,6 @@ from harness.data.tables import read_table
 from ..listing import GROUP_COLUMNS, Entry, column_names
 from . import parts, tar
 from .finding import NEMO_MANIFEST
-from .records import lost_samples
 
 PATH, SHARD = ("audio_filepath",), ("shard_id",)
 
@@ -22,31 +21,33 @@ def manifest_beside(shard: Path) -> Path | None:
     return max(found, key=lambda path: (len(path.name), path.name), default=None)
 
 
-def entries(shards: dict[Path, str], manifest: Path, data: DataConfig) -> Iterator[Entry]:
-    """`shards` has each one's name. The manifest's rows for other shards are passed over."""
+def entries(
+    shards: dict[Path, str], manifest: Path, is_selection: bool, data: DataConfig
+) -> Iterator[Entry]:
+    """`shards` has each one's name. In a selection, the rows of other shards are passed over."""
     by_number = {re.sub(r"^.*_0*(?=\d)", "", shard.stem): shard for shard in shards}
-    groups, torn = column_names(data.columns.group, GROUP_COLUMNS), {}
+    groups = column_names(data.columns.group, GROUP_COLUMNS)
     records = read_table(manifest, PATH, data.encoding)
     for number, own in itertools.groupby(records, lambda record: record.text(SHARD)):
-        if number is None:
-            for record in own:
-                problem = record.problem or "the row has no shard_id"
-                where = f"{manifest.name}, line {record.line}"
-                yield lost_samples(manifest, where, problem)._replace(record=record)
-        elif shard := by_number.get(number):
-            members, torn[shard] = tar.contents(shard, data)
-            by_name = {member.name: member for member in members if not member.is_cut}
-            for record in own:
-                key = record.text(PATH) or ""
-                # Further segments of one recording are listed as NAME-sub1.wav, and so on.
-                member = by_name.get(key) or by_name.get(re.sub(r"-sub\d+(?=\.\w+$)", "", key))
-                yield Entry(
-                    record,
-                    f"{shards[shard]}/{key}",
-                    str(shard),
-                    record.text(groups) or "",
-                    f"{manifest.name}, line {record.line}",
-                    "" if member else torn[shard] or f"{shards[shard]} does not hold it",
-                    record.column(PATH),
-                    parts.in_tar(member.offset, member.size) if member else parts.in_tar(0, 0),
-                )
+        if shard := by_number.get(number or ""):
+            name, (members, damage) = shards[shard], tar.contents(shard, data)
+        elif is_selection and number:
+            continue
+        else:
+            name, members = f"audio_{number}.tar" if number else manifest.name, []
+            damage = "its shard is missing" if number else "the row has no shard_id"
+        by_name = {member.name: member for member in members if not member.is_cut}
+        for record in own:
+            key = record.text(PATH) or str(record.line)
+            # Further segments of one recording are listed as NAME-sub1.wav, and so on.
+            member = by_name.get(key) or by_name.get(re.sub(r"-sub\d+(?=\.\w+$)", "", key))
+            yield Entry(
+                record,
+                f"{name}/{key}",
+                str(shard or manifest),
+                record.text(groups) or "",
+                f"{manifest.name}, line {record.line}",
+                "" if member else record.problem or damage or f"{name} does not hold it",
+                record.column(PATH),
+                parts.in_tar(member.offset, member.size) if member else parts.in_tar(0, 0),
+            )

@@ -11,7 +11,6 @@ from harness.data.tables import Header
 from harness.errors import InputError, describe, import_extra
 
 from .. import listing
-from ..locating import locate
 from . import parts
 from .records import entry_of, lost_samples
 
@@ -58,7 +57,9 @@ class _Shard:
             files = [(row.pop(self.media, None) or {}).get("path") or "" for row in rows]
             # A set that was saved without embedding its files has only their paths.
             is_bare = media.statistics is not None and media.statistics.null_count == len(rows)
-            locator = locate(self.path, files, (), self.data) if is_bare else None
+            locator = (
+                any(files) and is_bare and listing.require_files(self.path, files, (), self.data)
+            )
             for place, (values, file) in enumerate(zip(rows, files, strict=True)):
                 for column, names in self.class_names.items():
                     values[column] = _named(values.get(column), names)

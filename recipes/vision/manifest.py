@@ -1,6 +1,7 @@
 """Lists of labelled images: which format a corpus has, and reading folders, tables and shards."""
 
 import itertools
+import logging
 import os
 import re
 from collections import Counter
@@ -21,6 +22,8 @@ from ..shards import parts
 from ..shards.entries import Source, read_entries
 from ..shards.finding import find_shards
 from .labels import IMAGE_COLUMNS, LABEL_COLUMNS, LabelReader, LeftOut
+
+log = logging.getLogger(__name__)
 
 IMAGE_SUFFIXES = (".jpg", ".png", ".jpeg", ".tif", ".tiff", ".bmp", ".webp")  # That an id may lack.
 # Pillow claims these, but in a data set they are other data.
@@ -50,7 +53,7 @@ def find_splits(path: Path, data: DataConfig) -> tuple[Source, Source | None]:
         for table, valid in listing.find_split_tables(path), listing.find_split_metadata(path):
             if table and (table.stem != "metadata" or _lists_the_images(table, data)):
                 return table, valid
-    if shards := find_shards(path, IMAGE_SUFFIXES):
+    if shards := find_shards(path, _pillows_suffixes()):
         return shards
     if not path.exists():
         raise InputError(f"{path} does not exist. Check the path.")
@@ -60,14 +63,32 @@ def find_splits(path: Path, data: DataConfig) -> tuple[Source, Source | None]:
 
 
 def _lists_the_images(metadata: Path, data: DataConfig) -> bool:
-    """Beside class folders, one without files and labels is a stray file."""
-    folders = [each for each in metadata.parent.glob("*/") if listing.is_visible(each.name)]
-    if len(folders) < 2 or data.columns.label or data.columns.labels:
+    """Beside class folders or splits, it may be a stray file."""
+    if data.columns.label or data.columns.labels or data.columns.path:
         return True
-    with suppress(InputError, StopIteration):
-        first = next(read_table(metadata, ("file_name",), data.encoding))
-        return bool(first.column(("file_name",)) and first.column(LABEL_COLUMNS))
+    folder, files = metadata.parent, (*IMAGE_COLUMNS, *listing.PATH_COLUMNS)
+    try:
+        first = next(read_table(metadata, files, data.encoding))
+    except (InputError, StopIteration):
+        return not any(folder.glob("[!.]*/"))
+    if not first.column(files) or any(any(folder.glob(f"{n}/[!.]*/")) for n in listing.TRAIN_NAMES):
+        return False
+    others = {str(value) for name, value in first.values.items() if name != first.column(files)}
+    has_labels = first.column(LABEL_COLUMNS) or (others and others <= {"0", "1"})
+    if has_labels or len(list(folder.glob("[!.]*/"))) < 2:
+        return True
+    log.warning("The classes are the folders. To read %s, set data.columns.label.", metadata)
     return False
+
+
+def _formats() -> list[str]:
+    Image.init()
+    return [kind for kind in Image.OPEN if kind not in NOT_IMAGES]
+
+
+def _pillows_suffixes() -> list[str]:
+    formats = _formats()
+    return [suffix for suffix, kind in Image.registered_extensions().items() if kind in formats]
 
 
 def _split_folders(root: Path) -> tuple[Path, Path | None]:
@@ -93,9 +114,7 @@ def _split_folders(root: Path) -> tuple[Path, Path | None]:
 
 def read_class_folders(root: Path, data: DataConfig) -> Iterator[ImageRow]:
     """Hidden files, and files that are not images, are passed over."""
-    claimed = Image.registered_extensions().items()
-    formats = [kind for kind in Image.OPEN if kind not in NOT_IMAGES]
-    suffixes = {suffix for suffix, kind in claimed if kind in formats}
+    formats, suffixes = _formats(), set(_pillows_suffixes())
 
     def is_image(file: str) -> bool:
         """A damaged one still counts, by its suffix, so that it gets named."""

@@ -10,6 +10,7 @@ from harness.cli.arguments import quote_paths
 from harness.data.names import short_names
 from harness.data.sampler import BatchSampler
 from harness.data.samples import flatten
+from harness.metric_names import known_mode
 from tests.helpers import (
     TINY_SPEECH,
     TINY_VISION,
@@ -102,3 +103,8 @@ def test_names_are_as_short_as_tells_them_apart():
 def test_a_sweep_splits_only_at_its_own_commas():
     swept = quote_paths(["-m", "data.train=[é,b-{0,1}.tar],c-{0,1}.tar,it's"])[1]
     assert swept == r"data.train=['é','b-{0,1}.tar'],'c-{0,1}.tar','it\'s'"
+
+
+def test_a_sets_name_does_not_turn_its_metric_around():
+    names = "error_cases/accuracy", "hard-negative/wer", "recall/cat", "wer/insertions"
+    assert list(map(known_mode, names)) == ["max", "min", "max", "min"]

@@ -181,3 +181,29 @@ def test_an_image_is_known_by_its_content():
     Path("photos/red/notes.txt").write_text("Taken at noon.\n")
     ids = [name for name, _ in images("photos").train.listing()]
     assert ids == ["blue/0.JPG", "red/0.JPG", "red/a.jpg_large", "red/b.txt", "red/bare"]
+
+
+def test_a_stray_quote_swallows_no_row_in_a_table_that_begins_with_ids():
+    texts = ['"he said', "and then", 'goodbye"', "the end"]
+    rows = [
+        f"{n}\t{clip(f'{n}.wav', seconds=2)['audio_filepath']}\t{t}" for n, t in enumerate(texts)
+    ]
+    table("a.tsv", ["id\tpath\ttext", *rows])
+    assert labels(speech("a.tsv").train) == texts
+
+
+@pytest.mark.parametrize("rows", [["filename,label", "train/red/0.JPG,x"], ["source,terms", "a,b"]])
+def test_a_metadata_table_does_not_override_split_folders(rows):
+    class_folders("photos/train", 3)
+    table("photos/metadata.csv", rows)
+    assert images("photos").labels["classes"] == ["blue", "red"]
+
+
+def test_a_metadata_table_beside_folders_is_read_or_mentioned(caplog):
+    class_folders("photos", 1)
+    table("photos/metadata.csv", ["file_name,cat,dog", "red/0.JPG,1,0", "blue/0.JPG,0,1"])
+    assert images("photos").labels["classes"] == ["cat", "dog"]
+    table("photos/metadata.csv", ["file_name,breed", "red/0.JPG,pug", "blue/0.JPG,lab"])
+    assert images("photos").labels["classes"] == ["blue", "red"]
+    assert "set data.columns.label" in caplog.text
+    assert images("photos", "data.columns.label=breed").labels["classes"] == ["lab", "pug"]

@@ -96,7 +96,7 @@ def test_shards_of_one_name_in_several_folders_get_ids_of_their_own():
 
 def test_class_folders_beside_a_stray_tar_stay_class_folders():
     for n in range(6):
-        write(f"set/{CLASSES[n % 3]}/{n}.png", png(n))
+        write(f"set/{CLASSES[n % 3]}/{n}.gif", png(n))
     image_shard("set/backup.tar", range(20))
     assert len(whole(images, "set")) == 6
 
@@ -163,6 +163,13 @@ def test_a_nemo_set_names_the_clips_that_a_torn_shard_has_lost():
         f"audio_0.tar/_d_{n}.flac" for n in (1, 2)
     ]
     assert "cut off at byte 40,000" in samples.broken_rows[2]
+
+
+def test_a_nemo_set_names_the_clips_of_a_missing_shard():
+    nemo_set()
+    Path("set/audio_1.tar").unlink()
+    assert not whole(speech, "set/audio_*.tar").broken_rows
+    assert whole(speech, "set").broken_rows[3].endswith("line 4: its shard is missing")
 
 
 def usable(samples):
@@ -242,6 +249,7 @@ def test_evaluate_reads_shards():
         ("zipped/*.tar.gz", "Decompress"),
         ("folders.tar", "Unpack it"),
         ("masks.tar", "has png and mask.png. Choose one with data.columns.path"),
+        ("bare.parquet", "None of the first 1 files in bare.parquet exists"),
         ("list.parquet", "no column with the files' bytes"),
     ],
 )
@@ -252,6 +260,8 @@ def test_what_cannot_be_read_is_refused_with_the_reason(path, message):
     write("zipped/0.tar.gz", "x")
     write_tar("folders.tar", [(f"{CLASSES[n]}/{n}.png", png(n)) for n in range(3)])
     write_tar("masks.tar", [("0.png", png(0)), ("0.mask.png", png(1)), ("0.cls", "1")])
+    files = [{"bytes": None, "path": "a.png"}, {"bytes": png(0), "path": None}]
+    write_parquet("bare.parquet", {"image": files, "label": [0, 1]}, row_group_size=1)
     write_parquet("list.parquet", {"path": ["a.png"], "label": [1]})
     with pytest.raises(InputError, match=message):
         images(path)

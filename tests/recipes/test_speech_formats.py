@@ -69,6 +69,14 @@ def test_segments_and_the_lines_that_do_not_match():
     }
 
 
+def test_without_speakers_a_recording_stays_on_one_side():
+    names = [(f"{r}-{s}", r, s) for r in range(4) for s in range(3)]
+    segments = [f"{name} u{r} {s} {s + 1}" for name, r, s in names]
+    folder = kaldi(segments=segments, text=[f"{name} one" for name, *_ in names], utt2spk=[])
+    held = ids(speech(folder).valid)
+    assert (len(held), len({name[0] for name in held})) == (3, 1)
+
+
 def test_a_command_runs_only_if_the_user_allows_it():
     commands = [f"u{n} touch ran; cat 'corpus/audio/a {n}.flac' |" for n in range(4)]
     folder = kaldi(wav_scp=commands)
@@ -220,3 +228,13 @@ def test_without_pyav_the_reason_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "av", None)
     with pytest.raises(BadSample, match=r"healing-harness\[audio\]"):
         read_audio(Clip("", "a.m4a"), 16000)
+
+
+def test_once_pyav_is_installed_no_cache_remembers_its_absence(monkeypatch):
+    encode("a.m4a", "aac")
+    content = Path("a.m4a").read_bytes().replace(b"Lavf", b"caf\xe9")  # A tag that is not UTF-8.
+    write_tar("a.tar", [("a.m4a", content), ("a.txt", "one")])
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "av", None)
+        assert whole(speech, "a.tar").seconds[0] == 0
+    assert whole(speech, "a.tar").seconds[0] == pytest.approx(8, abs=0.03)

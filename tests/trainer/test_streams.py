@@ -162,8 +162,20 @@ def test_a_generator_that_raises_does_not_pass_for_one_that_has_ended():
         fit(data=Stream(spoil={100: unreadable}))
 
 
-def test_a_loader_gives_it_workers():
-    assert fit(data=DataLoader(Ordered(), None, num_workers=1), max_steps=50).status == "completed"
+def test_an_iterator_that_cannot_be_opened_again_loses_only_the_item():
+    def timing_out(*item):
+        raise TimeoutError
+
+    stream = iter(Ordered(50 * 16, {100: timing_out}))
+    run = fit(data=stream, max_steps=50)
+    assert ([row["id"] for row in log_of(run, "quarantine")], list(stream)) == (["item 100"], [])
+
+
+def test_a_loader_gives_it_workers_and_each_pass_its_number():
+    stream, epochs = Ordered(), []
+    stream.set_epoch = epochs.append
+    assert fit(data=DataLoader(stream, None, num_workers=1), max_steps=50).status == "completed"
+    assert epochs == [0, 1]
 
 
 def test_a_failed_run_has_a_postmortem():
