@@ -13,7 +13,7 @@ from torchvision.datasets import FashionMNIST
 
 from harness.integrations.lightning import Trainer  # In place of Lightning's own.
 
-TUNED_LR = 2e-3
+TUNED_LR = 1e-2  # The best of 1e-3, 3e-3, 1e-2 and 3e-2, on held-out training images.
 
 
 class Classifier(pl.LightningModule):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from harness.config import DataConfig
-from harness.data.tables import read_table
+from harness.data.tables import Record, read_table
 
 from ..listing import GROUP_COLUMNS, Entry, column_names
 from . import parts, tar
@@ -28,8 +28,8 @@ def entries(
     by_number = {re.sub(r"^.*_0*(?=\d)", "", shard.stem): shard for shard in shards}
     groups = column_names(data.columns.group, GROUP_COLUMNS)
     records = read_table(manifest, PATH, data.encoding)
-    for number, own in itertools.groupby(records, lambda record: record.text(SHARD)):
-        if shard := by_number.get(number or ""):
+    for number, own in itertools.groupby(records, _shard_number):
+        if shard := by_number.get(number):
             name, (members, damage) = shards[shard], tar.contents(shard, data)
         elif is_selection and number:
             continue
@@ -51,3 +51,7 @@ def entries(
                 record.column(PATH),
                 parts.in_tar(member.offset, member.size) if member else parts.in_tar(0, 0),
             )
+
+
+def _shard_number(record: Record) -> str:
+    return (record.text(SHARD) or "").removesuffix(".0")  # pandas may have made it a float.

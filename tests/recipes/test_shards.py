@@ -144,6 +144,7 @@ def nemo_set():
             for n in numbers
         ]
     rows.append(rows[-1] | {"audio_filepath": "_d_5-sub1.flac", "offset": 1, "duration": 2})
+    rows[-1]["shard_id"] = 1.0
     write_manifest("set/tarred_audio_manifest.json", rows)
     return [*said(range(6)), (TEXTS[1], noise(5, 3)[16000:].tobytes())]
 

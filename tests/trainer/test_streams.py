@@ -124,7 +124,6 @@ def test_it_resumes_exactly_and_says_how(kind, how, caplog):
     options = {"checkpoint_every_steps": 30, "run_dir": "run"}
     with pytest.raises(KeyboardInterrupt):
         fit(on_calls({75}, raising(KeyboardInterrupt())), kind(), **options)
-    logging.getLogger("harness").addHandler(caplog.handler)
     with caplog.at_level(logging.INFO, "harness"):
         resumed = fit(data=(stream := kind()), resume=True, **options)
     assert resumed.weights_sha256 == fit(data=kind()).weights_sha256
