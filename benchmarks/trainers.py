@@ -247,7 +247,7 @@ def run_peer(name: str, problem: Problem) -> Result:
         with silence():
             PEERS[name](problem)
     except ImportError:
-        raise SystemExit("The peers are missing: pip install -e '.[peers]'") from None
+        raise SystemExit("The peers are missing: pip install -e '.[dev,peers]'") from None
     except Exception as error:
         return {"score": None, "error": repr(error)[:200]}
     return {"score": problem.setup.score(problem.model)}
