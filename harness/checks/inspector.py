@@ -25,6 +25,7 @@ from harness.checks.recorder import Recorder, compilations
 from harness.checks.updates import CarryOver, Span
 from harness.data.samples import Batch
 from harness.data.source import BatchSource
+from harness.data.stream_source import StreamSource
 from harness.distributed import DistContext
 from harness.errors import describe
 from harness.state.parts import optimized_parameters
@@ -33,7 +34,11 @@ from harness.step.module import TrainModule
 WINDOW_STEPS = 64
 SPAN_STEPS = 16  # The weights' movement is judged over this many.
 COMPARE_RANKS_AT = 4  # By this step, one has been recorded.
-WORKERS = {"train": "data.workers", "fit": "workers"}
+WORKERS = {
+    "train": "data.workers",
+    "fit": "workers",
+    "stream": "N in DataLoader(stream, batch_size=None, num_workers=N)",
+}
 
 
 class Inspector:
@@ -50,7 +55,8 @@ class Inspector:
         self._is_on = "all" not in skipped
         model = module.model
         self._roots = list(model.values()) if type(model) is nn.ModuleDict else [model]
-        self._data_wait = DataWait(WORKERS.get(entry, "the loader's num_workers"))
+        reader = "stream" if isinstance(source, StreamSource) else entry
+        self._data_wait = DataWait(WORKERS.get(reader, "the loader's num_workers"))
         self._validation = modes.ValidationWatch(self._roots)
         self._labels = inputs.Labels()
         self._window = ExitStack()  # Its hooks.

@@ -122,8 +122,15 @@ def test_a_tensor_that_cannot_be_recorded_is_computed_all_the_same():
     assert ragged.unbind()[1].tolist() == [2, 2, 2] and not recorder.is_whole
 
 
-@pytest.mark.parametrize("entry", ["fit", "Guard"])
-def test_a_slow_data_set_names_the_setting_of_its_entry(entry, monkeypatch):
+@pytest.mark.parametrize(
+    ("entry", "setting"),
+    [
+        ("fit", "workers"),
+        ("stream", "N in DataLoader(stream, batch_size=None, num_workers=N)"),
+        ("Guard", "the loader's num_workers"),
+    ],
+)
+def test_a_slow_data_set_names_the_setting_of_its_entry(entry, setting, monkeypatch):
     monkeypatch.setattr(data_wait, "JUDGED_EVERY_S", 0)
     clock = [0.0]  # It only moves while a sample loads.
     monkeypatch.setattr(time, "monotonic", lambda: clock[0] + time.process_time() / 1e6)
@@ -136,12 +143,13 @@ def test_a_slow_data_set_names_the_setting_of_its_entry(entry, monkeypatch):
     model = Net()
     if entry == "fit":
         run = fit(model, samples=Slow(), max_steps=20)
+    elif entry == "stream":
+        run = fit(model, samples=map(Slow().__getitem__, range(320)), max_steps=20)
     else:
         parts = model, torch.optim.Adam(model.parameters()), helpers.loss_fn, DataLoader(Slow(), 16)
         with harness.Guard(*parts, run_dir="run", quiet=True) as guard:
             list(guard)
         run = guard.summary
-    setting = "workers" if entry == "fit" else "the loader's num_workers"
     assert f"160 ms for each step. Raise {setting}," in only_mistake(run, "data_wait")
 
 
