@@ -81,6 +81,8 @@ def fit(
         TrainingFailed: The run could not be healed. Its post-mortem has been written.
     """
     check_model(model, optimizer)
+    sized = "a number. fit makes the batches: for ready ones, see harness.protect"
+    require(batch_size is not None, "batch_size", batch_size, sized)
     if is_stream := _is_stream(dataset):
         _check_stream(dataset, trainer.get("max_steps"), workers, exclude)
     else:

@@ -10,6 +10,7 @@ from harness.data.cache import DiskCache, MemoryCache
 from harness.data.packed import Rows
 from harness.data.samples import Samples
 
+from .listing import plural
 from .shards import parts
 
 
@@ -35,6 +36,14 @@ class ManifestSamples(Samples):
 
     def where(self, index: int) -> str:
         return self.rows[index].where
+
+    def torn_shards(self, problems: dict[int, str]) -> str | None:
+        """A line for the console, since any number of lost samples count as one."""
+        rows = (self.rows[index] for index, why in problems.items() if parts.TORN in why)
+        if not (names := [Path(file).name for file in dict.fromkeys(row.file for row in rows)]):
+            return None
+        shown = ", ".join(names[:5] + ["..."] * (len(names) > 5))
+        return f"Samples are lost in {plural(len(names), 'damaged shard')}: {shown}."
 
     def digests(self) -> list[str]:
         compute = super().digests

@@ -1,5 +1,6 @@
 """A command line as people type it, put into a form that Hydra accepts."""
 
+import itertools
 import os
 import re
 
@@ -44,6 +45,12 @@ def flags_first(arguments: list[str]) -> list[str]:
     if {"-i", "--info", "-sc", "--shell-completion"} & set(flags):  # Their value is optional.
         return arguments
     return flags + overrides
+
+
+def unquoted_patterns(arguments: list[str]) -> list[str]:
+    """The keys that stand twice in a row, as after a shell has expanded `key=a-{0..9}.tar`."""
+    keys = itertools.pairwise(argument.partition("=")[0] for argument in arguments)
+    return sorted({key for key, after in keys if key == after and key in LIST_KEYS})
 
 
 def quote_paths(arguments: list[str]) -> list[str]:

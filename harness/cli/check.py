@@ -46,7 +46,7 @@ def _check_data(config: RunConfig, corpus: "Corpus", console: Console) -> int:
         audit = Audit(config.data, lambda: bar.advance(reading))
         for problem in audit.problems(splits):
             unusable, remarks = unusable + problem.unusable, remarks + (not problem.unusable)
-            place = ": ".join(filter(None, [problem.where or problem.split, str(problem.id)]))
+            place = ": ".join(dict.fromkeys([problem.where or problem.split, str(problem.id)]))
             line = f"{'unusable' if problem.unusable else 'remark  '}  {place}: {problem.text}"
             console.print(line)
     traits = "".join(f" {count:,} will be {trait}." for trait, count in audit.traits.items())

@@ -15,7 +15,7 @@ from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from harness.cli import compose
-from harness.cli.arguments import flags_first, quote_paths
+from harness.cli.arguments import flags_first, quote_paths, unquoted_patterns
 from harness.cli.resume import prepare_resume
 from harness.config import RunConfig
 from harness.errors import InputError
@@ -26,6 +26,8 @@ EXTRAS = ("optuna", "joblib", "submitit")
 def run_hydra(function: Callable[[DictConfig], Any], arguments: list[str], *last: str) -> None:
     """The overrides in `last` take precedence over all others, a resumed run's included."""
     compose.register()
+    for key in unquoted_patterns(arguments):
+        print(f"warning: Only the last {key} counts. Put a pattern in quotes.", file=sys.stderr)
     resume = [a.removeprefix("resume=").strip("'\"") for a in arguments if a.startswith("resume=")]
     if resume and resume[-1] not in ("", "null", "auto"):
         arguments = prepare_resume(Path(resume[-1]), arguments)

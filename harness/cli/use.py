@@ -90,8 +90,11 @@ def evaluate(
     files.write_text(output / "metrics.json", files.to_json(about, indent=2))
 
     print(f"{len(rows):,} samples, with the weights of step {trained.saved['step']}:")
-    for name, value in metrics.items():
-        print(f"  {name:<{max(map(len, metrics))}}  {value:.4g}")
+    # With several sets, the plain keys are the first set's, and would pass for the total.
+    shown = {f"{name}/{key}": value for name, own in each.items() for key, value in own.items()}
+    shown = shown if len(sets) > 1 else metrics
+    for name, value in shown.items():
+        print(f"  {name:<{max(map(len, shown))}}  {value:.4g}")
     problems = [f"{row['id']}: {row['problem']}" for row in rows if "problem" in row]
     if problems:
         print(

@@ -71,6 +71,8 @@ class StreamReader:
 
     def _begin_a_pass(self) -> Any:
         was_empty, self._epoch, self._offset = not self._offset, self._epoch + 1, 0
+        if not self._count:
+            raise InputError("The stream gives no items. Check its files and filters.")
         self._open()
         if was_empty or (item := self._next()) is _END:
             raise InputError(
@@ -96,7 +98,8 @@ class StreamReader:
         elif earlier:  # A generator is finished once it has raised.
             raise InputError(
                 f"The stream raised at item {self._count - 1:,} ({describe(earlier)}), and cannot "
-                "go on past it. Catch the error inside the stream, or decode in collate_fn."
+                "go on past it. Catch the error inside the stream, as with webdataset's handler=, "
+                "or decode in collate_fn."
             ) from earlier
         return item
 

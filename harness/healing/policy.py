@@ -122,7 +122,9 @@ def choose_remedy(
     if evidence.state_at_fault:
         return Remedy(Action.REPLAY)
     if symptom.kind == Kind.LOAD:
-        return stop("The samples load, but do not collate. Pass a collate_fn that pads them.")
+        return stop(
+            "The samples load, but do not collate. Pass a collate_fn that pads or converts them."
+        )
     if "more than 1 value per channel" in symptom.text:
         return stop("BatchNorm needs two samples in a batch. Raise the batch size, or the memory.")
     return stop("No experiment ties it to certain samples, or to the weights.")

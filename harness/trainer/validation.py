@@ -1,5 +1,6 @@
 """Score the validation data, every sample once, and keep track of the best result."""
 
+import difflib
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -92,10 +93,11 @@ class Validator:
         state, sets = self.module.state, self.sets.items()
         with self.module.average.applied():
             metrics = by_set({name: each.score(self.scorer(), state) for name, each in sets})
-        if metrics and self.config.best_metric not in metrics:
+        if metrics and (wanted := self.config.best_metric) not in metrics:
+            names = [*dict.fromkeys([*difflib.get_close_matches(wanted, metrics, 1), *metrics])]
             raise InputError(
-                f"trainer.best_metric={self.config.best_metric} is not a metric of this run. "
-                f"Choose one of {', '.join(list(metrics)[:8])}."
+                f"trainer.best_metric={wanted} is not a metric of this run. Resume it with one of "
+                f"{', '.join(names[:8])}{' and others' * (len(names) > 8)}."
             )
         self.results[self.module.state.step] = metrics
         return metrics

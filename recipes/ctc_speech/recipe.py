@@ -52,6 +52,8 @@ class SpeechRecipe(Recipe):
             f"Data: {source}; {_size(train)} to train, {_size(valid)} to validate, "
             f"{len(vocabulary.characters)} characters."
         ]
+        if torn := train.torn_shards(train.broken_rows):
+            lines.append(torn)
         if unknown := vocabulary.unknown(valid.characters):
             lines.append(f"Only in validation, and so always errors: {unknown}")
         other_rate = int((train.headers["rate"] != self.features.sample_rate).sum())

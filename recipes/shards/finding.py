@@ -43,13 +43,14 @@ def find_shards(path: Path, media: Sequence[str]) -> tuple[Shards, Shards | None
     if path.is_dir():
         files = []
         for name in listing.visible_files(path):
-            if name.endswith(SHARD_SUFFIXES):
+            if name.endswith(SHARD_SUFFIXES) or _is_only_compressed(name):
                 files.append(Path(name))
             elif name.lower().endswith(tuple(media)) and Path(name).parent != path:
                 return None
         if not files:
             return None
         train, valid = listing.by_split(files, path)
+        _require_whole(train + valid)
         return _shards(train), _shards(valid) if valid else None
     if path.name.startswith(NEMO_MANIFEST) and path.is_file():
         if not (files := sorted(path.parent.glob("audio_*.tar"))):
@@ -58,6 +59,22 @@ def find_shards(path: Path, media: Sequence[str]) -> tuple[Shards, Shards | None
     if not path.exists() and re.search(r"[*?[{]|_OP_", str(path)):
         return _shards(_expand(path), True), None
     return (_shards([path], True), None) if path.name.endswith(SHARD_SUFFIXES) else None
+
+
+def _is_only_compressed(name: str) -> bool:
+    """And not left over beside the .tar that it was decompressed to."""
+    return name.endswith(COMPRESSED) and not os.path.exists(re.sub(r"(\.tar)?\.\w+$", ".tar", name))
+
+
+def _require_whole(files: list[Path]) -> None:
+    """A name such as train-00000-of-00002.parquet says how many there are."""
+    matches = (re.fullmatch(r"(.*-)\d+-of-(\d+)[\w-]*\.\w+", str(file)) for file in files)
+    for (start, total), count in Counter(m.groups() for m in matches if m).items():
+        if count < int(total):
+            raise InputError(
+                f"Only {count:,} of the {int(total):,} shards {start}* are there. "
+                "Fetch the others, or give that pattern to use these alone."
+            )
 
 
 def _expand(pattern: Path) -> list[Path]:
@@ -82,7 +99,9 @@ def _shards(files: list[Path], is_selection: bool = False) -> Shards:
         if not file.is_file():
             raise InputError(f"{file} does not exist. Check the path.")
         if file.name.endswith(COMPRESSED):
-            raise InputError(f"{file} cannot be read in parts. Decompress the shards to .tar.")
+            raise InputError(
+                f"{file} cannot be read in parts. Decompress shards to .tar, or unpack an archive."
+            )
         if file.suffix not in SHARD_SUFFIXES or file.suffix != files[0].suffix:
             raise InputError(f"{file} does not fit: give either .tar or .parquet shards.")
     return Shards(tuple(files), None, is_selection)

@@ -121,8 +121,6 @@ def _named(number: Any, names: list[str]) -> Any:
 
 
 def _damage(path: Path, error: Exception) -> str:
-    if getattr(
-        error, "errno", None
-    ):  # It says nothing about the file, so keep it out of the index.
+    if getattr(error, "errno", None):  # The disk's fault, so keep it out of the index.
         raise InputError(f"Cannot read {path} ({describe(error)}). Check the disk.") from None
-    return f"the shard is damaged or cut off ({describe(error)})"
+    return f"{parts.TORN} ({describe(error)})"

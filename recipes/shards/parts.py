@@ -19,6 +19,7 @@ WINDOW_BYTES = 2**28  # Samples are shuffled within this much, from all over the
 MIN_WINDOW_BLOCKS = 4  # and within at least so many blocks.
 MAX_OPEN_FILES = 100
 REMEMBERED_BLOCKS = 1024
+TORN = "the shard is damaged or cut off"
 
 
 def in_tar(offset: int, size: int) -> Part:

@@ -14,6 +14,7 @@ from harness.data.index import IndexCache
 from harness.errors import InputError
 
 from .. import listing
+from .parts import TORN
 
 MAX_TEXT_BYTES = 2**20
 NOT_TEXT = (  # Any other small member is read, in case it is a label.
@@ -65,7 +66,7 @@ def _scan(file: IO[bytes], encoding: str | None) -> Contents:
             members.append(Member(name, info.offset_data, info.size, text, is_cut))
     if end + tarfile.BLOCKSIZE > size or not _is_padding(file, end, size):
         damaged_at.append(min(end, size))
-    lost = f"the shard is damaged or cut off at byte {min(damaged_at, default=0):,} of {size:,}"
+    lost = f"{TORN} at byte {min(damaged_at, default=0):,} of {size:,}"
     return Contents(members, f"{lost}, so samples are missing" if damaged_at else "")
 
 

@@ -30,6 +30,10 @@ IMAGE_SUFFIXES = (".jpg", ".png", ".jpeg", ".tif", ".tiff", ".bmp", ".webp")  # 
 NOT_IMAGES = {"HDF5", "MPEG", "EPS", "BUFR", "GRIB", "WMF"}
 
 
+class Unlabelled(InputError):
+    """No row of a table or of shards has labels that can be read."""
+
+
 class ImageRow(NamedTuple):
     id: str
     file: str  # Empty in `InMemoryImages`.
@@ -154,7 +158,7 @@ def read_image_table(source: Source, data: DataConfig, multilabel: bool) -> Iter
             seen.add(labels[:2])
         yield ImageRow(name, file, () if problem else labels, group, where, problem, part)
     if not labelled:
-        raise record.error(f"{problem}. {reader.advice()}")
+        raise Unlabelled(*record.error(f"{problem}. {reader.advice()}").args)
     if not data.label_separator and (example := _spaced_labels(seen)):
         raise InputError(
             f"{source}: {example!r} may be one label or several. Set data.label_separator=' ' if "

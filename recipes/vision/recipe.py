@@ -1,5 +1,6 @@
 """The two vision recipes: from folders, tables or archives to a corpus, and on to a task."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -22,9 +23,11 @@ from . import synthetic
 from .archives import read_archive
 from .images import ImageConfig, ImageSamples
 from .labels import look_alikes
-from .manifest import ImageRow, find_splits, read_class_folders, read_image_table
+from .manifest import ImageRow, Unlabelled, find_splits, read_class_folders, read_image_table
 from .multilabel import MultilabelTask
 from .single_label import VisionTask
+
+log = logging.getLogger(__name__)
 
 MAX_UNKNOWN_SHARE = 0.1  # Of validation images. If more have a class that training lacks, stop.
 PROBED_IMAGES = 20  # These are opened at the start, to see the range of their values.
@@ -72,6 +75,13 @@ class ImageRecipe(Recipe):
                 f"\nThese are separate classes: {shown}. "
                 "If they are meant to be one, correct the labels."
             )
+        own_classes = [len(_count_labels(piece)) for piece in train_rows.pieces()]
+        if len(own_classes) > 1 and sum(own_classes) == len(classes):
+            description += (
+                "\nThe corpora have no class in common. If they should, give them the same names."
+            )
+        if torn := train.torn_shards(train.screen()):
+            description += f"\n{torn}"
         looked_at = range(0, len(train), -(-len(train) // PROBED_IMAGES))
         if remark := next(filter(None, map(train.range_remark, looked_at)), None):
             description += f"\nAt least one image has {remark}."
@@ -115,7 +125,11 @@ class ImageRecipe(Recipe):
         else:
             source, own_valid = find_splits(path, data)
             train = self._read_rows(source, data)
-            valid = valid or (self._read_rows(own_valid, data) if own_valid else None)
+            try:
+                valid = valid or (self._read_rows(own_valid, data) if own_valid else None)
+            except Unlabelled as error:  # As a competition's test set is.
+                held_out = "Part of the training set is held out, since %s gives no labels (%s)"
+                log.warning(held_out, own_valid, error)
         if valid:
             return train, valid
 

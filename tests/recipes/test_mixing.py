@@ -21,7 +21,7 @@ from tests.helpers import (
     train,
     write_manifest,
 )
-from tests.recipes.packing import ids, image_shard, images, speech, speech_shard
+from tests.recipes.packing import ids, image_shard, images, png, speech, speech_shard, write_tar
 
 
 def shares(samples, epochs=4):
@@ -54,6 +54,24 @@ def test_shares_hold_beside_balanced_sampling():
     corpus = images("[photos,a.tar]", "data.weights=[1,1]", "recipe.balance=sampling")
     assert shares(corpus.train) == pytest.approx({"photos": 0.5, "a": 0.5}, abs=0.02)
     assert corpus.labels["classes"] == ["blue", "green", "red"]
+    assert "no class in common" not in corpus.description
+
+
+def test_corpora_that_name_their_classes_differently_are_pointed_out():
+    image_shard("a.tar", range(30))
+    pairs = (((f"{n}.cls", str(n % 3)), (f"{n}.png", png(n))) for n in range(30))
+    write_tar("b.tar", [member for pair in pairs for member in pair])
+    assert "no class in common" in images("[a.tar,b.tar]").description
+
+
+def test_a_mistyped_set_in_best_metric_gets_the_nearest_name(capsys):
+    for name, first in ("a", 0), ("dev-clean", 30), ("dev-other", 60):
+        image_shard(f"{name}.tar", range(first, first + 30))
+    options = "recipe=vision", *TINY_VISION, "data.train=a.tar", "trainer.max_steps=2"
+    options += "data.valid=[dev-clean.tar,dev-other.tar]", "trainer.best_metric=dev_other/loss"
+    train(*options, code=2)
+    assert "Resume it with one of dev-other/loss, " in capsys.readouterr().err
+    assert train("resume=run", "trainer.best_metric=dev-other/loss")["status"] == "completed"
 
 
 def test_each_validation_set_has_its_metrics_also_after_a_resume(corpora, capsys):
@@ -67,6 +85,7 @@ def test_each_validation_set_has_its_metrics_also_after_a_resume(corpora, capsys
     assert train("resume=run")["metrics"] == metrics
 
     assert main(["evaluate", "run", "--output", "both"]) == 0
+    assert "  loss " not in capsys.readouterr().out.split("10 samples")[-1]
     rows = table_of("both/samples.csv")
     assert [row["set"] for row in rows] == ["clean"] * 4 + ["other"] * 6
     assert main(["evaluate", "run", "dev/other.tar"]) == 0

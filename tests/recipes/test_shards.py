@@ -164,6 +164,7 @@ def test_a_nemo_set_names_the_clips_that_a_torn_shard_has_lost():
         f"audio_0.tar/_d_{n}.flac" for n in (1, 2)
     ]
     assert "cut off at byte 40,000" in samples.broken_rows[2]
+    assert samples.torn_shards(samples.broken_rows).endswith("1 damaged shard: audio_0.tar.")
 
 
 def test_a_nemo_set_names_the_clips_of_a_missing_shard():
@@ -205,7 +206,7 @@ def test_damage_inside_a_tar_costs_only_the_samples_that_it_hits(filler, capsys)
     assert "a.tar: the shard is damaged or cut off at byte 40,960" in capsys.readouterr().out
 
 
-def test_a_run_names_a_torn_shard_and_trains_on_the_rest(kind):
+def test_a_run_names_a_torn_shard_and_trains_on_the_rest(kind, capsys):
     shards(kind, 4)
     torn = Path(f"set/part-001.{kind}")
     write(torn, torn.read_bytes()[: torn.stat().st_size // 2])
@@ -215,6 +216,43 @@ def test_a_run_names_a_torn_shard_and_trains_on_the_rest(kind):
     assert summary["status"] == "completed"
     assert listed and all(row["id"].startswith(torn.name) for row in listed)
     assert "damaged or cut off" in listed[-1]["reason"]
+    assert f"Samples are lost in 1 damaged shard: {torn.name}." in capsys.readouterr().out
+
+
+def test_a_compressed_shard_in_a_folder_is_not_passed_over():
+    shards("tar")
+    write("set/part-000.tar.gz", "x")
+    assert len(whole(images, "set")) == 30
+    write("set/part-003.tgz", "x")
+    with pytest.raises(InputError, match=r"part-003\.tgz cannot be read in parts"):
+        images("set")
+
+
+def test_a_folder_that_lacks_one_of_its_numbered_shards_is_refused():
+    for n in 0, 2:
+        image_parquet(f"set/train-0000{n}-of-00003-a{n}f.parquet", range(9 * n, 9 * n + 9))
+    with pytest.raises(InputError, match=r"Only 2 of the 3 shards .*set/train-\* are there"):
+        images("set")
+    assert len(whole(images, "set/train-*")) == 18
+    image_parquet("set/train-00001-of-00003-a1f.parquet", range(9, 18))
+    assert len(whole(images, "set")) == 27
+
+
+def test_a_test_split_without_labels_is_passed_over(caplog):
+    image_parquet("set/train-0.parquet", range(30))
+    columns = {"img": [{"bytes": png(40), "path": "40.png"}], "label": [-1]}
+    features = {"label": {"_type": "ClassLabel", "names": CLASSES}}
+    write_parquet("set/test-0.parquet", columns, features)
+    assert ids(images("set").valid) == ids(images("set/train-*").valid)
+    assert "test-0.parquet gives no labels" in caplog.text
+    with pytest.raises(InputError, match="nothing under label"):
+        images("set", "data.valid=set/test-0.parquet")
+
+
+def test_a_pattern_that_the_shell_has_expanded_gets_a_warning(capsys):
+    shards("tar")
+    main(["check", *VISION, *(f"data.train=set/part-00{n}.tar" for n in range(3))])
+    assert capsys.readouterr().err.count("Only the last data.train counts") == 1
 
 
 def test_a_bad_sample_is_named_by_shard_and_key_and_can_be_excluded():

@@ -192,6 +192,8 @@ def test_lazy_layers_get_their_first_batch():
     ("options", "message"),
     [
         (lambda: {"max_steps": None}, "max_steps"),
+        (lambda: {"batch_size": None}, "fit makes the batches"),
+        (lambda: {"data": iter(())}, "gives no items"),
         (lambda: {"workers": 2}, "batch_size=None, num_workers"),
         (lambda: {"exclude": "q.jsonl"}, "Filter the stream"),
         (lambda: {"valid": Stream()}, "valid is a stream"),
