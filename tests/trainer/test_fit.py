@@ -150,7 +150,7 @@ def test_tensorboard_keeps_the_curve_that_led_to_a_rollback():
         ({"precision": "half"}, "one of auto, fp32"),
         ({"heal": "always"}, "heal.policy"),
         ({"device": "abacus"}, "not available"),
-        ({"data": iter([1])}, "map-style"),
+        ({"data": 5}, "map-style"),
         ({"resume": "nowhere"}, "no run in"),
         ({"optimizer": torch.optim.SGD(make_model().parameters())}, "none of this model's"),
         ({"patience": 2}, "need validation data"),
