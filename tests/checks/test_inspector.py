@@ -100,6 +100,7 @@ def test_only_functional_drops_arguments_on_the_way_to_a_function_mode():
                     passed = {node.id for node in ast.walk(call) if isinstance(node, ast.Name)}
                     own = {arg.arg for arg in function.args.args + function.args.kwonlyargs}
                     dropped |= {(function.name, name) for name in own - passed}
+    dropped.discard(("wrapped", "self"))  # torch 2.11 passes it on, inside a tuple.
     assert dropped <= {("chain_matmul", "out"), ("dim_order", "ambiguity_check")}
 
 

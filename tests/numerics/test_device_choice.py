@@ -73,7 +73,8 @@ def test_a_hidden_gpu_is_no_news(machine, monkeypatch, caplog):
 def test_the_builds_are_those_that_torch_lists():
     listed = getattr(torch.cuda, "PYTORCH_RELEASES_CODE_CC", None) or pytest.skip("no such list")
     for version, (low, high) in nvidia.BUILDS.items():
-        kernels = listed[version]["x86_64"]
+        kernels = listed[version]  # Newer versions list them by platform.
+        kernels = kernels["x86_64"] if isinstance(kernels, dict) else kernels
         assert (min(kernels), max(kernels) // 10) == (10 * low, int(high))
 
 
