@@ -179,3 +179,7 @@ def is_visible(name: str) -> bool:
 
 def plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def first_few(names: list[str]) -> str:
+    return ", ".join(names[:5] + ["..."] * (len(names) > 5))

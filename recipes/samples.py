@@ -10,7 +10,7 @@ from harness.data.cache import DiskCache, MemoryCache
 from harness.data.packed import Rows
 from harness.data.samples import Samples
 
-from .listing import plural
+from .listing import first_few, plural
 from .shards import parts
 
 
@@ -42,8 +42,7 @@ class ManifestSamples(Samples):
         rows = (self.rows[index] for index, why in problems.items() if parts.TORN in why)
         if not (names := [Path(file).name for file in dict.fromkeys(row.file for row in rows)]):
             return None
-        shown = ", ".join(names[:5] + ["..."] * (len(names) > 5))
-        return f"Samples are lost in {plural(len(names), 'damaged shard')}: {shown}."
+        return f"Samples are lost in {plural(len(names), 'damaged shard')}: {first_few(names)}."
 
     def digests(self) -> list[str]:
         compute = super().digests

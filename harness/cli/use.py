@@ -12,7 +12,7 @@ import numpy as np
 from harness.cli.build import build_recipe, build_task, by_validation_set, require_trust
 from harness.cli.compose import with_overrides
 from harness.config import DataConfig
-from harness.data.names import by_set
+from harness.data.names import by_set, under_set_names
 from harness.devices.choice import choose_device
 from harness.errors import EXIT_FAILED, InputError, describe
 from harness.numerics.precision import choose_precision
@@ -90,9 +90,7 @@ def evaluate(
     files.write_text(output / "metrics.json", files.to_json(about, indent=2))
 
     print(f"{len(rows):,} samples, with the weights of step {trained.saved['step']}:")
-    # With several sets, the plain keys are the first set's, and would pass for the total.
-    shown = {f"{name}/{key}": value for name, own in each.items() for key, value in own.items()}
-    shown = shown if len(sets) > 1 else metrics
+    shown = under_set_names(each)  # The first set's plain keys would pass for the total.
     for name, value in shown.items():
         print(f"  {name:<{max(map(len, shown))}}  {value:.4g}")
     problems = [f"{row['id']}: {row['problem']}" for row in rows if "problem" in row]

@@ -22,5 +22,11 @@ def short_names(paths: Sequence[str]) -> list[str]:
 
 def by_set(metrics: Mapping[str, dict[str, float]]) -> dict[str, float]:
     """The first set's under their own keys. With several, each set's also under `NAME/key`."""
-    named = {f"{name}/{key}": value for name, own in metrics.items() for key, value in own.items()}
-    return next(iter(metrics.values())) | (named if len(metrics) > 1 else {})
+    return next(iter(metrics.values())) | under_set_names(metrics)
+
+
+def under_set_names(metrics: Mapping[str, dict[str, float]]) -> dict[str, float]:
+    """Each set's under `NAME/key`. A single set's keep their own keys."""
+    if len(metrics) == 1:
+        return next(iter(metrics.values()))
+    return {f"{name}/{key}": value for name, own in metrics.items() for key, value in own.items()}

@@ -70,13 +70,12 @@ class ImageRecipe(Recipe):
         train.look_alikes = look_alikes(counts)
         pairs = [f"{name!r} and {like!r}" for name, like in train.look_alikes.items()]
         if pairs:
-            shown = ", ".join(pairs[:5] + ["..."] * (len(pairs) > 5))
             description += (
-                f"\nThese are separate classes: {shown}. "
+                f"\nThese are separate classes: {listing.first_few(pairs)}. "
                 "If they are meant to be one, correct the labels."
             )
-        own_classes = [len(_count_labels(piece)) for piece in train_rows.pieces()]
-        if len(own_classes) > 1 and sum(own_classes) == len(classes):
+        corpora = train_rows.pieces()
+        if len(corpora) > 1 and sum(len(_count_labels(own)) for own in corpora) == len(classes):
             description += (
                 "\nThe corpora have no class in common. If they should, give them the same names."
             )
