@@ -1,5 +1,6 @@
 """`harness.fit`: the same trainer for any model, without Hydra."""
 
+import functools
 import multiprocessing
 import operator
 import signal
@@ -80,6 +81,9 @@ def fit(
     Raises:
         TrainingFailed: The run could not be healed. Its post-mortem has been written.
     """
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        loss_fn, metrics_fn = _given(model, loss_fn), metrics_fn and _given(model, metrics_fn)
+        model = _unwrapped(model)
     check_model(model, optimizer)
     sized = "a number. fit makes the batches: for ready ones, see harness.protect"
     require(batch_size is not None, "batch_size", batch_size, sized)
@@ -170,6 +174,28 @@ def check_model(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
     optimized = {param for group in optimizer.param_groups for param in group["params"]}
     if optimized.isdisjoint(model.parameters()):
         raise InputError("The optimizer has none of this model's parameters. Build it anew.")
+
+
+def _unwrapped(wrapper: nn.parallel.DistributedDataParallel) -> nn.Module:
+    """`fit` exchanges all gradients among all processes, with a DDP of its own."""
+    everyone = wrapper.process_group.size() == torch.distributed.get_world_size()
+    if wrapper.parameters_to_ignore or not everyone:
+        raise InputError("fit needs a DistributedDataParallel over all parameters and processes.")
+    return wrapper.module
+
+
+def _given(wrapper: nn.Module, function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """The user's function still gets their wrapper, which for that call only passes things on."""
+
+    @functools.wraps(function)
+    def call(model: nn.Module, batch: Any) -> Any:
+        vars(wrapper)["forward"] = model
+        try:
+            return function(wrapper, batch)
+        finally:
+            del vars(wrapper)["forward"]
+
+    return call
 
 
 def _is_stream(dataset: Any) -> bool:

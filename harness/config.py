@@ -161,6 +161,8 @@ class TrainerConfig:
     step_timeout_s: float | None = None  # Exit if a step takes longer. None: only report a hang.
     compile: bool = False  # Train through torch.compile.
     deterministic: bool = False  # Exact replay on a GPU too, at some cost in speed.
+    shard: bool = False  # Split the weights and the optimizer's state among the processes (FSDP2).
+    sync_batchnorm: bool = False  # BatchNorm sees the samples of all processes.
     accumulate: int = 1  # Batches in one optimizer step.
     device: str = "auto"
     precision: str = "auto"  # bf16 on a GPU that has it, fp16 on other GPUs, else fp32.

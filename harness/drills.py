@@ -6,12 +6,13 @@ them. Nothing that trains or heals imports this module.
 
 import math
 from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from harness import nest
 from harness.config import DrillConfig
@@ -20,17 +21,12 @@ from harness.data.samples import Samples, flatten
 from harness.errors import require, require_choice
 from harness.recipe import Loss, total_loss
 from harness.seeding import derive_seed
+from harness.sharding import local
 from harness.step.loss_module import LossModule
 
 SAMPLE_FAULTS = ("nan_sample", "bad_label", "unreadable", "outlier")
-LOSS_FAULTS = (
-    "nan_gradient",
-    "fragile_op",
-    "half_precision",
-    "unstable",
-    "oom_once",
-    "memory_limit",
-)
+BATCH_FAULTS = ("fragile_op", "half_precision", "unstable")  # Of the samples with these weights.
+LOSS_FAULTS = ("nan_gradient", *BATCH_FAULTS, "oom_once", "memory_limit")
 UPDATE_FAULTS = ("nan_weight", "blown_layer", "overflow")
 FAULTS = SAMPLE_FAULTS + LOSS_FAULTS + UPDATE_FAULTS
 
@@ -89,10 +85,15 @@ class FaultySamples(Samples):
         return item
 
 
-def inject(module: LossModule, batch_size: int, fault: str, step: int) -> None:
-    """Arrange for a fault of the loss or of the update to strike at `step`."""
+def inject(
+    module: LossModule, batch_size: int, fault: str, step: int, rank: int | None = None
+) -> None:
+    """Arrange for a fault of the loss or of the update to strike at `step`.
+
+    With a `rank`, it strikes that rank's part of the step, whichever process computes it.
+    """
     if fault in LOSS_FAULTS:
-        spoil = getattr(_LossFault(module, batch_size, step), fault)
+        spoil = getattr(_LossFault(module, batch_size, step, rank), fault)
         clean: Callable[[Any], Loss] = module.task.loss
         # Only in training: validation has gradients off.
         module.task.loss = lambda batch: (  # type: ignore[method-assign]
@@ -113,21 +114,29 @@ def inject_all(module: LossModule, source: MapSource, config: DrillConfig) -> No
     )
     for number, fault in enumerate(config.faults):
         require_choice("drill.faults", fault, FAULTS)
-        if config.rank not in (None, dist.rank):
+        follows_the_samples = fault in (*SAMPLE_FAULTS, *BATCH_FAULTS)
+        if config.rank not in (None, dist.rank) and not follows_the_samples:
             continue
         if fault in SAMPLE_FAULTS and isinstance(samples, FaultySamples):
             # Among those that the run will meet, however short it is.
             steps = range(min(source.num_steps, source.steps_per_epoch))
-            layouts = map(source.global_layout if config.rank is None else source.layout, steps)
+            own = partial(source.layout_of, config.rank or 0)
+            layouts = map(source.global_layout if config.rank is None else own, steps)
             samples.spoil(
                 fault, config.share, {d.sample for part in layouts for d in flatten(part)}
             )
         step = max(1, round(config.at * source.num_steps)) + 3 * number
-        inject(module, source.sampler.batch_size, fault, step)
+        inject(
+            module,
+            source.sampler.batch_size,
+            fault,
+            step,
+            config.rank if follows_the_samples else None,
+        )
 
 
-def _middle_layer(model: nn.Module) -> Tensor:
-    matrices = [param for param in model.parameters() if param.ndim > 1]
+def _middle_layer(module: LossModule) -> Tensor:
+    matrices = [weight for weight in module.stats.weights.values() if weight.ndim > 1]
     return matrices[len(matrices) // 2]
 
 
@@ -137,7 +146,7 @@ def _spoil_update(module: LossModule, fault: str, step: int) -> None:
         if module.state.step + 1 != step:
             return
         step = -1  # Once: a replay does not meet it again.
-        weight = _middle_layer(module.model).detach()
+        weight = local(_middle_layer(module)).detach()
         if fault == "nan_weight":
             weight[(0,) * weight.ndim] = math.nan
         elif fault == "blown_layer":
@@ -151,15 +160,16 @@ def _spoil_update(module: LossModule, fault: str, step: int) -> None:
 class _LossFault:
     """Each method takes the clean loss and its batch, and returns the loss or raises."""
 
-    def __init__(self, module: LossModule, batch_size: int, step: int) -> None:
+    def __init__(self, module: LossModule, batch_size: int, step: int, rank: int | None) -> None:
         self.module = module
+        self.rank = rank
         self.batch_size = batch_size
         self.step = step
         self.struck = False
         self.kink: Tensor | None = None
 
     def _now(self) -> bool:
-        return self.module.state.step == self.step
+        return self.module.state.step == self.step and self.rank in (None, self.module.part_of)
 
     def _once(self) -> bool:
         first = self._now() and not self.struck
@@ -175,7 +185,8 @@ class _LossFault:
         if not self._now():
             return loss
         inputs = next(nest.tensors(batch))[1].flatten(1)[:, :200].cpu().double()
-        values = inputs.sum(1) + _middle_layer(self.module.model).cpu().double().square().sum()
+        weight = self.module.sync.rows(_middle_layer(self.module)).detach().cpu().double()
+        values = inputs.sum(1) + weight.square().sum() + 0 * loss.sum().cpu()
         if self.kink is None:
             self.kink = values[0].detach()
         return loss + 0 * (values - self.kink).square().sqrt().sum().float().to(loss.device)

@@ -37,6 +37,10 @@ class ProcessLost(TrainingFailed):
     """Another process of the run has died or hangs. The run can be resumed."""
 
 
+class CannotRejoin(ProcessLost):
+    """This process failed while the others waited in a collective. Only its exit tells them."""
+
+
 class DeviceLost(TrainingFailed):
     """The device is lost to this process. The run is saved, and a new process can go on."""
 

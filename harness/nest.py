@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from harness.devices.transfers import to_host
+from harness.sharding import local
 
 # These walks run several times in every step, so the common types come before the slow checks.
 _ATOMS = frozenset({int, float, bool, str, type(None), Tensor})
@@ -88,7 +89,7 @@ def host_copy(nest: Any) -> Any:
 
 def non_finite(nest: Any) -> list[str]:
     """The paths of the tensors that hold a NaN or an infinity."""
-    floats = [(p, t.detach()) for p, t in tensors(nest) if t.is_floating_point()]
+    floats = [(p, local(t).detach()) for p, t in tensors(nest) if t.is_floating_point()]
     # A finite sum proves a tensor finite, without allocating a mask of the tensor's size.
     sums: dict[torch.device, list[Tensor]] = {}
     for _, tensor in floats:

@@ -6,8 +6,8 @@ import re
 from tests.helpers import ROOT
 
 LAYERS = [
-    *("errors", "restart", "seeding", "devices", "nest", "metric_names", "config", "interrupts"),
-    *("distributed", "code_owners", "state", "data"),
+    *("errors", "restart", "seeding", "devices", "sharding", "nest", "metric_names", "config"),
+    *("interrupts", "distributed", "code_owners", "state", "data"),
     *("numerics", "recipe", "transfer", "step", "tracing", "healing", "checks", "watchdog"),
     *("postmortem", "reporting"),
     *("trainer", "api", "integrations", "drills", "doctor", "cli", "__main__", "__init__"),

@@ -42,8 +42,9 @@ def run_job(
     corpus, task = build_for_training(config)
     if config.init_from and not (resume and any(folder.checkpoints.glob("step-*.pt"))):
         notes.append(start_from(task, Path(config.init_from)))
-    model = task.model.to(choose_device(config.trainer.device))
-    optimizer = make_optimizer(config.optim, model, len(task.outputs()))
+    if not config.trainer.shard:  # Else the device gets this rank's shard alone.
+        task.model.to(choose_device(config.trainer.device))
+    optimizer = make_optimizer(config.optim, task.model, len(task.outputs()))
     unfit = task.screen(corpus.train)
     corpus.train.sizes = dist.from_main(lambda: _first_sizes(corpus.train, folder, bool(resume)))
     train = drills.FaultySamples(corpus.train) if config.drill.faults else corpus.train

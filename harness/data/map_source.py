@@ -16,6 +16,7 @@ from harness.distributed import DistContext
 
 class MapSource(BatchSource):
     samples: Samples
+    has_all_samples = True
 
     def __init__(
         self,
@@ -38,7 +39,10 @@ class MapSource(BatchSource):
         self.samples_per_step = self.sampler.samples_per_step
 
     def layout(self, step: int) -> Layout:
-        return self.sampler.shard(self.global_layout(step), self.dist.rank, self.dist.world_size)
+        return self.layout_of(self.dist.rank, step)
+
+    def layout_of(self, rank: int, step: int) -> Layout:
+        return self.sampler.shard(self.global_layout(step), rank, self.dist.world_size)
 
     def global_layout(self, step: int) -> Layout:
         return self.sampler.layout(step)

@@ -23,6 +23,7 @@ class BatchSource(ABC):
     is_open = False  # Whether the user's loop may still add steps. They cannot be read ahead.
     forgets = False  # Whether it can load only the steps that it has kept.
     knows_its_samples = False  # Whether a batch of one is a sample, even without `samples`.
+    has_all_samples = False  # Whether this rank can load the other ranks' parts too.
     waited_s = 0.0  # For batches, in this attempt.
 
     @abstractmethod
@@ -51,6 +52,10 @@ class BatchSource(ABC):
     def global_layout(self, step: int) -> Layout:
         """The micro-batches of all ranks together."""
         return self.layout(step)
+
+    def layout_of(self, rank: int, step: int) -> Layout:
+        """Any rank's `layout`, if `has_all_samples`."""
+        raise NotImplementedError
 
     def repeats_of(self, steps: range) -> list[int]:
         """Later steps that are known to have the same batches as these."""

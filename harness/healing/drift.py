@@ -7,6 +7,7 @@ import torch
 
 from harness.healing.detectors import BLOWN_UP, natural_norm
 from harness.healing.runner import StepRunner
+from harness.sharding import local
 from harness.state.registry import Snapshot
 
 REPEATS = 20  # Of one batch, at an LR of zero.
@@ -15,7 +16,7 @@ WORSE = 0.5  # The share by which its loss then has to rise.
 
 def drifting_layers(names: Iterable[str], before: Snapshot, after: Snapshot) -> dict[str, float]:
     """Each weight that changed between two states, with its norm's ratio, the largest first."""
-    old, new = before["model"]["weights"], after["model"]["weights"]
+    old, new = ({n: local(w) for n, w in s["model"]["weights"].items()} for s in (before, after))
     ratios = {
         name: float(new[name].double().norm() / old[name].double().norm())
         for name in names

@@ -4,8 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from torch import Tensor
 
 from harness import nest
+from harness.seeding import derive_seed
+from harness.sharding import is_sharded, local, split_like
 from harness.state.snapshots import WEIGHTS, Snapshots
 from harness.step.module import TrainModule
 
@@ -19,16 +22,45 @@ def first_weights(
     """The weights of step 0. Shuffling and shrinking them also undoes any pretraining."""
     parts = {name: module.state.parts[name] for name in WEIGHTS}
     own = nest.host_copy({name: part.state_dict() for name, part in parts.items()})
+    first = snapshots.first_weights or own
+    # Shards stay in place, since other ranks may ask for them meanwhile.
+    shards = {name: w for name, w in own["model"]["weights"].items() if is_sharded(w)}
+    if shards:
+        first = first | {"model": first["model"] | {"weights": first["model"]["weights"] | shards}}
     try:
         for name, part in parts.items():
-            part.load_state_dict((snapshots.first_weights or own)[name])
+            part.load_state_dict(first[name])
         generator = torch.Generator().manual_seed(0)
         for weight in module.stats.weights.values() if shuffled else ():
-            if weight.ndim > 1:
-                order = torch.randperm(weight.numel(), generator=generator)
-                values = weight.detach().cpu().flatten()[order]  # The device may be full.
-                weight.detach().copy_(SHRINK * values.view(weight.shape))
+            if weight.ndim > 1 and not is_sharded(weight):
+                weight.detach().copy_(_shuffled(weight, generator))
+        module.sync.weights_in_use = "random" if shuffled else "first"
         yield
     finally:
+        module.sync.weights_in_use = None
         for name, part in parts.items():
             part.load_state_dict(own[name])
+
+
+def offer_first_weights(module: TrainModule, snapshots: Snapshots) -> None:
+    """Let any rank's experiment have this rank's shards of them."""
+    names: dict[Tensor, str] = {weight: name for name, weight in module.model.named_parameters()}
+
+    def first(weight: Tensor) -> Tensor:
+        saved = snapshots.first_weights
+        return local(
+            split_like(weight, saved["model"]["weights"][names[weight]] if saved else weight)
+        )
+
+    def random(weight: Tensor) -> Tensor:
+        generator = torch.Generator().manual_seed(derive_seed(names[weight], module.sync.dist.rank))
+        return _shuffled(first(weight), generator) if weight.ndim > 1 else first(weight)
+
+    module.sync.other_weights = {"first": first, "random": random}
+
+
+def _shuffled(weight: Tensor, generator: torch.Generator) -> Tensor:
+    order = torch.randperm(weight.numel(), generator=generator)
+    return SHRINK * weight.detach().cpu().flatten()[order].view(
+        weight.shape
+    )  # The device may be full.

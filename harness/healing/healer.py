@@ -18,13 +18,17 @@ from harness.healing import events, failures, rollbacks
 from harness.healing.curves import TAIL_STEPS
 from harness.healing.detectors import RUNAWAY_STEPS
 from harness.healing.drift import is_blown_up
+from harness.healing.first_weights import offer_first_weights
 from harness.healing.incidents import Cause, IncidentLog, Unhealable, incident
+from harness.healing.machines import Pace
 from harness.healing.monitor import Monitor
 from harness.healing.overrides import Overrides
 from harness.healing.policy import obstacle_to_cut
 from harness.healing.quarantine import name_samples
+from harness.healing.replicas import ReplicaCheck
 from harness.healing.runner import StepRunner
 from harness.healing.transaction import Transaction
+from harness.healing.trials.mismatches import replay_mismatch
 from harness.healing.trials.replays import MIN_BRANCH_STEPS, Conclusion
 from harness.healing.trials.run import Trial, TrialResult
 from harness.healing.waiting import WAITS, PendingTrial, due_step
@@ -33,6 +37,7 @@ from harness.state.checkpoints import CheckpointStore
 from harness.state.registry import Snapshot
 from harness.state.snapshots import Snapshots
 from harness.step.module import TrainModule
+from harness.step.parallel.replicas import differs
 from harness.step.result import StepResult
 from harness.step.symptoms import NON_FINITE, Kind, Symptom
 
@@ -41,6 +46,10 @@ MIN_TRIAL_BUDGET = 300  # Trials may cost as many steps as the run has, and at l
 MIN_OPEN_TRIAL_BUDGET = 1000  # The same for a user's loop, whose length is not known.
 HISTORY_STEPS = 300  # The run's own steps that are kept, to compare a replay with.
 NOT_LOOKED_INTO = "It was not looked into"
+DIFFER_ON_REPLAY = (
+    "They differ in a replay too, as they do on unlike devices or with an optimizer that draws "
+    "random numbers. From now on only their norms are compared."
+)
 OUTSIDE_CHANGE = (
     "A replay does not show it, so something outside the step caused it. Your loop may do that on "
     "purpose, so nothing was undone."
@@ -65,7 +74,9 @@ class Healer:
         self.log = IncidentLog()
         self.runner = StepRunner(module, source, dist, self.log, Overrides())
         self.monitor = Monitor(module, len(source.samples or ()), dist, self.log)
-        self.snapshots = Snapshots(config, checkpoints, dist)
+        self.snapshots = Snapshots(config, checkpoints)
+        self.replicas, self._pace = ReplicaCheck(module, dist), Pace(dist)
+        offer_first_weights(module, self.snapshots)
         self.waiting: PendingTrial | None = None
         self._history: deque[StepResult] = deque(maxlen=HISTORY_STEPS)
         self._natural_jolts_to = -1  # Up to this step, jolts are known to return on replay.
@@ -92,6 +103,8 @@ class Healer:
             self._heal(result)
         else:
             self._commit([result])
+            if slow := self._pace.observe(result):
+                self.warn("slow rank", slow)
             if alarms := self.monitor.observe(result):
                 self._heal(alarms[0])
         if self.waiting and self.state.step >= self.waiting.due:
@@ -109,6 +122,8 @@ class Healer:
             rolled_back = self._heal(symptom)
             if self.waiting and not symptom.is_fault:
                 break
+        if not rolled_back:
+            self._compare_replicas()
         return self.take_events()
 
     def snapshot(self) -> Snapshot:
@@ -157,6 +172,12 @@ class Healer:
             action = f"The process exited, and the run resumed from step {self.state.step}."
             self.log.record(incident(symptom, Cause.HANG, "", action, evidence))
 
+    def record_departure(self, symptom: Symptom, evidence: dict[str, Any]) -> None:
+        """A rank had to end an earlier attempt, and this one takes its step again."""
+        if not any(old["evidence"] == evidence for old in self.log.incidents):
+            action = f"The processes exited, and the run resumed from step {self.state.step}."
+            self.log.record(incident(symptom, Cause.PROCESS_LOST, "", action, evidence))
+
     def record_device_loss(self, symptom: Symptom, samples: list[int], resumes_from: int) -> int:
         """Returns how many attempts have lost the device without getting past this checkpoint."""
         blame = f", with a batch of {name_samples(self.source, samples)}" if samples else ""
@@ -187,7 +208,9 @@ class Healer:
         def base() -> Snapshot | None:
             return self.snapshots.on_all_ranks(self.state.step)
 
-        return Transaction(self.runner, self.monitor, self.snapshots, self.config, base)
+        return Transaction(
+            self.runner, self.monitor, self.replicas, self.snapshots, self.config, base
+        )
 
     def _trial(self, symptom: Symptom) -> Trial:
         return Trial(self._transaction(), self._poll, symptom, self._history)
@@ -201,6 +224,26 @@ class Healer:
             self.snapshots.earliest = step
             self.source.forget_before(step)
             self.module.settings.forget_before(step)
+
+    def _compare_replicas(self) -> None:
+        if not (found := self.replicas.mismatch()):
+            self.replicas.equal_at = self.state.step
+            return
+        dist, rank = self.runner.dist, found.outvoted
+        symptom = Symptom(
+            Kind.REPLICAS, self.state.step, differs(found.name, dist, rank), rank=rank
+        )
+        note = f"{NOT_LOOKED_INTO}: {self._obstacle_to_trial()}."
+        if self._may_try():
+            note = DIFFER_ON_REPLAY
+            if corruption := replay_mismatch(self._transaction(), self._poll, found, self._history):
+                text = differs(found.name, dist, corruption.rank)
+                symptom = replace(symptom, text=text, rank=corruption.rank)
+                self._require_a_rollback_left(symptom, corruption.tried)
+                self._adopt(symptom, rollbacks.to_equal_replicas(corruption))
+                return
+        self.log.warn(symptom, note)
+        self.replicas.is_on = False
 
     def _wait(self, alarm: Symptom) -> bool:
         """A jolt may be corruption, which a short replay shows at once. Returns whether it was."""
@@ -233,6 +276,12 @@ class Healer:
     def _may_roll_back(self, symptom: Symptom) -> bool:
         return self.log.rollbacks(since=symptom.step - BUDGET_STEPS) < self.config.max_rollbacks
 
+    def _require_a_rollback_left(self, symptom: Symptom, tried: list[str]) -> None:
+        if not self._may_roll_back(symptom):
+            limit = f"heal.max_rollbacks={self.config.max_rollbacks}"
+            reason = f"Trouble keeps coming back: {limit} within {BUDGET_STEPS} steps is spent."
+            raise Unhealable(symptom, reason, tried)
+
     def _may_try(self) -> bool:
         return self._obstacle_to_trial() is None
 
@@ -259,10 +308,7 @@ class Healer:
             return False
         if not config.enabled:
             raise Unhealable(symptom, "Healing is off.", tried)
-        if not self._may_roll_back(symptom):
-            limit = f"heal.max_rollbacks={config.max_rollbacks}"
-            reason = f"Trouble keeps coming back: {limit} within {BUDGET_STEPS} steps is spent."
-            raise Unhealable(symptom, reason, tried)
+        self._require_a_rollback_left(symptom, tried)
         lowest = min(self.runner.overrides.lr_scales.values(), default=1.0)
         obstacle = obstacle_to_cut(symptom, self.module.has_objective, lowest, self.log, config)
         trial = self._trial(symptom)
@@ -337,6 +383,7 @@ class Healer:
         self.log.trial_steps += self.state.step - branch.state["step"]
         self.runner, self.waiting = replace(self.runner, overrides=branch.overrides), None
         self._natural_jolts_to = -1
+        self.replicas.equal_at = min(self.replicas.equal_at, branch.start)
         self.state.restore(branch.state)
         self.snapshots.forget_after(branch.start)
         self._events.add(events.RolledBack(branch.start))

@@ -25,6 +25,8 @@ class Cause(StrEnum):
     OUT_OF_MEMORY = "out_of_memory"
     HANG = "hang"
     DEVICE_LOST = "device_lost"
+    PROCESS_LOST = "process_lost"
+    BAD_MACHINE = "bad_machine"
     UNHEALABLE = "unhealable"
     # These have no remedy. They stand only in the evidence of an `unhealable` incident.
     EVALUATION = "evaluation"

@@ -20,6 +20,7 @@ from harness.healing.monitor import Monitor
 from harness.healing.runner import StepRunner
 from harness.numerics.precision import autocast
 from harness.recipe import Task
+from harness.sharding import is_sharded, local
 from harness.state.registry import Snapshot
 from harness.state.snapshots import Snapshots
 from harness.step.module import TrainModule
@@ -124,7 +125,8 @@ def _dead_layer(runner: StepRunner) -> str | None:
     """The last step's gradients are still there. Only if they are suspicious, look at more."""
     module, step, kinds = runner.module, runner.state.step, (nn.Linear, nn.Conv1d, nn.Conv2d)
     layers = {name: m for name, m in module.model.named_modules() if isinstance(m, kinds)}
-    grads = {name: m.weight.grad for name, m in layers.items() if m.weight.is_leaf}
+    whole = {name: m.weight for name, m in layers.items() if not is_sharded(m.weight)}
+    grads = {name: weight.grad for name, weight in whole.items() if weight.is_leaf}
     idle = {name: ~grad.flatten(1).any(1) for name, grad in grads.items() if grad is not None}
     # If all units of a layer are idle, the loss has just not used that layer.
     idle = {name: units for name, units in idle.items() if DEAD_SHARE <= units.float().mean() < 1}
@@ -171,10 +173,9 @@ def _dead_share(module: TrainModule, task: Task, batch: Any) -> float | None:
 
 
 def _update_size(module: TrainModule, earlier: Snapshot) -> float:
-    old = earlier["model"]["weights"]
-    now = {
-        name: w.detach().cpu().float() for name, w in module.stats.weights.items() if name in old
-    }
+    old = {name: local(weight) for name, weight in earlier["model"]["weights"].items()}
+    weights = module.stats.weights.items()
+    now = {name: local(w).detach().cpu().float() for name, w in weights if name in old}
     moved = torch.stack([(w - old[name]).norm() for name, w in now.items()]).norm()
     size = torch.stack([w.norm() for w in now.values()]).norm()
     return float(moved / size) / (module.state.step - earlier["step"])

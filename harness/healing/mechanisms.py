@@ -11,8 +11,10 @@ from torch import Tensor
 
 from harness.healing.runner import StepRunner
 from harness.numerics.compiling import uncompiled
+from harness.sharding import local
 from harness.state.registry import Snapshot
 from harness.step.module import TrainModule
+from harness.step.result import StepResult
 from harness.tracing.finding import Finding, conclude
 from harness.tracing.logits import LogitMeter
 from harness.tracing.tracer import Tracer
@@ -25,12 +27,16 @@ LARGE_UPDATE = 1.5
 
 
 def mechanisms(runner: StepRunner, sick: Snapshot, healthy: Snapshot | None) -> list[str]:
-    """Sentences about what is wrong in the state `sick`. The run's own state stays as it is."""
+    """Sentences about what is wrong in the state `sick`. The run's own state stays as it is.
+
+    With a `healthy` one to compare with, all ranks call this together.
+    """
     state, before = runner.state, LogitMeter()
     with state.preserved():
         if healthy:
             state.restore(healthy)
             before = _logits(runner)
+            runner.dist.barrier()  # Another rank may still need this one's shards of that state.
         state.restore(sick)
         found = list(of_the_optimizer(runner.module, runner.conditions().lr_scale))
         conditions = runner.conditions()
@@ -42,6 +48,8 @@ def mechanisms(runner: StepRunner, sick: Snapshot, healthy: Snapshot | None) -> 
                 "The loss scale is at its floor, so small gradients round to zero. Train in bf16."
             )
         now = _logits(runner)
+        if healthy:
+            runner.dist.barrier()
     if now.attention > max(LARGE_ATTENTION_LOGIT, GROWTH * before.attention):
         found.append(
             f"Attention logits have grown to {now.attention:.3g}. Normalise queries and keys."
@@ -91,8 +99,10 @@ def trace_update(runner: StepRunner, before: Snapshot) -> Finding | None:
     module, state, tracer = runner.module, runner.state, Tracer(runner.module.model)
     with state.preserved(), suppress(Exception):
         state.restore(before)
+        # A shard's gradient needs the passes of all ranks.
+        result = _joint_gradients(runner) if module.sync.is_sharded else None
         with tracer.watching():
-            if (result := runner.compute()).symptom:
+            if (result := result or runner.compute()).symptom:
                 module.reject()
             else:
                 module.commit(result, runner.conditions())
@@ -104,7 +114,7 @@ def trace_update(runner: StepRunner, before: Snapshot) -> Finding | None:
     groups = [group for optimizer in module.optimizers for group in optimizer.param_groups]
     for eps, weight in ((g.get("eps"), weight) for g in groups for weight in g["params"]):
         dtype = str(weight.dtype).removeprefix("torch.")
-        if isinstance(eps, int | float) and weight.new_tensor(eps) == 0:
+        if isinstance(eps, int | float) and torch.tensor(eps, dtype=weight.dtype) == 0:
             zero = f"eps={eps:g} is 0 in {dtype}" if eps else "eps is 0"
             cause = f"The optimizer's {zero}, so its update divides by zero."
             fix = "Raise eps to 1e-4, or keep fp32 weights and get the speed from precision=fp16."
@@ -113,6 +123,13 @@ def trace_update(runner: StepRunner, before: Snapshot) -> Finding | None:
     cause = "The loss and the gradients are finite, and this arithmetic of the optimizer is not."
     fix = "Keep fp32 weights, clip the gradients, and check eps, betas and weight_decay."
     return replace(finding, pattern="bad_update", cause=cause, fix=fix)
+
+
+def _joint_gradients(runner: StepRunner) -> StepResult:
+    results = runner.dist.all_gather(runner.compute(conditions=runner.conditions(together=True)))
+    symptom = next((each.symptom for each in results if each.symptom), None)
+    merged = symptom or runner.module.sync.merge(results)
+    return merged if isinstance(merged, StepResult) else StepResult(runner.state.step, merged)
 
 
 def _logits(runner: StepRunner) -> LogitMeter:
@@ -131,5 +148,5 @@ def _adam_moments(state: dict[str, Any], group: dict[str, Any]) -> tuple[Tensor,
     if not ({"exp_avg", "exp_avg_sq", "step"} <= state.keys() and {"betas", "eps"} <= group.keys()):
         return None
     first, second = (1 - float(beta) ** max(float(state["step"]), 1) for beta in group["betas"][:2])
-    mean, square = state["exp_avg"].float(), state["exp_avg_sq"].float()
+    mean, square = local(state["exp_avg"]).float(), local(state["exp_avg_sq"]).float()
     return (mean / first, (square / second).sqrt()) if mean.shape == square.shape else None

@@ -33,6 +33,7 @@ class Monitor:
         module.state.register(
             loss_detector=self.loss, size_detector=self.sizes, sample_losses=self.sample_losses
         )
+        dist.services["non-finite"] = lambda own: dist.all_gather(module.state.non_finite())
 
     def observe(self, result: StepResult) -> list[Symptom]:
         """Alarms after a committed step. A rejected one never gets here."""
@@ -72,6 +73,17 @@ class Monitor:
         jolts = self.sizes.jolt(self.module.state.step, self._sizes(), self.log.tolerance)
         return any(jolts) or self.runaway() is not None
 
+    def non_finite(self) -> list[str]:
+        """The broken tensors that this rank's passes depend on. Of shards, that is every rank's."""
+        if not self.module.sync.is_sharded:
+            return self.module.state.non_finite()
+        return [name for names in self.dist.ask("non-finite") for name in names]
+
+    def broken_shard(self) -> int | None:
+        """The rank that holds non-finite values, if only one does. All ranks call this."""
+        broken = self.dist.all_gather(bool(self.module.state.non_finite()))
+        return broken.index(True) if sum(broken) == 1 else None
+
     def state_norms(self) -> tuple[float, ...]:
         """To compare two states by, the same on all ranks. A NaN stands for a non-finite state."""
         norms = self.sizes.floored(self._sizes()).tolist()
@@ -82,8 +94,8 @@ class Monitor:
     def check_state(self) -> Symptom | None:
         """Check weights, buffers and optimizer state before a snapshot, evaluation or save."""
         module, dist, step = self.module, self.dist, self.module.state.step
-        symptom = None
-        if broken := module.state.non_finite():
+        symptom, module.state.failed_update = module.state.failed_update, None
+        if not symptom and (broken := module.state.non_finite()):
             more = f" and {len(broken) - 1} more" if len(broken) > 1 else ""
             symptom = Symptom(Kind.STATE, step, f"non-finite values in {broken[0]}{more}")
         if symptom := dist.first(symptom and symptom.seen_in(dist)):
@@ -103,4 +115,5 @@ class Monitor:
 
     def _norms(self) -> dict[str, list[float]]:
         own = self.module.stats
-        return stats.read({"weights": own.weight_norms(), "variances": own.variance_norms()})
+        norms = stats.read({"weights": own.weight_norms(), "variances": own.variance_norms()})
+        return norms | {"weights": own.whole_norms()} if own.whole_norms else norms

@@ -23,6 +23,8 @@ class Overrides:
     quarantine: dict[int, tuple[int, str]] = field(default_factory=dict)  # sample: (step, reason)
     screened: set[int] = field(default_factory=set)  # Those of them that were excluded up front.
     size_limits: dict[int, int] = field(default_factory=dict)  # from step: padded micro-batch size
+    # step: {rank: the one that computes its part}. Not stored: a resume may bring other machines.
+    stand_ins: dict[int, dict[int, int]] = field(default_factory=dict)
     # Decisions that depend on the weights, so that each branch of a trial has its own.
     lr_scales: dict[int, float] = field(default_factory=dict)  # from step: backoff
     left_out: dict[int, list[int]] = field(default_factory=dict)  # step: samples
@@ -49,6 +51,13 @@ class Overrides:
             if part:
                 parts += [part] if limit is None else split_to_fit(sizes, part, limit)
         return parts
+
+    def parts_for(self, rank: int, step: int) -> list[int]:
+        """The ranks whose parts of the step this one computes."""
+        stand_ins = self.stand_ins.get(step, {})
+        if rank in stand_ins:
+            return []
+        return [rank, *(other for other, stand_in in stand_ins.items() if stand_in == rank)]
 
     def _admits(self, draw: Draw, step: int) -> bool:
         return draw.sample not in self.quarantine or step < self.quarantine[draw.sample][0]
@@ -78,7 +87,7 @@ class Overrides:
         It shares the facts about data and machine, so that none has to be found twice. `lr_scale`
         holds from `lr_from`, or else from `start`.
         """
-        facts = self.quarantine, self.screened, self.size_limits
+        facts = self.quarantine, self.screened, self.size_limits, self.stand_ins
         shared: dict[int, Any] = {id(fact): fact for fact in facts}
         fork = copy.deepcopy(self, shared)
         fork.left_out = {step: out for step, out in fork.left_out.items() if step < start}

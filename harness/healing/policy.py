@@ -16,6 +16,10 @@ MAX_SLOWDOWN = 10  # or this many extra passes for each of them.
 RECURRING = 3  # After this many recent faults of precision, the run stays in fp32.
 ALWAYS_ALLOWED = 3  # This many bad samples never stop a run, however small its data set.
 EARLY_VERDICT_SAMPLES = 50  # With this many bad ones, a run need not wait for the epoch's end.
+CHECK_THE_MACHINE = (
+    "Test that device with `harness doctor`, and check that machine's copy of the data and any "
+    "state that only its process holds."
+)
 
 
 class Action(Enum):
@@ -32,6 +36,7 @@ class Action(Enum):
     STAY_IN_FP32 = auto()
     SPLIT = auto()
     TOLERATE = auto()
+    HAND_OVER = auto()  # To another rank.
     REPLAY = auto()  # The cause lies in earlier steps, so a trial has to find it.
     STOP = auto()
 
@@ -128,6 +133,19 @@ def choose_remedy(
     if "more than 1 value per channel" in symptom.text:
         return stop("BatchNorm needs two samples in a batch. Raise the batch size, or the memory.")
     return stop("No experiment ties it to certain samples, or to the weights.")
+
+
+def remedy_for_a_machine(symptom: Symptom, name: str, log: IncidentLog) -> Remedy:
+    """For a fault that stays with the rank of this name."""
+    recent = (i for i in log.incidents if i["step"] > symptom.step - 2 * FREQUENT)
+    count = 1 + sum(i["cause"] == Cause.BAD_MACHINE and i["rank"] == symptom.rank for i in recent)
+    if count < FREQUENT:
+        return Remedy(Action.HAND_OVER, Cause.BAD_MACHINE)
+    reason = (
+        f"It stays with {name}, in {count} of the last {2 * FREQUENT} steps, while the same "
+        f"samples are clean on another rank. {CHECK_THE_MACHINE} Then resume the run."
+    )
+    return stop(reason, Cause.BAD_MACHINE)
 
 
 def obstacle_to_cut(

@@ -10,6 +10,7 @@ from harness.healing.diagnosis.case import Evidence
 from harness.healing.incidents import Cause, IncidentLog, Unhealable, incident
 from harness.healing.policy import (
     ALWAYS_ALLOWED,
+    CHECK_THE_MACHINE,
     FREQUENT,
     RECENT_STEPS,
     Action,
@@ -23,6 +24,7 @@ from harness.tracing.finding import Finding
 KEEPS_THE_REDO = (Action.KEEP_REDO, Action.KEEP_REDO_AND_FALL_BACK)
 CURES = {
     Cause.TRANSIENT: "Look for a faulty device or kernel, or randomness that no seed controls.",
+    Cause.BAD_MACHINE: CHECK_THE_MACHINE,
     Cause.STORAGE: "Check the disk or the network, or copy the data to a local disk.",
     Cause.BAD_BATCH: "Make the loss safe for such batches, or use larger ones.",
     Cause.FRAGILE_OP: "incidents.jsonl lists the samples that it fails on.",
@@ -36,6 +38,7 @@ class Proposal(NamedTuple):
     remedy: Remedy
     evidence: Evidence
     facts: dict[str, Any]  # For the incident.
+    is_doubtful: bool = False  # Until another rank has tried the same samples.
 
     @property
     def keeps_the_step(self) -> bool:
@@ -64,7 +67,7 @@ def traced(runner: StepRunner, cause: Cause, symptom: Symptom, always: bool) -> 
 
 
 def apply_remedy(proposal: Proposal, runner: StepRunner, config: HealConfig) -> None:
-    remedy, evidence, facts = proposal
+    remedy, evidence, facts, _ = proposal
     module, overrides, symptom = runner.module, runner.overrides, evidence.symptom
     step, culprits, action = symptom.step, evidence.culprits, ""
     blame = f" from {quarantine.name_samples(runner.source, culprits)}" if culprits else ""
@@ -119,6 +122,12 @@ def apply_remedy(proposal: Proposal, runner: StepRunner, config: HealConfig) -> 
         case Action.STAY_IN_FP32:
             overrides.fp32_from = step
             blame, action = f" in {module.precision} only, again", "Staying in fp32"
+        case Action.HAND_OVER:
+            rank, stand_in = symptom.rank or 0, evidence.stand_in or 0
+            parts = overrides.parts_for(rank, step)
+            overrides.stand_ins.setdefault(step, {}).update(dict.fromkeys(parts, stand_in))
+            blame = f", only on {runner.dist.name(rank)}: its samples are clean on rank {stand_in}"
+            action = f"Rank {stand_in} computed them"
         case Action.SPLIT:
             limit = evidence.fitting_size or 1
             overrides.size_limits[step] = min(limit, overrides.size_limits.get(step, limit))

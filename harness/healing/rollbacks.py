@@ -8,10 +8,13 @@ from harness.healing.incidents import Cause
 from harness.healing.mechanisms import mechanisms
 from harness.healing.remedies import traced
 from harness.healing.trials.branches import Branch
+from harness.healing.trials.mismatches import Corruption
 from harness.healing.trials.rates import scale_for_the_peak, step_to_climb_back
 from harness.healing.trials.replays import Conclusion
 from harness.healing.trials.run import Trial, TrialResult
 from harness.step.symptoms import Kind
+
+CORRUPT = ", gone on replay, so the state was corrupt"
 
 
 @dataclass
@@ -24,13 +27,19 @@ class Rollback:
 
 
 def to_the_replay(trial: Trial, result: TrialResult) -> Rollback:
-    cause, blame = Cause.CORRUPT_STATE, ", gone on replay, so the state was corrupt"
+    cause, blame = Cause.CORRUPT_STATE, CORRUPT
     if trial.symptom.kind == Kind.MEMORY:
         cause, blame = Cause.OUT_OF_MEMORY, " in the update, gone on replay"
     elif result.verdict.conclusion == Conclusion.CHANCE:
         cause, blame = Cause.TRANSIENT, ", gone in replays that differ too much to tell why"
     evidence = {"tried": result.tried} | _trace(trial, cause)
     return Rollback(result.branch, cause, blame, "LR unchanged", evidence)
+
+
+def to_equal_replicas(found: Corruption) -> Rollback:
+    return Rollback(
+        found.branch, Cause.CORRUPT_STATE, CORRUPT, "LR unchanged", {"tried": found.tried}
+    )
 
 
 def past_the_stretch(trial: Trial, result: TrialResult) -> Rollback:

@@ -8,7 +8,7 @@ from functools import partial
 from harness.data.samples import Layout
 from harness.data.source import BatchSource
 from harness.distributed import DistContext
-from harness.errors import describe, is_dead_device
+from harness.errors import ProcessLost, describe, is_dead_device
 from harness.healing.incidents import IncidentLog
 from harness.healing.overrides import Overrides
 from harness.state.registry import StateRegistry
@@ -34,8 +34,14 @@ class StepRunner:
     def state(self) -> StateRegistry:
         return self.module.state
 
-    def layout(self, step: int) -> Layout:
-        return self.overrides.apply(step, self.source.layout(step), self.source.sizes)
+    def layout(self, step: int, rank: int | None = None) -> Layout:
+        """This rank's micro-batches or, if the source has all ranks' samples, another's."""
+        source, overrides = self.source, self.overrides
+        if rank is None and step not in overrides.stand_ins:
+            return overrides.apply(step, source.layout(step), source.sizes)
+        ranks = overrides.parts_for(self.dist.rank if rank is None else rank, step)
+        layout = [part for each in ranks for part in source.layout_of(each, step)]
+        return overrides.apply(step, layout, source.sizes)
 
     def conditions(self, together: bool = False) -> Conditions:
         module, overrides, step = self.module, self.overrides, self.state.step
@@ -92,6 +98,6 @@ class StepRunner:
             with self.state.preserved() as before:
                 return trace_passes(module.model, prepare, ids)
         except Exception as error:
-            if is_dead_device(error):
+            if is_dead_device(error) or isinstance(error, ProcessLost):
                 raise
             return None

@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from harness.api import make_settings
 from harness.data.recorded_source import RecordedSource
+from harness.distributed import DistContext
 from harness.errors import InputError
 from harness.healing import events
 from harness.integrations.not_given import NotGiven
@@ -21,6 +23,7 @@ from harness.state.objects import ExtraState
 from harness.state.packing import pack, unpack
 from harness.state.parts import device_of, optimized_parameters
 from harness.state.tensors import is_storable
+from harness.step.ddp_function_module import DdpFunctionModule
 from harness.step.function_io import Arguments, with_refs
 from harness.step.function_module import FunctionModule
 from harness.step.recorded_settings import RecordedSettings
@@ -71,15 +74,22 @@ class ProtectedStep(UserLoop):
     ) -> None:
         given = list({id(o): o for o in objects}.values())
         found = reachable({"the step": function})
+        wrappers = _wrappers([*given, *found.values()])
         model, optimizers, generators, others = _sort(given, found)
+        require_supported(model, is_wrapped=bool(wrappers))
         device = device_of(optimized_parameters(*optimizers))
         random = RandomState(device, generators)
         recorded = RecordedSettings(model, optimizers, random, ExtraState(others))
         scalers = {o for o in (*others, *found.values()) if isinstance(o, torch.amp.GradScaler)}
         enabled = [scaler for scaler in scalers if scaler.is_enabled()]
-        self._module = FunctionModule(function, model, optimizers, recorded, enabled)
         settings = make_settings(0, {}, None, None, {"device": device}, heal)
-        source, options = RecordedSource("call"), (run_dir, heal, resume, quiet)
+        kind, rank = DdpFunctionModule if wrappers else FunctionModule, None
+        self._module = kind(function, model, optimizers, recorded, enabled)
+        if isinstance(self._module, DdpFunctionModule):
+            dist = DistContext.join(device, settings.trainer.rank_timeout_s)
+            self._module.join(dist, wrappers)
+            rank = dist.rank
+        source, options = RecordedSource("call", rank), (run_dir, heal, resume, quiet)
         super().__init__("protect", self._module, source, recorded, settings, *options)
         self._not_given = NotGiven(self._module, given, self._warn)
         self._output: Any = None  # Of the last call that trained.
@@ -122,6 +132,12 @@ class ProtectedStep(UserLoop):
         return {**super()._progress(step), "refs": pack(with_refs(arguments))}
 
 
+def _wrappers(objects: Sequence[Any]) -> list[DistributedDataParallel]:
+    """The step may use a wrapper although `protect` was given the model inside it."""
+    modules = (m for each in objects if isinstance(each, nn.Module) for m in each.modules())
+    return list(dict.fromkeys(m for m in modules if isinstance(m, DistributedDataParallel)))
+
+
 def _sort(
     objects: Sequence[Any], found: dict[str, Any]
 ) -> tuple[nn.Module, list[Optimizer], list[Any], list[Any]]:
@@ -134,8 +150,9 @@ def _sort(
             raise InputError(f"{about} has no state_dict and load_state_dict. Give it both.")
         if isinstance(each, nn.Module):
             name = names.get(id(each), "").rpartition(".")[2]
+            own = each.module if isinstance(each, DistributedDataParallel) else each
             usable = name.isidentifier() and not hasattr(modules, name)
-            modules[name if usable else f"module_{number}"] = each
+            modules[name if usable else f"module_{number}"] = own
         elif isinstance(each, Optimizer):
             optimizers.append(each)
         elif isinstance(each, GENERATOR_TYPES):
@@ -150,5 +167,4 @@ def _sort(
     if not optimizers:
         raise InputError("protect needs the optimizers that the step uses. Pass them after it.")
     model = next(iter(modules.values())) if len(modules) == 1 else modules
-    require_supported(model)
     return model, optimizers, generators, others

@@ -12,6 +12,7 @@ from harness.config import Settings
 from harness.data.recorded_source import RecordedSource
 from harness.errors import InputError
 from harness.integrations.outer_loop import OuterLoop
+from harness.sharding import is_sharded
 from harness.state import schemas
 from harness.state.parts import has_lazy_layers
 from harness.state.stash import arrays_in, unstash, with_arrays
@@ -19,9 +20,14 @@ from harness.step.module import TrainModule
 from harness.step.recorded_settings import RecordedSettings
 
 
-def require_supported(model: torch.nn.Module) -> None:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        raise InputError("Your own loop is healed in one process. For several, use harness.fit.")
+def require_supported(model: torch.nn.Module, is_wrapped: bool = False) -> None:
+    if any(map(is_sharded, model.parameters())):
+        raise InputError("A sharded model is healed only in our loop. Use harness.fit.")
+    if torch.distributed.is_available() and torch.distributed.is_initialized() and not is_wrapped:
+        raise InputError(
+            "In several processes, your own loop needs harness.protect and a model inside "
+            "DistributedDataParallel. Or use harness.fit."
+        )
     if has_lazy_layers(model):
         raise InputError("The model has lazy layers. Run one forward pass first, to make them.")
 
@@ -41,14 +47,17 @@ class UserLoop(OuterLoop):
         resume: bool | str | Path | None,
         quiet: bool,
     ) -> None:
-        folder, self._resume = folder_for(run_dir, resume)
+        self._dist = module.sync.dist
+        # Each process would make up a timestamp of its own.
+        folder, self._resume = self._dist.from_main(lambda: folder_for(run_dir, resume))
         super().__init__(entry, module, source, recorded, settings, folder, heal, quiet=quiet)
         self._run.may_rerun_script = self._resume == "auto"
         self._run.checkpointer.user_loop = self._progress
         self._resumed: dict[str, Any] | None = None  # The checkpoint, until the first new step.
 
     def __enter__(self) -> Self:
-        continues = self._run.folder.config_to_resume(self._resume) is not None
+        folder = self._run.folder
+        continues = self._dist.from_main(lambda: folder.config_to_resume(self._resume)) is not None
         own, stack = self._recorded.state_dict(), ExitStack()
         self._resumed = stack.enter_context(self._run.attempt(continues and self._resume, {}))
         self._open = stack
@@ -62,6 +71,8 @@ class UserLoop(OuterLoop):
     ) -> None:
         if self._open and self._resumed:
             self._rejoin()
+        if error and self._open:  # It is the loop's own, so the other ranks know nothing of it.
+            self._dist.leave()
         self._close(error)
 
     def _after_restore(self, own: dict[str, Any]) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from harness.nest import host_copy, non_finite
+from harness.sharding import local, split_like
 
 
 class WeightAverage:
@@ -27,9 +28,8 @@ class WeightAverage:
         if self.decay is not None:
             decay = min(self.decay, (1 + step) / (10 + step))  # Forget the random start quickly.
             live = self._live()
-            torch._foreach_lerp_(
-                list(self.average.values()), [live[name] for name in self.average], 1 - decay
-            )
+            means = list(map(local, self.average.values()))
+            torch._foreach_lerp_(means, [local(live[name]) for name in self.average], 1 - decay)
 
     def apply(self) -> None:
         self.model.load_state_dict(self.average, strict=False)
@@ -52,4 +52,4 @@ class WeightAverage:
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
         for name, tensor in self.average.items():
-            tensor.copy_(state[name])
+            tensor.copy_(split_like(tensor, state[name]))

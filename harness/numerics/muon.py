@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from harness.sharding import is_sharded, split_like
+
 NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
 ITERATIONS = 5
 ADAM_RMS = 0.2  # Updates are scaled to the size of AdamW's, so that one LR serves both.
@@ -51,9 +53,11 @@ class Muon(torch.optim.Optimizer):
             if not (state := self.state[param]):
                 state["momentum"] = torch.zeros_like(param)
             ahead = param.grad.lerp(state["momentum"].lerp_(param.grad, 1 - momentum), momentum)
-            update = orthogonalise(ahead.flatten(1))
+            whole = ahead.full_tensor() if is_sharded(ahead) else ahead  # It mixes all rows.
+            update = orthogonalise(whole.flatten(1))
+            size = -lr * ADAM_RMS * max(update.shape) ** 0.5
             param.mul_(1 - lr * group["weight_decay"])
-            param.add_(update.reshape(param.shape), alpha=-lr * ADAM_RMS * max(update.shape) ** 0.5)
+            param.add_(split_like(param, update.reshape(param.shape)), alpha=size)
 
     def _adamw(self, group: dict[str, Any], params: list[Any]) -> None:
         for param in params:

@@ -12,11 +12,13 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from harness import nest
 from harness.data.samples import Batch, flatten
-from harness.errors import describe, is_dead_device
+from harness.errors import InputError, describe, is_dead_device
 from harness.healing.incidents import Cause, Unhealable
 from harness.healing.runner import StepRunner
 from harness.postmortem import attachments, bundle, report
+from harness.sharding import is_sharded
 from harness.state import files, schemas
 from harness.state.registry import Snapshot
 from harness.state.run_folder import RunInfo
@@ -67,7 +69,10 @@ def write_postmortem(
     if failure.cause == Cause.OUTSIDE_STATE:
         missing.append("The state outside the model is not here, so a replay may be clean.")
     state = attempt("The state", runner.state.snapshot) if alive else held
-    if not alive and held:
+    if state and module.sync.is_sharded:
+        missing.append("The run is sharded, so the optimizer's state is only in its checkpoints.")
+        state = attempt("The weights", partial(_whole_weights, runner, state, alive, limit_mb))
+    elif not alive and held:
         missing.append(f"The device was lost, so the weights are those of step {held['step']}.")
     finding, batch, loss = failure.finding, failure.batch, None
     if in_step:
@@ -141,6 +146,19 @@ def write_postmortem(
     files.write_text(folder / "report.md", report.render(manifest, folder))
     files.write_text(folder / "bundle.json", files.to_json(manifest, indent=1))
     return report.verdict(manifest)
+
+
+def _whole_weights(runner: StepRunner, state: Snapshot, alive: bool, limit_mb: int) -> Snapshot:
+    """From the other ranks' shards, so that one process can replay the step."""
+    if not alive:
+        raise InputError("the device was lost, with its shards")
+    if nest.bytes_in(state["model"]) > limit_mb * 2**20:
+        raise InputError(f"they do not fit into heal.max_bundle_mb={limit_mb}")
+    own = state["model"]["weights"]
+    whole = {
+        name: runner.dist.ask("whole", name, own=True) for name in own if is_sharded(own[name])
+    }
+    return {"step": state["step"], "model": state["model"] | {"weights": own | whole}}
 
 
 def _loss(runner: StepRunner, batch: Batch) -> float:

@@ -1,14 +1,17 @@
 """Disk checkpoints: written in the background, atomic, verified on load, versioned and rotated."""
 
 import logging
-from collections.abc import Collection, Mapping
+import shutil
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from harness.distributed import DistContext
 from harness.errors import InputError, describe
 from harness.state.files import Damaged
 from harness.state.migrations import upgrade
+from harness.state.registry import Snapshot
 from harness.state.schemas import FORMATS
 from harness.state.tensors import load_tensors, save_tensors
 
@@ -16,9 +19,20 @@ log = logging.getLogger(__name__)
 
 MAX_PENDING_WRITES = 2  # A best and a step checkpoint often come together.
 
+Find = Callable[[Any], dict[str, Any] | None]  # The latest state or checkpoint up to a step.
 
-def load_checkpoint(path: Path) -> dict[str, Any]:
-    return upgrade("checkpoint", path, load_tensors(path))
+
+def load_checkpoint(
+    path: Path, mesh: Any = None, wanted: Callable[[str], bool] = lambda name: True
+) -> dict[str, Any]:
+    """Of a sharded one, the `wanted` tensors: whole, or with a `mesh` this rank's rows."""
+    content = upgrade("checkpoint", path, load_tensors(path))
+    if shards := content.pop("shards", None):
+        from harness.state.shards import load_shards  # DCP is slow to import.
+
+        folder = path.with_name(Path(shards["folder"]).name)
+        content = load_shards(folder, shards["checksums"], content, mesh, wanted)
+    return content
 
 
 def load_trained(path: Path, best: bool = False) -> dict[str, Any]:
@@ -30,14 +44,19 @@ def load_trained(path: Path, best: bool = False) -> dict[str, Any]:
         path = checkpoints.best_path if best or not steps else checkpoints.path(steps[-1])
     if not path.is_file():
         raise InputError(f"There is no checkpoint {path}. Give a run folder, or a file in one.")
-    content = load_checkpoint(path)
+    content = load_checkpoint(path, wanted=lambda name: not name.startswith("state.optimizer"))
     if state := content.pop("state", None):
         content |= {"weights": state["model"]["weights"] | state["average"], "step": state["step"]}
     return content
 
 
 class CheckpointStore:
-    def __init__(self, folder: Path, keep: int = 2, writable: bool = True) -> None:
+    """Of a run whose ranks all hold the same state. Rank 0 alone writes."""
+
+    def __init__(
+        self, folder: Path, keep: int = 2, writable: bool = True, dist: DistContext | None = None
+    ) -> None:
+        self.dist = dist or DistContext()
         self.folder = folder
         self.keep = keep
         self.writable = writable
@@ -62,6 +81,14 @@ class CheckpointStore:
     def save_best(self, content: Mapping[str, Any]) -> None:
         self._submit(self._write, self.best_path, content)
 
+    def on_all_ranks(self, find: Find, up_to: float) -> Any:
+        """Every process calls this, and all get the state of the same step."""
+        return self.dist.from_main(lambda: find(up_to))
+
+    def to_save(self, find: Callable[[], Snapshot | None]) -> Snapshot | None:
+        """For a run that is ending: the state that `find` gives, on the ranks that save it."""
+        return find() if self.writable else None
+
     def abandon_after(self, step: int) -> None:
         """Ignore the checkpoints that a rollback has undone. The next save deletes them."""
         self._abandoned |= {s for s in self.steps() if s > step}
@@ -71,6 +98,9 @@ class CheckpointStore:
         self._abandoned |= set(self.steps()) - set(kept)
         for partial in self.folder.glob(".*.partial") if self.writable else ():
             partial.unlink()
+        for shards in self.folder.glob("step-*.shards") if self.writable else ():
+            if not (self.folder / f"{shards.name.partition('.')[0]}.pt").exists():
+                shutil.rmtree(shards, ignore_errors=True)
 
     def wait(self, for_all_but: int = 0) -> None:
         while len(self._pending) > for_all_but:
@@ -91,10 +121,13 @@ class CheckpointStore:
 
     def _load(self, path: Path) -> dict[str, Any] | None:
         try:
-            return load_checkpoint(path)
+            return self._read(path)
         except Damaged as error:
             self._report(path.name, f"{error} It was passed over.")
             return None
+
+    def _read(self, path: Path) -> dict[str, Any]:
+        return load_checkpoint(path)
 
     def _steps(self) -> list[int]:
         numbers = (path.stem.removeprefix("step-") for path in self.folder.glob("step-*.pt"))
@@ -112,18 +145,31 @@ class CheckpointStore:
         self.unsaved = self._write(self.path(step), {**content, "kept": kept})
         if not self.unsaved:
             for other in {*self._steps(), *self._abandoned} - set(kept):
-                self.path(other).unlink(missing_ok=True)
+                self._remove(self.path(other))
             self._abandoned = set()
 
     def _write(self, path: Path, content: Mapping[str, Any]) -> str | None:
         """What went wrong, if anything. A disk that is full now may not be so next time."""
         try:
             self.folder.mkdir(exist_ok=True)
-            save_tensors(path, {"format": FORMATS["checkpoint"], **content})
+            self._store(path, {"format": FORMATS["checkpoint"], **content})
         except (OSError, RuntimeError) as error:  # torch wraps the OSError of a write.
             why = describe(error.__context__ or error)
             return self._report("write", f"{path} could not be written ({why}).")
         return None
+
+    def _store(self, path: Path, content: Mapping[str, Any]) -> None:
+        save_tensors(path, dict(content))
+        self._remove_shards(path, but=content.get("shards", {}).get("folder"))
+
+    def _remove(self, path: Path) -> None:
+        path.unlink(missing_ok=True)
+        self._remove_shards(path)
+
+    def _remove_shards(self, path: Path, but: str | None = None) -> None:
+        for shards in self.folder.glob(f"{path.stem}.*.shards"):
+            if shards.name != but:
+                shutil.rmtree(shards, ignore_errors=True)
 
     def _report(self, key: str, text: str) -> str:
         if self.problems.get(key) != text:

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from harness import nest
 from harness.errors import InputError
+from harness.sharding import is_sharded, split_like
 
 
 def optimized_parameters(*optimizers: Optimizer) -> list[Tensor]:
@@ -60,14 +61,16 @@ class ModelState:
     def __init__(self, model: nn.Module, fixed: Collection[Tensor] = ()) -> None:
         """The `fixed` weights never change, so they are checked but not saved."""
         self.model = model
-        named = model.named_parameters(remove_duplicate=False)
+        named = list(model.named_parameters(remove_duplicate=False))
         self._fixed = {name for name, weight in named if weight in fixed}
+        self._sharded = {name: weight for name, weight in named if is_sharded(weight)}
         # Attention masks and the bounds of quantisation observers are infinite from the start.
         self._masks = set(nest.non_finite(dict(model.named_buffers())))
 
     def checked_tensors(self) -> dict[str, Tensor]:
         buffers = {name: b for name, b in self.model.named_buffers() if name not in self._masks}
-        return dict(self.model.named_parameters()) | buffers
+        weights = self.model.named_parameters()  # In a forward pass, FSDP2 swaps in whole copies.
+        return {name: self._sharded.get(name, weight) for name, weight in weights} | buffers
 
     def state_dict(self) -> dict[str, Any]:
         weights = self.model.state_dict()
@@ -90,7 +93,9 @@ class ModelState:
                     module._buffers[key] = None if saved is None else saved.to(device, copy=True)
                 elif name in state["other_buffers"]:
                     buffer.detach().copy_(saved)
-        self.model.load_state_dict(state["weights"], strict=not self._fixed)
+        weights = copy.copy(state["weights"])  # It may come from a run that was not sharded.
+        weights.update({name: split_like(w, weights[name]) for name, w in self._sharded.items()})
+        self.model.load_state_dict(weights, strict=not self._fixed)
 
 
 class OutsideParameters:
@@ -127,6 +132,9 @@ class OptimizerState:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         # Copy: the optimizer would keep the snapshot's tensors, and update them in place.
         groups, state = self.optimizer.param_groups, copy.deepcopy(state)
+        params = optimized_parameters(self.optimizer)
+        for index, moments in state["state"].items() if any(map(is_sharded, params)) else ():
+            moments.update({key: split_like(params[index], t) for key, t in moments.items()})
         self.optimizer.state.clear()  # Or the device would hold the old moments and the new.
         self.optimizer.load_state_dict(state)
         # Loading makes new dicts, but the user's code may hold on to the old ones.
@@ -136,8 +144,10 @@ class OptimizerState:
 
 
 def weights_sha256(model: nn.Module) -> str:
+    """For a sharded model, all ranks call this together."""
     digest = hashlib.sha256()
     for name, tensor in sorted(model.state_dict().items()):
+        tensor = tensor.full_tensor() if is_sharded(tensor) else tensor
         if isinstance(tensor, Tensor):
             digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
             digest.update(

@@ -24,6 +24,7 @@ class StateRegistry:
         self.parts = parts
         self.step = 0  # Steps committed, which is also the number of the next one.
         self.intact = True  # False from a rejected step that left a trace, until a restore.
+        self.failed_update: Any = None  # Its symptom, until the other ranks are told or a restore.
 
     def register(self, **parts: Stateful) -> None:
         self.parts.update(parts)
@@ -34,19 +35,19 @@ class StateRegistry:
         return nest.host_copy({"step": self.step} | parts)
 
     def restore(self, snapshot: Snapshot) -> None:
-        self.step, self.intact = snapshot["step"], True
+        self.step, self.intact, self.failed_update = snapshot["step"], True, None
         for name, part in self.parts.items():
             part.load_state_dict(snapshot[name])
 
     @contextmanager
     def preserved(self) -> Iterator[Snapshot]:
         """For experiments: after the block, the state is as it was before."""
-        before, intact = self.snapshot(), self.intact
+        before, marks = self.snapshot(), (self.intact, self.failed_update)
         try:
             yield before
         finally:
             self.restore(before)
-            self.intact = intact
+            self.intact, self.failed_update = marks
 
     def non_finite(self) -> list[str]:
         """The names of the tensors that hold a NaN or an infinity."""

@@ -45,6 +45,7 @@ class RunFolder:
         self.crashes = self.path / ".running"
         self.clock = self.path / ".launched"
         self.hangs = self.path / "hangs"
+        self.departures = self.path / "departures"
         self.checkpoints = self.path / "checkpoints"
         self.tensorboard = self.path / "tensorboard"
         self.postmortem = self.path / "postmortem"

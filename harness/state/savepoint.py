@@ -7,13 +7,15 @@ import torch
 from torch import Tensor, nn
 
 from harness import nest
+from harness.sharding import is_sharded
 
 
 class Savepoint:
     """It holds the buffers, and the weights that a forward pass has been seen to write to."""
 
     def __init__(self, model: nn.Module, fixed: Collection[Tensor] = ()) -> None:
-        self._params = [weight for weight in model.parameters() if weight not in fixed]
+        # A forward pass gets copies of sharded weights, so it cannot write to them.
+        self._params = [w for w in model.parameters() if w not in fixed and not is_sharded(w)]
         self._modules = list(model.modules())
         self._written: set[Tensor] = set()  # Such as a momentum teacher's weights.
         self._buffers: list[tuple[nn.Module, str, Any, Any]] = []

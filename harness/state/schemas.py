@@ -110,6 +110,14 @@ class Description(TypedDict):
     config: dict[str, Any]
     labels: dict[str, Any]
     outputs: list[str]
+    shards: NotRequired["Shards"]
+
+
+class Shards(TypedDict):
+    """Where the tensors are that stand in a checkpoint as `{"__shard__": name}`."""
+
+    folder: str  # Beside the file, in the format of torch.distributed.checkpoint.
+    checksums: dict[str, str]  # The SHA-256 of each of its files.
 
 
 class StepCheckpoint(Description):
@@ -125,6 +133,8 @@ class StepCheckpoint(Description):
     user_loop: "UserLoop | None"
     mistakes: dict[str, str]  # By check.
     stream: NotRequired["Stream | None"]
+    # Of a user's loop in several processes: each one's `user_loop`, and its own parts of `state`.
+    ranks: NotRequired[list[dict[str, Any]]]
 
 
 class BestCheckpoint(Description):

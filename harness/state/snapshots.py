@@ -8,7 +8,6 @@ changes where a rollback ends.
 from functools import cached_property
 
 from harness.config import HealConfig
-from harness.distributed import DistContext
 from harness.state.checkpoints import CheckpointStore
 from harness.state.registry import Snapshot, StateRegistry
 
@@ -17,10 +16,9 @@ AGE_STEPS = 20  # Healthy steps beyond a snapshot before it is trusted.
 
 
 class Snapshots:
-    def __init__(self, config: HealConfig, checkpoints: CheckpointStore, dist: DistContext) -> None:
+    def __init__(self, config: HealConfig, checkpoints: CheckpointStore) -> None:
         self.config = config
         self.checkpoints = checkpoints
-        self.dist = dist
         self.held: dict[int, Snapshot] = {}
         self.earliest = 0  # The first step whose batch can still be loaded.
         self._changed_at = -1  # The checkpoints up to this step no longer fit the model.
@@ -54,7 +52,7 @@ class Snapshots:
 
     def on_all_ranks(self, step: int) -> Snapshot | None:
         """`at_or_before`, where every process asks and all must get the same state."""
-        return self.dist.from_main(lambda: self.at_or_before(step))
+        return self.checkpoints.on_all_ranks(self.at_or_before, step)
 
     def at_or_before(self, step: int) -> Snapshot | None:
         step = max(step, self.earliest)

@@ -4,6 +4,8 @@ import errno
 import io
 import pickle
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -53,17 +55,26 @@ def decode(content: Any) -> Any:
 
 def load_tensors(path: Path) -> dict[str, Any]:
     """Load without running code, after checking the checksums that torch.load ignores."""
-    try:
+    with reading(path):
         with zipfile.ZipFile(path) as archive:
             if archive.testzip() is not None:
                 raise zipfile.BadZipFile("a checksum does not match")
         content = torch.load(path, map_location="cpu", weights_only=True)
+    if not isinstance(content, dict):
+        raise Damaged(f"{path} was not written by this program.")
+    return decode(content)
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """An error in this block is one of the file, or else of the system."""
+    try:
+        yield
+    except InputError:
+        raise
     except pickle.UnpicklingError:
         raise Damaged(f"{path} holds more than plain data, so it was not loaded.") from None
     except Exception as error:  # What a torn file raises depends on where it was cut.
         if isinstance(error, MemoryError) or getattr(error, "errno", None) in SYSTEM_ERRORS:
             raise InputError(f"Cannot read {path} now ({describe(error)}). Try again.") from None
         raise Damaged(f"{path} is damaged ({describe(error)}).") from None
-    if not isinstance(content, dict):
-        raise Damaged(f"{path} was not written by this program.")
-    return decode(content)

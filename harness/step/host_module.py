@@ -21,10 +21,10 @@ from harness.errors import is_dead_device, release_frames
 from harness.state.objects import ExtraState, finish_scaler_step
 from harness.state.parts import optimized_parameters
 from harness.step import stats
-from harness.step.ddp_sync import DdpSync
 from harness.step.host import Arrival, Host, Piece
 from harness.step.journal import Journal
 from harness.step.module import Conditions, OnPart, TrainModule
+from harness.step.parallel.users_ddp import UsersDdpSync
 from harness.step.recorded_settings import RecordedSettings
 from harness.step.result import StepResult
 from harness.step.symptoms import check_gradients, check_loss
@@ -32,7 +32,7 @@ from harness.step.symptoms import check_gradients, check_loss
 
 class HostModule(TrainModule):
     settings: RecordedSettings
-    sync: DdpSync
+    sync: UsersDdpSync
 
     def __init__(
         self, host: Host, settings: RecordedSettings, dist: DistContext, fixed: Collection[Tensor]
@@ -40,7 +40,7 @@ class HostModule(TrainModule):
         super().__init__(host.model, host.optimizers, settings, fixed=fixed)
         self.host, self.device, self.precision = host, settings.random.device, host.precision
         self.journal = Journal(host.model, host.effects, dist)
-        self.sync = DdpSync(self.stats, dist, host.ddp)
+        self.sync = UsersDdpSync(self.stats, dist, [host.ddp] if host.ddp else [])
         self.state.register(objects=ExtraState([host.scaler] if host.scaler else []))
         self.loss_scale.lower_to(self._host_scale())
         self._losses: list[Tensor | None] = []  # Of each part that this attempt has computed.
@@ -61,11 +61,6 @@ class HostModule(TrainModule):
     def split_notes(self) -> list[str]:
         notes = ["BatchNorm statistics now come from each part"] * bool(self.stats.norm_layer_names)
         return notes + ([] if self.host.weighs_tokens else super().split_notes())
-
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        with super().running(), self.sync.running():
-            yield
 
     def go_live(self, step: int) -> None:
         """The host's first batch of this step has come."""

@@ -18,10 +18,13 @@ from harness.numerics.compiling import compiled
 from harness.numerics.precision import INITIAL_SCALE, choose_precision
 from harness.numerics.recurrent import recurrent_layers_in_fp32
 from harness.recipe import Task
-from harness.state.parts import all_parameters, move_to, optimized_parameters
+from harness.sharding import local
+from harness.state.parts import all_parameters, optimized_parameters
 from harness.step import stats
-from harness.step.gradient_sync import GradientSync
 from harness.step.module import Conditions, OnPart, TrainModule
+from harness.step.parallel.engines import choose_engine, distribute
+from harness.step.parallel.gradients import GradientSync
+from harness.step.parallel.replicas import Abandoned
 from harness.step.passes import Pass, run_passes
 from harness.step.result import StepResult
 from harness.step.settings import StepSettings
@@ -32,6 +35,7 @@ log = logging.getLogger(__name__)
 
 class LossModule(TrainModule):
     task: Task
+    sync: GradientSync
 
     def __init__(
         self,
@@ -45,7 +49,7 @@ class LossModule(TrainModule):
         self.task, self.optimizer, self.seed = task, optimizer, config.seed
         self.device = choose_device(trainer.device)
         self.precision = choose_precision(trainer.precision, self.device)
-        move_to(self.device, task.model, optimizer)
+        distribute(task.model, optimizer, self.device, trainer, dist)
         super().__init__(task.model, [optimizer], settings, trainer.average_decay)
         self.loss_scale.floor = trainer.min_loss_scale
         self.loss_scale.lower_to(INITIAL_SCALE)
@@ -59,7 +63,7 @@ class LossModule(TrainModule):
         self._compiles = trainer.compile
         self._optimized = optimized_parameters(optimizer)
         self._params = all_parameters(self.model, [optimizer])
-        self.sync = GradientSync(self.stats, dist, self._optimized, self._measure_gradients)
+        self.sync = choose_engine(self.stats, optimizer, config, dist)
 
     def split_notes(self) -> list[str]:
         notes = ["BatchNorm statistics now come from each part"] * bool(self.stats.norm_layer_names)
@@ -86,27 +90,34 @@ class LossModule(TrainModule):
         self._zero_grad()
         try:
             with self._determinism.passes():
-                return run_passes(self.task, batch, self.device, conditions, on_part)
+                options = self.task, batch, self.device, conditions, on_part
+                return run_passes(*options, backward=self.sync.backward)
         except RuntimeError as error:
             if not self._determinism.gives_way_to(error):
                 raise
         log.warning(self._determinism.warning())
+        if self.sync.together:  # Some gradients have been sent.
+            raise Abandoned
         self.savepoint.restore()
         return self.run_passes(batch, conditions, on_part)
 
     def _measure(self, batch: Batch, conditions: Conditions, on_part: OnPart) -> StepResult:
-        step = conditions.step
-        if not batch.parts:  # Quarantine can leave a step empty.
+        step, sync, samples = conditions.step, self.sync, sum(map(len, batch.layout))
+        is_joint = conditions.together and sync.overlaps
+        if not (samples or is_joint):  # Quarantine can leave a step empty.
             self._zero_grad()
             return StepResult(step)
-        with self.stats.observing(step) as measured:
+        attempt = sync.attempt(conditions.together, samples, conditions.loss_scale)
+        with self.stats.observing(step) as measured, attempt:
             passes = self.run_passes(batch, conditions, on_part)
-        if conditions.loss_scale != 1:
-            torch._foreach_mul_(self._grads(), 1 / conditions.loss_scale)
-        self._has_sample_losses = passes[0].per_sample is not None
+            if is_joint:  # This block ends with a wait for the device.
+                self.while_busy()
+        if passes:
+            self._has_sample_losses = passes[0].per_sample is not None
         terms = dict.fromkeys(name for one in passes for name in one.terms)
-        measured |= self._measure_gradients()
-        self.while_busy()
+        measured |= sync.measure()
+        if not is_joint:
+            self.while_busy()
         readings = stats.read(
             {
                 "loss": [one.loss for one in passes],
@@ -115,14 +126,14 @@ class LossModule(TrainModule):
                 **measured,
             }
         )
-        loss, norm = sum(readings.pop("loss")), math.hypot(*readings["gradients"])
+        loss, norm = sum(readings.pop("loss")), sync.own_norm(readings, conditions.loss_scale)
         return StepResult(
             step,
             check_loss(step, loss) or check_gradients(step, norm, self._optimized),
-            loss=loss,
+            loss=loss if passes else math.nan,
             terms={name: sum(readings.pop(f"term {name}")) for name in terms},
             sample_losses=readings.pop("per sample"),
-            without_gradient=[i for i, param in enumerate(self._optimized) if param.grad is None],
+            without_gradient=sync.without_gradient(),
             grad_norm=norm,
             loss_scale=conditions.loss_scale,
             readings=readings,
@@ -139,7 +150,7 @@ class LossModule(TrainModule):
             if result.samples:
                 largest = max(result.readings["largest_gradient"], default=0)
                 result.clipped = self.clipper.clip(self._grads(), result.grad_norm, largest)
-                with self.stats.watching_update(step):
+                with self.stats.watching_update(step), self.sync.updating():
                     self.optimizer.step()
                 self.average.update(step)
                 self.loss_scale.count_clean_step()
@@ -149,12 +160,4 @@ class LossModule(TrainModule):
             param.grad = None
 
     def _grads(self) -> list[Tensor]:
-        return [param.grad for param in self._optimized if param.grad is not None]
-
-    def _measure_gradients(self) -> dict[str, list[Tensor]]:
-        values = stats.gradient_values(self._optimized)
-        by_value = self.clipper.config.mode == "value"
-        return {
-            "gradients": stats.norms(values),
-            "largest_gradient": [v.abs().max() for v in values] if by_value else [],
-        }
+        return [local(param.grad) for param in self._optimized if param.grad is not None]

@@ -1,7 +1,7 @@
 """A host's step in which the user calls `backward` and steps the optimizers, as with `protect`."""
 
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Collection
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -9,8 +9,7 @@ from torch import Tensor
 
 from harness.data.samples import Batch
 from harness.distributed import DistContext
-from harness.step.ddp_sync import DdpSync
-from harness.step.function_module import FunctionModule
+from harness.step.ddp_function_module import JointFunctionModule
 from harness.step.host import Host, Piece
 from harness.step.journal import Journal
 from harness.step.module import Conditions, OnPart
@@ -18,9 +17,8 @@ from harness.step.recorded_settings import RecordedSettings
 from harness.step.result import StepResult
 
 
-class ManualModule(FunctionModule):
+class ManualModule(JointFunctionModule):
     needs_result = False
-    sync: DdpSync
 
     def __init__(
         self, host: Host, settings: RecordedSettings, dist: DistContext, fixed: Collection[Tensor]
@@ -31,14 +29,8 @@ class ManualModule(FunctionModule):
         if not scalers:  # With one, the gradients of an attempt in fp32 could not be compared.
             self.precision = host.precision
         self.journal = Journal(host.model, host.effects, dist)
-        self.sync = DdpSync(self.stats, dist, host.ddp)
-        self.can_split = not host.ddp  # Every rank has to make the same backward passes.
+        self.join(dist, [host.ddp] if host.ddp else [])
         self._losses: list[Tensor] = []  # That the running call has passed to `backward`.
-
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        with super().running(), self.sync.running():
-            yield
 
     def go_live(self, step: int) -> None:
         self._undecided = step
@@ -80,12 +72,7 @@ class ManualModule(FunctionModule):
             return own(loss)
 
     def _measure(self, batch: Batch, conditions: Conditions, on_part: OnPart) -> StepResult:
-        with self.sync.attempt(conditions.together):
-            # A rank without samples could not follow the others' updates, so none makes any.
-            if not all(self.sync.agree(bool(batch.parts))):
-                return StepResult(conditions.step)
-            result = super()._measure(batch, conditions, on_part)
-            self.sync.agree()
+        result = super()._measure(batch, conditions, on_part)
         result.output = None
         return result
 

@@ -18,8 +18,8 @@ from torch.optim import Optimizer
 
 from harness.data.samples import Batch, flatten
 from harness.devices.choice import require_alive
-from harness.distributed import DistContext
-from harness.errors import InputError, is_dead_device
+from harness.distributed import DistContext, PeerFailed
+from harness.errors import InputError, ProcessLost, is_dead_device
 from harness.numerics.averaging import WeightAverage
 from harness.numerics.kernels import KernelLog
 from harness.numerics.precision import LossScale
@@ -27,7 +27,7 @@ from harness.recipe import Task
 from harness.state.parts import ModelState, OptimizerState, OutsideParameters
 from harness.state.registry import StateRegistry
 from harness.state.savepoint import Savepoint
-from harness.step.gradient_sync import Abandoned, ReplicaSync
+from harness.step.parallel.replicas import Abandoned, ReplicaSync
 from harness.step.result import StepResult
 from harness.step.settings import StepSettings
 from harness.step.stats import ModelStats
@@ -92,6 +92,7 @@ class TrainModule(ABC):
             self.state.register(**{name: OptimizerState(name, optimizer, model)})
         self.state.register(loss_scale=self.loss_scale, average=self.average)
         self.savepoint = Savepoint(model, fixed)
+        self.part_of = 0  # The rank whose part of a step was computed last.
         self.attempts = 0  # Calls of `compute`.
         self.on_attempt: Callable[[], None] = lambda: None
         # If set, the next attempt runs inside its block. It must change nothing.
@@ -119,13 +120,13 @@ class TrainModule(ABC):
     def running(self) -> Iterator[None]:
         """Surrounds the whole run."""
         try:
-            with self.kernels.active():
+            with self.kernels.active(), self.sync.running():
                 yield
         finally:
             self.settings.close()
 
     def compute(self, batch: Batch, conditions: Conditions) -> StepResult:
-        """One attempt at a step, on this rank alone. An exception comes back as a symptom."""
+        """One attempt at this rank's part of a step. An exception comes back as a symptom."""
         step, started = conditions.step, [0]
         if sum(len(each.param_groups) for each in self.optimizers) != len(self.settings.base_lrs):
             raise InputError(
@@ -135,6 +136,7 @@ class TrainModule(ABC):
         self.settings.prepare(step, batch)
         self.kernels.reference_only = conditions.reference_kernels
         self._begin(step)
+        self.part_of = conditions.rank
         self.attempts += 1
         self.on_attempt()
         observer, self.observer = self.observer, None
@@ -145,7 +147,7 @@ class TrainModule(ABC):
             self.reject()
             return StepResult(step, abandoned=True)
         except Exception as error:
-            if is_dead_device(error):
+            if is_dead_device(error) or isinstance(error, PeerFailed | ProcessLost):
                 raise
             require_alive(self.device)  # cuBLAS and cuDNN report a lost context in their own words.
             return StepResult(step, error_symptom(error, step, part=started[-1]))

@@ -28,6 +28,7 @@ def run_passes(
     conditions: Conditions,
     on_part: Callable[[int], None] = lambda part: None,
     trains: bool = True,
+    backward: Callable[[Tensor, bool], None] = lambda loss, is_last: loss.backward(),
 ) -> list[Pass]:
     """Accumulate scaled gradients. `on_part` is told the index of each micro-batch first."""
     if conditions.seed is not None:
@@ -44,7 +45,7 @@ def run_passes(
             losses = total_loss(result).float()
             loss = losses.mean() * weight
             if trains:
-                (loss * conditions.loss_scale).backward()
+                backward(loss * conditions.loss_scale, index == len(batch.parts) - 1)
         named = result.items() if isinstance(result, Mapping) else ()
         terms = {
             str(name): term.detach().float().mean() * weight

@@ -22,10 +22,16 @@ class StepResult:
     readings: dict[str, list[float]] = field(default_factory=dict)
     output: Any = None  # What a user's step function returned.
     abandoned: bool = False  # Because another rank's attempt failed.
+    # With several ranks, these have an entry for each.
+    fingerprints: list[tuple[float, ...]] = field(default_factory=list)  # Of its own gradient.
+    seconds: list[float] = field(default_factory=list)  # Spent loading and computing.
     # `commit` fills these in.
     lr: float = 0.0
     lr_scale: float = 1.0
     clipped: bool = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"output": None}  # The other ranks have their own.
 
     @property
     def num_samples(self) -> int:

@@ -1,7 +1,7 @@
 """Measurements of the model. They stay on the device until `read`, to save syncs."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from harness import nest
+from harness.sharding import local
 
 READ_EVERY_STEPS = 5
 READ_EVERY_STEP_UNTIL = 10  # A rate that is far too high shows within the first updates.
@@ -18,6 +19,7 @@ MAX_LAYERS = 24  # The most layers whose gradients and updates are charted.
 MAX_COPIED = 2**18  # A larger layer's update is measured on evenly spaced rows of it.
 MAX_OUTPUTS = 2**24  # The same for the spread of an output, such as a language model's logits.
 VARIANCE_FLOOR = 1e-3  # A running variance below this counts as this, so ratios stay meaningful.
+INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # By size.
 
 
 def is_due(step: int) -> bool:
@@ -28,12 +30,22 @@ def norms(tensors: list[Tensor]) -> list[Tensor]:
     if not tensors:
         return []
     with torch.no_grad():
-        return list(torch._foreach_norm(tensors))
+        return list(torch._foreach_norm(list(map(local, tensors))))
+
+
+def checksum(tensor: Tensor) -> Tensor:
+    """The sum of its bits as integers, which any one flipped bit changes."""
+    values = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
+    kind = INTEGERS[values.element_size()]
+    total = values.view(kind).sum(dtype=kind)  # It wraps around. A wider sum would take a copy.
+    return (
+        total[None].view(torch.int32).sum(dtype=torch.int32) if kind.itemsize > 4 else total.int()
+    )
 
 
 def gradient_values(params: Iterable[Tensor]) -> list[Tensor]:
     grads = (param.grad for param in params if param.grad is not None)
-    return [grad.coalesce().values() if grad.is_sparse else grad for grad in grads]
+    return [grad.coalesce().values() if grad.is_sparse else local(grad) for grad in grads]
 
 
 def read(groups: dict[str, list[Tensor]]) -> dict[str, list[float]]:
@@ -70,7 +82,9 @@ class ModelStats:
     def __init__(self, model: nn.Module, fixed: Collection[Tensor] = ()) -> None:
         self.network = model  # Whose output is watched.
         floats = ((n, p) for n, p in model.named_parameters() if p.is_floating_point())
-        self.weights = {name: weight for name, weight in floats if weight not in fixed}
+        self.weights: dict[str, Tensor] = {
+            name: weight for name, weight in floats if weight not in fixed
+        }
         self._norm_layers: dict[str, Any] = {
             name: module
             for name, module in model.named_modules()
@@ -79,6 +93,8 @@ class ModelStats:
         self.norm_layer_names = list(self._norm_layers)
         layers = [name for name, w in self.weights.items() if w.ndim > 1 and w.requires_grad]
         self.layers = layers[:: -(-len(layers) // MAX_LAYERS) or 1]
+        # Of a sharded model, whose `weight_norms` are those of this rank's rows.
+        self.whole_norms: Callable[[], list[float]] | None = None
         self._layer_sizes: tuple[int, list[Tensor]] = (-1, [])
 
     @contextmanager
@@ -88,9 +104,10 @@ class ModelStats:
             yield
             return
         weights = [self.weights[name] for name in self.layers]
-        rows = [weight.detach()[:: weight.numel() // MAX_COPIED + 1] for weight in weights]
+        rows = [local(weight).detach()[:: weight.numel() // MAX_COPIED + 1] for weight in weights]
         before = [each.clone() for each in rows]
-        dense = [w.grad if w.grad is not None and not w.grad.is_sparse else w[:0] for w in weights]
+        grads = [w.grad if w.grad is not None and not w.grad.is_sparse else None for w in weights]
+        dense = [own[:0] if grad is None else grad for grad, own in zip(grads, rows, strict=True)]
         sizes = norms(dense) + norms(before)
         yield
         torch._foreach_sub_(before, rows)

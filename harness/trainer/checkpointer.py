@@ -1,6 +1,7 @@
 """What goes into a checkpoint, and taking a run up again from one."""
 
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -64,8 +65,11 @@ class Checkpointer:
         self.validator.best = {"step": step, "metrics": metrics}
 
     def save_last_good(self) -> None:
-        state = self.healer.last_good() if self.store.writable and not self.host_saves else None
-        if state and state["step"] > max(self.store.steps(), default=-1):
+        def unsaved() -> Snapshot | None:
+            state = self.healer.last_good()
+            return state if state and state["step"] > max(self.store.steps(), default=-1) else None
+
+        if not self.host_saves and (state := self.store.to_save(unsaved)):
             self.save(state)
 
     def require_saved(self) -> None:
@@ -75,7 +79,10 @@ class Checkpointer:
 
     def resume(self) -> dict[str, Any] | None:
         """Returns the checkpoint, or None if the run was killed before its first."""
-        saved = self.healer.runner.dist.from_main(self._newest)
+        store = self.store
+        saved = store.on_all_ranks(lambda up_to: store.newest(up_to=up_to), math.inf)
+        if saved is None and store.dist.from_main(store.steps):
+            raise InputError(f"No checkpoint in {store.folder} is intact.")
         if saved is None:
             return None
         step, length, validator = saved["state"]["step"], self.source.num_steps, self.validator
@@ -96,7 +103,10 @@ class Checkpointer:
         self.findings.load_state_dict(saved["mistakes"])
         self.reporter.tick = saved["tick"]
         if saved["validation_identity"] == validator.identity:
-            validator.best, validator.results = saved["best"], saved["validations"]
+            validator.best, validator.results = (
+                store.dist.from_main(store.best),
+                saved["validations"],
+            )
         else:
             log.info("Validation has changed, so earlier scores and the best are forgotten.")
         # At the run's end, validate again: the summary's scores are measured, never recalled.
@@ -115,12 +125,6 @@ class Checkpointer:
     def _description(self) -> schemas.Description:
         outputs = list(self.module.task.outputs()) if self.module.task else []
         return {"config": self.info.config, "labels": self.info.labels, "outputs": outputs}
-
-    def _newest(self) -> dict[str, Any] | None:
-        saved = self.store.newest()
-        if saved is None and self.store.steps():
-            raise InputError(f"No checkpoint in {self.store.folder} is intact.")
-        return saved and saved | {"best": self.store.best()}
 
     @cached_property
     def _identity(self) -> dict[str, Any]:

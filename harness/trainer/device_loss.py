@@ -22,7 +22,7 @@ def prepare_restart(failure: Unhealable, healer: Healer, checkpointer: Checkpoin
         latest = trusted["step"] if trusted else healer.state.step
         return healer.snapshots.at_or_before(max([latest, *store.steps()]))
 
-    state = newest() if dist.is_main else None
+    state = store.to_save(newest)
     if (start := dist.first(state["step"] if state else None)) is None:
         return False
     in_a_row = healer.record_device_loss(symptom, failure.samples, start)

@@ -8,6 +8,7 @@ from dataclasses import asdict
 from harness.data.storage import is_storage_error
 from harness.distributed import PeerFailed
 from harness.errors import (
+    CannotRejoin,
     DeviceLost,
     InputError,
     ProcessLost,
@@ -55,6 +56,7 @@ class Finalizer:
         self.reporter.flush()
         logged_loss = self.reporter.last_loss
         warnings = [learning_warning(healer.runner, healer.monitor, healer.snapshots, logged_loss)]
+        self.dist.barrier()  # Another rank may still need this one's shards as they are.
         self.module.average.apply()
         try:
             if source.samples and self.module.task:
@@ -94,6 +96,8 @@ class Finalizer:
     def _common_failure(self, error: Exception) -> Unhealable:
         """The failure as every process will know it."""
         if isinstance(error, PeerFailed):
+            with suppress(ProcessLost), self.module.sync.aborting(is_first=False):
+                pass
             return error.notice
         if isinstance(error, Unhealable):
             failure = error
@@ -108,11 +112,11 @@ class Finalizer:
                 failure.reason = "Check the disk or the network, and resume the run."
         if isinstance(failure.symptom.error, InputError):
             failure.reason = "A setting or an argument has to change."
-        with suppress(ProcessLost):
+        common = failure
+        with suppress(ProcessLost), self.module.sync.aborting(is_first=True):
             common = self.dist.abort(failure)
-            if common.symptom.rank != failure.symptom.rank:  # Our own still has its exception.
-                return common
-        return failure
+        # Our own still has its exception.
+        return failure if common.symptom.rank == failure.symptom.rank else common
 
     def _write_postmortem(self, failure: Unhealable) -> list[str]:
         return write_postmortem(
@@ -124,6 +128,14 @@ class Finalizer:
             self.checkpointer.info,
             self.healer.config.max_bundle_mb,
         )
+
+    def _weights_sha256(self) -> str | None:
+        lost = self.dist.lost
+        if isinstance(lost, CannotRejoin) or (lost and self.module.sync.is_sharded):
+            return None
+        if self.module.sync.is_sharded:
+            self.dist.barrier()
+        return weights_sha256(self.module.model)
 
     def _say(self, verdict: list[str], cause: Exception | None) -> None:
         if not isinstance(cause, InputError):  # The command prints that error itself.
@@ -147,7 +159,7 @@ class Finalizer:
             lr=self.module.settings.peak_lr * lr_scale,
             incidents=record.by_cause(),
             quarantined=len(healer.quarantine),
-            weights_sha256=None if status == "failed" else weights_sha256(self.module.model),
+            weights_sha256=None if status == "failed" else self._weights_sha256(),
             error=error,
             overflows=record.overflows,
             false_alarms=record.false_alarms,

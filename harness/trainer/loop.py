@@ -55,6 +55,7 @@ class Loop:
         self._structure = Structure(self.healer.module.model) if self.source.is_open else None
         self.asserts = HostAsserts()
         self.is_in_a_step = False  # It stays set if the step raises.
+        self.dist.tell(self._status)
 
     def run(self) -> None:
         """To the run's end, or through the step that a user's loop has just added.
@@ -123,6 +124,7 @@ class Loop:
             self._saved_step, self._saved_at = self.state.step, time.monotonic()
             self._rolled_back = False
         self._begun, self._done_to = True, self.state.step
+        self.dist.tell(self._status)  # What the ranks have told so far is out of date.
         if stop:
             raise Interrupted
 
@@ -137,6 +139,12 @@ class Loop:
         if self.validator.is_best(metrics):
             self.checkpointer.save_best(metrics)
 
+    def _status(self) -> tuple[bool, bool, bool]:
+        """What one rank may know alone: that a checkpoint, a stop or a snapshot is due."""
+        every_s = 60 * self.settings.trainer.checkpoint_every_minutes
+        overdue = time.monotonic() - self._saved_at >= every_s
+        return overdue, self.interrupts.requested(), self.healer.needs_snapshot()
+
     def _due(self) -> Due:
         config, heal, step = self.settings.trainer, self.settings.heal, self.state.step
         if first := not self._begun:
@@ -145,15 +153,13 @@ class Loop:
         def passed(every: int | None) -> bool:  # An adopted trial can pass several at once.
             return every is not None and step // every > self._done_to // every
 
-        late = time.monotonic() - self._saved_at >= 60 * config.checkpoint_every_minutes
-        clocks = self.dist.all_gather((late, self.interrupts.requested()))
-        overdue, asked_to_stop = map(any, zip(*clocks, strict=True))
+        overdue, asked_to_stop, records_are_full = map(any, zip(*self.dist.statuses(), strict=True))
         periodic = passed(heal.snapshot_every_steps)
         # `Guard` and `protect` have no checkpoint interval, so save when the steps have doubled.
         doubled = self.source.is_open and periodic and step >= 2 * self._saved_step
         save = overdue or doubled or self._rolled_back or passed(config.checkpoint_every_steps)
         due = Due(0)
-        if first or periodic or self.healer.needs_snapshot():
+        if first or periodic or records_are_full:
             due |= Due.SNAPSHOT
         if self.finished():
             due |= Due.CHECK

@@ -14,7 +14,7 @@ from harness.config import Settings
 from harness.data.samples import Samples
 from harness.data.source import BatchSource
 from harness.distributed import DistContext
-from harness.errors import DeviceLost, InputError, Interrupted, ProcessLost
+from harness.errors import CannotRejoin, DeviceLost, InputError, Interrupted, ProcessLost
 from harness.healing import quarantine
 from harness.healing.healer import Healer
 from harness.healing.incidents import Cause, Unhealable
@@ -25,12 +25,14 @@ from harness.reporting.console import Console
 from harness.reporting.reporter import Callback, Reporter
 from harness.reporting.summary import Summary
 from harness.restart import continues_a_launch, restart_if_uncaught
-from harness.state import files
+from harness.sharding import is_sharded
+from harness.state import departures, files
 from harness.state.checkpoints import CheckpointStore
 from harness.state.crashes import CrashLog
+from harness.state.joint_checkpoints import JointStore
 from harness.state.run_folder import RunFolder, RunInfo
 from harness.step.module import TrainModule
-from harness.step.symptoms import Kind, Symptom
+from harness.step.symptoms import Kind, Symptom, error_symptom
 from harness.trainer.checkpointer import Checkpointer
 from harness.trainer.finalizer import Finalizer
 from harness.trainer.loop import Loop
@@ -59,11 +61,13 @@ class Run:
         config, digest = settings.trainer, hashlib.sha256(ascii(settings).encode()).hexdigest()
         self.interrupts = Interrupts(config)
         self.crashes = CrashLog(folder.crashes, digest)
-        store = CheckpointStore(folder.checkpoints, config.keep_checkpoints, dist.is_main)
+        store = _open_store(folder, config.keep_checkpoints, module, info, dist)
         self.healer = healer = Healer(module, source, settings.heal, store, dist, self._poll)
         console = Console(source.num_steps, quiet or not dist.is_main)
         reporter = Reporter(folder, config, console, module.stats.layers, callback, dist.is_main)
-        inspector = Inspector(module, source, dist, settings.heal.skip_checks, info.entry)
+        # The checks for mistakes follow whole weights through the graph.
+        skipped = ["all"] if module.sync.is_sharded else settings.heal.skip_checks
+        inspector = Inspector(module, source, dist, skipped, info.entry)
         timeout_s = config.step_timeout_s
         self.watchdog = Watchdog(folder.hangs, module.state, dist, timeout_s, info.entry, quiet)
         module.on_attempt = self.watchdog.beat
@@ -126,19 +130,31 @@ class Run:
                     self.finalizer.complete()
                 return
             except (Interrupted, KeyboardInterrupt, SystemExit) as interrupt:
+                if not isinstance(interrupt, Interrupted):  # The other ranks know nothing of it.
+                    self.dist.leave()
                 self.finalizer.interrupt()
                 if isinstance(interrupt, Interrupted):
                     return
                 raise
             except ProcessLost as lost:
                 self.crashes.close(forget=False)
+                self._note_departure()
                 self.finalizer.interrupt(str(lost))
                 raise
             except Exception as error:
                 failure = self.finalizer.fail(error)
+                self._note_departure()
             if isinstance(failure, DeviceLost) and self.may_rerun_script:
                 restart_if_uncaught(failure)
             raise failure
+
+    def _note_departure(self) -> None:
+        if isinstance(self.dist.lost, CannotRejoin):
+            cause = self.dist.lost.__cause__
+            assert isinstance(cause, Exception)
+            kind = error_symptom(cause, self.module.state.step).kind
+            note = self.module.state.step, self.dist.rank, kind.value, str(self.dist.lost)
+            departures.write(self.folder.departures, *note)
 
     def _poll(self) -> None:
         """Before each step of a trial."""
@@ -191,7 +207,8 @@ class Run:
             views = self.dist.all_gather((total, source.num_steps, sorted(excluded)))
             if any(view != views[0] for view in views):
                 raise InputError("The processes see different data or settings. Give all the same.")
-            state.restore(self.dist.from_main(state.snapshot))
+            if not self.module.sync.is_sharded:
+                state.restore(self.dist.from_main(state.snapshot))
         return excluded
 
     def _begin(self, excluded: list[int]) -> None:
@@ -217,13 +234,19 @@ class Run:
         symptoms = [Symptom(Kind.HANG, h["step"], h["text"], rank=h["rank"]) for h in hangs]
         for symptom, hang in zip(symptoms, hangs, strict=True):
             self.healer.record_hang(symptom, {key: hang[key] for key in ("where", "line", "file")})
+        left = self.dist.from_main(lambda: departures.read(self.folder.departures))
+        for each in left:
+            symptom = Symptom(Kind(each["kind"]), each["step"], each["text"], rank=each["rank"])
+            self.healer.record_departure(symptom, {"file": each["file"]})
+            symptoms.append(symptom)
         here = [symptom for symptom in symptoms if symptom.step == crashed_at]
         if crashes >= self.settings.heal.max_crashes:
             self.crashes.close(forget=False)
             again = "To try again, change a setting or give resume=RUN_DIR."
             if len(here) >= crashes:
                 reason = f"It did so in {crashes} attempts in a row. {again}"
-                raise Unhealable(here[-1], reason, in_step=False, cause=Cause.HANG)
+                cause = Cause.HANG if here[-1].kind == Kind.HANG else Cause.PROCESS_LOST
+                raise Unhealable(here[-1], reason, in_step=False, cause=cause)
             text = f"the process died here in {crashes} attempts in a row"
             reason = (
                 "Nothing was raised, so look for a crash in native code or the system's "
@@ -233,3 +256,12 @@ class Run:
             raise Unhealable(Symptom(Kind.CRASH, crashed_at, text), reason)
         if crashes and not here:
             log.warning("The last attempt died at step %d, without a word.", crashed_at)
+
+
+def _open_store(
+    folder: RunFolder, keep: int, module: TrainModule, info: RunInfo, dist: DistContext
+) -> CheckpointStore:
+    shard: Any = next(filter(is_sharded, module.model.parameters()), None)
+    if shard is not None or (info.entry == "protect" and dist.world_size > 1):
+        return JointStore(folder.checkpoints, keep, dist, getattr(shard, "device_mesh", None))
+    return CheckpointStore(folder.checkpoints, keep, dist.is_main, dist)

@@ -93,6 +93,7 @@ class Validator:
         state, sets = self.module.state, self.sets.items()
         with self.module.average.applied():
             metrics = by_set({name: each.score(self.scorer(), state) for name, each in sets})
+            self.healer.runner.dist.barrier()  # Another rank may still need these shards.
         if metrics and (wanted := self.config.best_metric) not in metrics:
             names = [*dict.fromkeys([*difflib.get_close_matches(wanted, metrics, 1), *metrics])]
             raise InputError(

@@ -15,7 +15,7 @@ SLOW_WORK = re.compile(
     r"|<frozen importlib|harness/(tracing|state)/|harness/data/storage\.py:pauses"
 )
 PLACES = {
-    "collective": re.compile(r"torch/distributed/distributed_c10d\.py|harness/distributed\.py"),
+    "collective": re.compile(r"torch/distributed/distributed_c10d\.py|harness/distributed/"),
     "disk": re.compile(r"harness/state/(files|checkpoints)\.py|torch/serialization\.py"),
     "loader": re.compile(r"harness/data/|torch/utils/data/|guard\.py:_noting_errors"),
 }

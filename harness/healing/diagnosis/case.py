@@ -40,6 +40,7 @@ class Evidence:
     cannot_split: bool = False
     clean_in_fp32: bool = False
     state_at_fault: bool = False
+    stand_in: int | None = None  # A rank on which the same samples are clean.
 
     @property
     def culprits(self) -> list[int]:

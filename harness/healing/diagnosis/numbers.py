@@ -23,7 +23,7 @@ def lower_loss_scale(case: Case) -> bool:
 
 
 def check_state(case: Case) -> bool:
-    broken = case.state.non_finite()
+    broken = case.monitor.non_finite()
     case.note("Checked the state", f"{broken[0]} is not finite" if broken else "finite")
     case.evidence.state_at_fault = bool(broken)
     return bool(broken)

@@ -33,7 +33,7 @@ def swap_samples(case: Case) -> bool:
         _find_fragile(case, search)
     else:
         _find_guilty(case, search)
-    if case.state.non_finite():  # It broke during these probes, so they prove nothing.
+    if case.monitor.non_finite():  # It broke during these probes, so they prove nothing.
         evidence.guilty, evidence.fragile, evidence.bad_batch = {}, [], ""
         evidence.fragile_step = False
     evidence.state_at_fault = not (evidence.culprits or evidence.bad_batch or evidence.fragile_step)

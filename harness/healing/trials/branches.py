@@ -14,7 +14,7 @@ from harness.step.result import StepResult
 from harness.step.symptoms import Kind, Symptom
 
 # Their remedies hold for all branches, so their incidents stay even if the branch is dropped.
-SHARED_CAUSES = (Cause.BAD_SAMPLE, Cause.OUT_OF_MEMORY, Cause.STORAGE)
+SHARED_CAUSES = (Cause.BAD_SAMPLE, Cause.OUT_OF_MEMORY, Cause.STORAGE, Cause.BAD_MACHINE)
 
 
 @dataclass
@@ -90,7 +90,7 @@ class Branch:
         try:
             result = transaction.run(heed_alarms=Kind.STATISTICS not in self.symptoms)
         except Unhealable as failure:
-            if failure.cause == Cause.STORAGE:  # It says nothing about this branch.
+            if failure.cause in (Cause.STORAGE, Cause.BAD_MACHINE):  # No fault of this branch.
                 raise
             symptom = failure.symptom
             return [

@@ -147,6 +147,7 @@ class Trial:
             if answer.rehearse:
                 measurements[-1] = branch.rehearse(self.main, self.poll, answer.rehearse)
             if answer.lr_scale == 0 and answer.lr_from is None:
-                drifting = drifting_layers(module.stats.weights, origin, branch.state)
+                own = drifting_layers(module.stats.weights, origin, branch.state)
+                drifting = self.runner.dist.first(own or None) or {}
         self.tried = self.tried + answer.tried
         return TrialResult(answer, branches[answer.branch], self.tried, drifting)

@@ -9,7 +9,7 @@ from harness.data.tracked_loader import Tracker
 from harness.errors import InputError
 from harness.integrations.host_run import Heal, HostData, HostRun
 from harness.integrations.lightning.host import LightningHost, ManualHost
-from harness.integrations.shadowing import shadowed
+from harness.step.shadowing import shadowed
 
 ENTRY = "integrations.lightning.Trainer"
 

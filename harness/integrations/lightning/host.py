@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from harness.integrations.lightning.effects import ModuleEffects
-from harness.integrations.shadowing import shadowed
 from harness.step.host import Host, Piece
 from harness.step.journal import Attempt, Journal
+from harness.step.shadowing import shadowed
 
 # The callbacks' hooks that run inside a step.
 HOOKS = "on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step"

@@ -14,8 +14,8 @@ from lightning.pytorch.trainer.states import TrainerFn
 from harness.errors import InputError
 from harness.integrations.host_run import Heal, check_heal, new_folder
 from harness.integrations.lightning.fit import Fit
-from harness.integrations.shadowing import shadowed
 from harness.reporting.summary import Summary, read_summary
+from harness.step.shadowing import shadowed
 
 log = logging.getLogger(__name__)
 

@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from harness.data.window_source import Window
-from harness.integrations.shadowing import shadowed
 from harness.step.host import Agree, Host, Piece
 from harness.step.journal import Journal
+from harness.step.shadowing import shadowed
 
 HOOKS = "on_pre_optimizer_step", "on_optimizer_step"  # Those of callbacks, inside a step.
 

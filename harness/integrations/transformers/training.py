@@ -13,8 +13,8 @@ from torch import Tensor
 
 from harness.data.tracked_loader import Tracker
 from harness.integrations.host_run import Heal, HostData, HostRun
-from harness.integrations.shadowing import shadowed
 from harness.integrations.transformers.host import TransformersHost
+from harness.step.shadowing import shadowed
 
 ENTRY = "integrations.transformers.Trainer"
 

@@ -1,35 +1,45 @@
 """Between compute and commit: make one step out of what each process has computed."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any
 
-import torch
 from torch import Tensor
 
 from harness.distributed import DistContext
-from harness.errors import InputError
-from harness.step import stats
 from harness.step.result import StepResult
+from harness.step.stats import ModelStats
 from harness.step.symptoms import Kind, Symptom
 
 REPLICA_TOLERANCE = 1e-3  # Different hardware may round the same norm differently.
 
 
 class Abandoned(BaseException):
-    """Another rank's attempt has failed. Not an Exception, so that no handler keeps it."""
+    """All ranks have to make this attempt again. Not an Exception, so no handler keeps it."""
 
 
 class ReplicaSync:
     """What every way of exchanging gradients shares. By itself, it serves a single rank."""
 
-    overlaps = False  # Whether the exchange runs inside the backward pass, before any vote.
+    overlaps = False  # Whether the ranks exchange anything inside the passes, before the vote.
+    contagious: Collection[Kind] = ()  # The symptoms that a rank may have from another's fault.
+    is_sharded = False
+    votes_once = False  # If so, the others learn of a failed update only at the next vote.
 
-    def __init__(self, model: stats.ModelStats, dist: DistContext) -> None:
+    def __init__(self, model: ModelStats, dist: DistContext) -> None:
         self.dist = dist
+        # Experiments on a sharded model need every rank's rows of other weights. By name, these
+        # give them for a parameter.
+        self.other_weights: dict[str, Callable[[Tensor], Tensor]] = {}
+        self.weights_in_use: str | None = None  # In this rank's passes. None: the model's own.
         self._names = list(model.weights)
         self._last_norms: list[float] = []
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Surrounds the whole run."""
+        yield
 
     def merge(self, results: list[StepResult]) -> StepResult | Symptom:
         """The step of all ranks together. `results` is by rank."""
@@ -49,12 +59,29 @@ class ReplicaSync:
                 name: sum(o.terms.get(name, 0) * o.num_samples for o in active.values()) / total
                 for name in first.terms
             },
+            output=results[self.dist.rank].output,
+            fingerprints=[tuple(o.readings.get("fingerprint", ())) for o in results],
+            seconds=[seconds for o in results for seconds in o.seconds],
         )
-        self._exchange(merged, active)
+        self._exchange(merged, results)
+        if not math.isfinite(merged.grad_norm) and math.isfinite(first.grad_norm):
+            return Symptom(Kind.GRADIENT, merged.step, "non-finite gradient after the exchange")
         return merged
 
     def withdraw(self) -> None:
         """This rank cannot take part in the attempt that the others are making."""
+
+    def reconsider(self, results: list[StepResult]) -> None:
+        """The attempt that gave these results, by rank, is about to be made again."""
+
+    @contextmanager
+    def aborting(self, is_first: bool) -> Iterator[None]:
+        """In this block the ranks learn that the run has failed. `is_first`: this one tells."""
+        yield
+
+    def updating(self) -> AbstractContextManager:
+        """Surrounds the optimizer's step."""
+        return nullcontext()
 
     def compare(self, step: int, norms: dict[int, list[float]]) -> Symptom | None:
         """Whether the replicas' weights differ. The rank whose norm moved most is named."""
@@ -63,44 +90,21 @@ class ReplicaSync:
                 was = self._last_norms[index] if self._last_norms else values[0]
                 moved = {r: abs(own[index] - was) for r, own in norms.items()}
                 rank = max(moved, key=lambda r: (math.isnan(moved[r]), moved[r]))
-                text = f"{self._names[index]} differs from the other processes'"
+                text = differs(self._names[index], self.dist, rank)
                 return Symptom(Kind.REPLICAS, step, text, rank=rank)
         self._last_norms = next(iter(norms.values())) or self._last_norms
         return None
 
-    def _exchange(self, merged: StepResult, active: dict[int, StepResult]) -> None:
-        """Bring the ranks' tensors together. `active` has those with samples in this step."""
+    def _exchange(self, merged: StepResult, results: list[StepResult]) -> None:
+        """Bring together whichever of the ranks' tensors the passes have left apart."""
         raise NotImplementedError
 
 
-class GradientSync(ReplicaSync):
-    """Averages the gradients after the vote, so that a rank which raises leaves none waiting."""
+def differs(name: str, dist: DistContext, rank: int | None) -> str:
+    if rank is None:
+        return f"{name} differs between the processes"
+    return f"{name} differs from the other processes' on {dist.machines[rank]}"
 
-    def __init__(
-        self,
-        model: stats.ModelStats,
-        dist: DistContext,
-        params: list[Tensor],
-        measure: Callable[[], Any],
-    ) -> None:
-        """`measure` gives the gradients' norms, ready for `stats.read`."""
-        super().__init__(model, dist)
-        self.model, self.params, self.measure = model.network, params, measure
 
-    def _exchange(self, merged: StepResult, active: dict[int, StepResult]) -> None:
-        dist = self.dist
-        unused = set.intersection(*(set(o.without_gradient) for o in active.values()))
-        for index, param in enumerate(self.params):
-            if param.grad is None and index not in unused:
-                param.grad = torch.zeros_like(param)
-        grads = [param.grad for param in self.params if param.grad is not None]
-        if any(grad.is_sparse for grad in grads):
-            raise InputError("Sparse gradients need a single process. Set sparse=False.")
-        if grads:
-            own = active[dist.rank].num_samples if dist.rank in active else 0
-            torch._foreach_mul_(grads, own / merged.num_samples)
-        dist.all_reduce(grads)
-        dist.broadcast(min(active), list(self.model.buffers()))
-        merged.readings = merged.readings | stats.read(self.measure())
-        merged.grad_norm = math.hypot(*merged.readings["gradients"])
-        merged.without_gradient = sorted(unused)
+def first_with_samples(results: list[StepResult]) -> int:
+    return next(rank for rank, result in enumerate(results) if result.samples)

@@ -1,0 +1,51 @@
+"""The replicas' checksums differ. A replay shows whether one was corrupt, and which."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from harness.healing.replicas import Checksums, Mismatch, first_to_differ
+from harness.healing.transaction import Transaction
+from harness.healing.trials.branches import Branch
+from harness.step.result import StepResult
+
+
+@dataclass
+class Corruption:
+    branch: Branch  # In which the replicas stay equal.
+    rank: int | None  # None: the evidence does not decide.
+    tried: list[str]
+
+
+def replay_mismatch(
+    main: Transaction, poll: Callable[[], None], found: Mismatch, history: Iterable[StepResult]
+) -> Corruption | None:
+    """None if the replicas differ in a replay too. Leaves the state as it was found."""
+    runner, replicas, step = main.runner, main.replicas, main.runner.state.step
+    base = main.snapshots.on_all_ranks(replicas.equal_at)
+    if base is None or base["step"] >= step:
+        return None
+
+    def replay() -> tuple[Branch, Checksums | None]:
+        branch = Branch(runner.overrides.fork(base["step"]), base)
+        with runner.state.preserved():
+            fails = branch.advance(main, poll, step).fault or replicas.mismatch()
+            return branch, None if fails else replicas.checksums()
+
+    branch, clean = replay()
+    if clean is None:
+        return None
+    tried = [f"Replayed steps {base['step']} to {step}: the replicas stay equal."]
+    if (rank := found.outvoted) is not None:
+        return Corruption(branch, rank, [*tried, "Compared the checksums: all others agree."])
+    if replay()[1] != clean:  # Then a difference from the replay convicts no one.
+        return Corruption(branch, None, [*tried, "Replayed them again: replays are not exact."])
+    ranks = [rank for rank, own in enumerate(found.checksums) if own != clean[rank]]
+    why = "its state alone differs from the replay's"
+    if len(ranks) > 1:
+        ranks, why = (
+            first_to_differ(history, branch.results),
+            "its gradient was the first to differ",
+        )
+    if len(ranks) != 1:
+        return Corruption(branch, None, tried)
+    return Corruption(branch, ranks[0], [*tried, f"Compared rank {ranks[0]} with it: {why}."])

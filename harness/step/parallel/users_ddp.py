@@ -1,0 +1,161 @@
+"""A user's or a host's own DistributedDataParallel, made to survive a rank that raises.
+
+DDP's collectives start inside the passes, where a rank that has raised would leave the others
+waiting. So the passes run under `no_sync`, and a reducer is armed only once all ranks have
+agreed to go into a backward pass. A rank that raises within that pass finishes it with zeros.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from harness.distributed import DistContext, PeerFailed
+from harness.errors import InputError, ProcessLost, is_dead_device, release_frames
+from harness.step.parallel.ddp import zero_from
+from harness.step.parallel.replicas import Abandoned, ReplicaSync, first_with_samples
+from harness.step.result import StepResult
+from harness.step.stats import ModelStats
+from harness.step.symptoms import Kind
+
+WITHDRAWN = "withdrawn"
+
+
+class UsersDdpSync(ReplicaSync):
+    """Without any wrapper there is one rank, and every method does nothing."""
+
+    contagious = (Kind.GRADIENT,)
+
+    def __init__(self, model: ModelStats, dist: DistContext, wrappers: Sequence[Any]) -> None:
+        super().__init__(model, dist)
+        self.wrappers = list(wrappers)
+        self.overlaps = bool(wrappers)
+        self.together = False  # Whether the other ranks wait for this one in the running attempt.
+        self._params: dict[Any, list[Tensor]] = {}  # By wrapper.
+        self._share_buffers = []
+        self._reached: set[Tensor] = set()  # By a backward pass, since their last exchange.
+        for ddp in wrappers:
+            _require_supported(ddp)
+            ddp.require_forward_param_sync = True
+            self._share_buffers += [ddp] * ddp.will_sync_module_buffers()
+            ddp.require_forward_param_sync = False  # `_exchange` does it instead.
+            named, ignored = ddp.module.named_parameters(), ddp.parameters_to_ignore
+            self._params[ddp] = [p for name, p in named if p.requires_grad and name not in ignored]
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for param in (param for params in self._params.values() for param in params):
+                hooks.enter_context(param.register_post_accumulate_grad_hook(self._reached.add))
+            yield
+
+    @contextmanager
+    def attempt(self, together: bool) -> Iterator[None]:
+        """An exception in this block makes the others abandon theirs at the next `agree`."""
+        self.together = together and self.overlaps
+        try:
+            yield
+        except Exception as error:
+            if not (is_dead_device(error) or isinstance(error, PeerFailed | ProcessLost)):
+                self.fail()
+            raise
+        finally:
+            self.together = False
+
+    def agree(self, value: Any = None) -> list[Any]:
+        """Wait for the others, and return every rank's value. Raises if one has withdrawn."""
+        if not self.together:
+            return [value]
+        self.together = False  # No rank sends anything further once this has failed.
+        values = self.dist.all_gather(value)
+        if WITHDRAWN in values:
+            raise Abandoned
+        self.together = True
+        return values
+
+    def fail(self) -> None:
+        """This rank's part of the running attempt has."""
+        if self.together:
+            self.together = False
+            self.withdraw()
+
+    def withdraw(self) -> None:
+        self.dist.all_gather(WITHDRAWN)
+
+    def reached_by(self, losses: Sequence[Tensor]) -> list[Any]:
+        """The wrappers that a backward pass from these gives any gradient to."""
+        leaves = set(_leaves(losses))
+        return [ddp for ddp, params in self._params.items() if not leaves.isdisjoint(params)]
+
+    @contextmanager
+    def exchanging(self, *losses: Tensor, wrappers: Sequence[Any] | None = None) -> Iterator[None]:
+        """The backward pass in this block exchanges the gradients of these wrappers, or of all."""
+        if not self.together:
+            yield
+            return
+        wrappers = self.wrappers if wrappers is None else wrappers
+        places = list(map(self.wrappers.index, wrappers))
+        if any(each != places for each in self.agree(places)):
+            raise InputError("The processes' backward passes reach different DDP modules.")
+        for ddp in wrappers:
+            for param in self._params[ddp]:
+                # The reducer takes it for used, from a rejected attempt.
+                if ddp.find_unused_parameters and param in self._reached and param.grad is None:
+                    param.grad = torch.zeros_like(param)
+            self._reached.difference_update(self._params[ddp])
+            ddp.reducer.prepare_for_backward(list(losses))
+        try:
+            yield
+        except Exception as error:
+            if is_dead_device(error):
+                raise
+            release_frames(error)
+            self._finish(wrappers, losses, has_failed=True)
+            raise
+        self._finish(wrappers, losses, has_failed=False)
+
+    def exchange_as_they_are(self) -> None:
+        """For a rank that has no backward pass left to make."""
+        enough = (
+            own[:1] if ddp.find_unused_parameters else own for ddp, own in self._params.items()
+        )
+        loss = zero_from([param for params in enough for param in params])
+        with self.exchanging(loss):
+            loss.backward()
+
+    def _finish(self, wrappers: Sequence[Any], losses: Sequence[Tensor], has_failed: bool) -> None:
+        for ddp in wrappers:
+            pending = [param for param in self._params[ddp] if param not in self._reached]
+            if pending and ddp.find_unused_parameters:  # DDP counts the unused ones as done.
+                used = set(_leaves(losses)) if has_failed else set()
+                pending = [param for param in pending if param in used]
+            if pending := [param for param in pending if param.requires_grad]:
+                zero_from(pending).backward()
+            self._reached.difference_update(self._params[ddp])
+            # A collective, once. Left to DDP, it would run in the next forward pass: a probe's.
+            ddp.reducer._rebuild_buckets()
+
+    def _exchange(self, merged: StepResult, results: list[StepResult]) -> None:
+        for ddp in self._share_buffers:
+            named, ignored = ddp.module.named_buffers(), ddp.parameters_to_ignore
+            buffers = [buffer for name, buffer in named if name not in ignored]
+            self.dist.broadcast(first_with_samples(results), buffers)
+
+
+def _require_supported(ddp: Any) -> None:
+    if ddp.static_graph:
+        raise InputError("Healing cannot redo a step under DDP's static_graph. Turn it off.")
+    if any(isinstance(layer, torch.nn.SyncBatchNorm) for layer in ddp.modules()):
+        raise InputError("SyncBatchNorm is healed only by harness.fit. Here, use plain BatchNorm.")
+
+
+def _leaves(losses: Sequence[Tensor]) -> list[Tensor]:
+    """The parameters that these depend on."""
+    seen, stack = set(), [loss.grad_fn for loss in losses]
+    while stack:
+        if (node := stack.pop()) is not None and node not in seen:
+            seen.add(node)
+            stack += [child for child, _ in node.next_functions]
+    return [node.variable for node in seen if hasattr(node, "variable")]
