@@ -203,6 +203,8 @@ class DistContext:
         except ProcessLost:
             raise
         except Exception as error:
+            if isinstance(error, dist.DistError) or "gloo" in str(error).lower():
+                raise self._lose(error) from None
             self.lost = CannotRejoin(
                 f"{self.name(self.rank).capitalize()} failed in an exchange, where it could not "
                 f"rejoin the others ({describe(error)})"
@@ -220,11 +222,7 @@ class DistContext:
         except RuntimeError as error:
             if isinstance(error, torch.OutOfMemoryError) or is_dead_device(error):
                 raise
-            self.lost = ProcessLost(
-                "Another process died, or was silent for trainer.rank_timeout_s "
-                f"({describe(error)})"
-            )
-            raise self.lost from None
+            raise self._lose(error) from None
         finally:
             self.waited_s += time.perf_counter() - start
 
@@ -239,6 +237,12 @@ class DistContext:
                 works.pop(0).wait()
             if stream:
                 stream.synchronize()
+
+    def _lose(self, error: Exception) -> ProcessLost:
+        self.lost = ProcessLost(
+            f"Another process died, or was silent for trainer.rank_timeout_s ({describe(error)})"
+        )
+        return self.lost
 
     def _when_all_have_come(self, value: Any) -> list[Any]:
         while True:

@@ -71,7 +71,8 @@ def apply_remedy(proposal: Proposal, runner: StepRunner, config: HealConfig) -> 
     module, overrides, symptom = runner.module, runner.overrides, evidence.symptom
     step, culprits, action = symptom.step, evidence.culprits, ""
     blame = f" from {quarantine.name_samples(runner.source, culprits)}" if culprits else ""
-    blame = f",{blame}" if blame and symptom.error else blame  # It follows an error's own text.
+    if blame and symptom.kind in (Kind.EXCEPTION, Kind.LOAD, Kind.MEMORY):
+        blame = f",{blame}"  # It follows an error's own text.
     thins_the_batch = culprits or evidence.surplus
     if remedy.action == Action.REFILL or (thins_the_batch and module.needs_full_batches):
         overrides.refill_from = (
