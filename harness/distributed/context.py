@@ -22,15 +22,12 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from harness.devices.transfers import release_cached_memory
+from harness.distributed.mailbox import Mailbox
 from harness.distributed.rendezvous import connect
 from harness.distributed.staging import Staging
 from harness.errors import CannotRejoin, ProcessLost, describe, is_dead_device, release_frames
 
 T = TypeVar("T")
-
-# A message that does not fit takes a second round. Later ones get that room, up to the limit.
-MESSAGE_BYTES = 1024
-MAX_MESSAGE_BYTES = 2**15
 
 
 @dataclass
@@ -65,10 +62,10 @@ class DistContext:
     lost: ProcessLost | None = None  # Once set, every collective raises it at once.
 
     def __post_init__(self) -> None:
-        self._room = MESSAGE_BYTES
         self._status: Callable[[], Any] = lambda: None
         self._statuses: list[Any] = []
         self._shortage: Exception | None = None
+        self._mailbox: Mailbox
         self._staging: Staging
 
     @classmethod
@@ -82,6 +79,7 @@ class DistContext:
         joined.rank, joined.world_size = dist.get_rank(), dist.get_world_size()
         nccl = device.type == "cuda" and dist.is_nccl_available()
         joined.votes, joined.tensors = joined.new_group(), joined.new_group(nccl)
+        joined._mailbox = Mailbox(joined.votes)
         joined._staging = Staging(device if nccl else torch.device("cpu"))
         joined.machines = joined.all_gather(f"{socket.gethostname()}, {device}")
         # NCCL allocates its buffers at first use. Later, the model may have filled the device.
@@ -263,22 +261,11 @@ class DistContext:
         return answer
 
     def _exchange(self, value: Any) -> list[Any]:
-        """One all-gather of a small tensor of bytes, where `all_gather_object` takes two."""
         if self.world_size == 1:
             return [value]
-        body = pickle.dumps(own := (value, self._status()))
-        message, room = len(body).to_bytes(8) + body, self._room
-        while True:
-            mine = torch.frombuffer(bytearray(message[:room].ljust(room)), dtype=torch.uint8)
-            everyone = mine.new_empty(self.world_size, room)
-            with self.waiting():
-                dist.all_gather(list(everyone), mine, self.votes)
-            messages = [row.tobytes() for row in everyone.numpy()]
-            if (longest := 8 + max(int.from_bytes(m[:8]) for m in messages)) <= room:
-                break
-            room = longest
-            if 2 * longest <= MAX_MESSAGE_BYTES:
-                self._room = 2 * longest
-        pairs = [own if r == self.rank else pickle.loads(m[8:]) for r, m in enumerate(messages)]
+        own = value, self._status()
+        with self.waiting():
+            messages = self._mailbox.exchange(pickle.dumps(own))
+        pairs = [own if r == self.rank else pickle.loads(m) for r, m in enumerate(messages)]
         self._statuses = [status for _, status in pairs]
         return [each for each, _ in pairs]

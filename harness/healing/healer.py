@@ -25,7 +25,7 @@ from harness.healing.monitor import Monitor
 from harness.healing.overrides import Overrides
 from harness.healing.policy import obstacle_to_cut
 from harness.healing.quarantine import name_samples
-from harness.healing.replicas import ReplicaCheck
+from harness.healing.replicas import Mismatch, ReplicaCheck
 from harness.healing.runner import StepRunner
 from harness.healing.transaction import Transaction
 from harness.healing.trials.mismatches import replay_mismatch
@@ -37,7 +37,6 @@ from harness.state.checkpoints import CheckpointStore
 from harness.state.registry import Snapshot
 from harness.state.snapshots import Snapshots
 from harness.step.module import TrainModule
-from harness.step.parallel.replicas import differs
 from harness.step.result import StepResult
 from harness.step.symptoms import NON_FINITE, Kind, Symptom
 
@@ -228,22 +227,21 @@ class Healer:
     def _compare_replicas(self) -> None:
         if not (found := self.replicas.mismatch()):
             self.replicas.equal_at = self.state.step
-            return
-        dist, rank = self.runner.dist, found.outvoted
-        symptom = Symptom(
-            Kind.REPLICAS, self.state.step, differs(found.name, dist, rank), rank=rank
-        )
-        note = f"{NOT_LOOKED_INTO}: {self._obstacle_to_trial()}."
-        if self._may_try():
-            note = DIFFER_ON_REPLAY
-            if corruption := replay_mismatch(self._transaction(), self._poll, found, self._history):
-                text = differs(found.name, dist, corruption.rank)
-                symptom = replace(symptom, text=text, rank=corruption.rank)
-                self._require_a_rollback_left(symptom, corruption.tried)
-                self._adopt(symptom, rollbacks.to_equal_replicas(corruption))
-                return
-        self.log.warn(symptom, note)
-        self.replicas.is_on = False
+        elif not self._heal_replica(found):
+            obstacle = self._obstacle_to_trial()
+            note = f"{NOT_LOOKED_INTO}: {obstacle}." if obstacle else DIFFER_ON_REPLAY
+            self.log.warn(self.replicas.symptom(found, found.outvoted), note)
+            self.replicas.is_on = False
+
+    def _heal_replica(self, found: Mismatch | None) -> bool:
+        """Returns whether a replay has shown one to be corrupt, and has taken the run's place."""
+        if not (found and self._may_try()):
+            return False
+        if corruption := replay_mismatch(self._transaction(), self._poll, found, self._history):
+            symptom = self.replicas.symptom(found, corruption.rank)
+            self._require_a_rollback_left(symptom, corruption.tried)
+            self._adopt(symptom, rollbacks.to_equal_replicas(corruption))
+        return corruption is not None
 
     def _wait(self, alarm: Symptom) -> bool:
         """A jolt may be corruption, which a short replay shows at once. Returns whether it was."""
@@ -303,6 +301,8 @@ class Healer:
         config, tried = self.config, list(symptom.tried)
         if self.source.is_open and symptom.kind in WAITS and self._may_try() and not has_waited:
             return self._wait(symptom)
+        if symptom.kind == Kind.REPLICAS and self._heal_replica(self.replicas.mismatch()):
+            return True
         if not (symptom.is_fault or self._may_try()):
             self._go_on(symptom, f"{NOT_LOOKED_INTO}: {self._obstacle_to_trial()}.")
             return False

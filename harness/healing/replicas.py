@@ -11,7 +11,9 @@ from harness.distributed import DistContext
 from harness.sharding import is_sharded
 from harness.step import stats
 from harness.step.module import TrainModule
+from harness.step.parallel.replicas import differs
 from harness.step.result import StepResult
+from harness.step.symptoms import Kind, Symptom
 
 Checksums = list[dict[str, int]]  # By rank, and by the tensor's name.
 
@@ -46,6 +48,10 @@ class ReplicaCheck:
             if any(other.get(name, value) != value for other in others):
                 return Mismatch(name, checksums)
         return None
+
+    def symptom(self, found: Mismatch, rank: int | None) -> Symptom:
+        text = differs(found.name, self.dist, rank)
+        return Symptom(Kind.REPLICAS, self.module.state.step, text, rank=rank)
 
     def checksums(self) -> Checksums:
         """Of the weights and the optimizers' state. Buffers may be each rank's own."""

@@ -17,7 +17,7 @@ from tests.device import losing
 from tests.device.simulated import sim
 from tests.device.test_loops import own_loop
 from tests.device.test_recipes import RECIPES
-from tests.distributed.test_torchrun import torchrun
+from tests.distributed.launching import torchrun
 from tests.helpers import HANG_S, ROOT, Blobs, fit, log_of, on_calls, strict_json, summary_of, train
 
 pytestmark = pytest.mark.only_on("sim", "cuda")

@@ -1,23 +1,20 @@
-"""What each of two processes runs under torchrun. One launch serves many tests."""
+"""The command and `fit` in two processes, under the engine that the first argument names."""
 
-import json
 import os
 import sys
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import nn
 
-import harness
-from harness.cli import job, main
-from harness.cli.allocator import import_torch
 from tests import helpers
+from tests.distributed.launching import RANK, command, on_rank, outcome, report, values_of
 from tests.helpers import ROOT, TINY_SPEECH, TINY_VISION, Blobs, fit, on_calls
 
-RANK = int(os.environ.get("RANK", 0))
 DRILLS = sorted(path.stem for path in (ROOT / "conf" / "drill").iterdir())
-VISION = ["recipe=vision", *TINY_VISION, "data.batch_size=8", "trainer.max_steps=50"]
+VISION = ["recipe=vision", *TINY_VISION, "data.batch_size=8", "trainer.max_steps=30"]
 RECIPES = {
     "ctc_speech": [*TINY_SPEECH, "trainer.max_steps=12", "drill=nan_sample", "data.workers=1"],
     "vision_multilabel": [*VISION, "recipe=vision_multilabel", "trainer.max_steps=12"],
@@ -28,7 +25,7 @@ UNEVEN = {"max_steps": 25, "valid": Blobs(37, seed=1), "metrics_fn": helpers.acc
 
 def plain_model(seed=0):
     torch.manual_seed(seed)
-    return nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 4))
+    return nn.Sequential(nn.Linear(8, 15), nn.Tanh(), nn.Linear(15, 4))  # 15 rows shard unevenly.
 
 
 def uneven(batch_size, seed=0, **options):
@@ -36,49 +33,75 @@ def uneven(batch_size, seed=0, **options):
     data = Blobs(75, spoil={3: helpers.nan_input, 40: helpers.unreadable})
     optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
     run = fit(helpers.loss_fn, data, model, optimizer, batch_size=batch_size, **UNEVEN | options)
-    return asdict(run) | {"weights": nn.utils.parameters_to_vector(model.parameters()).tolist()}
+    return asdict(run) | {"weights": values_of(model.parameters())}
 
 
-def command(name, *overrides):
-    """This process's own summary, which only the leader writes to the folder."""
-    summaries, run_job = [], job.run_job
-    job.run_job = lambda *arguments: summaries.append(run_job(*arguments)) or summaries[0]
-    try:
-        code = main(["train", *overrides, "trainer.device=cpu", f"hydra.run.dir={name}"])
-    finally:
-        job.run_job = run_job
-    return {"code": code} | (asdict(summaries[0]) if summaries else {})
+def in_a_layer(kind):
+    """Between two layers that have weights, so between two of an engine's collectives."""
 
-
-def on_rank_one(fault, calls=frozenset({30})):
-    return on_calls(calls if RANK == 1 else (), fault)
-
-
-def nudge(model, batch):
-    model[0].weight.data *= 1.05
-    return helpers.loss_fn(model, batch)
-
-
-def failing(name, loss, **options):
-    try:
-        return asdict(fit(loss, run_dir=name, **options))
-    except (harness.TrainingFailed, NameError) as error:
-        return {"raised": type(error).__name__}
-
-
-def in_backward(model, batch):
-    def explode(grad):
+    def fail(*arguments):
         raise RuntimeError("a kernel failed")
 
-    hidden = model[:2](batch[0])
-    hidden.register_hook(explode)
-    return nn.functional.cross_entropy(model[2:](hidden), batch[1])
+    def fault(model, batch):
+        def in_backward(layer, inputs, output):
+            output.register_hook(fail)
+
+        with model[2].register_forward_hook(in_backward if kind == "backward" else fail):
+            return helpers.loss_fn(model, batch)
+
+    return fault
+
+
+def failing_update(error):
+    """Rank 1's update raises once, after it has changed the weights."""
+    model, steps = helpers.make_model(), iter(range(10**6))
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+
+    def fail(*arguments):
+        if RANK == 1 and next(steps) == 30:
+            raise error
+
+    optimizer.register_step_post_hook(fail)
+    return {"model": model, "optimizer": optimizer}
+
+
+def short_of_memory(times):
+    """A loss after which the next gradients' collectives raise, before they have sent anything."""
+    left = 0
+
+    def failing(collective, *arguments, **options):
+        nonlocal left
+        if left:
+            left -= 1
+            raise torch.OutOfMemoryError("out of memory")
+        return collective(*arguments, **options)
+
+    def fault(model, batch):
+        nonlocal left
+        left = times
+        return helpers.loss_fn(model, batch)
+
+    for name in {"all_reduce", "reduce_scatter_single"} & set(dir(torch.distributed)):
+        setattr(torch.distributed, name, partial(failing, getattr(torch.distributed, name)))
+    return fault
 
 
 def bug_in_validation(model, batch):
     if RANK == 1:
         raise NameError("oops")
     return {}
+
+
+def negative_logarithm(model, batch):
+    """From some step on, on every rank, and whatever the LR."""
+    model.calls += 1
+    return helpers.loss_fn(model, batch) + 0 * (20.5 - model.calls).log()
+
+
+def counting_model():
+    model = helpers.make_model()
+    model.register_buffer("calls", torch.tensor(0))
+    return model
 
 
 class IgnoresItsIndex(Blobs):
@@ -91,44 +114,67 @@ class IgnoresItsIndex(Blobs):
         return self.x[self.dealt % len(self)], self.y[self.dealt % len(self)]
 
 
-def scenarios():
-    yield "clean", command("clean", *VISION)
-    for drill in DRILLS:
+def drills():
+    """Each on either rank. ALL_DRILLS in the environment runs each on both."""
+    for number, drill in enumerate(DRILLS):
+        for rank in (0, 1) if os.environ.get("ALL_DRILLS") else (number % 2,):
+            yield drill, rank
+
+
+def scenarios(shard):
+    vision, run = [*VISION, f"trainer.shard={shard}"], partial(outcome, max_steps=60, shard=shard)
+    yield "clean", command("clean", *vision)
+    for drill, rank in drills():
         short = ["trainer.max_steps=8"] if drill in ("overflow", "half_precision") else []
-        for rank in (0, 1):
-            name = f"{drill}-{rank}"
-            yield name, command(name, *VISION, *short, f"drill={drill}", f"drill.rank={rank}")
+        name = f"{drill}-{rank}"
+        yield name, command(name, *vision, *short, f"drill={drill}", f"drill.rank={rank}")
     for name, overrides in RECIPES.items():
-        yield name, command(name, *overrides)
-    yield "uneven", uneven(8, seed=RANK, run_dir="uneven")  # The leader's weights win.
-    yield "half", uneven(8, run_dir="half", max_steps=12)
-    yield "grown", uneven(16, resume="alone")
-    yield "fit", failing("fit", helpers.loss_fn)
-    yield "same", failing("same", helpers.loss_fn, data=IgnoresItsIndex(), max_steps=8)
-    yield "nudged", failing("nudged", on_rank_one(nudge))
-    yield "backward", failing("backward", on_rank_one(in_backward))
-    yield "too_fast", failing("too_fast", helpers.loss_fn, lr=30, max_steps=200)
-    yield "bug", failing("bug", on_rank_one(helpers.raising(NameError("oops"))))
-    yield "hopeless", failing("hopeless", on_rank_one(helpers.nan_loss, range(30, 10**6)))
-    yield (
-        "validation",
-        failing("validation", helpers.loss_fn, valid=Blobs(64), metrics_fn=bug_in_validation),
-    )
+        yield name, command(name, *overrides, f"trainer.shard={shard}")
+    yield "uneven", uneven(8, seed=RANK, run_dir="uneven", shard=shard)  # Rank 0's weights win.
+    yield "half", uneven(8, run_dir="half", max_steps=12, shard=shard, checkpoint_every_steps=4)
+    yield "grown", uneven(16, resume="alone", shard=shard)
+    yield "fit", run("fit")
+    yield "same", run("same", data=IgnoresItsIndex(), max_steps=8)
+    for kind in "forward", "backward":
+        yield kind, run(kind, on_rank(1, in_a_layer(kind)))
+    yield "update", run("update", **failing_update(torch.OutOfMemoryError("out of memory")))
+    yield "exchange", run("exchange", on_rank(1, short_of_memory(1)))
+    yield "too_fast", run("too_fast", lr=30, max_steps=130)
+    yield "bug", run("bug", on_rank(1, helpers.raising(NameError("oops"))))
+    yield "bug in the update", run("bug in the update", **failing_update(NameError("oops")))
+    yield "validation", run("validation", valid=Blobs(64), metrics_fn=bug_in_validation)
+    stubborn = {"model": counting_model(), "heal": {"max_fragile_steps": 1, "policy": "keep_lr"}}
+    yield "hopeless", run("hopeless", negative_logarithm, **stubborn)
+    model = helpers.make_model().half()
+    optimizer = torch.optim.Adam(model.parameters(), 1e-3)
+    in_half = lambda model, batch: helpers.loss_fn(model, (batch[0].half(), batch[1]))  # noqa: E731
+    yield "bad update", run("bad update", in_half, model=model, optimizer=optimizer)
+
+
+def struck_once(shard, how):
+    """Rank 1 gets a signal, or runs out of memory in an exchange, in the first attempt only."""
+    first = RANK == 1 and not Path("struck").exists()
+    in_the_exchange = short_of_memory(2)
+
+    def strike(model, batch):
+        Path("struck").touch()
+        if how == "exchange":
+            return in_the_exchange(model, batch)
+        os.kill(os.getpid(), int(how))
+        return helpers.loss_fn(model, batch)
+
+    options = {"run_dir": "run", "resume": "auto", "checkpoint_every_steps": 20, "shard": shard}
+    loss = on_calls({50} if first else (), strike)
+    return asdict(fit(loss, rank_timeout_s=15, max_steps=60, **options)).items()
+
+
+def resumed_on_three():
+    yield "resumed", uneven(8, resume="half", shard=True)
 
 
 if __name__ == "__main__":
-    import_torch()
-    torch.set_num_threads(1)
-    if sys.argv[1] == "all":
-        results = dict(scenarios())
-    else:  # Rank 1 gets a signal in the first attempt only.
-        first = RANK == 1 and not Path("struck").exists()
-
-        def strike(model, batch):
-            Path("struck").touch()
-            os.kill(os.getpid(), int(sys.argv[1]))
-            return helpers.loss_fn(model, batch)
-
-        options = {"run_dir": "run", "resume": "auto", "checkpoint_every_steps": 20}
-        results = asdict(fit(on_calls({70} if first else (), strike), rank_timeout_s=15, **options))
-    Path(f"rank{RANK}.json").write_text(json.dumps(results))
+    is_sharded, more = sys.argv[1] == "fsdp", sys.argv[2:]
+    if more == ["three"]:
+        report(resumed_on_three())
+    else:
+        report(struck_once(is_sharded, *more) if more else scenarios(is_sharded))

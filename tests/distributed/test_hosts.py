@@ -3,7 +3,7 @@
 import pytest
 
 from tests.distributed import host_scenarios
-from tests.distributed.test_torchrun import by_rank, torchrun
+from tests.distributed.launching import by_rank, torchrun
 
 
 def launch(host):

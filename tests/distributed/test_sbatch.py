@@ -6,8 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.distributed.launching import ENVIRONMENT, free_port
 from tests.distributed.scenarios import VISION
-from tests.distributed.test_torchrun import ENVIRONMENT, free_port
 from tests.helpers import ROOT, summary_of
 
 SLURM = {

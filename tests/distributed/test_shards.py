@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tests.distributed.test_torchrun import torchrun
+from tests.distributed.launching import torchrun
 from tests.helpers import ROOT, TINY_SPEECH, summary_of
 from tests.recipes.packing import speech_shard
 

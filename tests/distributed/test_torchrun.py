@@ -1,92 +1,29 @@
-import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 import time
-from contextlib import chdir
 from pathlib import Path
 
 import pytest
-from filelock import FileLock
 
+import harness
 from tests.cli.test_drills import CAUSES
 from tests.distributed import scenarios
-from tests.helpers import HANG_S, ROOT, fit, log_of, summary_of
-
-ENVIRONMENT = {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+from tests.distributed.launching import ENVIRONMENT, by_rank, free_port, torchrun
+from tests.helpers import HANG_S, ROOT, fit, log_of, strict_json, summary_of
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
-def torchrun(*arguments, nodes=1, restarts=0, **variables):
-    """Two processes in all, on loopback. Returns each node's exit code."""
-    common = [f"--nnodes={nodes}", f"--nproc-per-node={2 // nodes}", f"--max-restarts={restarts}"]
-    common += [
-        "--rdzv-backend=c10d",
-        f"--rdzv-endpoint=127.0.0.1:{free_port()}",
-        "--local-addr=127.0.0.1",
-    ]
-    variables["GLOO_SOCKET_IFNAME"] = socket.if_nameindex()[0][1]
-    launched = [
-        subprocess.Popen(
-            [*TORCHRUN, *common, f"--rdzv-conf=is_host={int(node == 0)}", *map(str, arguments)],
-            env=os.environ | ENVIRONMENT | variables,
-        )
-        for node in range(nodes)
-    ]
-    try:
-        return [process.wait(HANG_S) for process in launched]
-    finally:
-        for process in launched:
-            process.terminate()
-
-
-def by_rank(folder=Path()):
-    return [json.loads((folder / f"rank{rank}.json").read_text()) for rank in (0, 1)]
-
-
-@pytest.fixture(scope="session")
-def shared(tmp_path_factory):
-    """The folder of the one launch, which parallel test processes share."""
-    base = tmp_path_factory.getbasetemp()
-    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "two-processes"
-    with FileLock(f"{folder}.lock"):
-        if not folder.exists():
-            folder.mkdir()
-            with chdir(folder), pytest.MonkeyPatch.context() as patch:
-                patch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
-                scenarios.uneven(16, run_dir="alone", max_steps=12)
-                assert torchrun(scenarios.__file__, "all") == [0]
-    return folder
-
-
-@pytest.fixture
-def result(shared):
-    """A scenario's result, which both processes must agree on."""
-
-    def get(name):
-        first, second = (results[name] for results in by_rank(shared))
-        for key in ("weights_sha256", "incidents", "metrics", "lr_scale", "quarantined", "code"):
-            assert first.get(key) == second.get(key), key
-        return first
-
-    return get
-
-
-@pytest.mark.parametrize("rank", [0, 1])
-@pytest.mark.parametrize("drill", CAUSES)
-def test_a_drill_aimed_at_one_rank_ends_as_in_one_process(drill, rank, result):
+@pytest.mark.parametrize(("drill", "rank"), list(scenarios.drills()))
+def test_a_drill_aimed_at_one_rank_ends_as_in_one_process(drill, rank, result, engine):
     run = result(f"{drill}-{rank}")
     assert (run["code"], set(run["incidents"])) == (0, CAUSES[drill])
     assert (run["lr_scale"] < 1) == (drill == "unstable")
-    assert {incident["rank"] for incident in log_of(run["run_dir"], "incidents")} <= {rank}
+    # Every rank computes with a blown-up shard, so nothing shows whose it is.
+    expected = {None} if (engine, drill) == ("fsdp", "blown_layer") else {rank}
+    assert {incident["rank"] for incident in log_of(run["run_dir"], "incidents")} <= expected
     if drill == "overflow":
         assert run["overflows"] > 0
     if drill in ("nan_gradient", "nan_weight", "blown_layer", "oom_once"):
@@ -98,9 +35,9 @@ def test_the_other_recipes(recipe, result):
     assert (result(recipe)["code"], result(recipe)["steps"]) == (0, 12)
 
 
-def test_two_processes_match_one_with_the_doubled_batch_and_resume_as_each_other(result, shared):
+def test_two_processes_match_one_with_the_doubled_batch_and_resume_as_each_other(result):
     alone = scenarios.uneven(16)
-    shrunk = scenarios.uneven(8, resume=shared / "half")
+    shrunk = scenarios.uneven(8, resume=shutil.copytree(result.folder / "half", "half"))
     for run in (result("uneven"), result("grown"), shrunk):
         assert run["weights"] == pytest.approx(alone["weights"], abs=1e-5)
         assert run["metrics"] == pytest.approx(alone["metrics"], abs=1e-5)
@@ -108,30 +45,50 @@ def test_two_processes_match_one_with_the_doubled_batch_and_resume_as_each_other
 
 
 @pytest.mark.parametrize(
-    ("name", "cause"), [("nudged", "corrupt_state"), ("backward", "transient")]
+    ("name", "cause"),
+    [
+        *(("forward", "transient"), ("backward", "transient")),
+        *(("update", "out_of_memory"), ("exchange", "out_of_memory")),
+    ],
 )
-def test_faults_that_would_break_a_ddp_wrapper(name, cause, result):
+def test_a_rank_that_raises_between_collectives_is_healed(name, cause, result):
     assert result(name)["incidents"] == {cause: 1}
     assert result(name)["weights_sha256"] == result("fit")["weights_sha256"]
     assert "rank 1" in log_of(result(name)["run_dir"], "incidents")[0]["message"]
 
 
-def test_processes_that_get_the_same_samples_are_warned(result):
-    assert result("same")["warnings"][0].endswith("[same_samples]")
-    assert not [text for text in result("fit")["warnings"] if "same_samples" in text]
+def test_processes_that_get_the_same_samples_are_warned(result, engine):
+    def is_warned(name):
+        return any(text.endswith("[same_samples]") for text in result(name)["warnings"])
+
+    assert (is_warned("same"), is_warned("fit")) == (engine == "ddp", False)
 
 
 def test_trials_run_in_step(result):
     assert result("too_fast")["lr_scale"] < 0.1
 
 
-@pytest.mark.parametrize("name", ["bug", "hopeless", "validation"])
-def test_one_ranks_failure_ends_both_with_a_postmortem_that_names_it(name, shared):
-    assert all("raised" in results[name] for results in by_rank(shared))
-    assert summary_of(shared / name)["status"] == "failed"
-    report = (shared / name / "postmortem/report.md").read_text()
+@pytest.mark.parametrize("name", ["bug", "bug in the update", "validation"])
+def test_one_ranks_bug_ends_both_with_a_postmortem_that_names_it(name, result):
+    assert [results[name]["raised"] for results in result.ranks] == ["TrainingFailed", "NameError"]
+    assert summary_of(result.folder / name)["status"] == "failed"
+    report = (result.folder / name / "postmortem/report.md").read_text()
     assert "on rank 1" in report.splitlines()[0]
-    assert ("## Traceback" in report) == (name != "hopeless")
+    assert "## Traceback" in report
+
+
+def test_a_postmortem_names_the_operation_and_replays_in_one_process(result):
+    folder = result.folder / "hopeless"
+    manifest = strict_json((folder / "postmortem/bundle.json").read_text())
+    assert manifest["finding"]["op"] == "log"
+    assert harness.replay(
+        folder, scenarios.counting_model(), scenarios.negative_logarithm
+    ).reproduced
+
+
+def test_a_bad_update_is_traced(result):
+    manifest = strict_json((result.folder / "bad update/postmortem/bundle.json").read_text())
+    assert (manifest["cause"], manifest["finding"]["pattern"]) == ("bad_update", "eps_is_zero")
 
 
 def test_two_nodes_share_one_run_folder():
@@ -140,13 +97,20 @@ def test_two_nodes_share_one_run_folder():
     assert summary_of(folder)["status"] == "completed"
 
 
-@pytest.mark.parametrize("nodes", [1, 2])
-def test_a_job_with_one_rank_killed_restarts_and_finishes(nodes, result):
-    assert (
-        torchrun(scenarios.__file__, signal.SIGKILL.value, nodes=nodes, restarts=3) == [0] * nodes
-    )
+def test_a_job_with_one_rank_killed_restarts_and_finishes(result, engine):
+    nodes = 2 if engine == "ddp" else 1
+    codes = torchrun(scenarios.__file__, engine, signal.SIGKILL.value, nodes=nodes, restarts=3)
+    assert codes == [0] * nodes
     assert Path("struck").exists()
     assert {run["weights_sha256"] for run in by_rank()} == {result("fit")["weights_sha256"]}
+
+
+def test_a_rank_that_cannot_rejoin_ends_the_attempt_and_the_next_one_knows(result, engine):
+    assert torchrun(scenarios.__file__, engine, "exchange", restarts=1) == [0]
+    (incident,) = log_of("run", "incidents")
+    assert (incident["cause"], incident["step"], incident["rank"]) == ("process_lost", 50, 1)
+    assert "OutOfMemoryError" in incident["message"]
+    assert summary_of("run")["weights_sha256"] == result("fit")["weights_sha256"]
 
 
 def test_a_restart_by_torchrun_does_not_restart_the_clock(monkeypatch):
@@ -161,10 +125,10 @@ def test_a_restart_by_torchrun_does_not_restart_the_clock(monkeypatch):
 
 
 @pytest.mark.parametrize("how", [signal.SIGSTOP, signal.SIGTERM])
-def test_a_rank_that_hangs_or_is_told_to_stop_ends_the_attempt(how):
+def test_a_rank_that_hangs_or_is_told_to_stop_ends_the_attempt(how, engine):
     address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
     address["GLOO_SOCKET_IFNAME"] = socket.if_nameindex()[0][1]
-    command = [sys.executable, scenarios.__file__, str(how.value)]
+    command = [sys.executable, scenarios.__file__, engine, str(how.value)]
     leader, other = (
         subprocess.Popen(command, env=os.environ | ENVIRONMENT | address | {"RANK": rank})
         for rank in "01"
@@ -175,5 +139,5 @@ def test_a_rank_that_hangs_or_is_told_to_stop_ends_the_attempt(how):
         leader.kill()
         other.kill()
     summary = summary_of("run")
-    assert (summary["status"], summary["steps"]) == ("interrupted", 70 + (how == signal.SIGTERM))
+    assert (summary["status"], summary["steps"]) == ("interrupted", 50 + (how == signal.SIGTERM))
     assert ("rank_timeout_s" in str(summary["error"])) == (how == signal.SIGSTOP)

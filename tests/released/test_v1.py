@@ -1,6 +1,7 @@
 """Run folders from the release e2b39bb still work, and give the results that they gave there."""
 
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,8 @@ import pytest
 import torch
 
 import harness
+from tests.distributed.conftest import skip_without_sharding
+from tests.distributed.launching import torchrun
 from tests.released import scenarios
 from tests.released.comparing import RECIPES, RECIPES_TO_TRAIN, assert_matches
 from tests.released.scenarios import V1, copy, new_model, read_json, read_log, read_table, run
@@ -135,3 +138,12 @@ def test_a_guards_folder_opens(capsys):
     model = new_model()
     model.load_state_dict(saved["state"]["model"]["weights"])
     assert model.step == 19
+
+
+@pytest.mark.parametrize("options", [[], ["shard"]])
+def test_a_run_of_two_processes_resumes_under_either_engine(options):
+    if options:
+        skip_without_sharding()
+    shutil.copytree(V1 / "two/fit", "fit")
+    assert torchrun(V1.with_name("two_processes.py"), "resume", *options) == [0]
+    assert_matches(read_json("outcome.json"), read_json(V1 / "two/expected.json"))

@@ -18,6 +18,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -107,6 +108,24 @@ def write_guard():
                 pass
 
 
+def in_two_processes(argument):
+    script = Path(__file__).with_name("two_processes.py")
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    subprocess.run([*launcher, script, argument], check=True)
+
+
+def write_two_processes():
+    Path("two").mkdir()
+    with chdir("two"):
+        in_two_processes("start")
+
+
+def resume_two_processes():
+    shutil.copytree(V1 / "two/fit", "fit")
+    in_two_processes("resume")
+    return read_json("outcome.json")
+
+
 def scrub(folder):
     neutral = {folder: "/runs", Path(__file__).parent: "/program", CHECKOUT: "/release"}
     longest_first = sorted(neutral, key=lambda path: -len(str(path)))
@@ -156,6 +175,7 @@ def write_results():
     for scenario in (scenarios.extend, scenarios.start_from, scenarios.predict):
         results[scenario.__name__] = {recipe: apart(scenario, recipe) for recipe in FINISHED}
     write_json("expected.json", results)
+    write_json("two/expected.json", apart(resume_two_processes))
     write_json("loss_curves.json", {recipe: apart(scenarios.loss_curve, recipe) for recipe in TINY})
 
 
@@ -176,6 +196,7 @@ def main():
             write_sweep()
             write_failed()
             write_guard()
+            write_two_processes()
         scrub(runs)
         shutil.rmtree(V1, ignore_errors=True)
         shutil.copytree(runs, V1)

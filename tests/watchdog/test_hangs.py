@@ -13,7 +13,7 @@ import torch
 import harness
 from harness.errors import EXIT_INTERRUPTED
 from harness.watchdog import processes, reports, stacks
-from tests.distributed.test_torchrun import ENVIRONMENT, torchrun
+from tests.distributed.launching import ENVIRONMENT, torchrun
 from tests.helpers import HANG_S, fit, log_of, summary_of
 from tests.watchdog import stuck
 from tests.watchdog.stuck import TIMEOUT_S, line_of

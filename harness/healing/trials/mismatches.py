@@ -22,7 +22,7 @@ def replay_mismatch(
     """None if the replicas differ in a replay too. Leaves the state as it was found."""
     runner, replicas, step = main.runner, main.replicas, main.runner.state.step
     base = main.snapshots.on_all_ranks(replicas.equal_at)
-    if base is None or base["step"] >= step:
+    if base is None or base["step"] > step:
         return None
 
     def replay() -> tuple[Branch, Checksums | None]:

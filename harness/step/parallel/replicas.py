@@ -13,6 +13,7 @@ from harness.step.stats import ModelStats
 from harness.step.symptoms import Kind, Symptom
 
 REPLICA_TOLERANCE = 1e-3  # Different hardware may round the same norm differently.
+BY_FAR = 10.0  # Training moves a norm too, and a fault may move it back.
 
 
 class Abandoned(BaseException):
@@ -84,12 +85,13 @@ class ReplicaSync:
         return nullcontext()
 
     def compare(self, step: int, norms: dict[int, list[float]]) -> Symptom | None:
-        """Whether the replicas' weights differ. The rank whose norm moved most is named."""
+        """Whether the replicas' weights differ. A rank is named if its norm moved by far most."""
         for index, values in enumerate(zip(*norms.values(), strict=True)):
             if not all(math.isclose(v, values[0], rel_tol=REPLICA_TOLERANCE) for v in values):
                 was = self._last_norms[index] if self._last_norms else values[0]
                 moved = {r: abs(own[index] - was) for r, own in norms.items()}
-                rank = max(moved, key=lambda r: (math.isnan(moved[r]), moved[r]))
+                *_, second, first = sorted(moved, key=lambda r: (math.isnan(moved[r]), moved[r]))
+                rank = None if moved[first] < BY_FAR * moved[second] else first
                 text = differs(self._names[index], self.dist, rank)
                 return Symptom(Kind.REPLICAS, step, text, rank=rank)
         self._last_norms = next(iter(norms.values())) or self._last_norms
