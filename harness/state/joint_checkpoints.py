@@ -33,7 +33,10 @@ class JointStore(CheckpointStore):
         while True:
             own = find(up_to)
             step = -1 if own is None else own.get("state", own)["step"]
-            steps = self.dist.all_gather(step)
+            steps, problems = zip(*self.dist.all_gather((step, dict(self.problems))), strict=True)
+            for key, text in (pair for each in problems for pair in each.items()):
+                if key not in self.problems:
+                    self._report(key, text)
             if min(steps) == max(steps) or min(steps) == -1 or min(steps) >= up_to:
                 return own if min(steps) == max(steps) else None
             up_to = min(steps)

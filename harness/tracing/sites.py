@@ -14,6 +14,7 @@ from harness.code_owners import owner_of
 from harness.numerics import CHECKED_LOSSES
 
 _TORCH = Path(torch.__file__).parent
+_SHARDING = tuple(str(_TORCH / "distributed" / name) for name in ("fsdp", "tensor/_sharding_prop"))
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,12 @@ def current_site(module: str) -> Site:
     file, line = found[0].f_code.co_filename, found[0].f_lineno
     in_loss = next((loss.name for loss in CHECKED_LOSSES if loss.name in passed), "")
     return Site(file, line, module, caller, "optimizer" in passed, in_loss)
+
+
+def is_sharding_itself() -> bool:
+    """Whether FSDP2 is filling its buffers, or DTensor is working out a shape from fake tensors."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(file.startswith(_SHARDING) for file in files)
 
 
 def raised_at(error: BaseException | None) -> str:

@@ -25,7 +25,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from harness import nest
 from harness.numerics import CHECKED_LOSSES
 from harness.numerics.compiling import uncompiled
-from harness.tracing.sites import Site, current_site
+from harness.sharding import is_sharded, local
+from harness.tracing.sites import Site, current_site, is_sharding_itself
 
 # Their first argument is only a destination, and may hold uninitialised memory.
 _OVERWRITES = {"copy", "fill", "zero", "bernoulli", "normal", "uniform", "random", "exponential"}
@@ -118,9 +119,10 @@ class Tracer(TorchDispatchMode):
         self._trains = torch.is_grad_enabled()
         self._paused = self._updating = False
         state = dict(model.named_parameters()) | dict(model.named_buffers())
-        dense = {k: t for k, t in state.items() if not is_lazy(t) and t.layout == torch.strided}
-        self._names = {t.untyped_storage().data_ptr(): name for name, t in dense.items()}
-        self._weights = {k: p for k, p in model.named_parameters() if not is_lazy(p)}
+        self._names = WeakIdKeyDictionary()  # storage: the name of a weight or buffer
+        self._learn_names(state)
+        self._weights = {k: local(p) for k, p in model.named_parameters() if not is_lazy(p)}
+        self._is_sharded = any(map(is_sharded, state.values()))
 
     @property
     def stop_number(self) -> int | None:
@@ -134,7 +136,7 @@ class Tracer(TorchDispatchMode):
             stack.enter_context(uncompiled())
             for name, module in self.model.named_modules():
                 if not isinstance(module, torch.jit.ScriptModule):
-                    enter = partial(self._enter_module, name or type(module).__name__)
+                    enter = partial(self._enter_module, name)
                     stack.enter_context(module.register_forward_pre_hook(enter))
                     stack.enter_context(module.register_forward_hook(self._exit, always_call=True))
             # A user's own optimizer is not in torch's files, so its frames do not give it away.
@@ -158,11 +160,18 @@ class Tracer(TorchDispatchMode):
     def _in_update(self, inside: bool, *hook_arguments: Any) -> None:
         self._updating = inside
 
+    def _learn_names(self, tensors: dict[str, Any]) -> None:
+        for name, tensor in tensors.items():
+            if not is_lazy(tensor) and tensor.layout == torch.strided:
+                self._names[local(tensor).untyped_storage()] = name
+
     def _enter_module(self, name: str, module: nn.Module, inputs: Any) -> None:
+        if self._is_sharded:  # FSDP2 has just swapped in whole copies of its weights.
+            self._learn_names(dict(module.named_parameters(name, recurse=False)))
         if module is self.model and not self.samples:
             first = next((t for _, t in nest.tensors(inputs) if t.ndim), ())
             self.samples = list(range(len(first)))
-        self._modules.append(name)
+        self._modules.append(name or type(module).__name__)
         self._updating = False  # A closure runs the model inside the optimizer's step.
 
     def _exit(self, module: nn.Module, inputs: Any, output: Any) -> None:
@@ -184,19 +193,23 @@ class Tracer(TorchDispatchMode):
 
     def reaches(self, tensor: Tensor) -> None:
         """This tensor matters. If it is not finite, its origin is the culprit."""
-        self.culprit = self.culprit or self._origin_of(tensor)
+        self.culprit = self.culprit or self._origin_of(local(tensor))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = func.overloadpacket.__name__.strip("_")
-        if self._paused or "empty" in name:
+        if any(map(is_sharded, types)):
+            return NotImplemented  # It comes back as an operator on this rank's rows.
+        if self._paused or "empty" in name or (self._is_sharded and is_sharding_itself()):
             return func(*args, **kwargs)
         call = self._record(name, [*args, *(v for k, v in kwargs.items() if k != "out")])
         try:
             return self._watch(call, func, args, kwargs)
         finally:
             is_kept = call.is_evidence or (not call.node and self._keeps(call.number))
-            call.args = nest.map_tensors(lambda t: t.detach().cpu(), call.args) if is_kept else []
+            # FSDP2 frees a whole weight's memory after use, so a view of it would dangle.
+            keep = partial(Tensor.to, device="cpu", copy=self._is_sharded)
+            call.args = nest.map_tensors(lambda t: keep(t.detach()), call.args) if is_kept else []
 
     def forward_call(self, number: int) -> Call | None:
         return next((call for call in self._calls.values() if call.number == number), None)
@@ -265,7 +278,7 @@ class Tracer(TorchDispatchMode):
     def _source(self, tensor: Tensor, call: Call) -> Origin:
         storage = tensor.untyped_storage()
         if storage not in self._origins:
-            name = self._names.get(storage.data_ptr(), "")
+            name = self._names.get(storage, "")
             negative_only = tensor.max().item() < math.inf
             constant = not tensor.ndim and not tensor.isnan()
             mask = name not in self._weights and (negative_only or constant)
@@ -296,6 +309,6 @@ class Tracer(TorchDispatchMode):
     def _weights_among(self, written: list[Tensor], call: Call) -> dict[str, Tensor]:
         """The trainable weights that a call outside the optimizer writes to, with their norms."""
         dense = [t for t in written if t.layout == torch.strided and not call.site.in_optimizer]
-        names = {self._names.get(tensor.untyped_storage().data_ptr(), "") for tensor in dense}
+        names = {self._names.get(tensor.untyped_storage(), "") for tensor in dense}
         weights = {name: self._weights[name] for name in names & self._weights.keys()}
         return {name: w.detach().norm() for name, w in weights.items() if w.requires_grad}

@@ -93,5 +93,5 @@ def test_blocks_are_the_outermost_members_that_share_no_weight():
     layers = nn.ModuleList(nn.TransformerEncoderLayer(8, 2, 16) for _ in range(3))
     ends = nn.Sequential(nn.Embedding(20, 8), nn.Linear(8, 20), nn.Linear(20, 4))
     ends[1].weight = ends[0].weight
-    model = nn.ModuleDict({"body": nn.Sequential(nn.ModuleDict({"layers": layers})), "ends": ends})
+    model = nn.Sequential(ends[0], nn.Sequential(nn.ModuleDict({"layers": layers})), *ends[1:])
     assert blocks(model) == [*layers, ends[2]]

@@ -80,7 +80,7 @@ def test_one_ranks_bug_ends_both_with_a_postmortem_that_names_it(name, result):
 def test_a_postmortem_names_the_operation_and_replays_in_one_process(result):
     folder = result.folder / "hopeless"
     manifest = strict_json((folder / "postmortem/bundle.json").read_text())
-    assert manifest["finding"]["op"] == "log"
+    assert manifest["finding"]["operation"] == "log"
     assert harness.replay(
         folder, scenarios.counting_model(), scenarios.negative_logarithm
     ).reproduced
