@@ -33,7 +33,9 @@ from harness.cli.allocator import keep_freed_memory
 from harness.state.registry import StateRegistry
 from harness.step.parallel.splitting import blocks
 
-WARM_UP, STEPS = 10, 100  # That spans two snapshots, with their checks and checksums.
+WARM_UP = 10
+# Multiples of 50, so that they hold their share of snapshots, with those checks and checksums.
+STEPS = {"CNN": 300, "Transformer": 50}
 ADDRESSES = "192.0.2.1", "192.0.2.2"  # Reserved for examples.
 
 
@@ -80,7 +82,8 @@ def ours(subject: str, shard: bool, steps: int, tick: Callable[[], object], **op
     model, data, size = _set_up(subject, steps)
 
     def loss(model: nn.Module, batch: Any) -> Tensor:
-        tick()
+        if torch.is_grad_enabled():
+            tick()
         return _loss(model, batch)
 
     folder = Path(os.environ["RUNS"], f"{subject}-{shard}")
@@ -105,13 +108,12 @@ def stock(subject: str, shard: bool, steps: int, tick: Callable[[], object]) -> 
 
 def compare(subject: str, shard: bool) -> str:
     """The two take turns of two steps each, so that the machine's moods hit both alike."""
-    steps = WARM_UP + STEPS + 1
+    steps, fifth = WARM_UP + STEPS[subject] + 1, STEPS[subject] // 5
     trainers = {each.__name__: partial(each, subject, shard, steps) for each in (ours, stock)}
     seconds = {name: each[WARM_UP + 1 : steps] for name, each in take_turns(trainers).items()}
     fifths = [
-        sum(seconds["ours"][start : start + STEPS // 5])
-        / sum(seconds["stock"][start : start + STEPS // 5])
-        for start in range(0, STEPS, STEPS // 5)
+        sum(seconds["ours"][start : start + fifth]) / sum(seconds["stock"][start : start + fifth])
+        for start in range(0, 5 * fifth, fifth)
     ]
     ratio, error = sum(seconds["ours"]) / sum(seconds["stock"]), statistics.stdev(fifths) / 5**0.5
     engine, step_ms = "FSDP2" if shard else "DDP", 1000 * statistics.fmean(seconds["stock"])
@@ -202,10 +204,14 @@ def namespaces(megabits: int) -> Iterator[list[str]]:
             subprocess.run(["ip", "netns", "delete", name], check=False)
 
 
-def launch(what: str, ranks: int, inside: list[str] | None = None) -> None:
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+        return probe.getsockname()[1]
+
+
+def launch(what: str, ranks: int, inside: list[str] | None = None) -> None:
+    port = free_port()
     with tempfile.TemporaryDirectory() as runs:
         common = {"WORLD_SIZE": str(ranks), "MASTER_PORT": str(port), "OMP_NUM_THREADS": "1"}
         common |= {"MASTER_ADDR": ADDRESSES[0] if inside else "127.0.0.1", "RUNS": runs}

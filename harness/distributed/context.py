@@ -10,6 +10,8 @@ import os
 import pickle
 import socket
 import time
+import zlib
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -65,6 +67,9 @@ class DistContext:
         self._status: Callable[[], Any] = lambda: None
         self._statuses: list[Any] = []
         self._shortage: Exception | None = None
+        self._plan: deque[_Request] = deque()
+        self._asked: list[_Request] | None = None  # So far, within `planned`.
+        self._last_asked: list[_Request] = []
         self._mailbox: Mailbox
         self._staging: Staging
 
@@ -146,7 +151,33 @@ class DistContext:
         """Have all ranks call a service. Those that ask alike in one round share one call."""
         request = _Request(service, arguments)
         with _disable_current_modes():  # A tracer is to see the model's operations alone.
+            if self._asked is not None:
+                self._asked.append(request)
+            while self._plan:
+                planned = self._plan.popleft()
+                answer = self._serve([planned], request, own)
+                if planned == request:
+                    return answer
             return self._serve(self._exchange(request), request, own)
+
+    @contextmanager
+    def planned(self) -> Iterator[None]:
+        """All ranks enter this block, and leave it once no rank asks for more in it.
+
+        If they all asked alike last time, those requests are the plan, which saves the rounds of
+        asking. Every rank serves the whole plan, whatever it turns out to need itself.
+        """
+        self.barrier()
+        asked: list[_Request] = []
+        self._plan, self._asked = deque(self._last_asked), asked
+        try:
+            yield
+        finally:
+            self._asked = None
+            while self._plan and not self.lost:
+                self._serve([self._plan.popleft()], None, None)
+            are_alike = len(set(self.all_gather(zlib.crc32(repr(asked).encode())))) == 1
+            self._last_asked = asked if are_alike else []
 
     def from_main(self, function: Callable[[], T]) -> T:
         """Call `function` on rank 0 alone. All get its result, or its exception."""
@@ -168,12 +199,22 @@ class DistContext:
 
     def all_reduce(self, tensors: list[Tensor]) -> None:
         """In place. Like `broadcast`, it must directly follow an `all_gather`."""
-        for flat in self._staging.flattened(tensors):
-            self.collective(dist.all_reduce, flat, group=self.tensors)
+        for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
+            for flat in self._staging.flattened([t for t in tensors if t.dtype == dtype]):
+                self.collective(dist.all_reduce, flat.view(dtype), group=self.tensors)
 
     def broadcast(self, rank: int, tensors: list[Tensor]) -> None:
         for flat in self._staging.flattened(tensors):
-            self.collective(dist.broadcast, flat.view(torch.uint8), rank, self.tensors)
+            self.collective(dist.broadcast, flat, rank, self.tensors)
+
+    def reduce_scatter(self, output: Tensor, whole: Tensor) -> None:
+        """This rank's part of the sum."""
+        if self.device.type != "cpu":
+            self.collective(dist.reduce_scatter_single, output, whole, group=self.tensors)
+            return
+        parts = torch.empty_like(whole)  # gloo's own all-reduces the whole, and so sends it twice.
+        self.collective(dist.all_to_all_single, parts, whole, group=self.tensors)
+        torch.sum(parts.view(self.world_size, -1), 0, out=output)
 
     def collective(self, function: Callable[..., T], *arguments: Any, **options: Any) -> T:
         """Call one of torch's. The others are in it already, so this rank has to get through."""

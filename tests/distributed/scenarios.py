@@ -71,7 +71,7 @@ def short_of_memory(times):
 
     def failing(collective, *arguments, **options):
         nonlocal left
-        if left:
+        if left and arguments[0].is_floating_point():
             left -= 1
             raise torch.OutOfMemoryError("out of memory")
         return collective(*arguments, **options)
@@ -81,7 +81,7 @@ def short_of_memory(times):
         left = times
         return helpers.loss_fn(model, batch)
 
-    for name in {"all_reduce", "reduce_scatter_single"} & set(dir(torch.distributed)):
+    for name in "all_reduce", "all_to_all_single":
         setattr(torch.distributed, name, partial(failing, getattr(torch.distributed, name)))
     return fault
 

@@ -119,7 +119,7 @@ class DdpSync(GradientSync):
             self._pending.remove(param)
 
     def _send(self, state: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-        """Start the all-reduce, and tell DDP that it is done. `_finish` waits for it."""
+        """Start the all-reduce, and tell DDP that it is done. `_joint` waits for it."""
         flat, context = bucket.buffer(), self.dist
         with context.committed(), torch.no_grad():
             self._sent += stats.norms(bucket.gradients())
@@ -147,11 +147,15 @@ class DdpSync(GradientSync):
             if self._ddp:  # A pass that raised after its last bucket has left it armed.
                 self._ddp.reducer._reset_state()
 
-    def _finish(self) -> None:
-        self._send_the_rest()
-        if self._norms.layers:  # The others may still need this rank, so it must not block yet.
-            self.dist.barrier()
-        self.dist.wait_for(self._works)
+    @contextmanager
+    def _joint(self) -> Iterator[None]:
+        # Wait last: until their passes end, the others may ask this rank for something.
+        with ExitStack() as waiting, super()._joint():
+            waiting.callback(self.dist.wait_for, self._works)
+            try:
+                yield
+            finally:
+                self._send_the_rest()
         self._exchanged = self._bucketed
 
 

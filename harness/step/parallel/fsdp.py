@@ -42,7 +42,7 @@ class FsdpSync(GradientSync):
         optimizer: torch.optim.Optimizer,
     ) -> None:
         super().__init__(model, dist, params, config)
-        self.overlaps = True
+        self.overlaps = self._asks = True
         self.early = set(filter(is_sharded, params))
         self.stats = model
         self._units: list[Any] = [m for m in self.model.modules() if isinstance(m, FSDPModule)]
@@ -224,15 +224,14 @@ class FsdpSync(GradientSync):
         return None
 
     def _reduce(self, index: int, places: Sequence[int], dtype: torch.dtype, own: Any) -> None:
-        reduce = partial(self.dist.collective, dist.reduce_scatter_single, group=self.dist.tensors)
         if own:
-            reduce(*own)
+            self.dist.reduce_scatter(*own)
             return
         params = [self._members[index][place].sharded_param for place in places]
         shares = list(map(self._share_of, params))
         with self._alone_on_the_device():
             output = torch.empty(sum(shares), dtype=dtype, device=self.dist.device)
-            reduce(output, output.new_zeros(len(output) * self.dist.world_size))
+            self.dist.reduce_scatter(output, output.new_zeros(len(output) * self.dist.world_size))
             for param, flat in zip(params, output.split(shares), strict=True):
                 rows = flat[: local(param).numel()].view(local(param).shape).to(param.dtype)
                 if param.grad is None:

@@ -6,7 +6,7 @@ weights by the usual total, and a step with another one is corrected afterwards.
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -37,7 +37,7 @@ class GradientSync(ReplicaSync):
         self.together = False  # Whether the running passes are those of all ranks.
         everywhere = config.trainer.sync_batchnorm
         self._norms = SyncNorms(self.model, everywhere, dist, lambda: self.together * self._weight)
-        self.overlaps = bool(self._norms.layers)
+        self.overlaps = self._asks = bool(self._norms.layers)  # In its passes, with `dist.ask`.
         self.contagious = {*NON_FINITE, Kind.STATISTICS} if self._norms.layers else ()
         self._by_value = config.clip.mode == "value"
         processes = config.processes or dist.world_size
@@ -108,20 +108,19 @@ class GradientSync(ReplicaSync):
     def _passes(self, together: bool, samples: float) -> Iterator[None]:
         self._weight = samples / self._usual_total
         self._exchanged, self._sent, self._checksums = [], [], []
-        self.together = is_joint = together and self.overlaps
-        try:
-            yield
-        except Exception as error:
-            release_frames(error)  # What follows may need the memory.
-            raise
-        finally:
-            self.together = False
-            if is_joint:
-                self._finish()
+        with self._joint() if together and self.overlaps else nullcontext():
+            self.together = together and self.overlaps
+            try:
+                yield
+            except Exception as error:
+                release_frames(error)  # What follows may need the memory.
+                raise
+            finally:
+                self.together = False
 
-    def _finish(self) -> None:
-        """This rank's passes have ended, perhaps early. Do its share of what the others' need."""
-        self.dist.barrier()
+    def _joint(self) -> AbstractContextManager:
+        """This rank's passes may end early. It then does its share of what the others' need."""
+        return self.dist.planned() if self._asks else nullcontext()
 
     def _late(self) -> list[Tensor]:
         exchanged = set(self._exchanged)
