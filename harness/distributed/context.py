@@ -308,5 +308,7 @@ class DistContext:
         with self.waiting():
             messages = self._mailbox.exchange(pickle.dumps(own))
         pairs = [own if r == self.rank else pickle.loads(m) for r, m in enumerate(messages)]
-        self._statuses = [status for _, status in pairs]
+        # A request reaches the ranks at different places, so only other rounds count as shared.
+        if not any(isinstance(each, _Request) for each, _ in pairs):
+            self._statuses = [status for _, status in pairs]
         return [each for each, _ in pairs]

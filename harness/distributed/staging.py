@@ -1,6 +1,5 @@
 """Many tensors as a few flat ones, for a collective that must not run out of memory."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 
 import torch

@@ -28,7 +28,7 @@ from harness.healing.quarantine import name_samples
 from harness.healing.replicas import Mismatch, ReplicaCheck
 from harness.healing.runner import StepRunner
 from harness.healing.transaction import Transaction
-from harness.healing.trials.mismatches import replay_mismatch
+from harness.healing.trials.mismatches import DIFFER_ON_REPLAY, replay_mismatch
 from harness.healing.trials.replays import MIN_BRANCH_STEPS, Conclusion
 from harness.healing.trials.run import Trial, TrialResult
 from harness.healing.waiting import WAITS, PendingTrial, due_step
@@ -45,10 +45,6 @@ MIN_TRIAL_BUDGET = 300  # Trials may cost as many steps as the run has, and at l
 MIN_OPEN_TRIAL_BUDGET = 1000  # The same for a user's loop, whose length is not known.
 HISTORY_STEPS = 300  # The run's own steps that are kept, to compare a replay with.
 NOT_LOOKED_INTO = "It was not looked into"
-DIFFER_ON_REPLAY = (
-    "They differ in a replay too, as they do on unlike devices or with an optimizer that draws "
-    "random numbers. From now on only their norms are compared."
-)
 OUTSIDE_CHANGE = (
     "A replay does not show it, so something outside the step caused it. Your loop may do that on "
     "purpose, so nothing was undone."
@@ -171,11 +167,11 @@ class Healer:
             action = f"The process exited, and the run resumed from step {self.state.step}."
             self.log.record(incident(symptom, Cause.HANG, "", action, evidence))
 
-    def record_departure(self, symptom: Symptom, evidence: dict[str, Any]) -> None:
+    def record_departure(self, symptom: Symptom, cause: Cause, evidence: dict[str, Any]) -> None:
         """A rank had to end an earlier attempt, and this one takes its step again."""
         if not any(old["evidence"] == evidence for old in self.log.incidents):
             action = f"The processes exited, and the run resumed from step {self.state.step}."
-            self.log.record(incident(symptom, Cause.PROCESS_LOST, "", action, evidence))
+            self.log.record(incident(symptom, cause, "", action, evidence))
 
     def record_device_loss(self, symptom: Symptom, samples: list[int], resumes_from: int) -> int:
         """Returns how many attempts have lost the device without getting past this checkpoint."""
@@ -227,21 +223,21 @@ class Healer:
     def _compare_replicas(self) -> None:
         if not (found := self.replicas.mismatch()):
             self.replicas.equal_at = self.state.step
-        elif not self._heal_replica(found):
-            obstacle = self._obstacle_to_trial()
-            note = f"{NOT_LOOKED_INTO}: {obstacle}." if obstacle else DIFFER_ON_REPLAY
+        elif note := self._heal_replica(found):
             self.log.warn(self.replicas.symptom(found, found.outvoted), note)
-            self.replicas.is_on = False
+            self.replicas.is_on = note != DIFFER_ON_REPLAY
 
-    def _heal_replica(self, found: Mismatch | None) -> bool:
-        """Returns whether a replay has shown one to be corrupt, and has taken the run's place."""
-        if not (found and self._may_try()):
-            return False
-        if corruption := replay_mismatch(self._transaction(), self._poll, found, self._history):
-            symptom = self.replicas.symptom(found, corruption.rank)
-            self._require_a_rollback_left(symptom, corruption.tried)
-            self._adopt(symptom, rollbacks.to_equal_replicas(corruption))
-        return corruption is not None
+    def _heal_replica(self, found: Mismatch) -> str | None:
+        """Go on from a replay in which the replicas stay equal. Returns why not, if it does not."""
+        if obstacle := self._obstacle_to_trial():
+            return f"{NOT_LOOKED_INTO}: {obstacle}."
+        corruption = replay_mismatch(self._transaction(), self._poll, found, self._history)
+        if isinstance(corruption, str):
+            return corruption
+        symptom = self.replicas.symptom(found, corruption.rank)
+        self._require_a_rollback_left(symptom, corruption.tried)
+        self._adopt(symptom, rollbacks.to_equal_replicas(corruption))
+        return None
 
     def _wait(self, alarm: Symptom) -> bool:
         """A jolt may be corruption, which a short replay shows at once. Returns whether it was."""
@@ -301,7 +297,8 @@ class Healer:
         config, tried = self.config, list(symptom.tried)
         if self.source.is_open and symptom.kind in WAITS and self._may_try() and not has_waited:
             return self._wait(symptom)
-        if symptom.kind == Kind.REPLICAS and self._heal_replica(self.replicas.mismatch()):
+        mismatch = self.replicas.mismatch() if symptom.kind == Kind.REPLICAS else None
+        if mismatch and not self._heal_replica(mismatch):
             return True
         if not (symptom.is_fault or self._may_try()):
             self._go_on(symptom, f"{NOT_LOOKED_INTO}: {self._obstacle_to_trial()}.")

@@ -26,6 +26,7 @@ from harness.state.tensors import is_storable
 from harness.step.ddp_function_module import DdpFunctionModule
 from harness.step.function_io import Arguments, with_refs
 from harness.step.function_module import FunctionModule
+from harness.step.parallel.users_ddp import timeout_of
 from harness.step.recorded_settings import RecordedSettings
 
 HARMLESS_NAN = (
@@ -86,7 +87,7 @@ class ProtectedStep(UserLoop):
         kind, rank = DdpFunctionModule if wrappers else FunctionModule, None
         self._module = kind(function, model, optimizers, recorded, enabled)
         if isinstance(self._module, DdpFunctionModule):
-            dist = DistContext.join(device, settings.trainer.rank_timeout_s)
+            dist = DistContext.join(device, timeout_of(wrappers[0], device))
             self._module.join(dist, wrappers)
             rank = dist.rank
         source, options = RecordedSource("call", rank), (run_dir, heal, resume, quiet)

@@ -10,9 +10,10 @@ from harness.state import files
 FORMAT = 1
 
 
-def write(folder: Path, step: int, rank: int, kind: str, text: str) -> None:
+def write(folder: Path, step: int, rank: int, kind: str, cause: str, text: str) -> None:
     name = f"{time.time_ns()}-rank-{rank}.json"
-    note = {"format": FORMAT, "step": step, "rank": rank, "kind": kind, "text": text, "file": name}
+    note = {"format": FORMAT, "step": step, "rank": rank, "kind": kind, "cause": cause}
+    note |= {"text": text, "file": name}
     with suppress(OSError):  # The exit matters more.
         folder.mkdir(exist_ok=True)
         files.write_text(folder / name, files.to_json(note, indent=2))

@@ -76,7 +76,11 @@ class JointStore(CheckpointStore):
 
             # A new folder each time: the checkpoint that this one replaces has to stay whole.
             name = f"{path.stem}.{self._from_main(secrets.token_hex(4))}.shards"
-            content, checksums = save_shards(self.folder / name, content, self._group)
+            try:
+                content, checksums = save_shards(self.folder / name, content, self._group)
+            except Exception:  # On a full disk, the part that was written would keep it full.
+                shutil.rmtree(self.folder / name, ignore_errors=True)
+                raise
         own = None
         if user_loop := content.get("user_loop"):
             parts = {part: content["state"][part] for part in OWN_PARTS if part in content["state"]}

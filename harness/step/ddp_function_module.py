@@ -32,7 +32,7 @@ class JointFunctionModule(FunctionModule):
             if not all(self.sync.agree(bool(batch.parts))):
                 return StepResult(conditions.step)
             result = super()._measure(batch, conditions, on_part)
-            self.sync.agree()
+            self.sync.agree_on("the end")
         return result
 
 

@@ -14,7 +14,14 @@ from harness.config import Settings
 from harness.data.samples import Samples
 from harness.data.source import BatchSource
 from harness.distributed import DistContext
-from harness.errors import CannotRejoin, DeviceLost, InputError, Interrupted, ProcessLost
+from harness.errors import (
+    CannotRejoin,
+    DeviceLost,
+    InputError,
+    Interrupted,
+    ProcessLost,
+    is_dead_device,
+)
 from harness.healing import quarantine
 from harness.healing.healer import Healer
 from harness.healing.incidents import Cause, Unhealable
@@ -150,10 +157,11 @@ class Run:
 
     def _note_departure(self) -> None:
         if isinstance(self.dist.lost, CannotRejoin):
-            cause = self.dist.lost.__cause__
-            assert isinstance(cause, Exception)
-            kind = error_symptom(cause, self.module.state.step).kind
-            note = self.module.state.step, self.dist.rank, kind.value, str(self.dist.lost)
+            error, step = self.dist.lost.__cause__, self.module.state.step
+            assert isinstance(error, Exception)
+            kind = error_symptom(error, step).kind
+            cause = Cause.DEVICE_LOST if is_dead_device(error) else Cause.PROCESS_LOST
+            note = step, self.dist.rank, kind.value, cause.value, str(self.dist.lost)
             departures.write(self.folder.departures, *note)
 
     def _poll(self) -> None:
@@ -228,8 +236,6 @@ class Run:
             log.warning("Left out: %s. quarantine.jsonl says why.", left_out)
 
     def _after_earlier_attempts(self, crashed_at: int, crashes: int) -> None:
-        lost = (i for i in self.healer.log.incidents if i["cause"] == Cause.DEVICE_LOST)
-        self.loop.asserts.until_step = max((incident["step"] for incident in lost), default=-1)
         hangs = self.dist.from_main(lambda: fatal_hangs(self.folder.hangs))
         symptoms = [Symptom(Kind.HANG, h["step"], h["text"], rank=h["rank"]) for h in hangs]
         for symptom, hang in zip(symptoms, hangs, strict=True):
@@ -237,8 +243,10 @@ class Run:
         left = self.dist.from_main(lambda: departures.read(self.folder.departures))
         for each in left:
             symptom = Symptom(Kind(each["kind"]), each["step"], each["text"], rank=each["rank"])
-            self.healer.record_departure(symptom, {"file": each["file"]})
+            self.healer.record_departure(symptom, Cause(each["cause"]), {"file": each["file"]})
             symptoms.append(symptom)
+        lost = (i for i in self.healer.log.incidents if i["cause"] == Cause.DEVICE_LOST)
+        self.loop.asserts.until_step = max((incident["step"] for incident in lost), default=-1)
         here = [symptom for symptom in symptoms if symptom.step == crashed_at]
         if crashes >= self.settings.heal.max_crashes:
             self.crashes.close(forget=False)

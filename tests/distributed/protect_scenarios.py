@@ -92,6 +92,21 @@ FAULTS = {
 }
 
 
+def skips_backward():
+    wrapper = DistributedDataParallel(helpers.make_model())
+    optimizer = torch.optim.SGD(wrapper.parameters(), 0.1)
+
+    def step(batch):
+        if (loss := helpers.loss_fn(wrapper, batch)).isfinite():
+            loss.backward()
+            optimizer.step()
+
+    try:
+        return loop(lambda batch: step(batch) or 1.0, [wrapper, optimizer], "skips", spoilt=(1, 3))
+    except (harness.InputError, harness.TrainingFailed) as error:
+        return {"error": str(error)}
+
+
 def scenarios():
     dist.init_process_group("gloo")
     yield "stock", classifier(None)
@@ -105,6 +120,7 @@ def scenarios():
     yield "resumed", classifier("resumed", resume=True)
     yield "stock GAN", gan(None)
     yield "GAN", gan("GAN", fails_at=25)
+    yield "skips", skips_backward()
     dist.destroy_process_group()
 
 

@@ -65,7 +65,7 @@ def failing_update(error):
     return {"model": model, "optimizer": optimizer}
 
 
-def short_of_memory(times):
+def short_of_memory(times, error=None):
     """A loss after which the next gradients' collectives raise, before they have sent anything."""
     left = 0
 
@@ -73,7 +73,7 @@ def short_of_memory(times):
         nonlocal left
         if left and arguments[0].is_floating_point():
             left -= 1
-            raise torch.OutOfMemoryError("out of memory")
+            raise error or torch.OutOfMemoryError("out of memory")
         return collective(*arguments, **options)
 
     def fault(model, batch):
@@ -152,13 +152,14 @@ def scenarios(shard):
 
 
 def struck_once(shard, how):
-    """Rank 1 gets a signal, or runs out of memory in an exchange, in the first attempt only."""
+    """Rank 1 gets a signal, or fails in an exchange, in the first attempt only."""
     first = RANK == 1 and not Path("struck").exists()
-    in_the_exchange = short_of_memory(2)
+    lost = RuntimeError("CUDA error: device-side assert triggered") if how == "device" else None
+    in_the_exchange = short_of_memory(2, lost)
 
     def strike(model, batch):
         Path("struck").touch()
-        if how == "exchange":
+        if how in ("exchange", "device"):
             return in_the_exchange(model, batch)
         os.kill(os.getpid(), int(how))
         return helpers.loss_fn(model, batch)

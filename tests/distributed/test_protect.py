@@ -28,3 +28,7 @@ def test_the_weights_and_each_ranks_loss_are_the_stock_loops(name, stock, incide
 def test_a_bad_sample_is_named_with_its_rank(loops):
     (row,) = log_of(loops("bad sample")["run_dir"], "quarantine")
     assert row["id"] == "call 20 of rank 1, row 5"
+
+
+def test_a_step_that_skips_backward_on_one_rank_is_told_so(loops):
+    assert all("Call backward on all" in own["skips"]["error"] for own in loops.ranks)

@@ -106,10 +106,11 @@ def test_a_job_with_one_rank_killed_restarts_and_finishes(result, engine):
 
 
 def test_a_rank_that_cannot_rejoin_ends_the_attempt_and_the_next_one_knows(result, engine):
-    assert torchrun(scenarios.__file__, engine, "exchange", restarts=1) == [0]
+    how, cause = ("device", "device_lost") if engine == "ddp" else ("exchange", "process_lost")
+    assert torchrun(scenarios.__file__, engine, how, restarts=1) == [0]
     (incident,) = log_of("run", "incidents")
-    assert (incident["cause"], incident["step"], incident["rank"]) == ("process_lost", 50, 1)
-    assert "OutOfMemoryError" in incident["message"]
+    assert (incident["cause"], incident["step"], incident["rank"]) == (cause, 50, 1)
+    assert ("device-side assert" if engine == "ddp" else "OutOfMemoryError") in incident["message"]
     assert summary_of("run")["weights_sha256"] == result("fit")["weights_sha256"]
 
 

@@ -7,6 +7,12 @@ from harness.healing.replicas import Checksums, Mismatch, first_to_differ
 from harness.healing.transaction import Transaction
 from harness.healing.trials.branches import Branch
 from harness.step.result import StepResult
+from harness.step.symptoms import FAULTS, Kind
+
+DIFFER_ON_REPLAY = (
+    "They differ in a replay too. Unlike devices do that, and an optimizer that draws random "
+    "numbers, and so does a faulty device. From now on only their norms are compared."
+)
 
 
 @dataclass
@@ -18,12 +24,12 @@ class Corruption:
 
 def replay_mismatch(
     main: Transaction, poll: Callable[[], None], found: Mismatch, history: Iterable[StepResult]
-) -> Corruption | None:
-    """None if the replicas differ in a replay too. Leaves the state as it was found."""
+) -> Corruption | str:
+    """Or else why not, in words. Leaves the state as it was found."""
     runner, replicas, step = main.runner, main.replicas, main.runner.state.step
     base = main.snapshots.on_all_ranks(replicas.equal_at)
     if base is None or base["step"] > step:
-        return None
+        return "No earlier state is left, from which a replay could show why."
 
     def replay() -> tuple[Branch, Checksums | None]:
         branch = Branch(runner.overrides.fork(base["step"]), base)
@@ -33,7 +39,8 @@ def replay_mismatch(
 
     branch, clean = replay()
     if clean is None:
-        return None
+        other = branch.symptoms.keys() & FAULTS - {Kind.REPLICAS}
+        return "Another fault ended the replay that would show why." if other else DIFFER_ON_REPLAY
     tried = [f"Replayed steps {base['step']} to {step}: the replicas stay equal."]
     if (rank := found.outvoted) is not None:
         return Corruption(branch, rank, [*tried, "Compared the checksums: all others agree."])

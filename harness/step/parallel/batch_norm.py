@@ -57,8 +57,10 @@ class SyncNorms:
             return values.clone()
         # A gradient that crosses to another rank has to keep the weight of the one it came from.
         weight = self.weight() if is_backward else 1.0
-        total = self.dist.ask(SERVICE, index, is_backward, values.shape, own=values * weight)
-        return total / weight
+        # The copy to the host is no node of the graph: autograd would run one on another thread,
+        # and the layers would then ask in an order that differs between the ranks.
+        total = self.dist.ask(SERVICE, index, is_backward, values.shape, own=values.cpu() * weight)
+        return total.to(values.device) / weight
 
     def _add_up(self, index: int, is_backward: bool, shape: torch.Size, own: Any) -> Tensor:
         values = torch.zeros(shape, dtype=torch.float64) if own is None else own.contiguous()
@@ -92,13 +94,12 @@ def _batch_norm(
     shape, others = [-1] + [1] * (inputs.ndim - 2), [0, *range(2, inputs.ndim)]
     values = inputs.to(torch.promote_types(inputs.dtype, torch.float32))
     # In float64, because the variance is a small difference of large sums.
-    variance, mean = torch.stack(torch.var_mean(values, others, correction=0)).cpu().double()
+    variance, mean = torch.stack(torch.var_mean(values, others, correction=0)).double()
     own = torch.stack([variance + mean.square(), mean, torch.ones_like(mean)])
     squares, total, count = _Sum.apply(own * (inputs.numel() // len(mean)), add_up)
     variance = (squares / count - (total / count).square()).clamp(min=0)
     unbiased = variance * count / (count - 1).clamp(min=1)
-    both = torch.stack([total / count, variance, unbiased]).to(values.dtype)
-    mean, variance, unbiased = both.to(values.device)
+    mean, variance, unbiased = torch.stack([total / count, variance, unbiased]).to(values.dtype)
     if running_mean is not None and running_var is not None:
         running_mean.lerp_(mean.detach().to(running_mean.dtype), momentum)
         running_var.lerp_(unbiased.detach().to(running_var.dtype), momentum)

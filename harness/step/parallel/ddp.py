@@ -46,6 +46,7 @@ class DdpSync(GradientSync):
         self._pending: set[Tensor] | None = None  # While the reducer is armed: what it still needs.
         self._unused: set[Tensor] = set()
         self._unfit: set[Tensor] = set()  # What the reducer turns out not to take.
+        self._places: dict[Tensor, Any] = {}  # Each gradient's view of its bucket.
         self._works: list[Any] = []
         self._rounds = 0  # How often it has been armed.
         self._has_begun = False  # In the running attempt.
@@ -85,7 +86,7 @@ class DdpSync(GradientSync):
     def _wrap(self) -> None:
         """DDP gets the bare parameters. The loss function may then call the model as it likes."""
         self._hooks.close()
-        self._ddp, self.early = None, set(self._bucketed)
+        self._ddp, self._places, self.early = None, {}, set(self._bucketed)
         if not self._bucketed:
             return
         with _trainable(self._bucketed):
@@ -117,6 +118,9 @@ class DdpSync(GradientSync):
             raise Abandoned
         if self._pending:
             self._pending.remove(param)
+        elif (place := self._places.get(param)) is not None and not param.grad.is_sparse:
+            # Keep it in its bucket, or a probe would need more memory than the step that it tests.
+            param.grad = place.copy_(param.grad)
 
     def _send(self, state: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
         """Start the all-reduce, and tell DDP that it is done. `_joint` waits for it."""
@@ -144,6 +148,7 @@ class DdpSync(GradientSync):
                 with _trainable(pending):
                     zero_from(pending).backward()
             self._pending = None
+            self._places = self._places or {param: param.grad for param in self._bucketed}
             if self._ddp:  # A pass that raised after its last bucket has left it armed.
                 self._ddp.reducer._reset_state()
 

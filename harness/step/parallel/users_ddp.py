@@ -75,6 +75,15 @@ class UsersDdpSync(ReplicaSync):
         self.together = True
         return values
 
+    def agree_on(self, place: Any) -> None:
+        """`agree`, where all ranks have to be at the same place in their step."""
+        if any(each != place for each in self.agree(place)):
+            self.together = False
+            raise InputError(
+                "The processes make different backward passes in this step. Call backward on all "
+                "of them, even if a loss is not finite."
+            )
+
     def fail(self) -> None:
         """This rank's part of the running attempt has."""
         if self.together:
@@ -96,9 +105,7 @@ class UsersDdpSync(ReplicaSync):
             yield
             return
         wrappers = self.wrappers if wrappers is None else wrappers
-        places = list(map(self.wrappers.index, wrappers))
-        if any(each != places for each in self.agree(places)):
-            raise InputError("The processes' backward passes reach different DDP modules.")
+        self.agree_on(list(map(self.wrappers.index, wrappers)))
         for ddp in wrappers:
             for param in self._params[ddp]:
                 # The reducer takes it for used, from a rejected attempt.
@@ -112,9 +119,11 @@ class UsersDdpSync(ReplicaSync):
             if is_dead_device(error):
                 raise
             release_frames(error)
-            self._finish(wrappers, losses, has_failed=True)
+            with self.dist.committed():
+                self._finish(wrappers, losses, has_failed=True)
             raise
-        self._finish(wrappers, losses, has_failed=False)
+        with self.dist.committed():
+            self._finish(wrappers, losses, has_failed=False)
 
     def exchange_as_they_are(self) -> None:
         """For a rank that has no backward pass left to make."""
@@ -142,6 +151,11 @@ class UsersDdpSync(ReplicaSync):
             named, ignored = ddp.module.named_buffers(), ddp.parameters_to_ignore
             buffers = [buffer for name, buffer in named if name not in ignored]
             self.dist.broadcast(first_with_samples(results), buffers)
+
+
+def timeout_of(ddp: Any, device: torch.device) -> float:
+    """The user has chosen it for their loop, in which one rank may work alone for long."""
+    return ddp.process_group._get_backend(device).options._timeout.total_seconds()
 
 
 def _require_supported(ddp: Any) -> None:
