@@ -15,6 +15,7 @@ from harness.state.checkpoints import load_checkpoint, load_trained
 from harness.state.files import Damaged
 from harness.state.shards import _checksum
 from harness.step.parallel.splitting import blocks
+from harness.tracing.sites import _SHARDING
 from tests.distributed import scenarios
 from tests.distributed.launching import by_rank, torchrun
 from tests.helpers import strict_json, summary_of, train
@@ -87,6 +88,10 @@ def test_a_postmortem_holds_whole_weights_and_no_optimizer(sharded):
     state = torch.load(sharded.folder / "hopeless/postmortem/state.pt", weights_only=True)
     assert set(state) == {"step", "model"}
     assert state["model"]["weights"]["0.weight"].shape == (16, 8)
+
+
+def test_the_tracer_knows_where_torch_keeps_its_sharding():
+    assert all(any(Path(start).parent.glob(f"{Path(start).name}*")) for start in _SHARDING)
 
 
 def test_blocks_are_the_outermost_members_that_share_no_weight():

@@ -173,7 +173,7 @@ class FsdpSync(GradientSync):
             self._has_gathered = False
             self._units[0].reset_iter_state()
             for member in (m for members in self._members for m in members):
-                if hasattr(member, "_unsharded_param"):
+                if member.sharded_param in self._watched:
                     member.unsharded_param.grad = None
 
     def _own_gather(
