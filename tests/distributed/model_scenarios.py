@@ -164,7 +164,7 @@ def collectives_of_a_step():
     names, log, starts = ["all_reduce", "all_to_all_single", "all_gather", "broadcast"], [], []
     originals = {name: getattr(dist, name) for name in names}
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(8, 40000, bias=False), nn.Linear(40000, 8), nn.Linear(8, 4))
+    model = nn.Sequential(nn.Linear(8, 140000, bias=False), nn.Linear(140000, 8), nn.Linear(8, 4))
 
     def logged(name, *arguments, **options):
         log.append(name)

@@ -17,8 +17,10 @@ from harness.state.shards import _checksum
 from harness.step.parallel.splitting import blocks
 from harness.tracing.sites import _SHARDING
 from tests.distributed import scenarios
+from tests.distributed.conftest import skip_without_sharding
 from tests.distributed.launching import by_rank, torchrun
-from tests.helpers import strict_json, summary_of, train
+from tests.helpers import ROOT, strict_json, summary_of, train
+from tests.recipes.test_pretrained import wav2vec2
 from tests.released.scenarios import write_input
 
 
@@ -82,6 +84,15 @@ def test_one_process_evaluates_exports_and_starts_from_it(sharded):
     assert main(["predict", run, write_input("vision")[0], "--device", "cpu"]) == 0
     again = train(*scenarios.VISION, f"init_from={run}", "trainer.max_steps=1", "optim.lr=1e-9")
     assert again["metrics"]["loss"] == pytest.approx(sharded("clean")["metrics"]["loss"], rel=0.05)
+
+
+def test_a_model_whose_ranks_drop_different_layers_heals_and_exports():
+    skip_without_sharding()
+    _, options = wav2vec2(layerdrop=0.5)
+    options += ["model.gradient_checkpointing=true", "drill=nan_weight", "data.batch_size=2"]
+    assert torchrun(ROOT / "train.py", *options, "trainer.shard=true", "hydra.run.dir=run") == [0]
+    assert summary_of("run")["incidents"] == {"corrupt_state": 1}
+    assert main(["export", "run"]) == 0
 
 
 def test_a_postmortem_holds_whole_weights_and_no_optimizer(sharded):

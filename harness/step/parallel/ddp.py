@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from harness import nest
 from harness.config import Settings
 from harness.distributed import DistContext
 from harness.step import stats
@@ -21,9 +22,10 @@ from harness.step.parallel.gradients import GradientSync
 from harness.step.parallel.replicas import Abandoned
 from harness.step.result import StepResult
 
-# DDP's own sizes. Given as a list, they hold from the first step: left to itself, DDP lays its
-# buckets out anew after that step, and a resumed run would then add in another order.
-BUCKETS_MB = [1, 25]
+# The link is idle until the first bucket is full, and the device from the last one on. So aim for
+# this many, within limits: each collective has a fixed cost, and the largest size is DDP's own.
+BUCKETS = 8
+MIN_BUCKET_MB, MAX_BUCKET_MB = 4, 25
 
 
 class DdpSync(GradientSync):
@@ -89,13 +91,16 @@ class DdpSync(GradientSync):
         self._ddp, self._places, self.early = None, {}, set(self._bucketed)
         if not self._bucketed:
             return
+        share_mb = nest.bytes_in(self._bucketed) // 2**20 // BUCKETS
         with _trainable(self._bucketed):
             self._ddp = DistributedDataParallel(
                 nn.ParameterList(self._bucketed),
                 process_group=self.dist.tensors,
                 init_sync=False,
                 gradient_as_bucket_view=True,
-                bucket_cap_mb_list=BUCKETS_MB,
+                # As a list, it holds from the first step. Otherwise DDP lays its buckets out anew
+                # after that step, and a resumed run would add in another order.
+                bucket_cap_mb_list=[min(max(share_mb, MIN_BUCKET_MB), MAX_BUCKET_MB)],
             )
             for param in self._bucketed:
                 self._hooks.enter_context(param.register_post_accumulate_grad_hook(self._reached))
