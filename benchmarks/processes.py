@@ -66,7 +66,7 @@ def _loss(model: nn.Module, batch: Any) -> Tensor:
     return nn.functional.cross_entropy(model(batch[0]), batch[1])
 
 
-def _set_up(subject: str, steps: int) -> tuple[nn.Module, list[Any], int]:
+def _set_up(subject: str, steps: int) -> tuple[nn.Module, Any, int]:
     make, draw, size = SUBJECTS[subject]
     torch.manual_seed(0)
     inputs = draw(size * steps * dist.get_world_size())

@@ -177,7 +177,8 @@ def collectives_of_a_step():
         return F.cross_entropy(model[1:](hidden), batch[1])
 
     vars(dist).update({name: partial(logged, name) for name in names})
-    trained(model, 8, loss, data=Blobs(), max_steps=25)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-5)
+    trained(model, 8, loss, optimizer=optimizer, data=Blobs(), max_steps=25)
     vars(dist).update(originals)
     return {"steps": [log[starts[step] : starts[step + 1]] for step in range(15, 22)]}
 

@@ -25,4 +25,5 @@ def test_a_healthy_step_sends_gradients_during_its_backward_pass_and_then_votes_
     tmp_path_factory,
 ):
     steps = Launch(tmp_path_factory, model_scenarios, "ddp")("collectives")["steps"]
-    assert steps == [["all_reduce", "first layer", "all_reduce", "all_to_all_single"]] * len(steps)
+    early, late = ["all_reduce", "all_reduce"], ["all_reduce", "all_to_all_single"]
+    assert steps == [[*early, "first layer", *late]] * 7
