@@ -16,7 +16,8 @@ from harness.recipes.ctc_speech.features import FeatureConfig, LogMel
 from harness.recipes.ctc_speech.manifest import read_clips
 from harness.recipes.ctc_speech.models import ConvBiLSTM
 from harness.recipes.ctc_speech.recipe import SAMPLE
-from harness.recipes.ctc_speech.text import Vocabulary, count_errors
+from harness.recipes.ctc_speech.text import count_errors
+from harness.recipes.ctc_speech.vocabulary import Vocabulary
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 

@@ -116,7 +116,9 @@ class OptimConfig:
     weight_decay: float = 0.01  # On matrices and kernels; never on biases and norms.
     betas: tuple[float, float] = (0.9, 0.98)  # AdamW
     momentum: float = 0.9  # SGD and Muon, with Nesterov's look-ahead
-    backbone_lr_factor: float = 1.0  # The LR of all layers but the last, as a share of `lr`.
+    # The LR of all layers but the last, as a share of `lr`. None: what suits the kind of model.
+    backbone_lr_factor: float | None = 1.0
+    layer_decay: float = 1.0  # Each block's LR, as a share of that of the block after it.
     freeze: list[str] = field(default_factory=list)  # Layers' names or patterns, or `backbone`.
 
     def __post_init__(self) -> None:
@@ -124,6 +126,7 @@ class OptimConfig:
         require(0 < self.lr < math.inf, "optim.lr", self.lr, "a positive number")
         require(all(0 <= b < 1 for b in self.betas), "optim.betas", self.betas, "in [0, 1)")
         _at_least("optim", self, weight_decay=0, momentum=0, backbone_lr_factor=0)
+        require(0 < self.layer_decay <= 1, "optim.layer_decay", self.layer_decay, "in (0, 1]")
 
 
 @dataclass
@@ -170,7 +173,8 @@ class TrainerConfig:
     average_decay: float | None = None  # Score and return a moving average of the weights.
     validate_every_epochs: int = 1
     validate_every_steps: int | None = None  # Wins over `validate_every_epochs` when set.
-    best_metric: str = "loss"  # Chooses checkpoints/best.pt, and drives early stopping.
+    # Chooses checkpoints/best.pt, and drives early stopping. `auto`: the recipe does, by its data.
+    best_metric: str = "loss"
     best_mode: str = "auto"  # `min` or `max`. `auto` knows the usual names, and refuses others.
     patience: int | None = None  # Stop after this many validations without a new best.
     checkpoint_every_steps: int | None = None

@@ -70,10 +70,13 @@ class FaultySamples(Samples):
         return self.samples.strata()
 
     def load(self, index: int, augment: bool) -> Any:
+        return self.load_in_epoch(index, 0 if augment else None)
+
+    def load_in_epoch(self, index: int, epoch: int | None) -> Any:
         fault = self.faults.get(index)
         if fault == "unreadable":
             raise OSError("the file is truncated (drill)")
-        item = self.samples.load(index, augment)
+        item = self.samples.load_in_epoch(index, epoch)
         if fault is None:
             return item
         item = nest.host_copy(item)  # The original may be cached.

@@ -18,6 +18,8 @@ _HIGHER = re.compile(
 
 def known_mode(metric: str) -> str | None:
     """Gives "min", "max", or None for an unknown name. In `top1_error` the error decides."""
+    if metric == "auto":  # A recipe then chooses among its error rates.
+        return "min"
     # The name of a validation set, before a slash, says nothing.
     if "/" in metric and (mode := known_mode(metric.partition("/")[2])):
         return mode

@@ -92,6 +92,13 @@ class Task(ABC):
         """A row for each sample, with `prediction` and a tensor of `log_probs`."""
         raise InputError(f"{type(self).__name__} cannot predict. Give it a `predict` method.")
 
+    def write_analysis(self, folder: Path, rows: list[Row]) -> list[str]:
+        """Add tables and figures to an evaluation's folder. Returns lines for the console."""
+        return []
+
+    def export_onnx(self, folder: Path) -> None:
+        raise InputError(f"{type(self).__name__} has no ONNX export. Leave out --onnx.")
+
     def export(self, folder: Path) -> None:
         """Write the model in a form that loads without this package."""
         torch.save(self.model.state_dict(), folder / "weights.pt")
@@ -125,6 +132,7 @@ class Corpus:
     description: str = ""  # For the console.
     # If `data.valid` lists several sets: all of them by name. The trainer fills this in.
     named_valid: dict[str, Samples] = field(default_factory=dict)
+    best_metric: str = "loss"  # What `trainer.best_metric=auto` stands for.
 
     def validation_sets(self) -> dict[str, Samples]:
         return self.named_valid or ({"valid": self.valid} if self.valid else {})
@@ -134,6 +142,8 @@ class Recipe(ABC):
     """A dataclass of options that reads a corpus and builds a task."""
 
     mixes: ClassVar[bool] = False  # Whether `read` takes a list in `data.train`.
+    # Whether `read_files` takes folders and manifests too, and names each sample by its `id`.
+    lists_inputs: ClassVar[bool] = False
 
     @abstractmethod
     def read(self, data: DataConfig) -> Corpus: ...

@@ -8,8 +8,8 @@ from tests.helpers import ROOT
 LAYERS = [
     *("errors", "restart", "seeding", "devices", "sharding", "nest", "metric_names", "config"),
     *("interrupts", "distributed", "code_owners", "state", "data"),
-    *("numerics", "recipe", "transfer", "step", "tracing", "healing", "checks", "watchdog"),
-    *("postmortem", "reporting"),
+    *("numerics", "recipe", "transfer", "step", "transcriber", "tracing", "healing", "checks"),
+    *("watchdog", "postmortem", "reporting"),
     *("trainer", "api", "integrations", "drills", "doctor", "cli", "__main__", "__init__"),
 ]
 MUTATORS = {"add", "update", "setdefault", "pop", "clear", "discard", "remove", "extend"}

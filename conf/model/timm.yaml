@@ -5,10 +5,13 @@ model:
   pretrained: true
   gradient_checkpointing: false
 
+recipe:
+  images: {max_zoom: 4}
 optim:
   name: adamw
   lr: 3e-3
-  backbone_lr_factor: 0.2 # Transformers want about 0.02.
+  backbone_lr_factor: null # By the kind of model.
+  layer_decay: 0.9
   weight_decay: 0.05
 trainer:
   max_epochs: 5

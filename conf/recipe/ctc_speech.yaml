@@ -12,7 +12,8 @@ recipe:
     lowercase: true
     punctuation: true # false drops it, apart from apostrophes within words.
     characters: null # The alphabet. null: that of the training transcripts.
-  features: {sample_rate: 16000, mel_bands: 40, window_ms: 25, hop_ms: 10}
+    subwords: null # How many SentencePiece pieces to learn from them. null: characters.
+  features: {sample_rate: 16000, mel_bands: 40, window_ms: 25, hop_ms: 10, normalise: speech}
   augment:
     stretch: 0.15
     warp: 0.08
@@ -20,6 +21,11 @@ recipe:
     frequency_mask_share: 0.15
     time_masks_per_s: 1.0
     time_mask_frames: 10
+    silence_s: 0.4 # Some clips are trimmed, and get up to this much silence at an end.
+    noise: null # A folder of recordings to add.
+    reverb: null # A folder of room impulse responses.
+    share: 0.5 # Of the clips, for each of those two.
+    snr_db: [5, 20]
 
 data:
   batch_size: 16
@@ -29,4 +35,4 @@ optim:
 trainer:
   max_epochs: ${if_sample:30,80}
   validate_every_epochs: 5
-  best_metric: wer
+  best_metric: auto # wer, or cer for a script without spaces.

@@ -1,9 +1,22 @@
 # @package _global_
 # What the two vision recipes have in common.
 recipe:
-  images: {size: null, shift: 0.1, flip: true, jitter: 0.15, max_megapixels: 250, range: null}
+  images: # recipes/vision/config.py explains each.
+    size: null
+    max_zoom: null
+    fit: squash
+    range: null
+    max_megapixels: 250
+    shift: 0.1
+    flip: true
+    alternate_flip: true
+    jitter: 0.15
+    min_area: 1.0
+    policy: null
+    erase: 0.0
   balance: none # For uneven classes: weights or sampling.
   mixup: 0.0
+  cutmix: 0.0
 
 data:
   batch_size: 64

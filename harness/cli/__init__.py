@@ -47,8 +47,10 @@ def _parser() -> argparse.ArgumentParser:
         "overrides", nargs="*", help="the data (default: the run's validation data), and data.*=..."
     )
     evaluate.add_argument("--output", type=Path, help="default: a new folder in RUN/evaluations")
-    predict.add_argument("files", type=Path, nargs="+", help="audio or image files")
+    predict.add_argument("inputs", nargs="+", help="files, folders or manifests, and data.*=...")
     predict.add_argument("--log-probs", type=Path, metavar="FOLDER", help="also write .npy files")
+    export.add_argument("--onnx", action="store_true", help="write model.onnx, for onnxruntime")
+    _add_speech_flags(evaluate, predict)
     export.add_argument("output", type=Path, nargs="?", help="a new folder (default: RUN/export)")
 
     replay = verbs.add_parser("replay", help="run the failing step of a post-mortem again")
@@ -61,18 +63,43 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _add_speech_flags(evaluate: argparse.ArgumentParser, predict: argparse.ArgumentParser) -> None:
+    groups = [verb.add_argument_group("speech") for verb in (evaluate, predict)]
+    for group in groups:
+        group.add_argument("--beam", type=int, metavar="WIDTH", help="search, and not greedily")
+        group.add_argument("--lm", type=Path, metavar="ARPA", help="search with a language model")
+        group.add_argument("--lm-weight", type=float, metavar="X", help="on its log-probabilities")
+        group.add_argument("--word-bonus", type=float, metavar="X", help="added for each word")
+    scoring, timing = groups
+    scoring.add_argument("--tune", action="store_true", help="find the best two for this data")
+    timing.add_argument(
+        "--timestamps", nargs="?", const="json", choices=("json", "srt"), help="time each word"
+    )
+    timing.add_argument("--output", type=Path, metavar="FOLDER", help="write those to files")
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    """argparse leaves over the paths and overrides that follow a flag."""
+    options, rest = (parser := _parser()).parse_known_args(argv)
+    listed = getattr(options, "inputs", getattr(options, "overrides", None))
+    if rest and (listed is None or any(text.startswith("-") for text in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if listed is not None:
+        listed += rest
+    return options
+
+
 def main(argv: list[str] | None = None) -> int:
     is_the_command, argv = argv is None, sys.argv[1:] if argv is None else argv
     if argv[:1] in (["train"], ["check"]) and not {"-h", "--help"} & set(argv):
         options = {"verb": argv[0], "arguments": argv[1:]}  # These are Hydra's to parse.
     else:
-        options = vars(_parser().parse_args(argv))
+        options = vars(_parse(argv))
     if isinstance(sys.stdout, io.TextIOWrapper):  # Names and transcripts come in any script.
         sys.stdout.reconfigure(errors="backslashreplace")
     verb = str(options.pop("verb"))
-    module = "use" if verb in ("evaluate", "predict", "export") else verb
     try:
-        return getattr(import_module(f"harness.cli.{module}"), verb)(**options)
+        return getattr(import_module(f"harness.cli.{verb}"), verb)(**options)
     except DeviceLost as lost:
         if is_the_command:  # Otherwise the process belongs to whoever has called this.
             restart(lost)

@@ -17,8 +17,10 @@ FLAGS_WITH_A_VALUE = (
     "-cn",
 )
 DATA_PATHS = ("train", "valid", "exclude", "root", "cache_dir")
+AUGMENT_PATHS = ("noise", "reverb")
 PATH_KEYS = (
     *(f"data.{key}" for key in DATA_PATHS),
+    *(f"recipe.augment.{key}" for key in AUGMENT_PATHS),
     *("init_from", "model.name", "hydra.run.dir", "hydra.sweep.dir"),
 )
 LIST_KEYS = ("data.train", "data.valid", "data.columns.labels")

@@ -72,6 +72,8 @@ def build_task(recipe: Recipe, model_node: dict[str, Any], labels: Labels) -> Ta
 def build_for_training(config: RunConfig) -> tuple[Corpus, Task]:
     recipe = build_recipe(config.recipe)
     corpus = _read_corpus(recipe, config.data)
+    if config.trainer.best_metric == "auto":
+        config.trainer.best_metric = corpus.best_metric
     seed_host(config.seed, "initial weights")
     task = build_task(recipe, config.model, corpus.labels)
     for samples in (corpus.train, *corpus.validation_sets().values()):

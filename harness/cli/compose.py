@@ -59,15 +59,24 @@ def with_overrides(data: dict[str, Any], overrides: list[str]) -> DataConfig:
     pairs = [(key, read_value(key, text)) for key, text in given if key]
     if paths := [as_list(read_value("data.valid", text)) for key, text in given if not key]:
         pairs.append(("data.valid", [path for each in paths for path in each]))
-    if any(key == "data.valid" for key, _ in pairs):  # New data: reset the old files' settings.
-        data = data | {"root": None, "group_pattern": None, "encoding": None}
-        data["columns"] = data["columns"] | {"group": None}
+    if any(key == "data.valid" for key, _ in pairs):
+        data = _without_the_files(data)
     config = OmegaConf.create({"data": data})
     for key, value in pairs:
         if not key.startswith("data."):
             raise InputError(f"{key} cannot change here. Give the data, and data.* settings only.")
         OmegaConf.update(config, key, None if value == "null" else value)
     return typed(DataConfig, config.data, "data.")
+
+
+def for_other_data(data: dict[str, Any], overrides: list[str]) -> DataConfig:
+    return with_overrides(_without_the_files(data), overrides)
+
+
+def _without_the_files(data: dict[str, Any]) -> dict[str, Any]:
+    """Reset the settings that belong to the run's own files."""
+    columns = data["columns"] | {"group": None}
+    return data | {"root": None, "group_pattern": None, "encoding": None, "columns": columns}
 
 
 def flatten(config: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:

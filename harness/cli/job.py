@@ -8,9 +8,10 @@ import numpy as np
 
 from harness import drills
 from harness.cli.allocator import keep_freed_memory
-from harness.cli.arguments import DATA_PATHS
+from harness.cli.arguments import AUGMENT_PATHS, DATA_PATHS
 from harness.cli.build import build_for_training, locate
 from harness.cli.compose import flatten
+from harness.cli.earlier_release import OF_THE_PRESETS, OF_THE_WEIGHTS, with_its_settings
 from harness.cli.resume import changes_on_resume
 from harness.config import RunConfig, as_list
 from harness.data.samples import Samples
@@ -18,6 +19,7 @@ from harness.devices.choice import choose_device
 from harness.errors import InputError
 from harness.numerics.optimizers import make_optimizer
 from harness.reporting.summary import Summary
+from harness.state.checkpoints import load_trained
 from harness.state.run_folder import RunFolder, RunInfo
 from harness.trainer.opening import module_and_source, open_run
 from harness.trainer.run import Run
@@ -27,12 +29,22 @@ HYPERPARAMETERS = ("recipe", "model", "optim.name", "optim.lr", "data.batch_size
 
 
 def run_job(
-    config: RunConfig, path: Path, choices: dict[str, str | None], swept: dict[str, str]
+    config: RunConfig,
+    path: Path,
+    choices: dict[str, str | None],
+    swept: dict[str, str],
+    overrides: list[str],
 ) -> Summary:
     dist, folder, before, resume = open_run(config, lambda: RunFolder(path), config.resume)
+    if before:
+        config = with_its_settings(config, before, OF_THE_PRESETS, overrides)
+    elif config.init_from:
+        theirs = load_trained(Path(config.init_from))["config"]
+        config = with_its_settings(config, theirs, OF_THE_WEIGHTS, overrides)
+    if before and config.trainer.best_metric == "auto":
+        config.trainer.best_metric = before["trainer"]["best_metric"]
     _make_paths_absolute(config)
-    stored = {key: value for key, value in asdict(config).items() if key != "resume"}
-    notes = changes_on_resume(before, stored) if before else []
+    notes = changes_on_resume(before, _to_store(config)) if before else []
     done = dist.from_main(folder.read_summary) if resume == "auto" and not notes else None
     if done and done["status"] in ("completed", "healed"):
         if dist.is_main:
@@ -40,6 +52,7 @@ def run_job(
         return Summary(**done)
 
     corpus, task = build_for_training(config)
+    stored = _to_store(config)
     if config.init_from and not (resume and any(folder.checkpoints.glob("step-*.pt"))):
         notes.append(start_from(task, Path(config.init_from)))
     if not config.trainer.shard:  # Else the device gets this rank's shard alone.
@@ -69,6 +82,10 @@ def run_job(
     return run.train(resume, unfit)
 
 
+def _to_store(config: RunConfig) -> dict[str, Any]:
+    return {key: value for key, value in asdict(config).items() if key != "resume"}
+
+
 def _first_sizes(samples: Samples, folder: RunFolder, resume: bool) -> np.ndarray | None:
     """The batches depend on the sizes, so a resumed run keeps them even if a file has changed."""
     if not (resume and folder.sizes.exists()):
@@ -91,3 +108,7 @@ def _make_paths_absolute(config: RunConfig) -> None:
             setattr(owner, key, paths if len(paths) > 1 else paths[0])
     if (name := str(config.model.get("name", ""))) and Path(name).expanduser().is_dir():
         config.model["name"] = str(Path(name).expanduser().absolute())
+    augment = config.recipe.get("augment")
+    for key in AUGMENT_PATHS:
+        if isinstance(augment, dict) and isinstance(augment.get(key), str):
+            augment[key] = str(Path(augment[key]).expanduser().absolute())

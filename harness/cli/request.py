@@ -36,6 +36,7 @@ class Request:
     config: dict[str, Any]
     folder: str
     choices: dict[str, str | None]  # Of the config groups.
+    overrides: list[str]  # Of the command line.
     swept: dict[str, str] = field(default_factory=dict)  # A sweep's overrides.
 
 
@@ -48,7 +49,8 @@ def carry_out(request: Request) -> tuple[int, str | None]:
         import_torch()  # It takes seconds, so only once the config is valid.
         from harness.cli.job import run_job
 
-        summary = run_job(config, Path(restarted or request.folder), request.choices, request.swept)
+        folder = Path(restarted or request.folder)
+        summary = run_job(config, folder, request.choices, request.swept, request.overrides)
         return (EXIT_INTERRUPTED if summary.status == "interrupted" else 0), None
     except DeviceLost:
         raise

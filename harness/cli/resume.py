@@ -15,7 +15,13 @@ RESUMED = "resumed_run"
 MAY_CHANGE_ON_RESUME = (
     *("optim.lr", "schedule.", "clip.", "trainer.", "heal.", "drill."),
     *("data.worker", "data.cache", "data.train", "data.valid", "data.exclude", "data.root"),
-    *("data.allow_commands", "callback", "init_from"),
+    *(
+        "data.allow_commands",
+        "callback",
+        "init_from",
+        "recipe.augment.noise",
+        "recipe.augment.reverb",
+    ),
 )
 # Release 1 stored these defaults, which are None now. That is no change of the user's.
 FORMER_DEFAULTS = {"data.workers": 0, "heal.max_redos": 25, "heal.max_fragile_steps": 10}

@@ -35,10 +35,10 @@ class Watcher(Callback):
         Watcher.folder = Path(config.hydra.sweep.dir).absolute()
 
 
-def run_member(request: Request, number: int, overrides: list[str]) -> float:
+def run_member(request: Request, number: int) -> float:
     """Returns the job's objective: the worst possible if it failed, so that a search goes on."""
-    print(f"\nJob {number}: {' '.join(overrides)}", flush=True)
-    folder, job = RunFolder(Path(request.folder)), Job(overrides)
+    print(f"\nJob {number}: {' '.join(request.overrides)}", flush=True)
+    folder, job = RunFolder(Path(request.folder)), Job(request.overrides)
     earlier = Job.read(folder) if folder.is_used() else None
     request.swept = job.settings
     stopped: list[int] = []
@@ -108,7 +108,8 @@ def _describe_exit(exit_code: int) -> str:
 
 
 def _objective(trainer: dict[str, Any], folder: RunFolder | None) -> float:
-    summary = folder and folder.read_summary()
-    value = summary["metrics"].get(trainer["best_metric"]) if summary else None
+    value = None
+    if folder and (summary := folder.read_summary()):
+        value = summary["metrics"].get(folder.read_config()["trainer"]["best_metric"])
     worst = math.inf if minimises(trainer["best_metric"], trainer["best_mode"]) else -math.inf
     return worst if value is None else value

@@ -27,9 +27,10 @@ def train(arguments: list[str]) -> int:
             compose.plain(config),
             hydra.runtime.output_dir,
             {group: hydra.runtime.choices.get(group) for group in compose.GROUPS},
+            list(hydra.overrides.task),
         )
         if hydra.mode == RunMode.MULTIRUN:
-            return sweep.run_member(request, hydra.job.num, list(hydra.overrides.task))
+            return sweep.run_member(request, hydra.job.num)
         exit_code, error = carry_out(request)
         exit_codes.append(exit_code)
         if error:

@@ -10,7 +10,7 @@ import os
 import sqlite3
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -47,17 +47,17 @@ class MemoryCache:
     """
 
     def __init__(self) -> None:
-        self.items: dict[int, np.ndarray] = {}
+        self.items: dict[Hashable, np.ndarray] = {}
         self.room = MEMORY_BYTES
         self.owner = os.getpid()
 
-    def get(self, index: int, compute: Callable[[int], np.ndarray]) -> np.ndarray:
-        if index in self.items:
-            return self.items[index]
-        item = compute(index)
+    def get(self, key: Hashable, compute: Callable[[], np.ndarray]) -> np.ndarray:
+        if key in self.items:
+            return self.items[key]
+        item = compute()
         if item.nbytes <= self.room and os.getpid() == self.owner:
             self.room -= item.nbytes
-            self.items[index] = item
+            self.items[key] = item
         return item
 
 

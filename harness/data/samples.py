@@ -49,6 +49,10 @@ class Samples(ABC):
     def load(self, index: int, augment: bool) -> Any:
         """One sample. The global generators are seeded for it beforehand."""
 
+    def load_in_epoch(self, index: int, epoch: int | None) -> Any:
+        """For augmentation that takes turns between epochs. None: without augmentation."""
+        return self.load(index, augment=epoch is not None)
+
     def collate(self, items: list[Any]) -> Any:
         return default_collate(items)
 
@@ -144,7 +148,7 @@ def flatten(layout: Layout) -> list[Draw]:
 def load_sample(samples: Samples, seed: int, draw: Draw) -> Any:
     def load() -> Any:
         seed_host(seed, "sample", draw.epoch, draw.sample)
-        return samples.load(draw.sample, augment=draw.epoch is not None)
+        return samples.load_in_epoch(draw.sample, draw.epoch)
 
     return storage.read(load)
 

@@ -1,5 +1,6 @@
 """The optimizers that `optim.name` chooses between, and which layers they train at what rate."""
 
+import re
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -9,6 +10,10 @@ from torch import nn
 from harness.config import OptimConfig
 from harness.errors import InputError
 from harness.numerics.muon import Muon
+
+# Before a BatchNorm, the weights' scale has no effect, and pretrained ones have grown large. Those
+# of a transformer or a ConvNeXt are small, and the same LR would erase them.
+BACKBONE_LR_FACTORS = {"with BatchNorm": 0.5, "without": 0.03}
 
 
 def find_heads(model: nn.Module, num_outputs: int) -> list[str]:
@@ -33,16 +38,18 @@ def make_optimizer(
     head = {param for layer in heads for param in layer.parameters()}
     _freeze(model, config.freeze, head)
     embeddings = {m.weight for m in model.modules() if isinstance(m, nn.Embedding)}
-    groups: dict[tuple[bool, bool, bool], dict[str, Any]] = {}
+    factors = _backbone_lr_factors(config, model)
+    groups: dict[tuple[bool, bool, bool, float], dict[str, Any]] = {}
     for param in sorted(model.parameters(), key=lambda param: param not in head):
         in_head, matrix = param in head, param.ndim > 1
         hidden = matrix and not in_head and param not in embeddings
+        lr = config.lr * (1 if in_head else factors[param])
         options = {
             "params": [],
-            "lr": config.lr * (1 if in_head else config.backbone_lr_factor),
+            "lr": lr,
             "weight_decay": config.weight_decay * matrix,
         } | ({"orthogonal": hidden} if config.name == "muon" else {})
-        groups.setdefault((in_head, matrix, hidden), options)["params"].append(param)
+        groups.setdefault((in_head, matrix, hidden, lr), options)["params"].append(param)
     listed = list(groups.values())
     if config.name == "muon":
         return Muon(listed, config.lr, config.momentum, config.betas)
@@ -50,6 +57,24 @@ def make_optimizer(
         return torch.optim.AdamW(listed, config.lr, config.betas, fused=True)
     nesterov = config.momentum > 0
     return torch.optim.SGD(listed, config.lr, config.momentum, nesterov=nesterov, foreach=True)
+
+
+def _backbone_lr_factors(config: OptimConfig, model: nn.Module) -> dict[nn.Parameter, float]:
+    """A block is a numbered module, such as `layer2.1` or `blocks.7`.
+
+    What comes before the first block counts as one more. Other layers join the block before them.
+    """
+    top = config.backbone_lr_factor
+    if top is None:
+        has_batch_norm = any(hasattr(module, "running_mean") for module in model.modules())
+        top = BACKBONE_LR_FACTORS["with BatchNorm" if has_batch_norm else "without"]
+    blocks: set[str] = set()
+    depths = {}
+    for name, param in model.named_parameters():
+        if block := re.match(r"(.*?\.)??\d+\.", name):
+            blocks.add(block[0])
+        depths[param] = len(blocks)
+    return {param: top * config.layer_decay ** (len(blocks) - n) for param, n in depths.items()}
 
 
 def _freeze(model: nn.Module, patterns: list[str], head: set[nn.Parameter]) -> None:

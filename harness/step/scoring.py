@@ -32,6 +32,7 @@ from harness.state.savepoint import Savepoint
 
 Method = Callable[[Any, int], list[Row]]
 
+BATCHES_AT_ONCE = 16
 NAN_LOSS = "its loss is NaN"
 
 
@@ -66,16 +67,19 @@ class Scorer:
     def score(self, samples: Samples, indices: Sequence[int] | None = None) -> list[Row]:
         """A row for each sample, exactly once. An unusable one's row has a `problem`."""
         chosen = range(len(samples)) if indices is None else indices
-        rows = self._rows(samples, chosen, self.task.score)
+        rows = self.rows(samples, chosen, self.task.score)
         return [
             self.task.score_unusable(samples, index) | row if "problem" in row else row
             for index, row in zip(chosen, rows, strict=True)
         ]
 
-    def predict(self, samples: Samples) -> list[Row]:
-        return self._rows(samples, range(len(samples)), self.task.predict)
+    def predict(self, samples: Samples) -> Iterator[Row]:
+        """A row for each sample, with only a few batches' rows in memory at a time."""
+        everything, count = range(len(samples)), BATCHES_AT_ONCE * self.data.batch_size
+        for start in everything[::count]:
+            yield from self.rows(samples, everything[start : start + count], self.task.predict)
 
-    def _rows(self, samples: Samples, indices: Sequence[int], method: Method) -> list[Row]:
+    def rows(self, samples: Samples, indices: Sequence[int], method: Method) -> list[Row]:
         everyone = self._layouts(samples, np.array(indices, int))
         layouts = everyone[self.dist.rank :: self.dist.world_size]
         found: dict[int, Row] = {}

@@ -1,4 +1,4 @@
-"""Speech recognition with CTC over characters."""
+"""Speech recognition with CTC."""
 
 from .recipe import SpeechRecipe
 

@@ -57,11 +57,16 @@ def identity(clip: Clip) -> object:
     return parts.identity(clip.file, clip.part), *span, *[clip.channel] * (clip.channel is not None)
 
 
+def read_header(clip: Clip) -> tuple[float, int, int]:
+    """Its length in seconds, its rate and its channels."""
+    with _open(clip, ahead=False) as audio:
+        channels = audio.channels if clip.channel is None else 1
+        return _span(clip, audio)[1] / audio.samplerate, audio.samplerate, channels
+
+
 def header(clip: Clip) -> tuple[float, int, int]:
     try:
-        with _open(clip, ahead=False) as audio:
-            channels = audio.channels if clip.channel is None else 1
-            return _span(clip, audio)[1] / audio.samplerate, audio.samplerate, channels
+        return read_header(clip)
     except (BadSample, OSError):  # Loading the clip reports the error later.
         return 0.0, 0, 0
 

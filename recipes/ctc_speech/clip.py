@@ -12,7 +12,7 @@ from ..shards import parts
 
 BAD_BOUNDS = "the segment's bounds are not seconds, such as 2.5"
 
-Normalise = Callable[[str], str]
+Normalise = Callable[[str], str]  # A reader that is given None for this reads no transcripts.
 
 
 class Clip(NamedTuple):

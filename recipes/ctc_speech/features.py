@@ -1,7 +1,8 @@
 """Feature extraction from waveforms, and feature augmentation."""
 
+import math
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -9,7 +10,15 @@ import torch.nn.functional as F
 import torchaudio
 from torch import Tensor, nn
 
-from harness.errors import require
+from harness.errors import require, require_choice
+
+# With `normalise: speech`. The first two are natural logarithms of power.
+LOG_SPREAD = 3.0  # Features are divided by this, which is about their standard deviation.
+LOG_FLOOR = -9.0  # 39 dB under the speech. Digital silence then looks like a quiet room.
+SILENCE = LOG_FLOOR / LOG_SPREAD
+HALF_WEIGHT_POWER = 1e-3  # A frame with this share of the loudest one's power counts half.
+RETRIMMED_SHARE = 0.3  # Of the clips' ends.
+QUIET = 0.5  # Frames within this many standard deviations of the quietest one are silence.
 
 
 @dataclass
@@ -18,9 +27,13 @@ class FeatureConfig:
     mel_bands: int
     window_ms: float
     hop_ms: float
+    # `speech`: by the loud frames, so that silence around them changes nothing. `clip`: by all.
+    normalise: str = "clip"
 
     def __post_init__(self) -> None:
-        for key, value in vars(self).items():
+        require_choice("recipe.features.normalise", self.normalise, ("speech", "clip"))
+        for key in ("sample_rate", "mel_bands", "window_ms", "hop_ms"):
+            value = getattr(self, key)
             require(value >= 1, f"recipe.features.{key}", value, "at least 1")
 
 
@@ -32,10 +45,20 @@ class AugmentConfig:
     frequency_mask_share: float  # Widest mask, as a share of the bands.
     time_masks_per_s: float
     time_mask_frames: int  # Widest mask; never more than a fifth of the clip.
+    silence_s: float = 0.0  # Some clips are trimmed, and get up to this much silence at an end.
+    noise: str | None = None  # A folder of recordings to add.
+    reverb: str | None = None  # A folder of room impulse responses.
+    share: float = 0.5  # Of the clips, for each of those two.
+    snr_db: list[float] = field(default_factory=lambda: [5.0, 20.0])  # Lowest and highest.
 
     def __post_init__(self) -> None:
         for key, value in vars(self).items():
-            require(value >= 0, f"recipe.augment.{key}", value, "0 or more")
+            if isinstance(value, int | float):
+                require(0 <= value < math.inf, f"recipe.augment.{key}", value, "0 or more")
+        require(self.share <= 1, "recipe.augment.share", self.share, "0 to 1")
+        ends = self.snr_db
+        ascends = len(ends) == 2 and -100 < ends[0] <= ends[1] < 200
+        require(ascends, "recipe.augment.snr_db", ends, "[lowest,highest], such as [5,20]")
         for key in ("stretch", "warp", "frequency_mask_share"):
             value = getattr(self, key)
             require(value < 1, f"recipe.augment.{key}", value, "below 1")
@@ -70,6 +93,12 @@ class LogMel(Frontend):
         waveform = _pad_to(waveform, self.window)
         power = self.mel(waveform / waveform.abs().max().clamp(min=1e-8)).T
         features = (power + 1e-6).log().double()  # float32 sums vary with the thread count.
+        if self.config.normalise == "speech":
+            total = power.double().sum(1, keepdim=True) + 1e-20
+            weights = total / (total + HALF_WEIGHT_POWER * total.max())
+            features = features - features[:1]  # Rounding then leaves silence at exactly zero.
+            features = features - (weights * features).sum(0) / weights.sum()
+            return (features.clamp(min=LOG_FLOOR) / LOG_SPREAD).float().contiguous()
         features = features - features.mean(0)
         return (features / features.std().clamp(min=1e-5)).float().contiguous()
 
@@ -93,7 +122,7 @@ class Waveform(Frontend):
 
 
 def _pad_to(waveform: Tensor, length: int) -> Tensor:
-    return F.pad(waveform, (0, length - len(waveform))) if waveform.shape[0] < length else waveform
+    return F.pad(waveform, (0, torch.sym_max(0, length - waveform.shape[0])))
 
 
 def spectrogram_image(waveform: Tensor, sample_rate: int) -> Tensor:
@@ -103,7 +132,11 @@ def spectrogram_image(waveform: Tensor, sample_rate: int) -> Tensor:
 
 
 def augment(features: Tensor, config: AugmentConfig, hop_ms: float, min_frames: int) -> Tensor:
-    """Stretch, warp and SpecAugment one clip, never shrinking it below `min_frames`."""
+    """Retrim, stretch, warp and SpecAugment one clip, never shrinking it below `min_frames`."""
+    if config.silence_s:
+        features = torch.from_numpy(
+            _retrimmed(features.numpy(), round(1000 * config.silence_s / hop_ms))
+        )
     frames, bands = features.shape
     frames = max(min_frames, round(frames * (1 + random.uniform(-1, 1) * config.stretch)))
     warped = max(1, round(bands * (1 + random.uniform(-1, 1) * config.warp)))
@@ -115,6 +148,20 @@ def augment(features: Tensor, config: AugmentConfig, hop_ms: float, min_frames: 
     for _ in range(int(config.time_masks_per_s * frames * hop_ms / 1000 + random.random())):
         _mask(x, min(config.time_mask_frames, frames // 5))
     return torch.from_numpy(x)
+
+
+def _retrimmed(x: np.ndarray, most_frames: int) -> np.ndarray:
+    """An end may lose some of its own silence, and gain some that is digital or like the room's."""
+    for _ in range(2):
+        x = x[::-1]
+        if random.random() < RETRIMMED_SHARE:
+            loudness = x.mean(1)
+            own = int((loudness > loudness.min() + QUIET * loudness.std()).argmax())
+            room = x[loudness.argsort()[:10]]
+            added = room[np.random.randint(len(room), size=random.randint(0, most_frames))]
+            added = np.full_like(added, SILENCE) if random.random() < 0.5 else added
+            x = np.concatenate([added, x[random.randint(0, own) :]])
+    return np.ascontiguousarray(x)
 
 
 def _mask(x: np.ndarray, widest: int) -> None:

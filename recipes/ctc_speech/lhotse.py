@@ -25,17 +25,15 @@ def is_lhotse(path: Path) -> bool:
     return False
 
 
-def read_cuts(path: Path, data: DataConfig, normalise: Normalise) -> Iterator[Clip]:
+def read_cuts(path: Path, data: DataConfig, normalise: Normalise | None) -> Iterator[Clip]:
     def clips() -> Iterator[Clip]:
         for record in read_table(path, ("id",), data.encoding):
             name = record.text(("id",)) or f"{path.name}:{record.line}"
             clip = Clip(name, "", where=f"{path.name}, line {record.line}", problem=record.problem)
             try:
-                clip = (
-                    clip
-                    if clip.problem
-                    else _with_text(_with_audio(clip, record.values), record.values)
-                )
+                if not clip.problem:
+                    whole = _with_audio(clip, record.values)
+                    clip = _with_text(whole, record.values) if normalise else whole
             except BadSample as error:
                 clip = clip._replace(problem=str(error))
             except MALFORMED:
@@ -45,7 +43,7 @@ def read_cuts(path: Path, data: DataConfig, normalise: Normalise) -> Iterator[Cl
                     part=command_part(f"{path}, line {record.line}", clip.file, data)
                 )
             speaker = clip.speaker if clip.problem else listing.group_of(name, clip.speaker, data)
-            yield clip._replace(text=normalise(clip.text), speaker=speaker)
+            yield clip._replace(text=normalise(clip.text) if normalise else "", speaker=speaker)
 
     rest = clips()
     top = list(itertools.islice(rest, listing.PROBED_ROWS))

@@ -14,7 +14,7 @@ from harness.data.tables import canonical
 from harness.errors import InputError
 
 from .. import listing
-from ..shards.entries import Source, indexed, read_entries
+from ..shards.entries import Source, indexed, listed_inputs, read_entries
 from ..shards.finding import COMPRESSED, find_shards
 from .clip import BAD_BOUNDS, Clip, Normalise, seconds
 from .kaldi import is_kaldi, read_kaldi
@@ -73,6 +73,22 @@ def read_clips(sources: Sequence[Source], data: DataConfig, normalise: Normalise
     return clips
 
 
+def audio_files(folder: Path) -> Iterator[str]:
+    return (f for f in listing.visible_files(folder) if f.lower().endswith(AUDIO_SUFFIXES))
+
+
+def read_untranscribed(path: Path, data: DataConfig) -> Iterator[Clip]:
+    """A recording, or all those in a folder, a manifest or shards. Transcripts are ignored."""
+    path = path.parent if path.name == "wav.scp" and path.is_file() else path
+    if is_kaldi(path):
+        return read_kaldi(path, data, None)
+    if source := listed_inputs(path, AUDIO_SUFFIXES):
+        return _reader(source)(source, data, None)
+    if not (files := list(audio_files(path)) if path.is_dir() else [str(path)]):
+        raise InputError(f"{path} holds no audio. Check the path.")
+    return (Clip(file, file) for file in files)
+
+
 def _reader(source: Source) -> Callable[..., Iterator[Clip]]:
     if not isinstance(source, Path):
         return _table
@@ -81,14 +97,15 @@ def _reader(source: Source) -> Callable[..., Iterator[Clip]]:
     return read_cuts if is_lhotse(source) else _table
 
 
-def _table(source: Source, data: DataConfig, normalise: Normalise) -> Iterator[Clip]:
+def _table(source: Source, data: DataConfig, normalise: Normalise | None) -> Iterator[Clip]:
     texts = listing.column_names(data.columns.text, TEXT_COLUMNS)
     entries = read_entries(source, AUDIO_COLUMNS, AUDIO_SUFFIXES, data)
     top = list(itertools.islice(entries, listing.PROBED_ROWS))
     records = [entry.record for entry in top]
-    if records[0].header.is_numbered and not data.columns.text:
+    if normalise and records[0].header.is_numbered and not data.columns.text:
         texts = (listing.only_column(records, _text_columns(top), "text"),)
-    listing.require_column(records, texts, "text")
+    if normalise:
+        listing.require_column(records, texts, "text")
     timed = (r.get(c) for r in records for c in (DURATION_COLUMNS, OFFSET_COLUMNS, END_COLUMNS))
     decimal = DECIMAL_MARKS[data.decimal] if data.decimal else decimal_mark(timed)
     for entry in itertools.chain(top, entries):
@@ -105,7 +122,7 @@ def _table(source: Source, data: DataConfig, normalise: Normalise) -> Iterator[C
                     f"the comma in {bound} may mark decimals or thousands. "
                     "Set data.decimal=comma for the first, or data.decimal=point."
                 )
-        if text is None:
+        if text is None and normalise:
             problem = problem or "the row has no transcript"
         # A bad duration alone is read from the file instead. A segment needs valid bounds.
         elif offset not in (None, "") and (offset_s is None or (duration and duration_s is None)):
@@ -113,7 +130,7 @@ def _table(source: Source, data: DataConfig, normalise: Normalise) -> Iterator[C
         if data.group_pattern and not problem:
             speaker = listing.group_of(name, speaker, data)
         name += f"@{offset_s:.10g}" if offset_s else ""
-        text = normalise(text or "")
+        text = normalise(text or "") if normalise else ""
         yield Clip(name, file, text, duration_s or 0.0, offset_s, speaker, where, problem, part)
 
 

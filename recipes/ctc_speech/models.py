@@ -63,7 +63,8 @@ class BiLSTM(nn.Module):
         self.back = nn.LSTM(width, width // 2, batch_first=True)
 
     def forward(self, x: Tensor, lengths: Tensor) -> Tensor:
-        mirror = (lengths[:, None] - 1 - torch.arange(x.shape[1])) % x.shape[1]
+        mirror = lengths[:, None] - 1 - torch.arange(x.shape[1])
+        mirror = mirror.where(mirror >= 0, mirror + x.shape[1])  # ONNX's exporter fails at a %.
         index = send(mirror, x.device)[:, :, None]
         # The CPU's kernel has no half precision. cuDNN's would take fp16 in place of bf16, where
         # no loss scale keeps its gradients from vanishing.

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import nn
 
 from harness.config import DataConfig
@@ -18,18 +20,22 @@ from .. import mixing
 from ..listing import plural
 from .clip import Clip
 from .features import AugmentConfig, FeatureConfig, LogMel
-from .manifest import find_splits, read_clips
+from .manifest import find_splits, read_clips, read_untranscribed
 from .samples import ONE_CHANNEL, SpeechSamples
 from .task import SpeechTask
-from .text import TextConfig, Vocabulary
+from .text import TextConfig, is_unspaced
+from .vocabulary import Vocabulary, learn_pieces
 
 SAMPLE = Path(__file__).parent / "sample"
 HEARD_CLIPS = 20  # These are decoded at the start, if any clip has several channels.
+TEXTS_FOR_SUBWORDS = 200_000  # Spread evenly over a larger corpus.
+TEXTS_FOR_THE_SCRIPT = 200
+NAMED_SPEAKERS = 20
 
 
 @dataclass
 class SpeechRecipe(Recipe):
-    mixes = True
+    mixes = lists_inputs = True
 
     ctc_backend: str
     features: FeatureConfig
@@ -42,15 +48,24 @@ class SpeechRecipe(Recipe):
         require(self.max_seconds > 0, "recipe.max_seconds", self.max_seconds, "positive")
 
     def read(self, data: DataConfig) -> Corpus:
-        train_clips, valid_clips = mixing.read_splits(data, self._splits)
+        held_out: list[Packed[Clip]] = []
+        train_clips, valid_clips = mixing.read_splits(
+            data, partial(self._splits, held_out=held_out)
+        )
         train = SpeechSamples(train_clips, data, self.max_seconds, self.augment)
         train.weights = mixing.in_shares(train_clips, data)
         valid = SpeechSamples(valid_clips, data, self.max_seconds)
-        train.vocabulary = valid.vocabulary = vocabulary = self._vocabulary(train, data)
+        labels = self._labels(train, data)
+        vocabulary = Vocabulary.of(labels)
+        train.set_vocabulary(vocabulary)
+        valid.set_vocabulary(vocabulary)
+        pieces = f" in {len(labels['pieces']):,} subwords" if "pieces" in labels else ""
         source = mixing.describe_data(train_clips, data) or "the built-in synthetic speech sample"
         lines = [
             f"Data: {source}; {_size(train)} to train, {_size(valid)} to validate, "
-            f"{len(vocabulary.characters)} characters."
+            f"{len(vocabulary.characters)} characters{pieces}.",
+            *map(_describe_held_out, held_out),
+            *(train.surroundings.describe() if train.surroundings else ()),
         ]
         if torn := train.torn_shards(train.broken_rows):
             lines.append(torn)
@@ -65,7 +80,9 @@ class SpeechRecipe(Recipe):
         heard = range(0, len(train), -(-len(train) // HEARD_CLIPS)) if multichannel else ()
         if cancelling := sum(map(train.channels_cancel, heard)):
             lines.append(f"Of {plural(len(heard), 'clip')}, {cancelling} will be {ONE_CHANNEL}.")
-        return Corpus(train, valid, {"characters": vocabulary.characters}, "\n".join(lines))
+        unspaced = is_unspaced("".join(_some_texts(train_clips, TEXTS_FOR_THE_SCRIPT)))
+        best_metric = "cer" if unspaced else "wer"
+        return Corpus(train, valid, labels, "\n".join(lines), best_metric=best_metric)
 
     def read_test(self, data: DataConfig, labels: Labels) -> SpeechSamples:
         given = data.valid and self._valid(Path(data.valid), data)
@@ -73,21 +90,22 @@ class SpeechRecipe(Recipe):
         return self._eval_samples(clips, data, labels)
 
     def read_files(self, files: list[Path], data: DataConfig, labels: Labels) -> SpeechSamples:
-        return self._eval_samples(Packed(Clip, (Clip(str(f), str(f)) for f in files)), data, labels)
+        clips = (clip for path in files for clip in read_untranscribed(path, data))
+        return self._eval_samples(Packed(Clip, clips), data, labels)
 
     def build(self, make_model: Callable[..., nn.Module], labels: Labels) -> Task:
-        vocabulary = Vocabulary(labels["characters"])
+        vocabulary = Vocabulary.of(labels)
         model: Any = make_model(
             num_features=self.features.mel_bands,
             num_classes=len(vocabulary),
-            characters=vocabulary.characters,
+            characters=vocabulary.tokens[1:],
         )
         if not hasattr(model, "output_lengths"):
             raise InputError(
                 f"{type(model).__name__} does not fit this recipe: it has no output_lengths method."
             )
         frontend = model.frontend() if hasattr(model, "frontend") else LogMel(self.features)
-        return SpeechTask(model, frontend, vocabulary, self.ctc_backend)
+        return SpeechTask(model, frontend, vocabulary, self.text, self.ctc_backend)
 
     def _valid(self, path: Path, data: DataConfig) -> Packed[Clip]:
         train, valid = find_splits(path)
@@ -95,10 +113,13 @@ class SpeechRecipe(Recipe):
 
     def _eval_samples(self, clips: Rows[Clip], data: DataConfig, labels: Labels) -> SpeechSamples:
         samples = SpeechSamples(clips, data, self.max_seconds)
-        samples.vocabulary = Vocabulary(labels["characters"])
+        samples.set_vocabulary(Vocabulary.of(labels))
         return samples
 
-    def _splits(self, data: DataConfig) -> tuple[Packed[Clip], Packed[Clip]]:
+    def _splits(
+        self, data: DataConfig, held_out: list[Packed[Clip]] | None = None
+    ) -> tuple[Packed[Clip], Packed[Clip]]:
+        """Validation clips that are taken from the training set are added to `held_out` too."""
         train, valid = find_splits(Path(data.train or SAMPLE))
         if not train:
             raise InputError(f"{data.train} has no training split. Give its manifest or folder.")
@@ -109,9 +130,11 @@ class SpeechRecipe(Recipe):
             ("held out", data.valid_share),
             lambda: (hold_out(map(_group_key(clips), clips), data.valid_share),),
         )
+        if held_out is not None:
+            held_out.append(clips.select(held))
         return clips.select(~held), clips.select(held)
 
-    def _vocabulary(self, train: SpeechSamples, data: DataConfig) -> Vocabulary:
+    def _labels(self, train: SpeechSamples, data: DataConfig) -> Labels:
         if not train.characters - {" "}:
             first = next(iter(train.broken_rows.values()), "Check data.columns.text")
             raise InputError(f"{data.train} has no usable transcript. {first}.")
@@ -122,7 +145,34 @@ class SpeechRecipe(Recipe):
                 f"The transcripts have characters that recipe.text.characters lacks: {unknown}. "
                 "Add them, or see recipe.text.lowercase and recipe.text.punctuation."
             )
-        return vocabulary
+        characters, count = vocabulary.characters, self.text.subwords
+        if not count:
+            return {"characters": characters}
+
+        def learn() -> tuple[np.ndarray]:
+            texts = _some_texts(train.rows, TEXTS_FOR_SUBWORDS)
+            return (np.array(learn_pieces(texts, characters, count)),)
+
+        (pieces,) = train.rows.derived(("pieces", characters, count), learn)
+        return {"characters": characters, "pieces": pieces.tolist()}
+
+
+def _some_texts(clips: Rows[Clip], count: int) -> list[str]:
+    chosen = (clips[index] for index in range(0, len(clips), -(-len(clips) // count)))
+    return [clip.text for clip in chosen if not clip.problem]
+
+
+def _describe_held_out(clips: Packed[Clip]) -> str:
+    (speakers,) = clips.derived(
+        "speakers", lambda: (np.array(sorted({c.speaker for c in clips} - {""}), str),)
+    )
+    if not len(speakers):
+        return (
+            "No speakers are listed, so one may be both in training and in validation. "
+            "See data.columns.group and data.group_pattern."
+        )
+    names = ", ".join([*speakers[:NAMED_SPEAKERS], *["..."] * (len(speakers) > NAMED_SPEAKERS)])
+    return f"Held out for validation: {plural(len(speakers), 'speaker')} ({names})."
 
 
 def _group_key(clips: Packed[Clip]) -> Callable[[Clip], str]:

@@ -1,8 +1,10 @@
 """Clips as samples: features, labels, and the check that a clip is long enough for CTC."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -11,7 +13,7 @@ import torch
 from torch import Tensor
 
 from harness.config import DataConfig
-from harness.data.packed import Rows
+from harness.data.packed import Packed, Rows
 from harness.data.samples import Inspection, digest_of
 from harness.errors import BadSample, Infeasible, InputError
 
@@ -19,7 +21,9 @@ from ..samples import ManifestSamples
 from . import audio
 from .clip import Clip
 from .features import AugmentConfig, Frontend, LogMel, augment
-from .text import Vocabulary, characters_and_frames
+from .noise import Surroundings
+from .text import characters_and_frames
+from .vocabulary import Subwords, Vocabulary
 
 # CPU kernels are built and cached for each shape, so fewer shapes save time and memory.
 PAD_FRAMES_TO = 16
@@ -70,7 +74,7 @@ def _survey(clips: Rows[Clip]) -> tuple[np.ndarray, ...]:
 class SpeechSamples(ManifestSamples):
     rows: Rows[Clip]
     sizes: np.ndarray
-    vocabulary: Vocabulary  # The recipe sets this, once it has seen the training transcripts.
+    vocabulary: Vocabulary  # The recipe gives it, once it has seen the training transcripts.
     input_spec: InputSpec  # `SpeechTask.prepare` sets this.
 
     def __init__(
@@ -81,8 +85,9 @@ class SpeechSamples(ManifestSamples):
         augment: AugmentConfig | None = None,  # Only a training set has any.
     ) -> None:
         super().__init__(clips, data)
+        self._data = data
         self.max_seconds = max_seconds
-        self.augment = augment
+        self.augment, self.surroundings = augment, augment and Surroundings(augment)
         self.seconds, self._frames_needed, broken, characters = clips.derived(
             "survey", lambda: _survey(clips)
         )
@@ -108,11 +113,26 @@ class SpeechSamples(ManifestSamples):
         self.seconds[chosen] = np.where(real > 0, real, listed)
         return headers[real > 0]
 
+    def set_vocabulary(self, vocabulary: Vocabulary) -> None:
+        self.vocabulary = vocabulary
+        if isinstance(vocabulary, Subwords):
+            texts = (["" if c.problem else c.text for c in chunk] for chunk in self.rows.chunks())
+            (self._frames_needed,) = self.rows.derived(
+                ("frames needed", vocabulary.tokens),
+                lambda: (np.concatenate(list(map(vocabulary.frames_needed, texts))),),
+            )
+
     def set_input_spec(
         self, frontend: Frontend, output_lengths: Callable[[Tensor], Tensor]
     ) -> None:
         longest = int(self._frames_needed.max(initial=0))
         self.input_spec = InputSpec(frontend, _shortest_inputs(output_lengths, longest))
+
+    def of_other_clips(self, clips: list[Clip]) -> "SpeechSamples":
+        """Untranscribed ones, for the same model."""
+        other = SpeechSamples(Packed(Clip, clips), self._data, math.inf)
+        other.vocabulary, other.input_spec = self.vocabulary, self.input_spec
+        return other
 
     def label(self, index: int) -> str:
         return self.rows[index].text
@@ -144,7 +164,8 @@ class SpeechSamples(ManifestSamples):
     def load(self, index: int, augment: bool) -> dict[str, Any]:
         if index in self.broken_rows:
             raise BadSample(self.rows[index].problem)
-        features, text = self._memory.get(index, self._features), self.rows[index].text
+        features = self._memory.get(index, partial(self._features, index))
+        text = self.rows[index].text
         item = torch.from_numpy(features)
         if text and not features.any():
             raise BadSample("the audio is silent, and its transcript is not empty")
@@ -217,10 +238,13 @@ class SpeechSamples(ManifestSamples):
 
     def _augmented(self, index: int, features: Tensor) -> Tensor:
         frontend = self.input_spec.frontend
+        if self.surroundings and any(chosen := self.surroundings.choose()):
+            rate = frontend.sample_rate
+            features = frontend(self.surroundings.apply(self.waveform(index), rate, *chosen))
         if not (self.augment and isinstance(frontend, LogMel)):
             return features
         changed = augment(features, self.augment, frontend.config.hop_ms, min_frames=1)
-        if self.input_spec.output_frames(changed) < self._frames_needed[index]:  # Sped up too far.
+        if self.input_spec.output_frames(changed) < self._frames_needed[index]:  # Now too short.
             changed = augment(features, self.augment, frontend.config.hop_ms, len(features))
         return changed
 

@@ -1,38 +1,51 @@
 """Training and scoring an acoustic model with CTC."""
 
+import itertools
 import math
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from harness.devices.transfers import send
 from harness.numerics.ctc import ctc_loss
-from harness.recipe import Row, Task, mean_of
+from harness.recipe import Row, mean_of
+from harness.step.scoring import Scorer
+from harness.transcriber import Search, Transcriber
 
-from ..export import export_program
+from ..export import Deployable
+from .beam import BeamSearch
 from .features import Frontend, spectrogram_image
 from .models import valid_frames
-from .samples import SpeechSamples
-from .text import BLANK, EDITS, Vocabulary, count_errors
+from .samples import PAD_FRAMES_TO, SpeechSamples
+from .text import EDITS, TextConfig, count_errors, is_unspaced
+from .transcription import transcribe
+from .vocabulary import BLANK, Subwords, Vocabulary
 
 COLLAPSED_BLANK_SHARE = 0.98
 SHOWN_CLIPS = 4
 SHOWN_SECONDS = 20
+TUNED_CLIPS = 500
+LM_WEIGHTS = (0.2, 0.4, 0.6, 0.9, 1.3, 1.8)
+WORD_BONUSES = (-1.0, 0.0, 1.0, 2.0, 3.5)
 
 
 @dataclass
-class SpeechTask(Task):
+class SpeechTask(Transcriber):
     model: Any
     frontend: Frontend
     vocabulary: Vocabulary
+    text: TextConfig
     backend: str
+    beam_search: BeamSearch | None = None
 
     def outputs(self) -> list[str]:
-        return ["", *self.vocabulary.characters]
+        return self.vocabulary.tokens
 
     def to_device(self, batch: dict[str, Any], device: torch.device) -> dict[str, Any]:
         # Lengths and labels are checked on the host, so they stay there.
@@ -50,7 +63,7 @@ class SpeechTask(Task):
     def score(self, batch: dict[str, Any], size: int) -> list[Row]:
         logits, lengths = self._forward(batch)
         losses = self._losses(batch, logits, lengths).tolist()
-        hypotheses = self._decode(logits, lengths)
+        hypotheses = map(self.vocabulary.decode, self._paths(logits, lengths))
         return [
             {"prediction": hypothesis, **count_errors(text, hypothesis)}
             # An infeasible clip has no loss. It is counted, and its errors count too.
@@ -76,8 +89,47 @@ class SpeechTask(Task):
 
     def predict(self, batch: dict[str, Any], size: int) -> list[Row]:
         logits, lengths = self._forward(batch)
-        columns = self._decode(logits, lengths), logits.float().log_softmax(-1).cpu(), lengths
-        return [{"prediction": g, "log_probs": p[:n]} for g, p, n in zip(*columns, strict=True)]
+        each = zip(logits.float().log_softmax(-1).cpu(), self._paths(logits, lengths), strict=True)
+        return [
+            {"prediction": self.vocabulary.decode(path), "log_probs": p[: len(path)], "path": path}
+            for p, path in each
+        ]
+
+    def transcribe(
+        self, samples: SpeechSamples, scorer: Scorer, with_log_probs: bool
+    ) -> Iterator[Row]:
+        rate, seconds = self.frontend.sample_rate, 1000
+        frames = self.model.output_lengths(
+            self.frontend.num_frames(torch.tensor([rate * seconds, 2 * rate * seconds]))
+        )
+        return transcribe(samples, scorer, seconds / int(frames[1] - frames[0]), with_log_probs)
+
+    def decode_with(self, search: Search) -> None:
+        self.beam_search = BeamSearch(search, self.vocabulary, self.text.normalise)
+
+    def tune(self, samples: SpeechSamples, scorer: Scorer) -> Search:
+        search, chosen = self.beam_search, range(0, len(samples), -(-len(samples) // TUNED_CLIPS))
+        assert search is not None
+        rows = zip(chosen, scorer.rows(samples, chosen, self.predict), strict=True)
+        clips = [(samples.label(i), row["log_probs"]) for i, row in rows if "problem" not in row]
+        kinds = (
+            ["character_errors"] if is_unspaced("".join(t for t, _ in clips)) else EDITS.values()
+        )
+        errors = torch.zeros(len(LM_WEIGHTS), len(WORD_BONUSES))
+        for (i, weight), (j, bonus) in itertools.product(
+            enumerate(LM_WEIGHTS), enumerate(WORD_BONUSES)
+        ):
+            search.weigh(weight, bonus)
+            for text, log_probs in clips:
+                counts = count_errors(text, self.vocabulary.decode(search(log_probs)))
+                errors[i, j] += sum(counts[kind] for kind in kinds)
+        # Among equals, take the one with the best neighbours.
+        around = F.avg_pool2d(errors[None], 3, 1, 1, count_include_pad=False)[0]
+        i, j = divmod(
+            int(around.where(errors == errors.min(), math.inf).argmin()), len(WORD_BONUSES)
+        )
+        search.weigh(LM_WEIGHTS[i], WORD_BONUSES[j])
+        return search.search
 
     def signs_of_collapse(self, batch: dict[str, Any]) -> list[str]:
         logits, lengths = self._forward(batch)
@@ -98,24 +150,41 @@ class SpeechTask(Task):
                 board.add_audio(f"{tag}/audio", waveform.clamp(-1, 1), tick, rate)
 
     def export(self, folder: Path) -> None:
+        self._write_subwords(folder)
         if hasattr(self.model, "export"):
             return self.model.export(folder)
+        self._deployable().write_program(folder)
+
+    def export_onnx(self, folder: Path) -> None:
+        self._write_subwords(folder)
+        self._deployable().write_onnx(folder)
+
+    def _write_subwords(self, folder: Path) -> None:
+        if isinstance(self.vocabulary, Subwords):
+            (folder / "subwords.model").write_bytes(self.vocabulary.model_file)
+
+    def _deployable(self) -> Deployable:
         rate = self.frontend.sample_rate
         about = {"input": "mono waveform [samples]", "sample_rate": rate, "blank": BLANK}
         about |= {"output": "log-probabilities [frames, outputs]", "outputs": self.outputs()}
-        examples = torch.randn(2 * rate), torch.randn(3 * rate + 77)
-        export_program(_Recogniser(self.frontend, self.model), examples, folder, about)
+        examples = [torch.randn(count) for count in (2 * rate, 3 * rate + 77, rate // 40)]
+        return Deployable(_Recogniser(self.frontend, self.model), "waveform", examples, about)
 
     def _forward(self, batch: dict[str, Any]) -> tuple[Tensor, Tensor]:
         logits = self.model(batch["features"], batch["lengths"])
         return logits, self.model.output_lengths(batch["lengths"])
 
-    def _decode(self, logits: Tensor, lengths: Tensor) -> list[str]:
-        pairs = zip(logits.argmax(-1).tolist(), lengths.tolist(), strict=True)
-        return [self.vocabulary.decode(best[:n]) for best, n in pairs]
+    def _paths(self, logits: Tensor, lengths: Tensor) -> list[list[int]]:
+        """The label at each frame of each clip's best hypothesis."""
+        if self.beam_search and logits.isfinite().all():
+            each = zip(logits.float().log_softmax(-1).cpu(), lengths.tolist(), strict=True)
+            return [self.beam_search(log_probs[:n]) for log_probs, n in each]
+        return [
+            best[:n] for best, n in zip(logits.argmax(-1).tolist(), lengths.tolist(), strict=True)
+        ]
 
     def _losses(self, batch: dict[str, Any], logits: Tensor, lengths: Tensor) -> Tensor:
-        """Each clip's loss per character, so that long clips do not outweigh short ones."""
+        """Each clip's loss per token, so that long clips do not outweigh short ones."""
         labels, counts = batch["labels"], batch["label_lengths"]
         logits = logits.transpose(0, 1)
         losses = ctc_loss(logits, labels, lengths, counts, BLANK, "none", backend=self.backend)
@@ -123,11 +192,17 @@ class SpeechTask(Task):
 
 
 class _Recogniser(nn.Module):
-    def __init__(self, frontend: Frontend, model: nn.Module) -> None:
+    def __init__(self, frontend: Frontend, model: Any) -> None:
         super().__init__()
         self.frontend = frontend
         self.model = model
 
     def forward(self, waveform: Tensor) -> Tensor:
         features = self.frontend(waveform)
-        return self.model(features[None], torch.full((1,), features.shape[0]))[0].log_softmax(-1)
+        lengths = torch.full((1,), features.shape[0])
+        # As in a batch. An export takes a length of one for a special case, and would refuse it.
+        padded = F.pad(features, (0, 0, 0, PAD_FRAMES_TO))
+        logits = self.model(padded[None], lengths)[0]
+        return logits[
+            torch.arange(logits.shape[0]) < self.model.output_lengths(lengths)
+        ].log_softmax(-1)

@@ -1,19 +1,20 @@
-"""Transcripts: normalisation, the character vocabulary, decoding and error counts."""
+"""Transcripts: normalisation, scripts and error counts."""
 
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import groupby
 
 import numpy as np
 from rapidfuzz.distance import Levenshtein
 
-from harness.errors import require_choice
+from harness.errors import require, require_choice
 
-BLANK = 0
 INVISIBLE = re.compile("[\ufeff\u00ad\u200b\u200e\u200f]")  # Joiners stay: some scripts need them.
+# Thai, Lao, Tibetan, Myanmar, Khmer, kana and Han.
+UNSPACED = re.compile(
+    "[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff]"
+)
 EDITS = {"replace": "substitutions", "delete": "deletions", "insert": "insertions"}
 
 
@@ -23,9 +24,12 @@ class TextConfig:
     lowercase: bool = True
     punctuation: bool = True  # False drops it, apart from apostrophes within words.
     characters: str | None = None  # The alphabet. None: that of the training transcripts.
+    subwords: int | None = None  # How many pieces to learn from them. None: characters.
 
     def __post_init__(self) -> None:
         require_choice("recipe.text.form", self.form, ("NFC", "NFD", "NFKC", "NFKD", "none"))
+        count = self.subwords
+        require(count is None or count > 0, "recipe.text.subwords", count, "positive, or null")
 
     def normalise(self, text: str) -> str:
         if not text.isascii():
@@ -45,25 +49,9 @@ def _drop_mark(match: re.Match[str]) -> str:
     return " " if unicodedata.category(match[0]).startswith("P") else match[0]
 
 
-class Vocabulary:
-    def __init__(self, characters: Sequence[str]) -> None:
-        self.characters = list(characters)
-        self._labels = {character: i for i, character in enumerate(characters, BLANK + 1)}
-
-    def __len__(self) -> int:
-        return len(self.characters) + 1
-
-    def unknown(self, text: Iterable[str]) -> str:
-        return " ".join(map(repr, sorted(set(text).difference(self._labels))))
-
-    def encode(self, text: str) -> list[int]:
-        """Characters outside the vocabulary have no label. Scoring still counts them as errors."""
-        return [self._labels[character] for character in text if character in self._labels]
-
-    def decode(self, frames: Iterable[int]) -> str:
-        """Greedy CTC decoding of each frame's best label."""
-        text = "".join(self.characters[label - 1] for label, _ in groupby(frames) if label != BLANK)
-        return " ".join(text.split())
+def is_unspaced(text: str) -> bool:
+    """Whether most of its letters are of a script that puts no spaces between words."""
+    return 2 * len(UNSPACED.findall(text)) > sum(map(str.isalpha, text))
 
 
 def characters_and_frames(texts: list[str]) -> tuple[set[str], np.ndarray]:

@@ -1,6 +1,7 @@
 """The rows of a table or of shards, read once and then kept in the index."""
 
 import itertools
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +15,7 @@ from harness.errors import InputError
 
 from .. import listing
 from . import nemo, parquet, parts, webdataset
-from .finding import Shards
+from .finding import Shards, find_shards
 
 T = TypeVar("T", bound=tuple)
 Source = Path | Shards
@@ -43,6 +44,20 @@ def read_entries(
             yield entry
     if is_empty:
         raise InputError(f"{source} holds no samples. Check the path.")
+
+
+def listed_inputs(path: Path, suffixes: Sequence[str]) -> Source | None:
+    """The table or the shards at a path that was given to `predict`. None: media, or a folder."""
+    is_folder = path.is_dir()
+    if is_folder and any(name.lower().endswith(tuple(suffixes)) for name in os.listdir(path)):
+        return None
+    if not path.name.lower().endswith(tuple(suffixes)) and (shards := find_shards(path, suffixes)):
+        return Shards(
+            tuple(f for split in shards if split for f in split.files),
+            shards[0].manifest,
+            shards[0].is_selection,
+        )
+    return path if path.name.lower().endswith(listing.TABLE_SUFFIXES) and not is_folder else None
 
 
 def indexed(

@@ -1,97 +1,28 @@
-"""Images as samples: decoding, resizing and augmentation."""
+"""Images as samples: resized to what the model takes, cached, and with their targets."""
 
-import io
-import os
-import random
-from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import PIL
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 
 from harness.config import DataConfig
 from harness.data.packed import Rows
 from harness.data.samples import Inspection, digest_of
-from harness.errors import BadSample, require
+from harness.errors import BadSample
 
 from ..samples import ManifestSamples
 from ..shards import parts
+from .augment import Augmenter
+from .config import ImageConfig, InputSpec
+from .decoding import as_displayed, open_image, usual_range
 from .manifest import ImageRow, InMemoryImages
 
-Image.MAX_IMAGE_PIXELS = None  # Pillow refuses 200-megapixel photos. `max_megapixels` applies.
 DARKEST = 20  # Of 255. A darker image gets a remark: 12-bit data in a 16-bit file peaks at 16.
-DARK_SHARE = 0.125  # Floats that stay below this share of white are on some other scale.
 CACHED_FROM_PIXELS = 64 * 64  # A smaller file decodes as quickly as it is looked up.
-
-
-@dataclass
-class ImageConfig:
-    size: int | None  # Images are scaled to cover a square of this side. None: the model's own.
-    shift: float  # Largest random shift, as a share of the side.
-    flip: bool  # Mirror half of the training images, and score the mean of both views.
-    jitter: float = 0.0  # Largest random change of brightness and of contrast, as a share.
-    max_megapixels: float = 250.0  # A larger image is refused by its header.
-    # The values of black and of white, in float and 16- or 32-bit images. None: the usual ones.
-    range: list[float] | None = None
-
-    def __post_init__(self) -> None:
-        require(self.size is None or self.size >= 8, "recipe.images.size", self.size, "at least 8")
-        require(0 <= self.shift <= 0.5, "recipe.images.shift", self.shift, "0 to 0.5")
-        require(0 <= self.jitter < 1, "recipe.images.jitter", self.jitter, "0 or more, and below 1")
-        ends = self.range
-        ascends = ends is None or (len(ends) == 2 and ends[0] < ends[1])
-        require(ascends, "recipe.images.range", ends, "[black,white], such as [-1000,400]")
-
-
-@dataclass(frozen=True)
-class InputSpec:
-    """The preprocessing that a model expects. Its `input_spec` attribute overrides this one."""
-
-    size: int = 32
-    crop: float = 1.0  # The share of the shorter side that is kept.
-    interpolation: str = "bicubic"
-    mean: tuple[float, ...] = (0.5, 0.5, 0.5)  # Of values between 0 and 1.
-    std: tuple[float, ...] = (0.25, 0.25, 0.25)
-
-
-def usual_range(mode: str, values: np.ndarray) -> tuple[float, float] | None:
-    """None for floats that would be clipped or come out dark in any of the usual ranges."""
-    whites = {"F": (1, 255, 65535), "I": (255, 65535)}.get(mode, (65535,))
-    low, high = values.min(), values.max()
-    white = next((white for white in whites if high <= 1.01 * white), 2**31 - 1)
-    is_dark = white > 1 and high < DARK_SHARE * white
-    return None if mode == "F" and (low < -0.01 * white or is_dark) else (0, white)
-
-
-def as_displayed(image: Image.Image, given_range: Sequence[float] | None = None) -> Image.Image:
-    """What a viewer shows: upright, in 8-bit RGB, with white behind what is transparent."""
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I") or image.mode == "F":  # `convert` would clip these.
-        values = np.asarray(image, dtype=np.float32)
-        if not np.isfinite(values).all():
-            raise BadSample("the image holds NaN or infinity")
-        black, white = (
-            given_range or usual_range(image.mode, values) or (values.min(), values.max())
-        )
-        scaled = (values - black) * (255 / ((white - black) or 1))
-        image = Image.fromarray(scaled.round().clip(0, 255).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
-
-
-def _open(row: ImageRow, ahead: bool = True) -> Image.Image:
-    content = parts.read(row.file, row.part, ahead) if row.part else None
-    if not (os.path.getsize(row.file) if content is None else content):
-        raise BadSample("the file is empty")
-    try:
-        return Image.open(row.file if content is None else io.BytesIO(content))
-    except PIL.UnidentifiedImageError:  # Its message would hold a buffer's address.
-        raise BadSample("unreadable: not an image of a known kind, or damaged") from None
 
 
 class ImageSamples(ManifestSamples):
@@ -112,11 +43,7 @@ class ImageSamples(ManifestSamples):
 
     def set_input_spec(self, spec: InputSpec) -> None:
         self.input_spec = spec
-        std = np.array(spec.std, np.float32)[:, None, None]
-        self._scale = 1 / (255 * std)
-        self._offset = np.array(spec.mean, np.float32)[:, None, None] / std
-        self._shift = round(self.config.shift * spec.size)
-        self._reflected = np.pad(np.arange(spec.size), self._shift, "reflect")
+        self._augmenter = Augmenter(self.config, spec)
 
     def label(self, index: int) -> str:
         return "; ".join(self.rows[index].labels)
@@ -130,29 +57,18 @@ class ImageSamples(ManifestSamples):
         return {i: f"{rows[i].where}: {rows[i].problem}" for i in broken.tolist()}
 
     def load(self, index: int, augment: bool) -> tuple[Tensor, Tensor]:
+        return self.load_in_epoch(index, 0 if augment else None)
+
+    def load_in_epoch(self, index: int, epoch: int | None) -> tuple[Tensor, Tensor]:
         row = self.rows[index]
         if row.problem:
             raise BadSample(row.problem)
         if unknown := [name for name in row.labels if name not in self.class_to_index]:
             raise BadSample(f"no training image has its label {unknown[0]!r}")
-        pixels, size, scale, offset = (
-            self.pixels(index),
-            self.input_spec.size,
-            self._scale,
-            self._offset,
-        )
-        if augment:
-            top, left = random.randint(0, 2 * self._shift), random.randint(0, 2 * self._shift)
-            columns = self._reflected[left : left + size]
-            if self.config.flip and random.random() < 0.5:
-                columns = columns[::-1]
-            pixels = pixels.take(self._reflected[top : top + size], 1).take(columns, 2)
-            contrast, light = (self.config.jitter * random.uniform(-1, 1) for _ in range(2))
-            scale, offset = scale * (1 + contrast), offset - scale * (127.5 * (light - contrast))
-        values = pixels.astype(np.float32)
-        values *= scale
-        values -= offset
-        return torch.from_numpy(values), self.target(row)
+        if epoch is None:
+            return self._augmenter.plain(self.pixels(index)), self.target(row)
+        source = self.pixels(index, self._augmenter.source_spec)
+        return self._augmenter.augmented(source, index, epoch), self.target(row)
 
     def target(self, row: ImageRow) -> Tensor:
         known = [self.class_to_index[name] for name in row.labels if name in self.class_to_index]
@@ -175,7 +91,10 @@ class ImageSamples(ManifestSamples):
 
     def range_remark(self, index: int) -> str | None:
         """If the image is stretched from its own darkest value to its brightest."""
-        with suppress(Exception), _open(self.rows[index], False) as image:  # `load` will raise.
+        with (
+            suppress(Exception),
+            open_image(self.rows[index], False) as image,
+        ):  # `load` will raise.
             fits = image.width * image.height <= self.config.max_megapixels * 1e6
             if image.mode == "F" and fits and not self.config.range:
                 values = np.asarray(image)
@@ -186,16 +105,28 @@ class ImageSamples(ManifestSamples):
                     )
         return None
 
-    def pixels(self, index: int) -> np.ndarray:
-        """[3, size, size] bytes."""
-        return self._memory.get(index, self._decode)
+    def longer_side(self, index: int) -> int | None:
+        """By the image's header. None if it does not open."""
+        corpus, own = self.rows.locate(index)
+        if isinstance(corpus, InMemoryImages):
+            return max(corpus.image(corpus[own].id).size)
+        with suppress(Exception), open_image(corpus[own], False) as image:  # `load` will raise.
+            return max(image.size)
+        return None
 
-    def _decode(self, index: int) -> np.ndarray:
+    def pixels(self, index: int, spec: InputSpec | None = None) -> np.ndarray:
+        """[3, size, size] bytes."""
+        spec = spec or self.input_spec
+        return self._memory.get(
+            (index, spec is self.input_spec), partial(self._decode, index, spec)
+        )
+
+    def _decode(self, index: int, spec: InputSpec) -> np.ndarray:
         corpus, own = self.rows.locate(index)
         row = corpus[own]
         if isinstance(corpus, InMemoryImages):
-            return self._resize_and_crop(corpus.image(row.id))
-        with _open(row) as image:
+            return self._square(corpus.image(row.id), spec)
+        with open_image(row) as image:
             limit = self.config.max_megapixels
             if image.width * image.height > limit * 1e6:
                 raise BadSample(
@@ -203,17 +134,18 @@ class ImageSamples(ManifestSamples):
                     f"Scale it down, or raise recipe.images.max_megapixels={limit:g}"
                 )
             if image.width * image.height < CACHED_FROM_PIXELS:
-                return self._resize_and_crop(image)
+                return self._square(image, spec)
             scale = self.config.range and list(self.config.range)
             content = parts.identity(row.file, row.part)
-            key = "pixels 2", self.input_spec, scale, PIL.__version__, content
-            return self._disk.get(key, lambda: self._resize_and_crop(image))
+            key = "pixels 2", spec, scale, PIL.__version__, content
+            return self._disk.get(key, lambda: self._square(image, spec))
 
-    def _resize_and_crop(self, image: Image.Image) -> np.ndarray:
-        size, method = self.input_spec.size, Image.Resampling[self.input_spec.interpolation.upper()]
+    def _square(self, image: Image.Image, spec: InputSpec) -> np.ndarray:
+        size, method = spec.size, Image.Resampling[spec.interpolation.upper()]
         image.draft(None, (4 * size, 4 * size))  # A large JPEG decodes at a fraction of its size.
         image = as_displayed(image, self.config.range)
-        side = min(image.size) * self.input_spec.crop
-        left, top = (image.width - side) / 2, (image.height - side) / 2
-        resized = image.resize((size, size), method, (left, top, left + side, top + side))
+        sides = image.size if spec.fit == "squash" else [min(image.size)] * 2
+        width, height = (side * spec.crop for side in sides)
+        left, top = (image.width - width) / 2, (image.height - height) / 2
+        resized = image.resize((size, size), method, (left, top, left + width, top + height))
         return np.asarray(resized).transpose(2, 0, 1).copy()

@@ -19,7 +19,7 @@ from harness.errors import InputError
 
 from .. import listing
 from ..shards import parts
-from ..shards.entries import Source, read_entries
+from ..shards.entries import Source, listed_inputs, read_entries
 from ..shards.finding import find_shards
 from .labels import IMAGE_COLUMNS, LABEL_COLUMNS, LabelReader, LeftOut
 
@@ -116,8 +116,8 @@ def _split_folders(root: Path) -> tuple[Path, Path | None]:
     return root, None
 
 
-def read_class_folders(root: Path, data: DataConfig) -> Iterator[ImageRow]:
-    """Hidden files, and files that are not images, are passed over."""
+def _images_in(folder: Path) -> Iterator[str]:
+    """At any depth. Hidden files, and files that are not images, are passed over."""
     formats, suffixes = _formats(), set(_pillows_suffixes())
 
     def is_image(file: str) -> bool:
@@ -128,9 +128,24 @@ def read_class_folders(root: Path, data: DataConfig) -> Iterator[ImageRow]:
             return True
         return False
 
+    return filter(is_image, listing.visible_files(folder))
+
+
+def read_unlabelled(path: Path, data: DataConfig) -> Iterator[ImageRow]:
+    """An image, or all those in a folder, a table or shards."""
+    if source := listed_inputs(path, _pillows_suffixes()):
+        for entry in read_entries(source, IMAGE_COLUMNS, IMAGE_SUFFIXES, data):
+            yield ImageRow(entry.id, entry.file, problem=entry.problem, part=entry.part)
+        return
+    if not (files := list(_images_in(path)) if path.is_dir() else [str(path)]):
+        raise InputError(f"{path} holds no images. Check the path.")
+    yield from (ImageRow(file, file) for file in files)
+
+
+def read_class_folders(root: Path, data: DataConfig) -> Iterator[ImageRow]:
     is_empty = True
     for folder in sorted(p for p in root.iterdir() if listing.is_visible(p.name)):
-        for file in filter(is_image, listing.visible_files(folder)):
+        for file in _images_in(folder):
             name, is_empty = folder.name + file[len(str(folder)) :].replace(os.sep, "/"), False
             yield ImageRow(name, file, (folder.name,), listing.group_of(name, "", data))
     if is_empty:

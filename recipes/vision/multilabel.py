@@ -1,6 +1,7 @@
 """The task of the `vision_multilabel` recipe: any number of labels for each image."""
 
 import math
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -8,9 +9,13 @@ from torch import Tensor
 
 from harness.devices.transfers import send
 from harness.recipe import Row, mean_of
+from harness.state import files
 
 from .images import ImageSamples
 from .task import ImageTask
+
+COLUMNS = ("label", "images", "precision", "recall", "f1", "best_threshold", "best_f1")
+MAX_PRINTED = 30
 
 
 class MultilabelTask(ImageTask):
@@ -54,13 +59,7 @@ class MultilabelTask(ImageTask):
         return {"scores": scores, "target": target, "chosen": []}
 
     def metrics(self, rows: list[Row]) -> dict[str, float]:
-        scores, targets = (
-            torch.tensor([row[key] for row in rows], dtype=torch.float64).T
-            for key in ("scores", "target")
-        )
-        chosen = torch.zeros_like(targets)
-        for place, row in enumerate(rows):
-            chosen[row["chosen"], place] = 1
+        scores, targets, chosen = _by_label(rows)
         hits, actual = (chosen * targets).sum(1), targets.sum(1)
         occurring = actual.nonzero()[:, 0].tolist()
         precisions = [average_precision(scores[i], targets[i]) for i in occurring]
@@ -71,11 +70,58 @@ class MultilabelTask(ImageTask):
             **{f"recall/{self.outputs()[i]}": float(hits[i] / actual[i]) for i in occurring},
         }
 
+    def write_analysis(self, folder: Path, rows: list[Row]) -> list[str]:
+        table: list[list[object]] = []
+        for number, (scores, targets, chosen) in enumerate(zip(*_by_label(rows), strict=True)):
+            hits, actual, said = (chosen * targets).sum(), targets.sum(), chosen.sum()
+            rates = [hits / said, hits / actual, 2 * hits / (actual + said)]
+            # A softmax chooses by comparison, so its labels have no threshold.
+            has_threshold = number >= self.exclusive and actual > 0
+            best = best_threshold(scores, targets) if has_threshold else (math.nan, math.nan)
+            cells = [None if math.isnan(value) else float(value) for value in (*rates, *best)]
+            table.append([self.outputs()[number], int(actual), *cells])
+        files.write_csv(folder / "labels.csv", COLUMNS, table)
+        shown = [COLUMNS, *([_cell(value) for value in row] for row in table[:MAX_PRINTED])]
+        widths = [max(map(len, column)) for column in zip(*shown, strict=True)]
+        lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in shown]
+        return [*lines, f"Each label's result: {folder / 'labels.csv'}"]
+
+
+def _cell(value: object) -> str:
+    return f"{value:.3f}" if isinstance(value, float) else "" if value is None else str(value)
+
+
+def _by_label(rows: list[Row]) -> tuple[Tensor, Tensor, Tensor]:
+    """The log-probabilities, the targets and the decisions, each as [labels, images]."""
+    scores, targets = (
+        torch.tensor([row[key] for row in rows], dtype=torch.float64).T
+        for key in ("scores", "target")
+    )
+    chosen = torch.zeros_like(targets)
+    for place, row in enumerate(rows):
+        chosen[row["chosen"], place] = 1
+    return scores, targets, chosen
+
+
+def _ranking(scores: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each distinct score from the top, and how many samples and how many positives reach it."""
+    ranked, order = scores.nan_to_num(-math.inf).sort(descending=True)
+    distinct, counts = ranked.unique_consecutive(return_counts=True)
+    ends = counts.cumsum(0)
+    return distinct, ends, targets[order].double().cumsum(0)[ends - 1]
+
 
 def average_precision(scores: Tensor, targets: Tensor) -> float:
     """The precision at each positive, averaged. Samples with equal scores share their rank."""
-    ranked, order = scores.nan_to_num(-math.inf).sort(descending=True)
-    ends = ranked.unique_consecutive(return_counts=True)[1].cumsum(0)
-    hits = targets[order].double().cumsum(0)[ends - 1]
+    _, ends, hits = _ranking(scores, targets)
     gained = hits.diff(prepend=hits.new_zeros(1))
     return float((gained * hits / ends).sum() / hits[-1])
+
+
+def best_threshold(log_probs: Tensor, targets: Tensor) -> tuple[float, float]:
+    """The probability from which to say yes for the highest F1, and that F1."""
+    distinct, ends, hits = _ranking(log_probs, targets)
+    f1 = 2 * hits / (ends + hits[-1])
+    best = int(f1.argmax())
+    either_side = F.pad(distinct.exp().clamp(max=1), (0, 1))[best : best + 2]
+    return float(either_side.mean()), float(f1[best])

@@ -1,6 +1,7 @@
 """The two vision recipes: from folders, tables or archives to a corpus, and on to a task."""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -21,32 +22,44 @@ from .. import listing, mixing
 from ..shards.entries import Source, indexed
 from . import synthetic
 from .archives import read_archive
-from .images import ImageConfig, ImageSamples
+from .config import ImageConfig
+from .images import ImageSamples
 from .labels import look_alikes
-from .manifest import ImageRow, Unlabelled, find_splits, read_class_folders, read_image_table
+from .manifest import (
+    ImageRow,
+    Unlabelled,
+    find_splits,
+    read_class_folders,
+    read_image_table,
+    read_unlabelled,
+)
 from .multilabel import MultilabelTask
 from .single_label import VisionTask
 
 log = logging.getLogger(__name__)
 
 MAX_UNKNOWN_SHARE = 0.1  # Of validation images. If more have a class that training lacks, stop.
-PROBED_IMAGES = 20  # These are opened at the start, to see the range of their values.
+PROBED_IMAGES = 20  # These are opened at the start, to see their size and range of values.
+SMALL_SIDE = 64  # Images up to this size are what `max_zoom` is for.
+SIZE_STEP = 32  # Most models halve the resolution five times.
 
 Rows = packed.Rows[ImageRow]
 
 
 @dataclass
 class ImageRecipe(Recipe):
-    mixes = True
+    mixes = lists_inputs = True
     multilabel: ClassVar[bool]  # Whether an image can have any number of labels.
 
     images: ImageConfig
     balance: str = "none"  # For uneven classes: `weights` in the loss, or `sampling`.
     mixup: float = 0.0  # The alpha of its Beta distribution. 0 is off.
+    cutmix: float = 0.0  # The same. With both, each batch gets one of them.
 
     def __post_init__(self) -> None:
         require_choice("recipe.balance", self.balance, ("none", "weights", "sampling"))
         require(self.mixup >= 0, "recipe.mixup", self.mixup, "0 or more")
+        require(self.cutmix >= 0, "recipe.cutmix", self.cutmix, "0 or more")
 
     def read(self, data: DataConfig) -> Corpus:
         train_rows, valid_rows = mixing.read_splits(data, self._splits)
@@ -84,6 +97,10 @@ class ImageRecipe(Recipe):
         looked_at = range(0, len(train), -(-len(train) // PROBED_IMAGES))
         if remark := next(filter(None, map(train.range_remark, looked_at)), None):
             description += f"\nAt least one image has {remark}."
+        if zoom := not self.images.size and self.images.max_zoom:
+            side = max(filter(None, map(train.longer_side, looked_at)), default=math.inf)
+            if side <= SMALL_SIDE:
+                labels["largest_size"] = SIZE_STEP * math.ceil(zoom * side / SIZE_STEP)
         return Corpus(train, valid, labels, description)
 
     def read_test(self, data: DataConfig, labels: Labels) -> ImageSamples:
@@ -92,7 +109,7 @@ class ImageRecipe(Recipe):
         return self._eval_samples(rows, data, labels)
 
     def read_files(self, files: list[Path], data: DataConfig, labels: Labels) -> ImageSamples:
-        rows = Packed(ImageRow, (ImageRow(str(file), str(file)) for file in files))
+        rows = Packed(ImageRow, (row for path in files for row in read_unlabelled(path, data)))
         return self._eval_samples(rows, data, labels)
 
     def _classes(self, counts: Counter[str], data: DataConfig) -> list[str]:
@@ -174,7 +191,8 @@ class VisionRecipe(ImageRecipe):
     def build(self, make_model: Callable[..., nn.Module], labels: Labels) -> Task:
         count = len(labels["classes"])
         model = make_model(num_classes=count)
-        return VisionTask(model, labels, self.images, self.mixup, count, self.label_smoothing)
+        alphas = self.mixup, self.cutmix
+        return VisionTask(model, labels, self.images, *alphas, count, self.label_smoothing)
 
 
 @dataclass
@@ -191,7 +209,9 @@ class MultilabelRecipe(ImageRecipe):
 
     def build(self, make_model: Callable[..., nn.Module], labels: Labels) -> Task:
         model = make_model(num_classes=len(labels["classes"]))
-        return MultilabelTask(model, labels, self.images, self.mixup, len(self.exclusive))
+        return MultilabelTask(
+            model, labels, self.images, self.mixup, self.cutmix, len(self.exclusive)
+        )
 
     def _classes(self, counts: Counter[str], data: DataConfig) -> list[str]:
         if missing := [name for name in self.exclusive if name not in counts]:

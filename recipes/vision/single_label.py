@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch.nn.functional as F
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from harness.devices.transfers import send
 from harness.recipe import Row, mean_of
+from harness.state import files
 
 from . import figures
 from .images import ImageSamples
@@ -64,3 +66,10 @@ class VisionTask(ImageTask):
     def show(self, board: Any, tick: int, samples: ImageSamples, rows: list[Row]) -> None:
         super().show(board, tick, samples, rows)
         board.add_figure("examples/confusion", figures.confusion(rows), tick)
+
+    def write_analysis(self, folder: Path, rows: list[Row]) -> list[str]:
+        pairs = Counter((row["label"], row["prediction"]) for row in rows if "prediction" in row)
+        counted = ([*pair, count] for pair, count in pairs.most_common())
+        files.write_csv(folder / "confusion.csv", ["label", "prediction", "images"], counted)
+        figures.confusion(rows).savefig(folder / "confusion.png", dpi=120)
+        return [f"Confusion matrix: {folder / 'confusion.png'}"]

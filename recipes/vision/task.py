@@ -1,4 +1,4 @@
-"""What the two vision tasks share: the model's input, mixup, mirrored scoring and export."""
+"""What the two vision tasks share: the model's input, mixing, mirrored scoring and export."""
 
 from abc import abstractmethod
 from dataclasses import asdict, dataclass, replace
@@ -11,11 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from harness.devices.transfers import send
 from harness.recipe import Labels, Row, Task
 
-from ..export import export_program
+from ..export import Deployable
 from . import figures
-from .images import ImageConfig, ImageSamples, InputSpec
+from .augment import cutmix_mask
+from .config import ImageConfig, InputSpec
+from .images import ImageSamples
 
 
 @dataclass
@@ -24,7 +27,15 @@ class ImageTask(Task):
     labels: Labels
     images: ImageConfig
     mixup: float
+    cutmix: float
     exclusive: int  # This many outputs share a softmax. Each one after them is a sigmoid.
+
+    def __post_init__(self) -> None:
+        if hasattr(self.model, "resize_input"):
+            own = self.model.input_spec.size
+            self.model.resize_input(
+                self.images.size or min(own, self.labels.get("largest_size", own))
+            )
 
     @abstractmethod
     def losses(self, logits: Tensor, targets: Tensor, training: bool) -> Tensor:
@@ -40,7 +51,7 @@ class ImageTask(Task):
     @property
     def input_spec(self) -> InputSpec:
         own = getattr(self.model, "input_spec", InputSpec())
-        return replace(own, size=self.images.size or own.size)
+        return replace(own, size=self.images.size or own.size, fit=self.images.fit)
 
     @cached_property
     def class_weights(self) -> Tensor:
@@ -64,11 +75,17 @@ class ImageTask(Task):
 
     def loss(self, batch: list[Tensor]) -> Tensor:
         images, targets = batch
-        if not (self.mixup and self.model.training):
+        if not ((self.mixup or self.cutmix) and self.model.training):
             return self.losses(self.model(images).float(), targets, True)
         # Each image keeps the larger share, so that a per-sample loss blames the right image.
-        share = 0.5 + abs(float(np.random.beta(self.mixup, self.mixup)) - 0.5)
-        logits = self.model(images.roll(1, 0).lerp(images, share)).float()
+        if self.cutmix and not (self.mixup and np.random.rand() < 0.5):
+            mask = cutmix_mask(images, self.cutmix)
+            share = float(mask.mean())
+            mixed = images.where(send(mask.bool(), images.device), images.roll(1, 0))
+        else:
+            share = 0.5 + abs(float(np.random.beta(self.mixup, self.mixup)) - 0.5)
+            mixed = images.roll(1, 0).lerp(images, share)
+        logits = self.model(mixed).float()
         own, other = (self.losses(logits, t, True) for t in (targets, targets.roll(1, 0)))
         return other.lerp(own, share)
 
@@ -91,12 +108,18 @@ class ImageTask(Task):
     def export(self, folder: Path) -> None:
         if hasattr(self.model, "export"):
             return self.model.export(folder, self.outputs(), self.input_spec)
+        self._deployable().write_program(folder)
+
+    def export_onnx(self, folder: Path) -> None:
+        self._deployable().write_onnx(folder)
+
+    def _deployable(self) -> Deployable:
         spec, size = self.input_spec, self.input_spec.size
         about = {"input": f"RGB between 0 and 1 [images, 3, {size}, {size}]", **asdict(spec)}
         about |= {"output": "log-probabilities [images, outputs]", "outputs": self.outputs()}
         del about["mean"], about["std"]  # The program applies them.
-        examples = torch.rand(2, 3, size, size), torch.rand(1, 3, size, size)
-        export_program(_Classifier(self), examples, folder, about)
+        examples = [torch.rand(count, 3, size, size) for count in (2, 1, 3)]
+        return Deployable(_Classifier(self), "images", examples, about)
 
 
 class _Classifier(nn.Module):

@@ -1,13 +1,15 @@
 """Pretrained image models from `timm`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from harness.errors import InputError, describe, import_extra
 
-from .images import InputSpec
+from .config import InputSpec
 
 
 class Timm(nn.Module):
@@ -41,6 +43,11 @@ class Timm(nn.Module):
         for layer in heads.modules():
             if hasattr(layer, "reset_parameters"):
                 layer.reset_parameters()
+        # Until its last layer has learned something, a head of zeros sends no gradient back. A
+        # random one would send noise through the pretrained layers.
+        for head in heads:
+            for weight in [p for p in head.parameters() if p.ndim > 1][-1:]:
+                nn.init.zeros_(weight)
         if gradient_checkpointing:
             self.net.set_grad_checkpointing()
         own = timm.data.resolve_model_data_config(self.net)
@@ -48,9 +55,18 @@ class Timm(nn.Module):
         self.input_spec = InputSpec(
             options.get("img_size", size), own["crop_pct"], own["interpolation"], mean, std
         )
+        self.to(memory_format=torch.channels_last)
+
+    def resize_input(self, size: int) -> None:
+        """A transformer's position embeddings are interpolated. Some models take one size only."""
+        if size != self.input_spec.size and self.net.pretrained_cfg.get("fixed_input_size"):
+            if not hasattr(self.net, "set_input_size"):
+                return
+            self.net.set_input_size(img_size=(size, size))
+        self.input_spec = replace(self.input_spec, size=size)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.net(images)
+        return self.net(images.contiguous(memory_format=torch.channels_last))
 
     def export(self, folder: Path, classes: list[str], spec: InputSpec) -> None:
         """A folder for `timm.create_model("local-dir:...", pretrained=True)`."""
@@ -58,6 +74,8 @@ class Timm(nn.Module):
 
         about = {"label_names": classes, "pretrained_cfg": {"num_classes": len(classes)}}
         self.net.pretrained_cfg = self.net.pretrained_cfg | {
-            "input_size": (3, spec.size, spec.size)
+            "input_size": (3, spec.size, spec.size),
+            "crop_mode": "squash" if spec.fit == "squash" else "center",
         }
+        self.to(memory_format=torch.contiguous_format)  # safetensors takes no other layout.
         timm.models.save_for_hf(self.net, str(folder), about, safe_serialization=True)

@@ -1,4 +1,5 @@
 import json
+import math
 import shutil
 import subprocess
 import sys
@@ -6,6 +7,7 @@ from pathlib import Path
 
 import jiwer
 import numpy as np
+import onnxruntime
 import pytest
 import soundfile
 import torch
@@ -15,6 +17,7 @@ from harness.cli import main
 from tests.helpers import (
     TINY_SPEECH,
     TINY_VISION,
+    built,
     class_folders,
     clip,
     table_of,
@@ -56,6 +59,9 @@ def test_evaluate_on_new_data_needs_no_training_data_and_counts_what_is_unusable
     metrics, rows = evaluated()
     assert (metrics["accuracy"], metrics["recall/red"]) == (0.95, 0.9)
     assert [row["id"] for row in rows if row["problem"]] == ["red/0.JPG"]
+    cells = [list(row.values()) for row in table_of("run/evaluations/1/confusion.csv")]
+    assert cells == [["blue", "blue", "10"], ["red", "red", "9"]]
+    assert Image.open("run/evaluations/1/confusion.png").size == (840, 840)
     assert main(["evaluate", "run", "new = photos", "--output", "run/evaluations/1"]) == 2
 
 
@@ -93,6 +99,15 @@ def test_predict_and_an_export_that_torch_alone_loads_agree(recipe, capsys):
         exported = torch.export.load("run/export/model.pt2").module()(value)
     tolerance = 0.2 if recipe == "conformer" else 1e-4  # Its convolutions see a batch's padding.
     torch.testing.assert_close(exported.squeeze(0), log_probs, atol=tolerance, rtol=0)
+    if value.ndim == 1:
+        model = torch.export.load("run/export/model.pt2").module()
+        assert torch.allclose(model(value[None]), exported, atol=1e-5)
+        assert [len(model(value[:count])) for count in (100, 400, 640)] == [1, 1, 2]
+    if recipe != "vision_multilabel":
+        assert main(["export", "run", "--onnx"]) == 0
+        session = onnxruntime.InferenceSession("run/export-onnx/model.onnx")
+        (found,) = session.run(["log_probs"], {session.get_inputs()[0].name: value.numpy()})
+        np.testing.assert_allclose(found, exported, atol=1e-3)
 
 
 @pytest.mark.parametrize("recipe", ["speech", "vision"])
@@ -115,3 +130,39 @@ def test_a_new_run_starts_from_the_weights_with_other_outputs(recipe, capsys):
     wider = "model.width=32" if recipe == "speech" else "model.widths=[4,16]"
     train(*options, wider, "init_from=run", folder="other", code=2)
     assert "is another model" in capsys.readouterr().err
+
+
+def test_images_are_predicted_from_folders_and_tables_and_speechs_flags_are_refused(capsys):
+    class_folders("photos", 2)
+    train(*VISION, "trainer.max_steps=60")
+    Path("photos/notes.txt").write_text("not an image")
+    Path("photos/list.csv").write_text("image\nred/1.JPG\n")
+    capsys.readouterr()
+    assert main(["predict", "run", "photos", "photos/list.csv"]) == 0
+    lines = [f"photos/{name}/{n}.JPG\t{name}" for name in ("blue", "red") for n in range(2)]
+    assert capsys.readouterr().out.splitlines() == [*lines, "red/1.JPG\tred"]
+    assert main(["predict", "run", "photos", "--timestamps"]) == 2
+    assert main(["evaluate", "run", "--beam", "5"]) == 2
+    assert capsys.readouterr().err.count("is for the speech recipe") == 2
+
+
+def test_each_label_gets_its_precision_its_recall_and_its_best_threshold():
+    class_folders("photos")
+    _, task = built(*VISION, "recipe=vision_multilabel")
+    blue = [(0.9, 1), (0.6, 0), (0.4, 1), (0.3, 1), (0.1, 0), (0.1, 0)]
+    rows = [
+        {"scores": [math.log(p), -9], "target": [has, 0], "chosen": [0] * (p > 0.5)}
+        for p, has in blue
+    ]
+    task.write_analysis(Path(), rows)
+    first, second = (list(row.values()) for row in table_of("labels.csv"))
+    assert list(map(float, first[1:])) == pytest.approx([3, 1 / 2, 1 / 3, 2 / 5, 0.2, 6 / 7])
+    assert second == ["red", "0", "", "", "", "", ""]
+
+
+def test_patience_ends_a_recipes_run_early():
+    class_folders("photos")
+    run = train(
+        *VISION, "trainer.max_steps=500", "trainer.validate_every_steps=10", "trainer.patience=2"
+    )
+    assert (run["status"], run["steps"]) == ("completed", run["best"]["step"] + 20)

@@ -13,6 +13,8 @@ import transformers
 from PIL import Image
 
 from harness.cli import main
+from harness.config import OptimConfig
+from harness.numerics.optimizers import BACKBONE_LR_FACTORS, make_optimizer
 from tests.helpers import built, class_folders, clip, log_of, train, write_manifest
 
 TOKENS = ["<pad>", "<s>", "</s>", "<unk>", "|", "B", "Z", "A"]
@@ -118,12 +120,14 @@ def timm_options():
     return model, ["recipe=vision", "model=timm", "model.name=hub", *data, "trainer.max_steps=6"]
 
 
-def test_timm_uses_the_models_own_preprocessing():
+@pytest.mark.parametrize(("fit", "mode"), [("crop", "center"), ("squash", "squash")])
+def test_timm_uses_the_models_own_preprocessing(fit, mode):
     _, options = timm_options()
     pattern = np.add.outer(np.arange(64), 2 * np.arange(96)).astype(np.uint8)
     Image.fromarray(pattern).convert("RGB").save("photos/blue/0.JPG", "png")
-    corpus, task = built(*options)
-    theirs = timm.data.create_transform(**timm.data.resolve_model_data_config(task.model.net))
+    corpus, task = built(*options, f"recipe.images.fit={fit}")
+    own = timm.data.resolve_model_data_config(task.model.net) | {"crop_mode": mode}
+    theirs = timm.data.create_transform(**own)
     wanted = theirs(Image.open("photos/blue/0.JPG"))
     torch.testing.assert_close(corpus.valid.load(0, False)[0], wanted, atol=0.03, rtol=0)
 
@@ -136,12 +140,11 @@ def test_a_frozen_backbone_keeps_its_weights_and_its_statistics():
     assert moved == {"fc.weight", "fc.bias"}
 
 
-def test_timm_heals_with_two_rates_and_mixup_and_exports_for_timm():
+def test_timm_heals_with_mixup_and_exports_for_timm():
     _, options = timm_options()
     options += ["recipe.mixup=0.4", "model.gradient_checkpointing=true", "recipe.images.flip=false"]
     train(*options, "drill=nan_sample", "recipe.images.size=32")
     assert len(log_of("run", "quarantine")) == 1
-    assert set(torch.load("run/checkpoints/step-00000006.pt")["base_lrs"]) == {3e-3, 3e-3 * 0.2}
     assert main(["export", "run"]) == 0
     exported = timm.create_model("local-dir:run/export", pretrained=True)
     assert exported.pretrained_cfg["label_names"] == ["blue", "red"]
@@ -159,3 +162,44 @@ def test_timm_heals_with_two_rates_and_mixup_and_exports_for_timm():
 def test_a_wrong_name_gets_one_line(override, message, capsys):
     train(*timm_options()[1], override, code=2)
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "depths"),
+    [
+        ("test_resnet", "with BatchNorm", {"conv1": 4, "bn1": 4, "layer1": 3, "layer4": 0}),
+        (
+            "test_vit",
+            "without",
+            {"pos_embed": 6, "patch_embed": 6, "blocks.0": 5, "blocks.5": 0, "norm": 0},
+        ),
+    ],
+)
+def test_the_lr_falls_from_the_head_down_block_by_block(name, kind, depths):
+    model = timm.create_model(name, num_classes=3, **{"stem_type": ""} if "resnet" in name else {})
+    config = OptimConfig(lr=1.0, backbone_lr_factor=None, layer_decay=0.5)
+    rates = {p: g["lr"] for g in make_optimizer(config, model, 3).param_groups for p in g["params"]}
+    assert {rates[p] for p in model.get_classifier().parameters()} == {1}
+    for prefix, depth in depths.items():
+        found = {rates[p] for n, p in model.named_parameters() if n.startswith(prefix)}
+        assert found == {BACKBONE_LR_FACTORS[kind] * 0.5**depth}
+
+
+def test_a_new_head_sends_no_noise_into_the_backbone():
+    corpus, task = built(*timm_options()[1])
+    batch = corpus.train.collate([corpus.train.load(index, True) for index in (0, 1, 19)])
+    task.loss(batch).mean().backward()
+    moved = {name for name, param in task.model.net.named_parameters() if param.grad.any()}
+    assert moved == {"fc.weight", "fc.bias"}
+
+
+@pytest.mark.parametrize("name", ["test_resnet", "test_vit"])
+def test_the_size_is_the_models_own_unless_the_images_are_tiny(name):
+    options = *timm_options()[1], f"model.name={name}", "model.pretrained=false"
+    run = train(*options)  # The images have up to 19 pixels.
+    assert (run["status"], main(["export", "run"])) == ("completed", 0)
+    exported = timm.create_model("local-dir:run/export", pretrained=True)
+    assert tuple(exported.pretrained_cfg["input_size"]) == (3, 96, 96)
+    assert exported(torch.zeros(1, 3, 96, 96)).shape == (1, 2)
+    Image.new("RGB", (80, 60)).save("photos/blue/0.JPG")
+    assert built(*options)[1].input_spec.size == 160

@@ -8,7 +8,7 @@ import pytest
 import soundfile
 from harness.recipes.ctc_speech.audio import read_audio
 from harness.recipes.ctc_speech.clip import Clip
-from harness.recipes.vision.images import as_displayed
+from harness.recipes.vision.decoding import as_displayed
 from PIL import Image
 
 from harness import BadSample, InputError

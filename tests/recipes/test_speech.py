@@ -8,10 +8,10 @@ from harness.recipes.ctc_speech.models import BiLSTM, ConvBiLSTM
 from harness.recipes.ctc_speech.recipe import SAMPLE
 from harness.recipes.ctc_speech.text import (
     TextConfig,
-    Vocabulary,
     characters_and_frames,
     count_errors,
 )
+from harness.recipes.ctc_speech.vocabulary import Vocabulary
 from hypothesis import given
 from hypothesis import strategies as st
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness.recipes.vision.images import as_displayed
+from harness.recipes.vision.decoding import as_displayed
 from PIL import Image
 
 from harness import BadSample, InputError

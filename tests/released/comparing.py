@@ -41,3 +41,13 @@ def assert_matches(now, then, place="result", name=""):
         assert now == pytest.approx(then, rel=TOLERANCE, abs=slack), place
     else:
         assert now == then, place
+
+
+# The presets have improved since. These overrides give a new run those of the release.
+_IMAGES = ["recipe.images.alternate_flip=false"]
+FORMER_TRAINING = {
+    "ctc_speech": ["recipe.augment.silence_s=0"],
+    "vision": _IMAGES,
+    "vision_multilabel": _IMAGES,
+}
+FORMER_INPUTS = {"ctc_speech": ["recipe.features.normalise=clip"]}  # `init_from` takes these over.

@@ -212,10 +212,10 @@ def extend(recipe):
     return outcome(recipe)
 
 
-def start_from(recipe):
+def start_from(recipe, *overrides):
     write_photos()
     options = f"init_from={copy(recipe)}", "trainer.max_steps=2", "trainer.log_every_steps=1"
-    run("train", *FINISHED[recipe], *options, "hydra.run.dir=next")
+    run("train", *FINISHED[recipe], *options, *overrides, "hydra.run.dir=next")
     return outcome("next")
 
 

@@ -1,8 +1,13 @@
-"""A new run of each recipe learns as it did in the release."""
+"""A new run of each recipe, with the settings of the release, learns as it did there."""
 
 import pytest
 
-from tests.released.comparing import RECIPES_TO_TRAIN, assert_matches
+from tests.released.comparing import (
+    FORMER_INPUTS,
+    FORMER_TRAINING,
+    RECIPES_TO_TRAIN,
+    assert_matches,
+)
 from tests.released.scenarios import V1, loss_curve, read_json
 
 CURVES = read_json(V1 / "loss_curves.json")
@@ -10,4 +15,5 @@ CURVES = read_json(V1 / "loss_curves.json")
 
 @pytest.mark.parametrize("recipe", RECIPES_TO_TRAIN)
 def test_the_losses_are_those_of_the_release(recipe):
-    assert_matches(loss_curve(recipe), CURVES[recipe])
+    former = *FORMER_INPUTS.get(recipe, ()), *FORMER_TRAINING[recipe]
+    assert_matches(loss_curve(recipe, *former), CURVES[recipe])

@@ -12,7 +12,7 @@ import harness
 from tests.distributed.conftest import skip_without_sharding
 from tests.distributed.launching import torchrun
 from tests.released import scenarios
-from tests.released.comparing import RECIPES, RECIPES_TO_TRAIN, assert_matches
+from tests.released.comparing import FORMER_TRAINING, RECIPES, RECIPES_TO_TRAIN, assert_matches
 from tests.released.scenarios import V1, copy, new_model, read_json, read_log, read_table, run
 
 EXPECTED = read_json(V1 / "expected.json")
@@ -64,7 +64,8 @@ def test_a_finished_run_trains_on(recipe):
 
 @pytest.mark.parametrize("recipe", RECIPES_TO_TRAIN)
 def test_a_new_run_starts_from_a_finished_ones_weights(recipe):
-    assert_matches(scenarios.start_from(recipe), EXPECTED["start_from"][recipe])
+    found = scenarios.start_from(recipe, *FORMER_TRAINING[recipe])
+    assert_matches(found, EXPECTED["start_from"][recipe])
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -95,6 +96,19 @@ def test_an_export_loads_and_predicts_the_same(recipe):
     expected = EXPECTED["predict"][recipe]
     np.testing.assert_allclose(log_probs, expected["log_probs"], atol=1e-3)
     assert read_json(f"{recipe}/export/model.json")["outputs"] == expected["outputs"]
+
+
+@pytest.mark.parametrize("recipe", RECIPES_TO_TRAIN)
+def test_its_first_command_continues_a_run_with_the_presets_of_its_own_release(recipe):
+    scenarios.write_photos()
+    again = (
+        "resume=auto",
+        f"hydra.run.dir={copy(recipe)}",
+        "trainer.max_steps=30",
+        "trainer.validate_every_steps=10",
+    )
+    scenarios.run("train", *scenarios.FINISHED[recipe], *again)
+    assert_matches(scenarios.outcome(recipe), EXPECTED["extend"][recipe])
 
 
 def test_report_shows_each_job_of_a_sweep(capsys):
