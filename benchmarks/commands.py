@@ -30,8 +30,12 @@ def train(folder: Path, *overrides: str, threads: int) -> Result:
     """The summary, with the process's whole time and its peak memory. The cache starts empty."""
     command = [sys.executable, str(ROOT / "train.py"), *overrides, "trainer.device=cpu"]
     command += [f"hydra.run.dir={folder / 'run'}", f"data.cache_dir={folder}"]
+    cost = measured(command, threads)
+    return json.loads((folder / "run" / "summary.json").read_text()) | cost
+
+
+def measured(command: list[str], threads: int = 2) -> Result:
     start, environment = time.monotonic(), os.environ | {"OMP_NUM_THREADS": str(threads)}
     with subprocess.Popen(command, env=environment, stdout=sys.stderr) as process:
         usage = os.wait4(process.pid, 0)[2]
-    summary = json.loads((folder / "run" / "summary.json").read_text())
-    return summary | {"minutes": (time.monotonic() - start) / 60, "gb": usage.ru_maxrss / 1e6}
+    return {"minutes": (time.monotonic() - start) / 60, "gb": usage.ru_maxrss / 1e6}

@@ -58,6 +58,7 @@ def fit(
     worker_timeout_s: float = DataConfig.worker_timeout_s,
     exclude: str | Path | None = None,
     resume: bool | str | Path | None = False,
+    readmit: bool = False,
     quiet: bool = False,
     callback: Callback | None = None,
     **trainer: Any,
@@ -75,6 +76,7 @@ def fit(
         exclude: A quarantine.jsonl whose samples to leave out.
         resume: True continues the run in `run_dir`; a path continues the run there;
             "auto" continues the run in `run_dir` if there is one.
+        readmit: With `resume`, quarantined samples that have been repaired come back.
         callback: (event, record), for each thing that is logged. It can only observe.
         **trainer: Any `trainer.*` setting, such as max_steps, device or precision.
 
@@ -129,7 +131,7 @@ def fit(
     info = RunInfo("fit", asdict(settings), parameters={"lr": module.settings.peak_lr} | shown)
     run = Run(module, source, settings, folder, info, dist, valid_samples, quiet, callback)
     run.may_rerun_script = may_rerun
-    summary = run.train(resume)
+    summary = run.train(resume, readmit=readmit)
     if run.interrupts.received:  # The run is saved, so now the signal can have its usual effect.
         signal.raise_signal(run.interrupts.received)
     return summary

@@ -159,7 +159,7 @@ class TrainerConfig:
     max_epochs: int = 10
     max_steps: int | None = None  # Wins over `max_epochs` when set.
     max_time: str | None = None  # Such as 90m or 03:30:00. Then it stops, ready to be resumed.
-    stop_signals: list[str] = field(default_factory=lambda: ["SIGUSR1"])  # With SIGINT, SIGTERM.
+    stop_signals: list[str] = field(default_factory=lambda: ["SIGUSR1"])  # Besides the usual.
     rank_timeout_s: float = 600.0  # How long a process waits for the others.
     step_timeout_s: float | None = None  # Exit if a step takes longer. None: only report a hang.
     compile: bool = False  # Train through torch.compile.
@@ -311,5 +311,6 @@ class RunConfig(Settings):
     optim: OptimConfig = field(default_factory=OptimConfig)
     drill: DrillConfig = field(default_factory=DrillConfig)
     resume: str | None = None  # A run folder, or `auto` to start or continue in hydra.run.dir.
+    readmit: bool = False  # With `resume`: quarantined samples that have been repaired come back.
     init_from: str | None = None  # A run folder or checkpoint whose weights this run starts with.
     callback: str | None = None  # A function to import, which is told all that is logged.

@@ -66,6 +66,9 @@ class FaultySamples(Samples):
     def digests(self) -> list[str]:
         return self.samples.digests()
 
+    def entry(self, index: int) -> Any:
+        return self.samples.entry(index)
+
     def strata(self) -> np.ndarray | None:
         return self.samples.strata()
 

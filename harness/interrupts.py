@@ -13,8 +13,13 @@ from harness.config import TrainerConfig
 
 @contextmanager
 def handling(more: list[str], handler: Callable[[int, Any], None]) -> Iterator[None]:
-    """Within the block, SIGINT, SIGTERM and the signals named in `more` go to `handler`."""
+    """Within the block, SIGINT, SIGTERM and the signals named in `more` go to `handler`.
+
+    So does SIGHUP if it would end the process, which under `nohup` it does not.
+    """
     names = {"SIGINT", "SIGTERM", *more} & set(signal.Signals.__members__)
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+        names.add("SIGHUP")
     if threading.current_thread() is not threading.main_thread():
         names = set()
     before = {

@@ -144,6 +144,8 @@ class Recipe(ABC):
     mixes: ClassVar[bool] = False  # Whether `read` takes a list in `data.train`.
     # Whether `read_files` takes folders and manifests too, and names each sample by its `id`.
     lists_inputs: ClassVar[bool] = False
+    # On a resume whose data has changed: the `Samples.entry` of each quarantined sample, in order.
+    set_aside: Sequence[Any] = ()
 
     @abstractmethod
     def read(self, data: DataConfig) -> Corpus: ...

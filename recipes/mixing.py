@@ -1,8 +1,8 @@
 """Several corpora as one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -14,13 +14,17 @@ T = TypeVar("T", bound=tuple)
 
 
 def read_splits(
-    data: DataConfig, read: Callable[[DataConfig], tuple[Rows[T], Rows[T]]]
+    data: DataConfig,
+    read: Callable[[DataConfig, Sequence[Any]], tuple[Rows[T], Rows[T]]],
+    set_aside: Sequence[Any] = (),
 ) -> tuple[Rows[T], Rows[T]]:
-    """`read` is given the settings for one corpus, and returns its training and validation rows."""
+    """`read` gives a corpus's training and validation rows, from its settings and `set_aside`."""
     if not isinstance(data.train, list):
-        return read(data)
-    named = zip(short_names(data.train), data.train, strict=True)
-    splits = {name: read(replace(data, train=path, weights=None)) for name, path in named}
+        return read(data, set_aside)
+    splits = {}
+    for number, (name, path) in enumerate(zip(short_names(data.train), data.train, strict=True)):
+        own = [entry for entry in set_aside if entry["corpus"] == number]
+        splits[name] = read(replace(data, train=path, weights=None), own)
     train, valid = (Joined({name: own[i] for name, own in splits.items()}) for i in (0, 1))
     return train, valid.pieces()[0] if data.valid else valid
 

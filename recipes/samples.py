@@ -10,6 +10,7 @@ from harness.data.cache import DiskCache, MemoryCache
 from harness.data.packed import Rows
 from harness.data.samples import Samples
 
+from .deleted import entry_of
 from .listing import first_few, plural
 from .shards import parts
 
@@ -36,6 +37,9 @@ class ManifestSamples(Samples):
 
     def where(self, index: int) -> str:
         return self.rows[index].where
+
+    def entry(self, index: int) -> dict[str, Any]:
+        return entry_of(self.rows, index)
 
     def torn_shards(self, problems: dict[int, str]) -> str | None:
         """A line for the console, since any number of lost samples count as one."""

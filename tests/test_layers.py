@@ -6,7 +6,17 @@ import re
 from tests.helpers import ROOT
 
 LAYERS = [
-    *("errors", "restart", "seeding", "devices", "sharding", "nest", "metric_names", "config"),
+    *(
+        "errors",
+        "output",
+        "restart",
+        "seeding",
+        "devices",
+        "sharding",
+        "nest",
+        "metric_names",
+        "config",
+    ),
     *("interrupts", "distributed", "code_owners", "state", "data"),
     *("numerics", "recipe", "transfer", "step", "transcriber", "tracing", "healing", "checks"),
     *("watchdog", "postmortem", "reporting"),

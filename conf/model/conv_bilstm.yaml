@@ -1,6 +1,12 @@
-_target_: harness.recipes.ctc_speech.models.ConvBiLSTM
-channels: 16
-width: 128
-layers: 3
-stride: 4 # One output for this many feature frames. Fast speech needs 2 or 3.
-dropout: 0.15
+# @package _global_
+model:
+  _target_: harness.recipes.ctc_speech.models.ConvBiLSTM
+  channels: 16
+  width: 128
+  layers: 3
+  stride: 4 # One output for this many feature frames. Fast speech needs 2 or 3.
+  dropout: 0.1
+
+optim:
+  name: muon
+  lr: 1e-2

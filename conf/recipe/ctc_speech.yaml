@@ -7,6 +7,7 @@ recipe:
   _target_: harness.recipes.ctc_speech.SpeechRecipe
   ctc_backend: auto # auto, cudnn or native
   max_seconds: 600 # A longer clip is refused.
+  consistency: 0.2 # CR-CTC: two views of a clip must agree. 0 halves the cost of a step.
   text:
     form: NFC # Or NFD, NFKC, NFKD, none. Combining marks are always kept.
     lowercase: true
@@ -15,11 +16,11 @@ recipe:
     subwords: null # How many SentencePiece pieces to learn from them. null: characters.
   features: {sample_rate: 16000, mel_bands: 40, window_ms: 25, hop_ms: 10, normalise: speech}
   augment:
-    stretch: 0.15
+    stretch: 0.2
     warp: 0.08
     frequency_masks: 2
     frequency_mask_share: 0.15
-    time_masks_per_s: 1.0
+    time_masks_per_s: 2.5
     time_mask_frames: 10
     silence_s: 0.4 # Some clips are trimmed, and get up to this much silence at an end.
     noise: null # A folder of recordings to add.
@@ -33,6 +34,6 @@ optim:
   lr: 6e-3
   weight_decay: 0.1
 trainer:
-  max_epochs: ${if_sample:30,80}
+  max_epochs: ${if_sample:15,55}
   validate_every_epochs: 5
   best_metric: auto # wer, or cer for a script without spaces.

@@ -2,12 +2,16 @@
 
 import argparse
 import io
+import logging
 import sys
+from contextlib import nullcontext
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from harness import __version__
 from harness.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_INTERRUPTED, DeviceLost, InputError
+from harness.output import discard, forgiving_output, printable, say_error
 from harness.restart import restart
 
 TRAIN_EXAMPLES = """examples:
@@ -98,14 +102,31 @@ def main(argv: list[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # Names and transcripts come in any script.
         sys.stdout.reconfigure(errors="backslashreplace")
     verb = str(options.pop("verb"))
+    if logging.lastResort:  # It prints the warnings that come before a run has its console.
+        logging.lastResort.setFormatter(_Printable())
+    with forgiving_output() if verb == "train" else nullcontext():
+        return _carry_out(verb, options, is_the_command)
+
+
+class _Printable(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
+def _carry_out(verb: str, options: dict[str, Any], is_the_command: bool) -> int:
     try:
-        return getattr(import_module(f"harness.cli.{verb}"), verb)(**options)
+        exit_code = getattr(import_module(f"harness.cli.{verb}"), verb)(**options)
+        print(end="", flush=True)
+        return exit_code
+    except BrokenPipeError:  # As after `| head`.
+        discard(sys.stdout)
+        return EXIT_FAILED
     except DeviceLost as lost:
         if is_the_command:  # Otherwise the process belongs to whoever has called this.
             restart(lost)
         return EXIT_FAILED
     except InputError as error:
-        print(f"error: {error}", file=sys.stderr)
+        say_error(error)
         return EXIT_BAD_INPUT
     except KeyboardInterrupt:
         return EXIT_INTERRUPTED

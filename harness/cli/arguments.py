@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+from typing import Any
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
@@ -30,6 +31,15 @@ TEXT_KEYS = (
     "data.columns.",
     "recipe.text.characters",
 )
+
+
+def literal(value: Any) -> Any:
+    """With each `${` escaped, so that OmegaConf gives the text back and evaluates nothing."""
+    if isinstance(value, dict):
+        return {key: literal(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [literal(each) for each in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def is_sweep(arguments: list[str]) -> bool:
@@ -61,8 +71,8 @@ def quote_paths(arguments: list[str]) -> list[str]:
     quoted = []
     for argument in arguments:
         key, _, value = argument.partition("=")
-        literal = key in PATH_KEYS or key.startswith(TEXT_KEYS)
-        if literal and value not in ("", "null") and value[0] not in "'\"":
+        is_text = key in PATH_KEYS or key.startswith(TEXT_KEYS)
+        if is_text and value not in ("", "null") and value[0] not in "'\"":
             choices = _split(value) if sweep and key in (*PATH_KEYS, *LIST_KEYS) else [value]
             argument = f"{key}={','.join(_quoted(read_value(key, each)) for each in choices)}"
         quoted.append(argument)
@@ -85,4 +95,7 @@ def _split(text: str) -> list[str]:
 def _quoted(value: str | list[str]) -> str:
     if isinstance(value, list):
         return f"[{','.join(map(_quoted, value))}]"
+    # A name on disk is no interpolation, also where the rest of the path is yet to be made.
+    if (named := re.match(r".*\$\{[^/]*", value)) and os.path.lexists(named[0]):
+        value = literal(value)
     return QuotedString(value, Quote.single).with_quotes()

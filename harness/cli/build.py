@@ -13,6 +13,7 @@ from torch import nn
 
 from harness.cli.compose import flatten, typed
 from harness.config import DataConfig, RunConfig
+from harness.data import set_aside
 from harness.data.names import short_names
 from harness.errors import InputError, describe
 from harness.recipe import Corpus, Labels, Recipe, Task
@@ -69,9 +70,16 @@ def build_task(recipe: Recipe, model_node: dict[str, Any], labels: Labels) -> Ta
     return recipe.build(make_model, labels)
 
 
-def build_for_training(config: RunConfig) -> tuple[Corpus, Task]:
+def build_for_training(
+    config: RunConfig, resumed: dict[str, Any] | None = None
+) -> tuple[Corpus, Task]:
+    """`resumed` is what the checkpoint that is continued says of its run."""
     recipe = build_recipe(config.recipe)
     corpus = _read_corpus(recipe, config.data)
+    entries = [each["entry"] for each in set_aside.stored_in(resumed or {}) if each["entry"]]
+    if resumed and entries and not set_aside.differs_only_in_those(corpus.train, resumed):
+        recipe.set_aside = entries  # The user may have deleted some.
+        corpus = _read_corpus(recipe, config.data)
     if config.trainer.best_metric == "auto":
         config.trainer.best_metric = corpus.best_metric
     seed_host(config.seed, "initial weights")
@@ -104,8 +112,6 @@ def _read_corpus(recipe: Recipe, data: DataConfig) -> Corpus:
 
 def require_trust(code: dict[str, Any], source: Path, trust: bool) -> None:
     """A stored config must not choose what code runs, unless the user says that it may."""
-    if "${" in str(code):  # OmegaConf would evaluate it.
-        raise InputError(f"{source} has been altered: its config holds an interpolation.")
     if (foreign := _targets(code) - _own_targets()) and not trust:
         raise InputError(
             f"This has to import and run {', '.join(sorted(foreign))}. "

@@ -10,6 +10,7 @@ from harness.cli.arguments import is_sweep
 from harness.cli.hydra_app import config_of
 from harness.config import RunConfig
 from harness.errors import EXIT_FAILED, InputError
+from harness.output import printable
 
 if TYPE_CHECKING:
     from harness.recipe import Corpus, Task
@@ -36,7 +37,7 @@ def _check_data(config: RunConfig, corpus: "Corpus", console: Console) -> int:
         f"valid {name}" if corpus.named_valid else name: samples
         for name, samples in corpus.validation_sets().items()
     }
-    console.print(corpus.description)
+    console.print(printable(corpus.description))
     total, unusable, remarks = sum(map(len, splits.values())), 0, 0
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     with Progress(
@@ -48,9 +49,11 @@ def _check_data(config: RunConfig, corpus: "Corpus", console: Console) -> int:
             unusable, remarks = unusable + problem.unusable, remarks + (not problem.unusable)
             place = ": ".join(dict.fromkeys([problem.where or problem.split, str(problem.id)]))
             line = f"{'unusable' if problem.unusable else 'remark  '}  {place}: {problem.text}"
-            console.print(line)
+            console.print(printable(line))
     traits = "".join(f" {count:,} will be {trait}." for trait, count in audit.traits.items())
-    console.print(f"Read {total:,} samples: {unusable:,} unusable, {remarks:,} remarks.{traits}")
+    console.print(
+        printable(f"Read {total:,} samples: {unusable:,} unusable, {remarks:,} remarks.{traits}")
+    )
     return unusable + remarks
 
 
@@ -65,7 +68,7 @@ def _check_model(config: RunConfig, corpus: "Corpus", task: "Task", console: Con
     if "all" in config.heal.skip_checks:
         return 0
     if config.init_from:
-        console.print(start_from(task, Path(config.init_from).expanduser()))
+        console.print(printable(start_from(task, Path(config.init_from).expanduser())))
     model = task.model.to(choose_device(config.trainer.device))
     optimizer = make_optimizer(config.optim, model, len(task.outputs()))
     config.trainer.compile, config.processes = False, 1  # A compiled step cannot be recorded.
@@ -76,6 +79,6 @@ def _check_model(config: RunConfig, corpus: "Corpus", task: "Task", console: Con
     mistakes = dry_run.log.texts(mistakes=True)
     for kind, texts in (("mistake", mistakes), ("note", dry_run.log.texts(mistakes=False))):
         for text in texts:
-            console.print(f"{kind:<8}  {text}")
-    console.print(" ".join(results))
+            console.print(printable(f"{kind:<8}  {text}"))
+    console.print(printable(" ".join(results)))
     return len(mistakes)

@@ -9,7 +9,7 @@ from hydra.core.config_store import ConfigStore
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
-from harness.cli.arguments import read_value
+from harness.cli.arguments import literal, read_value
 from harness.config import DataConfig, RunConfig, as_list
 from harness.errors import InputError
 from harness.metric_names import minimises
@@ -38,10 +38,14 @@ def plain(config: DictConfig) -> Any:
     return OmegaConf.to_container(config, resolve=True)
 
 
+def as_written(config: Any) -> Any:
+    return OmegaConf.to_container(config, resolve=False)
+
+
 def typed(schema: type[T], values: Any, prefix: str = "") -> T:
-    """Fill a dataclass. This also catches what `+key=` slips past Hydra."""
+    """Fill a dataclass. Text stays text. This also catches what `+key=` slips past Hydra."""
     try:
-        merged = OmegaConf.merge(OmegaConf.structured(schema), plain(OmegaConf.create(values)))
+        merged = OmegaConf.merge(OmegaConf.structured(schema), literal(values))
         return cast(T, OmegaConf.to_object(merged))
     except (ConfigKeyError, ConfigAttributeError) as error:
         raise InputError(f"There is no setting {prefix}{error.full_key}. Remove it.") from None
@@ -52,8 +56,6 @@ def typed(schema: type[T], values: Any, prefix: str = "") -> T:
 
 def with_overrides(data: dict[str, Any], overrides: list[str]) -> DataConfig:
     """A run's data settings, for other data: bare paths, or any `data.KEY=VALUE`."""
-    if "${" in str(data):
-        raise InputError("The run's data settings hold an interpolation, so they were altered.")
     data = data | {"allow_commands": False}  # A stored run must not choose what code runs.
     given = [o.split("=", 1) if re.match(r"[\w.]+=", o) else ["", o] for o in overrides]
     pairs = [(key, read_value(key, text)) for key, text in given if key]
@@ -61,12 +63,12 @@ def with_overrides(data: dict[str, Any], overrides: list[str]) -> DataConfig:
         pairs.append(("data.valid", [path for each in paths for path in each]))
     if any(key == "data.valid" for key, _ in pairs):
         data = _without_the_files(data)
-    config = OmegaConf.create({"data": data})
+    config = OmegaConf.create({"data": literal(data)})
     for key, value in pairs:
         if not key.startswith("data."):
             raise InputError(f"{key} cannot change here. Give the data, and data.* settings only.")
-        OmegaConf.update(config, key, None if value == "null" else value)
-    return typed(DataConfig, config.data, "data.")
+        OmegaConf.update(config, key, None if value == "null" else literal(value))
+    return typed(DataConfig, plain(config.data), "data.")
 
 
 def for_other_data(data: dict[str, Any], overrides: list[str]) -> DataConfig:

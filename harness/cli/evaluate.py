@@ -10,6 +10,7 @@ from harness.cli.compose import with_overrides
 from harness.cli.trained import Trained, make_folder, unused
 from harness.data.names import by_set, under_set_names
 from harness.errors import InputError
+from harness.output import say
 from harness.state import files
 from harness.state.run_folder import FORMAT
 
@@ -42,7 +43,7 @@ def evaluate(
         trained.task.prepare(samples)
     if tune:
         search = trained.transcriber("--tune").tune(next(iter(sets.values())), scorer)
-        print(
+        say(
             f"Best here: --lm-weight {search.lm_weight:g} --word-bonus {search.word_bonus:g}. "
             f"The figures of {next(iter(sets)) if len(sets) > 1 else 'this data'} are not held out."
         )
@@ -67,18 +68,15 @@ def evaluate(
     files.write_csv(output / "samples.csv", columns, ([*map(row.get, columns)] for row in rows))
     files.write_text(output / "metrics.json", files.to_json(about, indent=2))
 
-    print(f"{len(rows):,} samples, with the weights of step {trained.saved['step']}:")
+    say(f"{len(rows):,} samples, with the weights of step {trained.saved['step']}:")
     shown = under_set_names(each)  # The first set's plain keys would pass for the total.
     for name, value in shown.items():
-        print(f"  {name:<{max(map(len, shown))}}  {value:.4g}")
+        say(f"  {name:<{max(map(len, shown))}}  {value:.4g}")
     problems = [f"{row['id']}: {row['problem']}" for row in rows if "problem" in row]
     if problems:
-        print(
-            f"{len(problems)} could not be scored, and count as errors:",
-            *problems[:MAX_LISTED],
-            sep="\n  ",
-        )
+        heading = f"{len(problems)} could not be scored, and count as errors:"
+        say("\n  ".join([heading, *problems[:MAX_LISTED]]))
     for line in trained.task.write_analysis(output, rows):
-        print(line)
-    print(f"Each sample's result: {output / 'samples.csv'}")
+        say(line)
+    say(f"Each sample's result: {output / 'samples.csv'}")
     return 0

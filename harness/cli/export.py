@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 
 from harness.cli.trained import Trained, make_folder, unused
+from harness.output import say
 
 
 def export(run: Path, output: Path | None, best: bool, trust: bool, onnx: bool) -> int:
@@ -13,5 +14,5 @@ def export(run: Path, output: Path | None, best: bool, trust: bool, onnx: bool) 
     with tempfile.TemporaryDirectory(dir=output) as aside:  # A failure then leaves no files.
         (trained.task.export_onnx if onnx else trained.task.export)(Path(aside))
         names = sorted(file.rename(output / file.name).name for file in Path(aside).iterdir())
-    print(f"Wrote the weights of step {trained.saved['step']} to {output}: {', '.join(names)}")
+    say(f"Wrote the weights of step {trained.saved['step']} to {output}: {', '.join(names)}")
     return 0

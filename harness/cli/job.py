@@ -16,15 +16,17 @@ from harness.cli.resume import changes_on_resume
 from harness.config import RunConfig, as_list
 from harness.data.samples import Samples
 from harness.devices.choice import choose_device
-from harness.errors import InputError
 from harness.numerics.optimizers import make_optimizer
-from harness.reporting.summary import Summary
+from harness.output import say
+from harness.reporting.summary import Summary, read_summary
 from harness.state.checkpoints import load_trained
 from harness.state.run_folder import RunFolder, RunInfo
+from harness.state.sizes import read_sizes
 from harness.trainer.opening import module_and_source, open_run
 from harness.trainer.run import Run
 from harness.transfer import start_from
 
+OF_ONE_ATTEMPT = ("resume", "readmit")
 HYPERPARAMETERS = ("recipe", "model", "optim.name", "optim.lr", "data.batch_size", "seed")
 
 
@@ -45,13 +47,16 @@ def run_job(
         config.trainer.best_metric = before["trainer"]["best_metric"]
     _make_paths_absolute(config)
     notes = changes_on_resume(before, _to_store(config)) if before else []
-    done = dist.from_main(folder.read_summary) if resume == "auto" and not notes else None
-    if done and done["status"] in ("completed", "healed"):
+    may_be_done = resume == "auto" and not notes
+    done = dist.from_main(lambda: read_summary(folder.path)) if may_be_done else None
+    if done and done.status in ("completed", "healed"):
         if dist.is_main:
-            print(f"{folder.path} has finished already.")
-        return Summary(**done)
+            say(f"{folder.path} has finished already.")
+        return done
 
-    corpus, task = build_for_training(config)
+    corpus, task = build_for_training(
+        config, dist.from_main(folder.newest_description) if resume else None
+    )
     stored = _to_store(config)
     if config.init_from and not (resume and any(folder.checkpoints.glob("step-*.pt"))):
         notes.append(start_from(task, Path(config.init_from)))
@@ -79,24 +84,17 @@ def run_job(
     run = Run(
         module, source, config, folder, info, dist, corpus.validation_sets(), callback=callback
     )
-    return run.train(resume, unfit)
+    return run.train(resume, unfit, config.readmit)
 
 
 def _to_store(config: RunConfig) -> dict[str, Any]:
-    return {key: value for key, value in asdict(config).items() if key != "resume"}
+    return {key: value for key, value in asdict(config).items() if key not in OF_ONE_ATTEMPT}
 
 
 def _first_sizes(samples: Samples, folder: RunFolder, resume: bool) -> np.ndarray | None:
     """The batches depend on the sizes, so a resumed run keeps them even if a file has changed."""
-    if not (resume and folder.sizes.exists()):
-        return samples.sizes
-    try:
-        sizes = np.load(folder.sizes, allow_pickle=False)
-    except (ValueError, EOFError):
-        raise InputError(
-            f"{folder.sizes} is damaged. Remove it to measure the data anew."
-        ) from None
-    return sizes if len(sizes) == len(samples) else samples.sizes
+    sizes = read_sizes(folder.sizes) if resume else None
+    return sizes if sizes is not None and sizes.shape == (len(samples),) else samples.sizes
 
 
 def _make_paths_absolute(config: RunConfig) -> None:

@@ -2,7 +2,6 @@
 
 import json
 import re
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ import numpy as np
 from harness.cli.compose import for_other_data
 from harness.cli.trained import Trained, make_folder, unused
 from harness.errors import EXIT_FAILED, InputError
+from harness.output import printable, say, say_error
 from harness.recipe import Row
 from harness.reporting.subtitles import to_srt
 from harness.state import files
@@ -56,13 +56,13 @@ def predict(
         name = str(samples.id(number) if trained.recipe.lists_inputs else paths[number])
         stem = Path(name).stem[:100]
         if "problem" in row:
-            print(f"error: {name}: {row['problem']}", file=sys.stderr)
+            say_error(f"{name}: {row['problem']}")
             failed = True
             continue
         if timestamps and not output:
             print(_timed(name, row, timestamps), end="")
         else:
-            print(f"{name}\t{row['prediction']}")
+            say(f"{name}\t{row['prediction']}")
         if timestamps and output:
             path = output / f"{stem}.{timestamps}"  # Players look for the recording's own name.
             path = path.with_stem(f"{stem}-{number:04d}") if path.exists() else path
@@ -78,7 +78,7 @@ def predict(
 
 def _timed(name: str, row: Row, kind: str) -> str:
     if kind == "srt":
-        return to_srt(row["words"])
+        return printable(to_srt(row["words"]))
     words = [
         {"word": text.strip(), "start": round(start, 3), "end": round(end, 3)}
         | {"confidence": round(confidence, 3)}

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from harness.cli.build import build_recipe, build_task, require_trust
 from harness.errors import EXIT_FAILED, InputError
+from harness.output import say
 from harness.postmortem.bundle import Bundle
 from harness.postmortem.replay import replay_task
 
@@ -21,5 +22,5 @@ def replay(folder: Path, trust: bool, debug: bool, device: str) -> int:
     require_trust(code, bundle.folder, trust)
     task = build_task(build_recipe(code["recipe"]), code["model"], bundle.manifest["labels"])
     result = replay_task(bundle, task, device, debug)
-    print(result)
+    say(result)
     return 0 if result.reproduced else EXIT_FAILED

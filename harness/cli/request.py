@@ -23,6 +23,7 @@ from harness.errors import (
     TrainingFailed,
     describe,
 )
+from harness.output import forgiving_output, printable
 from harness.reporting.results import Job
 from harness.restart import restart, restarted_run
 from harness.state.run_folder import RunFolder
@@ -63,7 +64,7 @@ def carry_out(request: Request) -> tuple[int, str | None]:
     except KeyboardInterrupt:
         return EXIT_INTERRUPTED, None
     except Exception as error:
-        traceback.print_exc()
+        print(printable(traceback.format_exc()), end="", file=sys.stderr)
         return EXIT_FAILED, describe(error)
 
 
@@ -88,4 +89,5 @@ def _serve_a_sweep() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(_serve_a_sweep())
+    with forgiving_output():
+        sys.exit(_serve_a_sweep())

@@ -5,7 +5,7 @@ from typing import Any
 
 from hydra.core.config_store import ConfigStore
 
-from harness.cli.arguments import is_sweep
+from harness.cli.arguments import is_sweep, literal
 from harness.cli.compose import GROUPS, flatten
 from harness.errors import InputError
 from harness.state.run_folder import RunFolder
@@ -53,11 +53,11 @@ def prepare_resume(folder: Path, arguments: list[str]) -> list[str]:
             raise InputError(f"A resumed run goes on in its own folder. Leave out {argument}.")
         if key not in (*GROUPS, "hydra.run.dir", "resume"):
             kept.append(argument)
-    folder_text = str(run.path).replace("${", r"\${")
+    folder_text = literal(str(run.path))
     hydra = {"run": {"dir": folder_text}, "output_subdir": None, "job": {"chdir": False}}
     quiet = [{f"override hydra/{name}_logging": "none"} for name in ("job", "hydra")]
     primary = {"defaults": ["schema", "_self_", *quiet], "resume": folder_text, "hydra": hydra}
-    ConfigStore.instance().store(RESUMED, stored | primary)
+    ConfigStore.instance().store(RESUMED, literal(stored) | primary)
     return [f"--config-name={RESUMED}", *kept]
 
 

@@ -19,7 +19,9 @@ from harness.config import RunConfig
 from harness.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_INTERRUPTED, InputError
 from harness.interrupts import handling
 from harness.metric_names import minimises
+from harness.output import printable, say, say_error
 from harness.reporting.results import Job, print_results, read_results, write_results
+from harness.reporting.summary import read_summary
 from harness.state.run_folder import RunFolder
 
 # Settings that may differ when a sweep is rerun. Any other change makes it a different job.
@@ -37,7 +39,7 @@ class Watcher(Callback):
 
 def run_member(request: Request, number: int) -> float:
     """Returns the job's objective: the worst possible if it failed, so that a search goes on."""
-    print(f"\nJob {number}: {' '.join(request.overrides)}", flush=True)
+    print(printable(f"\nJob {number}: {' '.join(request.overrides)}"), flush=True)
     folder, job = RunFolder(Path(request.folder)), Job(request.overrides)
     earlier = Job.read(folder) if folder.is_used() else None
     request.swept = job.settings
@@ -56,7 +58,7 @@ def run_member(request: Request, number: int) -> float:
         job = Job((earlier or job).overrides, EXIT_BAD_INPUT, str(error))
     job.write(folder)
     if job.error:
-        print(f"error: {job.error}", file=sys.stderr)
+        say_error(job.error)
     for number in stopped:  # The run is saved, so now the launcher may requeue its job.
         if signal.Signals(number).name in LAUNCHER_SIGNALS and callable(signal.getsignal(number)):
             signal.raise_signal(number)
@@ -72,7 +74,7 @@ def conclude(folder: Path) -> int:
     results = read_results(folder)
     write_results(folder / "sweep.csv", results)
     print_results(results)
-    print(f"Table: {folder / 'sweep.csv'}")
+    say(f"Table: {folder / 'sweep.csv'}")
     return max(EXIT_FAILED if r.job.exit_code is None else r.job.exit_code for r in results)
 
 
@@ -109,7 +111,7 @@ def _describe_exit(exit_code: int) -> str:
 
 def _objective(trainer: dict[str, Any], folder: RunFolder | None) -> float:
     value = None
-    if folder and (summary := folder.read_summary()):
-        value = summary["metrics"].get(folder.read_config()["trainer"]["best_metric"])
+    if folder and (summary := read_summary(folder.path)):
+        value = summary.metrics.get(folder.read_config()["trainer"]["best_metric"])
     worst = math.inf if minimises(trainer["best_metric"], trainer["best_mode"]) else -math.inf
     return worst if value is None else value

@@ -1,7 +1,6 @@
 """`harness train`: one run, or a sweep."""
 
 import os
-import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from harness.cli.arguments import is_sweep
 from harness.cli.hydra_app import run_hydra
 from harness.cli.request import Request, carry_out
 from harness.errors import EXIT_INTERRUPTED, InputError
+from harness.output import say_error
 
 
 def train(arguments: list[str]) -> int:
@@ -25,7 +25,7 @@ def train(arguments: list[str]) -> int:
         hydra = HydraConfig.get()
         request = Request(
             compose.plain(config),
-            hydra.runtime.output_dir,
+            compose.as_written(hydra.runtime)["output_dir"],  # It holds the working folder's name.
             {group: hydra.runtime.choices.get(group) for group in compose.GROUPS},
             list(hydra.overrides.task),
         )
@@ -34,7 +34,7 @@ def train(arguments: list[str]) -> int:
         exit_code, error = carry_out(request)
         exit_codes.append(exit_code)
         if error:
-            print(f"error: {error}", file=sys.stderr)
+            say_error(error)
         with suppress(OSError):
             Path(request.folder).rmdir()  # Hydra made it. This fails if it holds anything.
         return None

@@ -23,6 +23,10 @@ log = logging.getLogger(__name__)
 
 MEMORY_BYTES = 256 * 2**20  # For each split.
 BUSY_WAIT_S = 0.2  # How long to wait for another job's lock. After that, recomputing is quicker.
+NOT_DAMAGE = (
+    *(sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_FULL, sqlite3.SQLITE_READONLY),
+    *(sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_TOOBIG),
+)
 SCHEMA = "CREATE TABLE IF NOT EXISTS entries (key BLOB UNIQUE, crc INT, written REAL, value BLOB)"
 
 
@@ -80,7 +84,8 @@ class DiskCache:
         digest = hashlib.blake2b(ascii(key).encode(), digest_size=16).digest()
         query = "SELECT crc, value FROM entries WHERE key = ?"
         row = self._attempt(lambda db: db.execute(query, [digest]).fetchone())
-        if row and isinstance(row[1], bytes) and zlib.crc32(row[1]) == row[0]:
+        # The checksum covers the key, since a damaged index may lead to another's intact row.
+        if row and isinstance(row[1], bytes) and zlib.crc32(digest + row[1]) == row[0]:
             return np.load(io.BytesIO(row[1]), allow_pickle=False)
         array, buffer = compute(), io.BytesIO()
         np.save(buffer, array)
@@ -92,7 +97,7 @@ class DiskCache:
         oldest = "SELECT rowid FROM entries ORDER BY rowid LIMIT 16"
         while True:
             try:
-                row = key, zlib.crc32(value), time.time(), value
+                row = key, zlib.crc32(key + value), time.time(), value
                 db.execute("INSERT OR REPLACE INTO entries VALUES (?, ?, ?, ?)", row)
                 return
             except sqlite3.OperationalError as error:
@@ -105,15 +110,14 @@ class DiskCache:
     def _attempt(self, action: Callable[[sqlite3.Connection], Any]) -> Any:
         try:
             return action(self._connection()) if self.limit else None
-        except sqlite3.OperationalError:  # Busy, full or read-only.
-            pass
-        except sqlite3.DatabaseError:  # Damaged.
-            self._connections.pop(os.getpid(), None)
-            with suppress(OSError):
-                self.path.unlink()
         except OSError as error:
             log.warning("No cache in %s: %s. See data.cache_dir.", self.path.parent, error.strerror)
             self.limit = 0
+        except Exception as error:  # Even an error's own text may be damaged, and fail to decode.
+            if getattr(error, "sqlite_errorcode", 0) & 0xFF not in NOT_DAMAGE:
+                self._connections.pop(os.getpid(), None)
+                with suppress(OSError):
+                    self.path.unlink()
         return None
 
     def _connection(self) -> sqlite3.Connection:

@@ -27,7 +27,7 @@ def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
         with opener(path)(path, "rb") as file:
             marked, _ = identify_sig_or_bom(file.read(4))
         encoding = marked or encoding or _detect_encoding(path)
-        for _, line in _numbered_lines(path, encoding):
+        for _, line in _numbered_lines(path, encoding, MAX_LINE_CHARACTERS):
             yield line.lstrip("\ufeff")  # Concatenated files have a mark in the middle too.
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise InputError(f"{path} is damaged ({error}). Copy it again.") from None
@@ -43,7 +43,8 @@ def opener(path: Path) -> Callable[..., Any]:
 
 def _detect_encoding(path: Path) -> str:
     sample: dict[int, bytes] = {}
-    for number, line in _numbered_lines(path, "latin-1"):  # Latin-1 keeps every byte as it is.
+    # Latin-1 keeps every byte as it is, and a character has up to four.
+    for number, line in _numbered_lines(path, "latin-1", 4 * MAX_LINE_CHARACTERS):
         if "\0" in line:  # A binary file, or UTF-16 without a byte-order mark.
             raise InputError(f"{path}, line {number}: holds a NUL byte. {ADVICE}")
         if not line.isascii():
@@ -63,13 +64,13 @@ def _detect_encoding(path: Path) -> str:
     return match.encoding if match else "utf_8"  # Without a match, reading names the bad line.
 
 
-def _numbered_lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
+def _numbered_lines(path: Path, encoding: str, limit: int) -> Iterator[tuple[int, str]]:
     number = 0
     with opener(path)(path, "rt", encoding=encoding) as file:
-        lines = iter(partial(file.readline, MAX_LINE_CHARACTERS + 1), "")
+        lines = iter(partial(file.readline, limit + 1), "")
         try:
             for number, line in enumerate(lines, 1):
-                if len(line) > MAX_LINE_CHARACTERS:
+                if len(line) > limit and not line.endswith("\n"):
                     raise InputError(
                         f"{path}, line {number}: longer than {MAX_LINE_CHARACTERS:,} characters. "
                         "Give a manifest or table with one sample on each line."

@@ -10,6 +10,7 @@ from harness.data.loader import BatchLoader
 from harness.data.prefetch import Prefetcher
 from harness.data.sampler import BatchSampler
 from harness.data.samples import Batch, Draw, Layout, Samples, checksums, flatten
+from harness.data.set_aside import DATA
 from harness.data.source import BatchSource
 from harness.distributed import DistContext
 
@@ -69,7 +70,7 @@ class MapSource(BatchSource):
     def identity(self) -> dict[str, Any]:
         sampler = self.sampler
         return {
-            "the training data": checksums(self.samples),
+            DATA: checksums(self.samples),
             "the batch size": f"{sampler.batch_size} x {sampler.accumulate} x {sampler.processes}",
             "the seed": sampler.seed,
             "shuffling": sampler.shuffle,

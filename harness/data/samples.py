@@ -76,11 +76,11 @@ class Samples(ABC):
 
     def digests(self) -> list[str]:
         """Of the ids, and of the labels."""
-        both, rows = (hashlib.sha256(), hashlib.sha256()), self.listing()
-        while chunk := list(itertools.islice(rows, 1000)):
-            for digest, column in zip(both, zip(*chunk, strict=True), strict=True):
-                digest.update("\n".join(map(str, [*column, ""])).encode(errors="replace"))
-        return [digest.hexdigest()[:12] for digest in both]
+        return digests_of(self.listing())
+
+    def entry(self, index: int) -> Any:
+        """Plain data from which a recipe can list this sample again, once it has been deleted."""
+        return None
 
     def strata(self) -> np.ndarray | None:
         """A number for each sample. Suspects are ranked against those with the same number."""
@@ -93,6 +93,14 @@ class Samples(ABC):
             raise BadSample("the sample holds NaN or infinity")
         inputs = (tensor.double().numpy() for _, tensor in nest.tensors(item))
         return Inspection(digest_of(next(inputs, np.array(repr(item)))))
+
+
+def digests_of(listing: Iterator[tuple[str | int, str]]) -> list[str]:
+    both = hashlib.sha256(), hashlib.sha256()
+    while chunk := list(itertools.islice(listing, 1000)):
+        for digest, column in zip(both, zip(*chunk, strict=True), strict=True):
+            digest.update("\n".join(map(str, [*column, ""])).encode(errors="replace"))
+    return [digest.hexdigest()[:12] for digest in both]
 
 
 def checksums(samples: Samples) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """What the healer tells the world. Whoever listens only observes."""
 
 import itertools
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,13 +54,28 @@ class EventQueue:
         log, quarantine, old = runner.log, runner.overrides.quarantine, self._emitted
         self._emitted = len(log.incidents), len(quarantine), len(log.warnings)
         if old != self._emitted:
-            new = itertools.islice(quarantine.items(), old[1], None)
-            rows = [{"id": runner.source.id(s), "reason": why, "step": at} for s, (at, why) in new]
-            self.add(*map(IncidentRecorded, log.incidents[old[0] :]))
-            if rows:
-                self.add(Quarantined(rows))
+            # From the end, so that the cost does not grow with the quarantine.
+            newest = list(itertools.islice(reversed(quarantine), len(quarantine) - old[1]))
+            self.add(*_of_the_logs(runner, slice(old[0], None), reversed(newest)))
             self.add(*map(Warned, list(log.warnings.values())[old[2] :]))
+
+    def so_far(self, runner: StepRunner) -> list[Event]:
+        """The incidents and the quarantine, as far as they have been told."""
+        return list(
+            _of_the_logs(
+                runner,
+                slice(self._emitted[0]),
+                itertools.islice(runner.overrides.quarantine, self._emitted[1]),
+            )
+        )
 
     def take(self) -> list[Event]:
         taken, self._events = self._events, []
         return taken
+
+
+def _of_the_logs(runner: StepRunner, incidents: slice, samples: Iterable[int]) -> Iterator[Event]:
+    yield from map(IncidentRecorded, runner.log.incidents[incidents])
+    entries = ((runner.source.id(s), *runner.overrides.quarantine[s]) for s in samples)
+    if rows := [{"id": name, "reason": why, "step": at} for name, at, why in entries]:
+        yield Quarantined(rows)

@@ -143,6 +143,18 @@ class Healer:
         self._events.add_news(self.runner)
         return self._events.take()
 
+    def history(self) -> list[events.Event]:
+        """For logs that have to be written anew."""
+        return self._events.so_far(self.runner)
+
+    def readmit(self, samples: list[int]) -> None:
+        """From this step on. A replay of earlier steps still leaves them out."""
+        overrides = self.runner.overrides
+        for sample in samples:
+            start, _ = overrides.quarantine.pop(sample)
+            overrides.screened.discard(sample)
+            overrides.absences.setdefault(sample, []).append((start, self.state.step))
+
     def exclude(self, samples: dict[int, tuple[int, str]]) -> None:
         """Leave out samples that are known to be bad, each from a step and for a reason."""
         overrides = self.runner.overrides
@@ -161,16 +173,11 @@ class Healer:
         """Once for each kind: on the console, and in the summary."""
         self.log.warnings.setdefault(kind, text)
 
-    def record_hang(self, symptom: Symptom, evidence: dict[str, Any]) -> None:
-        """The watchdog has ended an earlier attempt, and this one is the remedy."""
+    def record_exit(self, symptom: Symptom, cause: Cause, evidence: dict[str, Any]) -> None:
+        """The watchdog or a rank had to end an earlier attempt, and this one is the remedy."""
         if not any(old["evidence"] == evidence for old in self.log.incidents):
-            action = f"The process exited, and the run resumed from step {self.state.step}."
-            self.log.record(incident(symptom, Cause.HANG, "", action, evidence))
-
-    def record_departure(self, symptom: Symptom, cause: Cause, evidence: dict[str, Any]) -> None:
-        """A rank had to end an earlier attempt, and this one takes its step again."""
-        if not any(old["evidence"] == evidence for old in self.log.incidents):
-            action = f"The processes exited, and the run resumed from step {self.state.step}."
+            who = "process" if cause == Cause.HANG else "processes"
+            action = f"The {who} exited, and the run resumed from step {self.state.step}."
             self.log.record(incident(symptom, cause, "", action, evidence))
 
     def record_device_loss(self, symptom: Symptom, samples: list[int], resumes_from: int) -> int:

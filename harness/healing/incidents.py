@@ -1,5 +1,6 @@
 """What healing did. This survives rollback and resume, and budgets are counted from it."""
 
+from bisect import bisect_left
 from collections import Counter
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -68,29 +69,57 @@ class IncidentLog:
     muted_until: dict[str, int] = field(default_factory=dict)
     tolerance: dict[str, float] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        # An index of `incidents`, so that no question costs more as they pile up.
+        self._latest: list[int] = []  # The highest step up to each one. A rollback goes back.
+        self._counts: Counter[tuple[str, str]] = Counter()  # By cause and kind.
+
     def record(self, new: Incident) -> None:
         """A fault that a replay meets again is recorded only once."""
         for_one_step = Cause.FRAGILE_OP, Cause.BAD_BATCH, Cause.PRECISION
         recurs = new["cause"] in for_one_step or "Passed over" in new["action"]
-        if not (recurs and any(_is_the_same(old, new) for old in self.incidents)):
+        if not (recurs and any(_is_the_same(old, new) for old in self.since(new["step"]))):
             self.incidents.append(new)
 
-    def count(self, *causes: Cause, since: int = 0) -> int:
-        return sum(i["cause"] in causes and i["step"] >= since for i in self.incidents)
+    def withdraw_after(self, count: int) -> list[Incident]:
+        self._index()
+        withdrawn = self.incidents[count:]
+        del self.incidents[count:], self._latest[count:]
+        self._counts -= Counter((i["cause"], i["kind"]) for i in withdrawn)
+        return withdrawn
+
+    def since(self, step: int) -> list[Incident]:
+        self._index()
+        return [i for i in self.incidents[bisect_left(self._latest, step) :] if i["step"] >= step]
+
+    def count(self, cause: Cause, since: int | None = None) -> int:
+        if since is None:
+            return self.by_cause().get(cause, 0)
+        return sum(i["cause"] == cause for i in self.since(since))
 
     def has(self, cause: Cause, kind: Kind) -> bool:
-        return any(i["cause"] == cause and i["kind"] == kind for i in self.incidents)
+        self._index()
+        return (cause, kind) in self._counts
 
-    def passes(self, *causes: Cause, since: int) -> int:
+    def passes(self, cause: Cause, since: int) -> int:
         """What it cost to diagnose these incidents."""
-        found = (i for i in self.incidents if i["cause"] in causes and i["step"] >= since)
+        found = (i for i in self.since(since) if i["cause"] == cause)
         return sum(i.get("evidence", {}).get("passes", 0) for i in found)
 
     def rollbacks(self, since: int) -> int:
-        return sum("rolled_back_to" in i["evidence"] and i["step"] >= since for i in self.incidents)
+        return sum("rolled_back_to" in i["evidence"] for i in self.since(since))
 
     def by_cause(self) -> dict[str, int]:
-        return dict(Counter(i["cause"] for i in self.incidents))
+        self._index()
+        totals: Counter[str] = Counter()
+        for (cause, _), count in self._counts.items():
+            totals[cause] += count
+        return dict(totals)
+
+    def _index(self) -> None:
+        for new in self.incidents[len(self._latest) :]:
+            self._latest.append(max([new["step"], *self._latest[-1:]]))
+            self._counts[new["cause"], new["kind"]] += 1
 
     def warn(self, symptom: Symptom, note: str) -> None:
         self.warnings.setdefault(symptom.kind.value, f"step {symptom.step}: {symptom.text}. {note}")

@@ -22,6 +22,8 @@ class Overrides:
     # Facts about the data and the machine, which hold whatever the weights are.
     quarantine: dict[int, tuple[int, str]] = field(default_factory=dict)  # sample: (step, reason)
     screened: set[int] = field(default_factory=set)  # Those of them that were excluded up front.
+    # Of samples that have come back: the steps from which and until which they were out.
+    absences: dict[int, list[tuple[int, int]]] = field(default_factory=dict)
     size_limits: dict[int, int] = field(default_factory=dict)  # from step: padded micro-batch size
     # step: {rank: the one that computes its part}. Not stored: a resume may bring other machines.
     stand_ins: dict[int, dict[int, int]] = field(default_factory=dict)
@@ -44,7 +46,7 @@ class Overrides:
         parts: Layout = []
         for whole in layout:
             part = whole
-            if left_out or self.quarantine:
+            if left_out or self.quarantine or self.absences:
                 part = [d for d in whole if d.sample not in left_out and self._admits(d, step)]
             if _has_begun(self.refill_from, step):
                 part = list(itertools.islice(itertools.cycle(part), len(whole)))
@@ -60,6 +62,8 @@ class Overrides:
         return [rank, *(other for other, stand_in in stand_ins.items() if stand_in == rank)]
 
     def _admits(self, draw: Draw, step: int) -> bool:
+        if any(start <= step < end for start, end in self.absences.get(draw.sample, ())):
+            return False
         return draw.sample not in self.quarantine or step < self.quarantine[draw.sample][0]
 
     def left_out_since(self, start: int) -> int:
@@ -87,7 +91,7 @@ class Overrides:
         It shares the facts about data and machine, so that none has to be found twice. `lr_scale`
         holds from `lr_from`, or else from `start`.
         """
-        facts = self.quarantine, self.screened, self.size_limits, self.stand_ins
+        facts = self.quarantine, self.screened, self.absences, self.size_limits, self.stand_ins
         shared: dict[int, Any] = {id(fact): fact for fact in facts}
         fork = copy.deepcopy(self, shared)
         fork.left_out = {step: out for step, out in fork.left_out.items() if step < start}

@@ -137,7 +137,7 @@ def choose_remedy(
 
 def remedy_for_a_machine(symptom: Symptom, name: str, log: IncidentLog) -> Remedy:
     """For a fault that stays with the rank of this name."""
-    recent = (i for i in log.incidents if i["step"] > symptom.step - 2 * FREQUENT)
+    recent = log.since(symptom.step - 2 * FREQUENT + 1)
     count = 1 + sum(i["cause"] == Cause.BAD_MACHINE and i["rank"] == symptom.rank for i in recent)
     if count < FREQUENT:
         return Remedy(Action.HAND_OVER, Cause.BAD_MACHINE)

@@ -161,15 +161,18 @@ def _quarantine(
     """Set samples aside for good, unless they are so many that the fault is systematic."""
     source, overrides, symptom = runner.source, runner.overrides, evidence.symptom
     # Screened samples do not count: they passed this test at the start, or the user listed them.
-    met = {s: why for s, (_, why) in overrides.quarantine.items() if s not in overrides.screened}
-    bad, seen = met | reasons, round((symptom.step + 1) * source.samples_per_step)
+    count = len(overrides.quarantine) - len(overrides.screened)
+    count += sum(s in overrides.screened or s not in overrides.quarantine for s in reasons)
+    seen = round((symptom.step + 1) * source.samples_per_step)
     if source.samples:
         total = len(source.samples) - len(overrides.screened)
-        systematic = is_systematic(len(bad), seen := min(seen, total), total, config)
+        systematic = is_systematic(count, seen := min(seen, total), total, config)
     else:  # The data's size is unknown, so allow a few whole batches besides the share.
         allowed = ALWAYS_ALLOWED * source.samples_per_step + config.max_bad_share * seen
-        systematic = len(bad) > allowed
+        systematic = count > allowed
     if systematic:
+        met = overrides.quarantine.items()
+        bad = {s: why for s, (_, why) in met if s not in overrides.screened} | reasons
         reason = (
             f"The fault is systematic: {len(bad)} of the first {seen} samples are bad "
             f"(heal.max_bad_share={config.max_bad_share}). {quarantine.in_common(source, bad)}"

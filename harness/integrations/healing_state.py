@@ -42,7 +42,7 @@ def restore(run: Run, stored: dict[str, Any]) -> tuple[list[float], int] | None:
         return None
     if now != saved["identity"]:  # The same indices may be other samples now.
         log.warning("The data has changed since the checkpoint, so no sample stays set aside.")
-        saved["healing"]["overrides"] |= {"quarantine": {}, "screened": set()}
+        saved["healing"]["overrides"] |= {"quarantine": {}, "screened": set(), "absences": {}}
     state.step = saved["state"]["step"]
     for name in DETECTORS:
         state.parts[name].load_state_dict(saved["state"][name])

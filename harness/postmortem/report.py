@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from harness.output import printable
 from harness.state import schemas
 from harness.tracing.finding import Finding
 
@@ -32,11 +33,11 @@ def verdict(manifest: schemas.Bundle) -> list[str]:
 def plain(text: object) -> str:
     """Text that Markdown shows as it is, on one line."""
     marks = r"[\\`*<\[\]|~&$]|(?<!\w)_|_(?!\w)"
-    return re.sub(marks, r"\\\g<0>", " ".join(str(text).splitlines()))
+    return re.sub(marks, r"\\\g<0>", printable(" ".join(str(text).splitlines())))
 
 
 def _block(text: str) -> str:
-    return "\n".join(f"    {line}" for line in text.splitlines())
+    return "\n".join(f"    {printable(line)}" for line in text.splitlines())
 
 
 def _bullets(items: list[Any]) -> str:

@@ -6,6 +6,7 @@ the very curve that led to the rollback. After a kill it does go back, and hides
 """
 
 import logging
+import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -24,24 +25,42 @@ HEALTH = ("lr_scale", "grad_norm", "clip_rate", "loss_scale", "incidents")
 
 
 class Board:
-    def __init__(self, folder: Path, best_metric: str) -> None:
-        self.folder = folder
+    folder: Path  # Once it is open.
+
+    def __init__(self, best_metric: str) -> None:
         self.finals = list(dict.fromkeys([best_metric, "loss", "lr_scale", "incidents"]))
         self.parameters: dict[str, Any] = {}
         self.writer: Any = None
-        self._warned = False
+        self.failure: Exception | None = None  # The first.
 
     @contextmanager
     def guarded(self) -> Iterator[Any]:
         try:
             yield self.writer
         except Exception as error:
-            if not self._warned:
+            if not self.failure:
                 log.warning("TensorBoard will lack some of this run: %s", describe(error))
-            self._warned = True
+            self.failure = self.failure or error
 
-    def open(self, tick: int, parameters: Mapping[str, Any]) -> None:
-        self.parameters = dict(parameters)
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """The writer's thread hands its error to the next call, so its traceback adds nothing."""
+        show = threading.excepthook
+
+        def hook(failed: threading.ExceptHookArgs) -> None:
+            if not type(failed.thread).__module__.startswith("tensorboard."):
+                show(failed)
+
+        threading.excepthook = hook
+        try:
+            yield
+        finally:
+            self._close()
+            threading.excepthook = show
+
+    def open(self, folder: Path, tick: int) -> None:
+        self._close()
+        self.folder = folder
         with self.guarded():
             resumed = tick + 1 if self.folder.exists() else None
             # TensorBoard orders a run's files by name, and names tell only whole seconds apart.
@@ -50,9 +69,11 @@ class Board:
             self.writer = SummaryWriter(str(self.folder), purge_step=resumed, flush_secs=10)
             self.writer.add_custom_scalars(_layout(self.finals[0]))
 
-    def close(self) -> None:
-        with self.guarded() as writer:
-            writer.close()
+    def _close(self) -> None:
+        if self.writer:
+            with self.guarded() as writer:
+                writer.close()
+        self.writer = None
 
     def scalars(self, split: str, values: Mapping[str, float], tick: int) -> None:
         with self.guarded() as writer:

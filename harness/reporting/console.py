@@ -1,6 +1,7 @@
 """A progress bar on a terminal, and plain lines anywhere else."""
 
 import logging
+import sys
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from datetime import timedelta
 from rich.console import Console as RichConsole
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from harness.output import Forgiving, forgiving, printable
 from harness.state.schemas import Incident
 
 PLAIN_LINE_EVERY_S = 15
@@ -27,6 +29,7 @@ class Console(logging.Handler):
         )
         self.task = self.bar.add_task("", total=total_steps)
         self.total_steps = total_steps
+        self.stream = Forgiving(None)  # Standard output, once it is live.
         self.seen: Counter[str] = Counter()
         self.last_line = 0.0
 
@@ -37,6 +40,7 @@ class Console(logging.Handler):
         level = logger.level
         logger.addHandler(self)
         logger.setLevel(logging.INFO)
+        self.out.file = self.stream = forgiving(sys.stdout)
         try:
             with self.bar if self.out.is_terminal and self.total_steps else nullcontext():
                 yield
@@ -48,8 +52,8 @@ class Console(logging.Handler):
         self.say(record.getMessage(), "yellow" if record.levelno >= logging.WARNING else None)
 
     def say(self, text: str, style: str | None = None) -> None:
-        printable = text.encode(self.out.encoding, "backslashreplace").decode(self.out.encoding)
-        self.out.print(printable, style=style, soft_wrap=True)
+        encoded = printable(text).encode(self.out.encoding, "backslashreplace")
+        self.out.print(encoded.decode(self.out.encoding), style=style, soft_wrap=True)
 
     def progress(self, step: int, values: dict[str, float], step_s: float) -> None:
         if not self.total_steps:  # The user's own loop shows its own progress.

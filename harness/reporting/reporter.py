@@ -1,13 +1,11 @@
 """Send what happens to the console, TensorBoard, the run's logs and the user's callback."""
 
 import copy
-import itertools
 import json
-import math
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import asdict
 from statistics import fmean
 from typing import Any
@@ -48,9 +46,9 @@ class Reporter:
         self.layers = layers  # Whose gradients and updates are charted.
         self.callback = callback
         self.is_main = is_main
-        self.board = Board(folder.tensorboard, config.best_metric)
+        self.board = Board(config.best_metric)
         self.history: deque[StepResult] = deque(maxlen=HISTORY_STEPS)
-        self.warnings: dict[str, str] = {}  # About what could not be reported.
+        self._warnings: dict[str, str] = {}
         self.tick = 0  # The count of steps ever committed; see board.py.
         self.last_loss: float | None = None  # As the log has it.
         self._window: list[StepResult] = []
@@ -69,16 +67,42 @@ class Reporter:
         if not self.is_main:
             yield
             return
+        self._incidents.update(
+            e.incident["cause"] for e in earlier if isinstance(e, events.IncidentRecorded)
+        )
+        self._charted = self._incidents.total()
+        self._window_start = time.monotonic(), steps_computed
+        self.board.parameters = dict(parameters)
+        with self.board.running():
+            self.open_logs(earlier)
+            yield
+
+    def open_logs(self, earlier: list[events.Event]) -> None:
+        """Also in the middle of a run, when its folder is a new one."""
         incidents = [e.incident for e in earlier if isinstance(e, events.IncidentRecorded)]
         rows = [row for e in earlier if isinstance(e, events.Quarantined) for row in e.rows]
-        self._cut_metrics()
-        files.write_jsonl(self.folder.incidents, incidents)
-        files.write_jsonl(self.folder.quarantine, rows)
-        self._incidents.update(incident["cause"] for incident in incidents)
-        self._charted, self._window_start = len(incidents), (time.monotonic(), steps_computed)
-        self.board.open(self.tick, parameters)
-        with closing(self.board):
-            yield
+        with self._or_warn("metrics.jsonl"):
+            if damaged := self._cut_metrics():
+                self.warn("damage", f"metrics.jsonl had {damaged} damaged line(s), now dropped.")
+        with self._or_warn("incidents.jsonl"):
+            files.write_jsonl(self.folder.incidents, incidents)
+        with self._or_warn("quarantine.jsonl"):
+            files.write_jsonl(self.folder.quarantine, rows)
+        self.board.open(self.folder.tensorboard, self.tick)
+
+    def warn(self, kind: str, text: str) -> None:
+        """Once for each kind: on the console, and in the summary."""
+        if kind not in self._warnings:
+            self._warnings[kind] = text
+            self.console.say(text, "yellow")
+
+    def warnings(self) -> list[str]:
+        """About what could not be reported."""
+        failures = {"The console": self.console.stream.failure, "TensorBoard": self.board.failure}
+        lacking = (
+            f"{what} lacks some of this run: {describe(e)}" for what, e in failures.items() if e
+        )
+        return [*self._warnings.values(), *lacking]
 
     def observe(self, event: events.Event) -> None:
         match event:
@@ -147,6 +171,8 @@ class Reporter:
             self.flush()
             self.board.end(summary, self.tick)
             self._call("end", asdict(summary))
+            with self._or_warn("summary.json"):
+                files.write_text(self.folder.summary, files.to_json(asdict(summary), indent=2))
             self.console.say("\n".join(closing_lines(summary, entry)))
 
     def _step(self, result: StepResult) -> None:
@@ -188,20 +214,20 @@ class Reporter:
         try:
             yield
         except Exception as error:
-            if what not in self.warnings:
-                self.warnings[what] = f"{what} missed an entry: {describe(error)}"
-                self.console.say(self.warnings[what], "yellow")
+            self.warn(what, f"{what} missed an entry: {describe(error)}")
 
-    def _cut_metrics(self) -> None:
-        """Drop what an earlier attempt logged after its checkpoint, and any line that it tore."""
+    def _cut_metrics(self) -> int:
+        """Drop what an earlier attempt logged after its checkpoint, and the line that it tore.
 
-        def tick(line: bytes) -> float:
-            try:
-                return json.loads(line)["tick"] if line.endswith(b"\n") else math.inf
-            except (ValueError, LookupError, TypeError):
-                return math.inf
-
-        with self.folder.metrics.open("a+b") as file:
-            file.seek(0)
-            kept = itertools.takewhile(lambda line: tick(line) <= self.tick, file)
-            file.truncate(sum(map(len, kept)))
+        Returns how many other lines were damaged.
+        """
+        damaged = 0
+        with self.folder.metrics.open("a+b") as old, files.replacing(self.folder.metrics) as new:
+            old.seek(0)
+            for line in filter(lambda line: line.endswith(b"\n"), old):
+                try:
+                    if json.loads(line)["tick"] <= self.tick:
+                        new.write(line)
+                except (ValueError, LookupError, TypeError):
+                    damaged += 1
+        return damaged

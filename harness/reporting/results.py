@@ -1,6 +1,7 @@
 """The results of a run or a sweep as a table, read from its folder. This does not import torch."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from rich.console import Console
 from rich.table import Table
 
 from harness.errors import EXIT_INTERRUPTED, InputError
+from harness.output import printable
 from harness.state import files
 from harness.state.run_folder import FORMAT, RunFolder
 
@@ -27,9 +29,11 @@ class Job:
 
     @classmethod
     def read(cls, folder: RunFolder) -> "Job | None":
-        if (content := folder.read_json(folder.job)) is None:
-            return None
-        return cls(content.get("overrides", []), content.get("exit_code"), content.get("error"))
+        """None if the file is missing or damaged."""
+        with suppress(files.Damaged):
+            if (content := folder.read_json(folder.job, ["overrides"])) is not None:
+                return cls(content["overrides"], content.get("exit_code"), content.get("error"))
+        return None
 
     def write(self, folder: RunFolder) -> None:
         files.write_text(folder.job, files.to_json(vars(self), indent=2))
@@ -87,7 +91,7 @@ def read_results(path: Path) -> list[Result]:
             summary = folder.read_summary() or {}
         except files.Damaged as error:
             job, summary = Job(job.overrides if job else [], None, str(error)), {}
-        known = job or summary or folder.config.exists()
+        known = job or summary or folder.is_used()
         return Result(folder.path.name, job or Job(), summary) if known else None
 
     path = path.expanduser()
@@ -117,9 +121,11 @@ def print_results(results: list[Result]) -> None:
     table = Table("job", *varied, "status", *metrics, *FIXED, box=box.SIMPLE_HEAD, pad_edge=False)
     for result in results:
         cells = result.cells(varied, metrics)
-        table.add_row(*(f"{c:.4g}" if isinstance(c, int | float) else c or "" for c in cells))
+        table.add_row(
+            *(f"{c:.4g}" if isinstance(c, int | float) else printable(c or "") for c in cells)
+        )
     console = Console(markup=False, emoji=False, highlight=False, width=10_000)
     console.print(table)
     for result in results:
         for note in filter(None, [result.error, *result.summary.get("warnings", [])]):
-            console.print(f"{result.name}: {note}")
+            console.print(printable(f"{result.name}: {note}"))

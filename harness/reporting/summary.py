@@ -1,10 +1,12 @@
 """How a run ended: summary.json, and the same in words."""
 
 import shlex
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from harness.state.files import Damaged
 from harness.state.run_folder import FORMAT, RunFolder
 
 
@@ -30,8 +32,11 @@ class Summary:
 
 
 def read_summary(folder: Path) -> Summary | None:
-    stored = RunFolder(folder).read_summary()
-    return Summary(**stored) if stored else None
+    """None if it is missing or damaged."""
+    with suppress(Damaged):
+        if stored := RunFolder(folder).read_summary():
+            return Summary(**{f.name: stored[f.name] for f in fields(Summary) if f.name in stored})
+    return None
 
 
 def format_metrics(metrics: dict[str, float]) -> str:

@@ -60,12 +60,15 @@ class CheckpointStore:
         self.folder = folder
         self.keep = keep
         self.writable = writable
-        self.best_path = folder / "best.pt"
         self.problems: dict[str, str] = {}  # Files that were damaged, or could not be written.
         self.unsaved: str | None = None  # Why the latest step checkpoint is missing, if it is.
         self._abandoned: set[int] = set()
         self._writer = ThreadPoolExecutor(1)
         self._pending: list[Future[None]] = []
+
+    @property
+    def best_path(self) -> Path:
+        return self.folder / "best.pt"
 
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step:08d}.pt"

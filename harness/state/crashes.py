@@ -10,14 +10,14 @@ NOT_STARTED = -1
 class CrashLog:
     """A file that names the running step, and is gone after any orderly end."""
 
-    def __init__(self, path: Path, config_digest: str) -> None:
-        self.path = path
+    def __init__(self, config_digest: str) -> None:
         self.config_digest = config_digest  # With other settings, the count starts again.
         self.step = NOT_STARTED  # The step at which earlier attempts died.
         self.count = 0  # How many of them did in a row.
         self._file: IO[bytes] | None = None
 
-    def open(self) -> None:
+    def open(self, path: Path) -> None:
+        self.path = path
         with suppress(OSError, ValueError):
             running, step, count, digest = self.path.read_text().split()
             if digest == self.config_digest:
@@ -40,4 +40,5 @@ class CrashLog:
             self._file.close()
             self._file = None
             if forget:
-                self.path.unlink(missing_ok=True)
+                with suppress(OSError):
+                    self.path.unlink()

@@ -21,8 +21,4 @@ def write(folder: Path, step: int, rank: int, kind: str, cause: str, text: str) 
 
 def read(folder: Path) -> list[dict[str, Any]]:
     """The oldest first. A damaged one is passed over."""
-    notes = []
-    for path in sorted(folder.glob("*.json")):
-        with suppress(OSError, files.Damaged):
-            notes.append(files.read_json(path))
-    return notes
+    return files.read_notes(folder, ("step", "rank", "kind", "cause", "text", "file"))

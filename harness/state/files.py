@@ -7,7 +7,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -87,8 +87,19 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) 
     write_text(path, content if content.isascii() else f"\ufeff{content}")  # Excel needs the BOM.
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    with suppress(ValueError):
+def read_json(path: Path, keys: Collection[str] = ()) -> dict[str, Any]:
+    with suppress(ValueError, IsADirectoryError):
         if isinstance(content := json.loads(path.read_bytes()), dict):
+            for key in set(keys) - set(content):
+                raise Damaged(f"{path} is damaged: it lacks {key}.")
             return content
     raise Damaged(f"{path} is damaged: it is not a JSON object.")
+
+
+def read_notes(folder: Path, keys: Collection[str]) -> list[dict[str, Any]]:
+    """The JSON files in a folder, by name. A damaged one is passed over."""
+    notes = []
+    for path in sorted(folder.glob("*.json")):
+        with suppress(OSError, Damaged):
+            notes.append(read_json(path, keys))
+    return notes

@@ -33,7 +33,7 @@ def _checkpoint_1_to_2(content: Content) -> None:
         return
     overrides = content.pop("plan")
     overrides |= {"reference_kernels_from": overrides.pop("native_ctc_from"), "refill_from": None}
-    overrides["skipped_steps"] = set()
+    overrides |= {"skipped_steps": set(), "absences": {}}
     content["state"]["size_detector"]["fastest"] = 0.0, 0, 0, 0.0
     content["healing"] = {
         "overrides": overrides,

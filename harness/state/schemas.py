@@ -40,6 +40,7 @@ class Incident(TypedDict):
 class Overrides(TypedDict):
     quarantine: dict[int, tuple[int, str]]  # sample: (first step, reason)
     screened: set[int]
+    absences: dict[int, list[tuple[int, int]]]  # sample: (first step, step of its return)
     size_limits: dict[int, int]  # first step: limit
     lr_scales: dict[int, float]  # first step: factor
     left_out: dict[int, list[int]]  # step: samples
@@ -132,6 +133,7 @@ class StepCheckpoint(Description):
     validation_identity: list[Any]
     user_loop: "UserLoop | None"
     mistakes: dict[str, str]  # By check.
+    set_aside: NotRequired[list[str]]  # For each quarantined sample, data/set_aside.py's JSON.
     stream: NotRequired["Stream | None"]
     # Of a user's loop in several processes: each one's `user_loop`, and its own parts of `state`.
     ranks: NotRequired[list[dict[str, Any]]]

@@ -65,6 +65,19 @@ def load_tensors(path: Path) -> dict[str, Any]:
     return decode(content)
 
 
+def peek(path: Path) -> dict[str, Any]:
+    """What a checkpoint says of its run, in a time that does not depend on its tensors."""
+    with reading(path):
+        with zipfile.ZipFile(path) as archive:
+            for name in archive.namelist():
+                if name.endswith("/data.pkl"):
+                    archive.read(name)  # This verifies it.
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        return {"config": content["config"]} | {
+            key: content[key] for key in ("labels", "identity", "set_aside") if key in content
+        }
+
+
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
     """An error in this block is one of the file, or else of the system."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from harness import nest
 from harness.checks.finding import FindingLog
+from harness.data import set_aside
 from harness.errors import InputError
 from harness.healing.healer import Healer
 from harness.reporting.reporter import Reporter
@@ -35,6 +36,7 @@ class Checkpointer:
 
     def __post_init__(self) -> None:
         self.module, self.source = self.healer.module, self.healer.source
+        self._described: dict[int, str] = {}
 
     def save(self, state: Snapshot) -> None:
         """`state` has been checked: an unchecked one could rotate the good ones away."""
@@ -49,6 +51,7 @@ class Checkpointer:
             "validation_identity": self.validator.identity,
             "user_loop": self.user_loop(state["step"]),
             "mistakes": self.findings.state_dict(),
+            "set_aside": self._set_aside(),
             "stream": self.source.position(state["step"]),
         }
         self.store.save(state["step"], content)
@@ -88,6 +91,9 @@ class Checkpointer:
         step, length, validator = saved["state"]["step"], self.source.num_steps, self.validator
         for name, value in self._identity.items():
             if (was := saved["identity"].get(name)) != value:
+                samples = self.source.samples if name == set_aside.DATA else None
+                if samples and set_aside.differs_only_in_those(samples, saved):
+                    continue
                 raise InputError(
                     f"Cannot resume {self.store.folder.parent}: {name} changed since it was "
                     f"saved ({_difference(was, value)}). "
@@ -121,6 +127,13 @@ class Checkpointer:
             self.healer.drop_backoff()
             log.info("The LR is now %g, without any earlier backoff.", lrs[0])
         return saved
+
+    def _set_aside(self) -> list[str]:
+        if self.source.is_open or not (samples := self.source.samples):
+            return []
+        for index in self.healer.quarantine.keys() - self._described.keys():
+            self._described[index] = set_aside.describe(samples, index)
+        return [self._described[index] for index in self.healer.quarantine]
 
     def _description(self) -> schemas.Description:
         outputs = list(self.module.task.outputs()) if self.module.task else []

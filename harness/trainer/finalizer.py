@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import asdict
 
 from harness.data.storage import is_storage_error
 from harness.distributed import PeerFailed
@@ -22,7 +21,6 @@ from harness.healing.incidents import Cause, Unhealable
 from harness.healing.learning import learning_warning
 from harness.postmortem.writer import write_postmortem
 from harness.reporting.summary import Summary
-from harness.state import files
 from harness.state.parts import weights_sha256
 from harness.state.run_folder import RunFolder
 from harness.step.symptoms import error_symptom
@@ -68,8 +66,7 @@ class Finalizer:
         self._close("healed" if healer.log.incidents else "completed", warnings=warnings)
 
     def interrupt(self, error: str | None = None) -> None:
-        self.checkpointer.save_last_good()  # For a stop within a step or a trial.
-        self.store.wait()
+        self._save_last_good()  # For a stop within a step or a trial.
         self._close("interrupted", error or self.store.unsaved)
 
     def fail(self, error: Exception) -> Exception:
@@ -81,7 +78,7 @@ class Finalizer:
             lambda: prepare_restart(failure, self.healer, self.checkpointer)
         )
         _try(lambda: self.loop.dispatch(self.healer.take_events()))
-        _try(self.checkpointer.save_last_good)
+        _try(self._save_last_good)
         if self.dist.rank == (failure.symptom.rank or 0):  # It has the batch and the traceback.
             with self.loop.asserts.at(failure.symptom.step):
                 _try(lambda: failures.complete(failure, self.healer.runner, self.healer.monitor))
@@ -92,6 +89,16 @@ class Finalizer:
         failed = (DeviceLost if restarts else TrainingFailed)(str(failure))
         failed.__cause__, failed.postmortem = cause, self.folder.postmortem
         return cause if cause and is_likely_bug(cause) else failed
+
+    def _save_last_good(self) -> None:
+        """With several ranks the folder stays as it is, since they may be unable to talk."""
+        keeper, is_alone = self.loop.keeper, self.dist.world_size == 1
+        if is_alone:
+            keeper.mend()
+        self.checkpointer.save_last_good()
+        for _ in keeper.places_for_a_last_save() if is_alone else ():
+            self.checkpointer.save_last_good()
+        self.store.wait()
 
     def _common_failure(self, error: Exception) -> Unhealable:
         """The failure as every process will know it."""
@@ -166,7 +173,8 @@ class Finalizer:
             warnings=[
                 *found.texts(mistakes=True),
                 *outlasted(self.folder.hangs),
-                *(record.warnings | self.reporter.warnings | self.store.problems).values(),
+                *(record.warnings | self.store.problems).values(),
+                *self.reporter.warnings(),
                 *filter(None, [*self.module.warnings(), self.loop.asserts.warning()]),
                 *filter(None, [*self.validator.warnings(), *warnings]),
             ],
@@ -174,8 +182,6 @@ class Finalizer:
             notes=found.texts(mistakes=False),
         )
         self.reporter.end(self.summary, self.checkpointer.info.entry)
-        if self.dist.is_main:
-            files.write_text(self.folder.summary, files.to_json(asdict(self.summary), indent=2))
 
 
 def _try(action: Callable[[], object]) -> object:

@@ -20,6 +20,7 @@ from harness.state.crashes import CrashLog
 from harness.state.structure import Structure
 from harness.step.asserts import HostAsserts
 from harness.trainer.checkpointer import Checkpointer
+from harness.trainer.folder_keeper import FolderKeeper
 from harness.trainer.validation import Validator
 from harness.watchdog.watchdog import Watchdog
 
@@ -30,6 +31,7 @@ class Due(Flag):
     VALIDATE = auto()
     SAVE = auto()
     STOP = auto()
+    MEND = auto()  # The run folder is gone.
 
 
 @dataclass
@@ -40,6 +42,7 @@ class Loop:
     watchdog: Watchdog
     validator: Validator
     checkpointer: Checkpointer
+    keeper: FolderKeeper
     reporter: Reporter
     interrupts: Interrupts
     crashes: CrashLog
@@ -109,6 +112,13 @@ class Loop:
         return any(isinstance(event, RolledBack) for event in events)
 
     def _periodic_work(self, due: Due) -> None:
+        writes = due & (Due.MEND | Due.VALIDATE | Due.SAVE | Due.STOP) or (due and self.finished())
+        if (
+            writes
+            and self.keeper.mend()
+            and not (self.checkpointer.host_saves or self.healer.waiting)
+        ):
+            due |= Due.SAVE
         if Due.VALIDATE in due and Due.STOP not in due:
             try:
                 self._validate()
@@ -120,7 +130,9 @@ class Loop:
         keeps = Due.SNAPSHOT in due and (self.settings.heal.enabled or not self._begun)
         snapshot = self.healer.snapshot() if keeps else None
         if Due.SAVE in due or ((stop or finished) and not self.checkpointer.host_saves):
-            self.checkpointer.save(snapshot or self.state.snapshot())
+            self.checkpointer.save(snapshot := snapshot or self.state.snapshot())
+            for _ in self.keeper.places_for_a_last_save() if stop or finished else ():
+                self.checkpointer.save(snapshot)
             self._saved_step, self._saved_at = self.state.step, time.monotonic()
             self._rolled_back = False
         self._begun, self._done_to = True, self.state.step
@@ -139,11 +151,12 @@ class Loop:
         if self.validator.is_best(metrics):
             self.checkpointer.save_best(metrics)
 
-    def _status(self) -> tuple[bool, bool, bool]:
-        """What one rank may know alone: that a checkpoint, a stop or a snapshot is due."""
+    def _status(self) -> tuple[bool, ...]:
+        """What one rank may know alone: that a checkpoint, a stop, a snapshot or mending is due."""
         every_s = 60 * self.settings.trainer.checkpoint_every_minutes
         overdue = time.monotonic() - self._saved_at >= every_s
-        return overdue, self.interrupts.requested(), self.healer.needs_snapshot()
+        records_are_full, is_lost = self.healer.needs_snapshot(), self.keeper.seems_lost()
+        return overdue, self.interrupts.requested(), records_are_full, is_lost
 
     def _due(self) -> Due:
         config, heal, step = self.settings.trainer, self.settings.heal, self.state.step
@@ -153,7 +166,8 @@ class Loop:
         def passed(every: int | None) -> bool:  # An adopted trial can pass several at once.
             return every is not None and step // every > self._done_to // every
 
-        overdue, asked_to_stop, records_are_full = map(any, zip(*self.dist.statuses(), strict=True))
+        statuses = zip(*self.dist.statuses(), strict=True)
+        overdue, asked_to_stop, records_are_full, folder_is_lost = map(any, statuses)
         periodic = passed(heal.snapshot_every_steps)
         # `Guard` and `protect` have no checkpoint interval, so save when the steps have doubled.
         doubled = self.source.is_open and periodic and step >= 2 * self._saved_step
@@ -170,4 +184,6 @@ class Loop:
             due |= Due.SAVE
         if asked_to_stop:
             due |= Due.STOP
+        if folder_is_lost:
+            due |= Due.MEND
         return due

@@ -2,16 +2,15 @@
 
 import hashlib
 import logging
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from harness.checks.inspector import Inspector
 from harness.config import Settings
 from harness.data.samples import Samples
+from harness.data.set_aside import readable
 from harness.data.source import BatchSource
 from harness.distributed import DistContext
 from harness.errors import (
@@ -28,12 +27,13 @@ from harness.healing.incidents import Cause, Unhealable
 from harness.healing.policy import is_systematic
 from harness.interrupts import Interrupts, handling
 from harness.metric_names import require_mode
+from harness.output import forgiving_output
 from harness.reporting.console import Console
 from harness.reporting.reporter import Callback, Reporter
 from harness.reporting.summary import Summary
 from harness.restart import continues_a_launch, restart_if_uncaught
 from harness.sharding import is_sharded
-from harness.state import departures, files
+from harness.state import departures
 from harness.state.checkpoints import CheckpointStore
 from harness.state.crashes import CrashLog
 from harness.state.joint_checkpoints import JointStore
@@ -42,6 +42,7 @@ from harness.step.module import TrainModule
 from harness.step.symptoms import Kind, Symptom, error_symptom
 from harness.trainer.checkpointer import Checkpointer
 from harness.trainer.finalizer import Finalizer
+from harness.trainer.folder_keeper import FolderKeeper
 from harness.trainer.loop import Loop
 from harness.trainer.validation import Validator
 from harness.watchdog.reports import fatal_hangs
@@ -67,7 +68,7 @@ class Run:
         self.folder, self.info, self.dist = folder, info, dist
         config, digest = settings.trainer, hashlib.sha256(ascii(settings).encode()).hexdigest()
         self.interrupts = Interrupts(config)
-        self.crashes = CrashLog(folder.crashes, digest)
+        self.crashes = CrashLog(digest)
         store = _open_store(folder, config.keep_checkpoints, module, info, dist)
         self.healer = healer = Healer(module, source, settings.heal, store, dist, self._poll)
         console = Console(source.num_steps, quiet or not dist.is_main)
@@ -80,32 +81,36 @@ class Run:
         module.on_attempt = self.watchdog.beat
         validator = Validator(healer, valid or {}, settings, self._between_batches)
         self.checkpointer = Checkpointer(store, healer, validator, reporter, inspector.log, info)
+        self.keeper = FolderKeeper(folder, self.checkpointer, self.crashes, dist)
         self.loop = Loop(
             *(settings, healer, inspector, self.watchdog, validator, self.checkpointer),
-            *(reporter, self.interrupts, self.crashes, dist),
+            *(self.keeper, reporter, self.interrupts, self.crashes, dist),
         )
         self.finalizer = Finalizer(self.loop, folder)
         self.may_rerun_script = False  # With resume="auto", a script says that this is safe.
 
-    def train(self, resume: bool | str, unfit: dict[int, str] | None = None) -> Summary:
+    def train(
+        self, resume: bool | str, unfit: dict[int, str] | None = None, readmit: bool = False
+    ) -> Summary:
         """Train without the `unfit` samples, which come with their reasons.
 
-        `resume` is "auto" if no person has asked for this attempt. Raises TrainingFailed, or a
-        programming error as it is, after the post-mortem.
+        `resume` is "auto" if no person has asked for this attempt. With `readmit`, repaired
+        samples come back. Raises TrainingFailed, or a programming error after its post-mortem.
         """
         if self.loop.validator.sets and not resume:  # A stored run goes on as it began.
             require_mode(self.settings.trainer.best_metric, self.settings.trainer.best_mode)
         excluded = self._screen(unfit or {})
         with (
+            forgiving_output(),
             handling(self.settings.trainer.stop_signals, self.interrupts.receive),
-            self.attempt(resume, excluded),
+            self.attempt(resume, excluded, readmit),
         ):
             self.loop.run()
         return self.finalizer.summary
 
     @contextmanager
     def attempt(
-        self, resume: bool | str, excluded: dict[int, tuple[int, str]]
+        self, resume: bool | str, excluded: dict[int, tuple[int, str]], readmit: bool = False
     ) -> Iterator[dict[str, Any] | None]:
         """Open the run, and record how the block ends it. Gives the checkpoint that it resumes."""
         healer, reporter = self.healer, self.loop.reporter
@@ -114,11 +119,13 @@ class Run:
                 f"{broken[0]} is not finite before training. Check its initialisation."
             )
         with ExitStack() as stack:
-            self.dist.from_main(lambda: stack.enter_context(self.folder.claimed(bool(resume))))
+            self.dist.from_main(lambda: stack.enter_context(self.keeper.claimed(bool(resume))))
             stack.enter_context(reporter.console.live())
             stack.callback(self.checkpointer.store.wait)
             is_ours = resume and not self.checkpointer.host_saves
             resumed = self.checkpointer.resume() if is_ours else None
+            if resumed and readmit:
+                self._readmit(excluded)
             healer.exclude(excluded)
             crashed = self.dist.from_main(lambda: self._open_folder(resume))
             stack.callback(self.crashes.close, forget=True)
@@ -155,6 +162,19 @@ class Run:
                 restart_if_uncaught(failure)
             raise failure
 
+    def _readmit(self, excluded: Collection[int]) -> None:
+        candidates = [sample for sample in self.healer.quarantine if sample not in excluded]
+        total, samples = len(self.healer.quarantine), self.source.samples
+        sound = self.dist.from_main(lambda: readable(samples, candidates)) if samples else []
+        self.healer.readmit(sound)
+        log.info(
+            "Of %d set aside, %s came back.",
+            total,
+            quarantine.name_samples(self.source, sound) if sound else "none",
+        )
+        if sound:  # Or a kill would undo it.
+            self.checkpointer.save(self.module.state.snapshot())
+
     def _note_departure(self) -> None:
         if isinstance(self.dist.lost, CannotRejoin):
             error, step = self.dist.lost.__cause__, self.module.state.step
@@ -181,12 +201,7 @@ class Run:
         try:
             if resume is True and folder.summary.exists():  # Resumed by hand, so count anew.
                 folder.crashes.unlink(missing_ok=True)
-            if (sizes := self.source.sizes) is not None:
-                with files.replacing(folder.sizes) as file:
-                    np.save(file, sizes)
-            folder.write_config(self.info.config)
-            folder.summary.unlink(missing_ok=True)  # It describes an earlier attempt.
-            self.crashes.open()
+            self.keeper.fill()
         except OSError as error:
             raise InputError(
                 f"Cannot write to {folder.path}: {error.strerror}. Make room, and start again."
@@ -239,12 +254,14 @@ class Run:
         hangs = self.dist.from_main(lambda: fatal_hangs(self.folder.hangs))
         symptoms = [Symptom(Kind.HANG, h["step"], h["text"], rank=h["rank"]) for h in hangs]
         for symptom, hang in zip(symptoms, hangs, strict=True):
-            self.healer.record_hang(symptom, {key: hang[key] for key in ("where", "line", "file")})
+            evidence = {key: hang[key] for key in ("where", "line", "file")}
+            self.healer.record_exit(symptom, Cause.HANG, evidence)
         left = self.dist.from_main(lambda: departures.read(self.folder.departures))
         for each in left:
-            symptom = Symptom(Kind(each["kind"]), each["step"], each["text"], rank=each["rank"])
-            self.healer.record_departure(symptom, Cause(each["cause"]), {"file": each["file"]})
-            symptoms.append(symptom)
+            with suppress(ValueError):  # A damaged name.
+                symptom = Symptom(Kind(each["kind"]), each["step"], each["text"], rank=each["rank"])
+                self.healer.record_exit(symptom, Cause(each["cause"]), {"file": each["file"]})
+                symptoms.append(symptom)
         lost = (i for i in self.healer.log.incidents if i["cause"] == Cause.DEVICE_LOST)
         self.loop.asserts.until_step = max((incident["step"] for incident in lost), default=-1)
         here = [symptom for symptom in symptoms if symptom.step == crashed_at]

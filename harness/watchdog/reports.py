@@ -1,9 +1,10 @@
 """The reports in a run's `hangs` folder: a text for people, and a JSON file beside it."""
 
 import json
-from contextlib import suppress
 from pathlib import Path
-from typing import TypedDict
+from typing import TypedDict, cast
+
+from harness.state.files import read_notes
 
 FORMAT = 1
 
@@ -32,12 +33,8 @@ def write(folder: Path, hang: Hang, stacks: str) -> None:
 
 
 def read(folder: Path) -> list[Hang]:
-    """The oldest first. One that a kill has torn is passed over."""
-    hangs: list[Hang] = []
-    for path in sorted(folder.glob("*.json")):
-        with suppress(OSError, ValueError):
-            hangs.append(json.loads(path.read_bytes()))
-    return hangs
+    """The oldest first. A damaged one is passed over."""
+    return cast(list[Hang], read_notes(folder, Hang.__annotations__))
 
 
 def fatal_hangs(folder: Path) -> list[Hang]:

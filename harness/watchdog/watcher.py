@@ -16,6 +16,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from harness.output import printable
 from harness.watchdog import processes, reports, stacks
 from harness.watchdog.pulse import DUMP, EXIT, IDLE, PULSE, SLOW, Orders
 
@@ -180,7 +181,7 @@ class Watcher:
     def _say(self, text: str) -> None:
         if self.orders.timeout_s or not self.orders.quiet:
             with suppress(OSError):
-                print(text, file=sys.stderr, flush=True)
+                print(printable(text), file=sys.stderr, flush=True)
 
 
 def main() -> None:

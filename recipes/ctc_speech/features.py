@@ -3,6 +3,7 @@
 import math
 import random
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -122,7 +123,8 @@ class Waveform(Frontend):
 
 
 def _pad_to(waveform: Tensor, length: int) -> Tensor:
-    return F.pad(waveform, (0, torch.sym_max(0, length - waveform.shape[0])))
+    missing: Any = torch.sym_max(0, length - waveform.shape[0])  # An export would fix an `if`.
+    return F.pad(waveform, (0, missing))
 
 
 def spectrogram_image(waveform: Tensor, sample_rate: int) -> Tensor:
@@ -131,8 +133,10 @@ def spectrogram_image(waveform: Tensor, sample_rate: int) -> Tensor:
     return (bands[None] / 5 + 0.5).clamp(0, 1)
 
 
-def augment(features: Tensor, config: AugmentConfig, hop_ms: float, min_frames: int) -> Tensor:
-    """Retrim, stretch, warp and SpecAugment one clip, never shrinking it below `min_frames`."""
+def augment(
+    features: Tensor, config: AugmentConfig, hop_ms: float, min_frames: int, views: int = 1
+) -> list[Tensor]:
+    """Retrim, stretch and warp one clip, not to below `min_frames`. Each view has its own masks."""
     if config.silence_s:
         features = torch.from_numpy(
             _retrimmed(features.numpy(), round(1000 * config.silence_s / hop_ms))
@@ -143,6 +147,11 @@ def augment(features: Tensor, config: AugmentConfig, hop_ms: float, min_frames: 
     resized = F.interpolate(features[None, None], (frames, warped), mode="bilinear").numpy()[0, 0]
     x = np.empty((frames, bands), np.float32)  # NumPy's small operations cost less than torch's.
     x[:, :warped], x[:, warped:] = resized[:, :bands], resized[:, -1:]
+    return [_spec_augment(x.copy(), config, hop_ms) for _ in range(views)]
+
+
+def _spec_augment(x: np.ndarray, config: AugmentConfig, hop_ms: float) -> Tensor:
+    frames, bands = x.shape
     for _ in range(config.frequency_masks):
         _mask(x.T, round(bands * config.frequency_mask_share))
     for _ in range(int(config.time_masks_per_s * frames * hop_ms / 1000 + random.random())):

@@ -1,6 +1,6 @@
 """The `ctc_speech` recipe: from manifests to a corpus, and from a model to a task."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -17,6 +17,7 @@ from harness.numerics.ctc import BACKENDS
 from harness.recipe import Corpus, Labels, Recipe, Task
 
 from .. import mixing
+from ..deleted import with_deleted
 from ..listing import plural
 from .clip import Clip
 from .features import AugmentConfig, FeatureConfig, LogMel
@@ -42,17 +43,20 @@ class SpeechRecipe(Recipe):
     augment: AugmentConfig
     text: TextConfig = field(default_factory=TextConfig)
     max_seconds: float = 600.0  # A longer clip is refused by its header.
+    consistency: float = 0.0  # The weight of CR-CTC's loss between two views. 0: one view.
 
     def __post_init__(self) -> None:
         require_choice("recipe.ctc_backend", self.ctc_backend, BACKENDS)
         require(self.max_seconds > 0, "recipe.max_seconds", self.max_seconds, "positive")
+        require(self.consistency >= 0, "recipe.consistency", self.consistency, "0 or more")
 
     def read(self, data: DataConfig) -> Corpus:
-        held_out: list[Packed[Clip]] = []
+        held_out: list[Rows[Clip]] = []
         train_clips, valid_clips = mixing.read_splits(
-            data, partial(self._splits, held_out=held_out)
+            data, partial(self._splits, held_out=held_out), self.set_aside
         )
-        train = SpeechSamples(train_clips, data, self.max_seconds, self.augment)
+        views = 2 if self.consistency else 1
+        train = SpeechSamples(train_clips, data, self.max_seconds, self.augment, views)
         train.weights = mixing.in_shares(train_clips, data)
         valid = SpeechSamples(valid_clips, data, self.max_seconds)
         labels = self._labels(train, data)
@@ -105,9 +109,11 @@ class SpeechRecipe(Recipe):
                 f"{type(model).__name__} does not fit this recipe: it has no output_lengths method."
             )
         frontend = model.frontend() if hasattr(model, "frontend") else LogMel(self.features)
-        return SpeechTask(model, frontend, vocabulary, self.text, self.ctc_backend)
+        return SpeechTask(
+            model, frontend, vocabulary, self.text, self.ctc_backend, self.consistency
+        )
 
-    def _valid(self, path: Path, data: DataConfig) -> Packed[Clip]:
+    def _valid(self, path: Path, data: DataConfig) -> Rows[Clip]:
         train, valid = find_splits(path)
         return read_clips(valid or train, data, self.text.normalise)
 
@@ -117,13 +123,13 @@ class SpeechRecipe(Recipe):
         return samples
 
     def _splits(
-        self, data: DataConfig, held_out: list[Packed[Clip]] | None = None
-    ) -> tuple[Packed[Clip], Packed[Clip]]:
+        self, data: DataConfig, set_aside: Sequence[Any], held_out: list[Rows[Clip]] | None = None
+    ) -> tuple[Rows[Clip], Rows[Clip]]:
         """Validation clips that are taken from the training set are added to `held_out` too."""
         train, valid = find_splits(Path(data.train or SAMPLE))
         if not train:
             raise InputError(f"{data.train} has no training split. Give its manifest or folder.")
-        clips = read_clips(train, data, self.text.normalise)
+        clips = with_deleted(read_clips(train, data, self.text.normalise), set_aside)
         if data.valid or valid:
             return clips, self._valid(Path(data.valid or data.train or SAMPLE), data)
         (held,) = clips.derived(
@@ -162,7 +168,7 @@ def _some_texts(clips: Rows[Clip], count: int) -> list[str]:
     return [clip.text for clip in chosen if not clip.problem]
 
 
-def _describe_held_out(clips: Packed[Clip]) -> str:
+def _describe_held_out(clips: Rows[Clip]) -> str:
     (speakers,) = clips.derived(
         "speakers", lambda: (np.array(sorted({c.speaker for c in clips} - {""}), str),)
     )
@@ -175,7 +181,7 @@ def _describe_held_out(clips: Packed[Clip]) -> str:
     return f"Held out for validation: {plural(len(speakers), 'speaker')} ({names})."
 
 
-def _group_key(clips: Packed[Clip]) -> Callable[[Clip], str]:
+def _group_key(clips: Rows[Clip]) -> Callable[[Clip], str]:
     """Split by speaker if there are several, else by recording, else by clip."""
 
     def recording(clip: Clip) -> str:

@@ -31,6 +31,7 @@ SIZES_PER_S = 100
 SAMPLED_CLIPS = 1000  # How many headers are read to spot-check a manifest's durations.
 LENGTH_STRATA = 8
 LENGTH_BITS = 31
+VIEWS = "features", "second_view"
 ONE_CHANNEL = "read from one channel, because the channels cancel each other"
 
 
@@ -58,6 +59,14 @@ def _shortest_inputs(output_lengths: Callable[[Tensor], Tensor], up_to: int) -> 
     return enough.numpy()
 
 
+def _padded(clips: list[np.ndarray]) -> Tensor:
+    longest, width = max(map(len, clips)), clips[0].shape[1]
+    batch = np.zeros((len(clips), longest + -longest % PAD_FRAMES_TO, width), np.float32)
+    for row, clip in zip(batch, clips, strict=True):
+        row[: len(clip)] = clip
+    return torch.from_numpy(batch)
+
+
 def _survey(clips: Rows[Clip]) -> tuple[np.ndarray, ...]:
     """Each clip's listed seconds and needed frames, the broken ones, and all characters."""
     seconds, needed, is_broken, characters = [], [], [], set()
@@ -83,9 +92,10 @@ class SpeechSamples(ManifestSamples):
         data: DataConfig,
         max_seconds: float,
         augment: AugmentConfig | None = None,  # Only a training set has any.
+        views: int = 1,  # Of an augmented clip. Two are for the consistency loss.
     ) -> None:
         super().__init__(clips, data)
-        self._data = data
+        self._data, self._views = data, views
         self.max_seconds = max_seconds
         self.augment, self.surroundings = augment, augment and Surroundings(augment)
         self.seconds, self._frames_needed, broken, characters = clips.derived(
@@ -172,20 +182,15 @@ class SpeechSamples(ManifestSamples):
         given = self.input_spec.output_frames(item)
         if self.augment and given < self._frames_needed[index]:
             raise Infeasible(self._infeasible_message(index, given))
-        if augment:
-            item = self._augmented(index, item)
+        item, *others = self._augmented(index, item) if augment else [item]
         labels = torch.from_numpy(np.array(self.vocabulary.encode(text), np.int64))
-        return {"features": item, "text": text, "labels": labels}
+        views = {"features": item} | {"second_view": view for view in others}
+        return views | {"text": text, "labels": labels}
 
     def collate(self, items: list[dict[str, Any]]) -> dict[str, Any]:
-        each = [item["features"].numpy() for item in items]
-        longest, width = max(map(len, each)), each[0].shape[1]
-        features = np.zeros((len(each), longest + -longest % PAD_FRAMES_TO, width), np.float32)
-        for row, clip in zip(features, each, strict=True):
-            row[: len(clip)] = clip
-        return {
-            "features": torch.from_numpy(features),
-            "lengths": torch.tensor([len(clip) for clip in each]),
+        views = (key for key in VIEWS if all(key in item for item in items))
+        return {key: _padded([item[key].numpy() for item in items]) for key in views} | {
+            "lengths": torch.tensor([len(item["features"]) for item in items]),
             "labels": torch.cat([item["labels"] for item in items]),
             "label_lengths": torch.tensor([item["labels"].shape[0] for item in items]),
             "texts": [item["text"] for item in items],
@@ -236,17 +241,19 @@ class SpeechSamples(ManifestSamples):
         settings = frontend.config, self.max_seconds, torch.__version__
         return self._disk.get(("log-mel 2", settings, audio.identity(self.rows[index])), compute)
 
-    def _augmented(self, index: int, features: Tensor) -> Tensor:
+    def _augmented(self, index: int, features: Tensor) -> list[Tensor]:
         frontend = self.input_spec.frontend
         if self.surroundings and any(chosen := self.surroundings.choose()):
             rate = frontend.sample_rate
             features = frontend(self.surroundings.apply(self.waveform(index), rate, *chosen))
         if not (self.augment and isinstance(frontend, LogMel)):
-            return features
-        changed = augment(features, self.augment, frontend.config.hop_ms, min_frames=1)
-        if self.input_spec.output_frames(changed) < self._frames_needed[index]:  # Now too short.
-            changed = augment(features, self.augment, frontend.config.hop_ms, len(features))
-        return changed
+            return [features]
+        changed = partial(
+            augment, features, self.augment, frontend.config.hop_ms, views=self._views
+        )
+        views = changed(min_frames=1)
+        is_too_short = self.input_spec.output_frames(views[0]) < self._frames_needed[index]
+        return changed(min_frames=len(features)) if is_too_short else views
 
     def _output_frames(self, seconds: np.ndarray) -> np.ndarray:
         frontend = self.input_spec.frontend

@@ -22,7 +22,7 @@ from ..export import Deployable
 from .beam import BeamSearch
 from .features import Frontend, spectrogram_image
 from .models import valid_frames
-from .samples import PAD_FRAMES_TO, SpeechSamples
+from .samples import PAD_FRAMES_TO, VIEWS, SpeechSamples
 from .text import EDITS, TextConfig, count_errors, is_unspaced
 from .transcription import transcribe
 from .vocabulary import BLANK, Subwords, Vocabulary
@@ -42,6 +42,7 @@ class SpeechTask(Transcriber):
     vocabulary: Vocabulary
     text: TextConfig
     backend: str
+    consistency: float
     beam_search: BeamSearch | None = None
 
     def outputs(self) -> list[str]:
@@ -49,7 +50,7 @@ class SpeechTask(Transcriber):
 
     def to_device(self, batch: dict[str, Any], device: torch.device) -> dict[str, Any]:
         # Lengths and labels are checked on the host, so they stay there.
-        return batch | {"features": super().to_device(batch["features"], device)}
+        return batch | super().to_device({key: batch[key] for key in VIEWS if key in batch}, device)
 
     def prepare(self, samples: SpeechSamples) -> None:
         samples.set_input_spec(self.frontend, self.model.output_lengths)
@@ -58,7 +59,18 @@ class SpeechTask(Transcriber):
         return samples.screen()
 
     def loss(self, batch: dict[str, Any]) -> Tensor:
-        return self._losses(batch, *self._forward(batch))
+        """With two views it is CR-CTC (Yao and others, 2024): each learns from the other too."""
+        if "second_view" not in batch:
+            return self._losses(batch, *self._forward(batch))
+        both = {key: batch[key].repeat(2) for key in ("lengths", "labels", "label_lengths")}
+        both["features"] = torch.cat([batch[key] for key in VIEWS])
+        logits, lengths = self._forward(both)
+        own = logits.float().log_softmax(-1)
+        other = own.detach().roll(len(own) // 2, 0)
+        gaps = F.kl_div(own, other, reduction="none", log_target=True).sum(-1)
+        gaps = gaps.where(valid_frames(lengths, own.shape[1], own.device), 0).sum(1)
+        gaps = gaps / send(both["label_lengths"].clamp(min=1), own.device)
+        return (self._losses(both, logits, lengths) + self.consistency * gaps).view(2, -1).mean(0)
 
     def score(self, batch: dict[str, Any], size: int) -> list[Row]:
         logits, lengths = self._forward(batch)

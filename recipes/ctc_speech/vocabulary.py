@@ -56,7 +56,7 @@ class Subwords(Vocabulary):
     def __init__(self, characters: Sequence[str], pieces: Sequence[str]) -> None:
         super().__init__(characters)
         self.tokens = ["", *(piece.replace(WORD_START, " ") for piece in pieces)]
-        model = sentencepiece_model_pb2.ModelProto()
+        model = sentencepiece_model_pb2.ModelProto()  # type: ignore[attr-defined]
         model.trainer_spec.model_type = model.trainer_spec.BPE
         model.normalizer_spec.name = "identity"
         model.pieces.add(piece="<unk>", type=model.SentencePiece.UNKNOWN)  # In the blank's place.

@@ -3,10 +3,10 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from torch import nn
@@ -19,6 +19,7 @@ from harness.errors import InputError, require, require_choice
 from harness.recipe import Corpus, Labels, Recipe, Task
 
 from .. import listing, mixing
+from ..deleted import with_deleted
 from ..shards.entries import Source, indexed
 from . import synthetic
 from .archives import read_archive
@@ -62,7 +63,7 @@ class ImageRecipe(Recipe):
         require(self.cutmix >= 0, "recipe.cutmix", self.cutmix, "0 or more")
 
     def read(self, data: DataConfig) -> Corpus:
-        train_rows, valid_rows = mixing.read_splits(data, self._splits)
+        train_rows, valid_rows = mixing.read_splits(data, self._splits, self.set_aside)
         counts = _count_labels(train_rows)
         classes = self._classes(counts, data)
         labels: Labels = {"classes": classes}
@@ -129,7 +130,7 @@ class ImageRecipe(Recipe):
             )
         return ImageSamples(rows, self.images, data, labels["classes"], self.multilabel)
 
-    def _splits(self, data: DataConfig) -> tuple[Rows, Rows]:
+    def _splits(self, data: DataConfig, set_aside: Sequence[Any]) -> tuple[Rows, Rows]:
         valid = self._valid(Path(data.valid), data) if data.valid else None
         if not data.train:
             train: Rows = synthetic.shapes("train", self.multilabel)
@@ -140,7 +141,7 @@ class ImageRecipe(Recipe):
                 valid = read_archive(path, "test")
         else:
             source, own_valid = find_splits(path, data)
-            train = self._read_rows(source, data)
+            train = with_deleted(self._read_rows(source, data), set_aside)
             try:
                 valid = valid or (self._read_rows(own_valid, data) if own_valid else None)
             except Unlabelled as error:  # As a competition's test set is.

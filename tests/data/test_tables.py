@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from harness import InputError
-from harness.data.lines import SAMPLED_LINES, read_lines
+from harness.data.lines import MAX_LINE_CHARACTERS, SAMPLED_LINES, read_lines
 from harness.data.numbers import decimal_mark, to_number
 from harness.data.tables import read_table
 
@@ -156,3 +156,11 @@ def test_a_number_as_spreadsheets_write_it(cell):
 )
 def test_a_mark_before_three_digits_is_read_as_the_other_numbers_show(others, cell, number):
     assert to_number(cell, decimal_mark([cell, *others])) == number
+
+
+def test_the_limit_on_a_line_counts_characters():
+    Path("t.txt").write_text("語" * MAX_LINE_CHARACTERS + "\n", encoding="utf-8")
+    assert len(next(read_lines(Path("t.txt")))) == MAX_LINE_CHARACTERS + 1
+    Path("t.txt").write_text("語" * (MAX_LINE_CHARACTERS + 1) + "\n", encoding="utf-8")
+    with pytest.raises(InputError, match="longer than 1,000,000 characters"):
+        next(read_lines(Path("t.txt")))

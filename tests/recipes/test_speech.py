@@ -59,7 +59,7 @@ def test_normalisation(options, text, normal):
 def test_augmentation_fits_any_clip_and_leaves_the_original(frames, seed):
     random.seed(seed)
     features = torch.ones(frames, 8)
-    changed = augment(features, AugmentConfig(0.3, 0.2, 2, 0.5, 20, 100), 10, frames)
+    (changed,) = augment(features, AugmentConfig(0.3, 0.2, 2, 0.5, 20, 100), 10, frames)
     assert len(changed) >= frames
     assert changed.shape[1] == 8
     assert features.all()

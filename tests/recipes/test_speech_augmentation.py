@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from harness.recipes.ctc_speech import audio
 from harness.recipes.ctc_speech.features import AugmentConfig, FeatureConfig, LogMel, augment
 from harness.recipes.ctc_speech.noise import Surroundings
+from harness.recipes.ctc_speech.samples import VIEWS
 
 from tests.helpers import TINY_SPEECH, built, clip, log_of, train, write_manifest
 from tests.recipes.speaking import RATE, sentences
@@ -39,7 +40,7 @@ def test_retrimming_changes_the_silence_and_keeps_all_the_speech():
     speech = features[22:-22].numpy().tobytes()
     for seed in range(40):
         random.seed(seed)
-        changed = augment(features, only(silence_s=0.4), 10, 1)
+        (changed,) = augment(features, only(silence_s=0.4), 10, 1)
         assert speech in changed.numpy().tobytes()
         lengths.add(len(changed) - len(features))
     assert -40 <= min(lengths) < 0 < max(lengths) <= 80
@@ -104,3 +105,20 @@ def test_an_automatic_split_names_its_speakers():
     assert f"Held out for validation: 2 speakers ({first}, {second})." in corpus.description
     given, _ = built(*TINY_SPEECH, "data.train=m.jsonl", "data.valid=m.jsonl")
     assert "Held out" not in given.description
+
+
+def test_two_views_differ_in_their_masks_alone_and_their_loss_is_each_clips_own():
+    corpus, task = built(*TINY_SPEECH, "model.dropout=0")
+    items = [corpus.train.load(index, True) for index in range(3)]
+    first, second = (torch.cat([item[key] for item in items]) for key in VIEWS)
+    assert (first != second).any()
+    assert ((first == second) | (first == 0) | (second == 0)).all()
+
+    task.model.eval()
+    losses = task.loss(corpus.train.collate(items))
+    for item, loss in zip(items, losses, strict=True):
+        alone = [corpus.train.collate([{**item, "features": item[key]}]) for key in VIEWS]
+        p, q = (task.predict(batch, 1)[0]["log_probs"] for batch in alone)
+        plain = sum(task.score(batch, 1)[0]["loss"] for batch in alone) / 2
+        divergence = ((p.exp() - q.exp()) * (p - q)).sum() / 2 / len(item["labels"])
+        assert loss.item() == pytest.approx(plain + 0.2 * divergence.item(), 1e-5)

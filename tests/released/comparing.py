@@ -46,8 +46,14 @@ def assert_matches(now, then, place="result", name=""):
 # The presets have improved since. These overrides give a new run those of the release.
 _IMAGES = ["recipe.images.alternate_flip=false"]
 FORMER_TRAINING = {
-    "ctc_speech": ["recipe.augment.silence_s=0"],
+    "ctc_speech": [
+        *("recipe.consistency=0", "optim.name=adamw", "recipe.augment.silence_s=0"),
+        *("recipe.augment.stretch=0.15", "recipe.augment.time_masks_per_s=1"),
+    ],
     "vision": _IMAGES,
     "vision_multilabel": _IMAGES,
 }
-FORMER_INPUTS = {"ctc_speech": ["recipe.features.normalise=clip"]}  # `init_from` takes these over.
+# Besides, for a run that has no LR of its own and no `init_from` to take these from.
+FORMER_START = {
+    "ctc_speech": ["recipe.features.normalise=clip", "model.dropout=0.15", "optim.lr=6e-3"]
+}

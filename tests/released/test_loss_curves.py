@@ -3,7 +3,7 @@
 import pytest
 
 from tests.released.comparing import (
-    FORMER_INPUTS,
+    FORMER_START,
     FORMER_TRAINING,
     RECIPES_TO_TRAIN,
     assert_matches,
@@ -15,5 +15,5 @@ CURVES = read_json(V1 / "loss_curves.json")
 
 @pytest.mark.parametrize("recipe", RECIPES_TO_TRAIN)
 def test_the_losses_are_those_of_the_release(recipe):
-    former = *FORMER_INPUTS.get(recipe, ()), *FORMER_TRAINING[recipe]
+    former = *FORMER_START.get(recipe, ()), *FORMER_TRAINING[recipe]
     assert_matches(loss_curve(recipe, *former), CURVES[recipe])

@@ -6,6 +6,7 @@ test: a batch of one breaks BatchNorm, and one NaN spreads through a BatchNorm b
 
 import itertools
 import random
+from collections import ChainMap
 from collections.abc import Callable, Collection, Iterator
 
 from harness.data.samples import Draw, Layout, flatten
@@ -26,7 +27,7 @@ def good_samples(
 ) -> Iterator[list[Draw]]:
     """Pools of samples that are likely to be good, the likeliest first."""
     source, step, size = runner.source, runner.state.step, len(suspects)
-    taken = {draw.sample for draw in suspects} | set(runner.overrides.quarantine)
+    taken = ChainMap({draw.sample: (step, "") for draw in suspects}, runner.overrides.quarantine)
     trained = [
         draw
         for layout in recent_layouts(runner).values()

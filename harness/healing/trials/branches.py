@@ -60,8 +60,8 @@ class Branch:
                 self.symptoms.setdefault(found.kind, found)
             self.state = state.snapshot()
         finally:
-            new = log.incidents[known:]
-            log.incidents[known:] = [i for i in new if i["cause"] in SHARED_CAUSES]
+            new = log.withdraw_after(known)
+            log.incidents += [i for i in new if i["cause"] in SHARED_CAUSES]
             self.incidents += [i for i in new if i["cause"] not in SHARED_CAUSES]
         symptoms = self.symptoms.values()
         self._reached = measure(main, self.overrides, self.start, self.results, symptoms)
