@@ -182,10 +182,9 @@ class SpeechSamples(ManifestSamples):
         given = self.input_spec.output_frames(item)
         if self.augment and given < self._frames_needed[index]:
             raise Infeasible(self._infeasible_message(index, given))
-        item, *others = self._augmented(index, item) if augment else [item]
+        views = self._augmented(index, item) if augment else [item]
         labels = torch.from_numpy(np.array(self.vocabulary.encode(text), np.int64))
-        views = {"features": item} | {"second_view": view for view in others}
-        return views | {"text": text, "labels": labels}
+        return dict(zip(VIEWS, views, strict=False)) | {"text": text, "labels": labels}
 
     def collate(self, items: list[dict[str, Any]]) -> dict[str, Any]:
         views = (key for key in VIEWS if all(key in item for item in items))
