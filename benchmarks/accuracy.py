@@ -11,9 +11,9 @@ from benchmarks.setups import FASHION
 
 RUNS = {
     "AN4": lambda: [f"data.train={an4()}"],
-    "AN4, wav2vec2": lambda: ["model=wav2vec2", f"data.train={an4()}"],
+    "AN4, wav2vec2": lambda: ["model=wav2vec2", "experiment=brief_wav2vec2", f"data.train={an4()}"],
     "CIFAR-10": lambda: ["recipe=vision", f"data.train={cifar()}"],
-    "CIFAR-10, timm": lambda: ["recipe=vision", "model=timm", f"data.train={cifar()}"],
+    "CIFAR-10, vit": lambda: ["recipe=vision", "model=vit", f"data.train={cifar()}"],
     "Fashion-MNIST": lambda: ["recipe=vision", "experiment=fashion_mnist", f"data.train={FASHION}"],
 }
 JOBS = [(name, seed) for name in RUNS for seed in (SEEDS[:1] if "MNIST" in name else SEEDS)]

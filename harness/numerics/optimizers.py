@@ -13,7 +13,7 @@ from harness.numerics.muon import Muon
 
 # Before a BatchNorm, the weights' scale has no effect, and pretrained ones have grown large. Those
 # of a transformer or a ConvNeXt are small, and the same LR would erase them.
-BACKBONE_LR_FACTORS = {"with BatchNorm": 0.5, "without": 0.03}
+BACKBONE_LR_FACTORS = {"with BatchNorm": 0.5, "without": 0.1}
 
 
 def find_heads(model: nn.Module, num_outputs: int) -> list[str]:

@@ -13,18 +13,19 @@ import transformers
 from PIL import Image
 
 from harness.cli import main
+from harness.cli.hydra_app import config_of
 from harness.config import OptimConfig
 from harness.numerics.optimizers import BACKBONE_LR_FACTORS, make_optimizer
-from tests.helpers import built, class_folders, clip, log_of, train, write_manifest
+from tests.helpers import built, class_folders, clip, log_of, summary_of, train, write_manifest
 
 TOKENS = ["<pad>", "<s>", "</s>", "<unk>", "|", "B", "Z", "A"]
 
 
-def wav2vec2(kind="Wav2Vec2", **options):
+def wav2vec2(kind="Wav2Vec2", layers=2, **options):
     config = getattr(transformers, f"{kind}Config")(
         vocab_size=len(TOKENS),
         hidden_size=16,
-        num_hidden_layers=2,
+        num_hidden_layers=layers,
         num_attention_heads=2,
         intermediate_size=16,
         conv_dim=(8, 8, 8),
@@ -203,3 +204,22 @@ def test_the_size_is_the_models_own_unless_the_images_are_tiny(name):
     assert exported(torch.zeros(1, 3, 96, 96)).shape == (1, 2)
     Image.new("RGB", (80, 60)).save("photos/blue/0.JPG")
     assert built(*options)[1].input_spec.size == 160
+
+
+def test_the_vit_preset_is_timms_with_another_model():
+    ours, timms = (config_of(["recipe=vision", f"model={name}"]) for name in ("vit", "timm"))
+    assert (ours.optim, ours.recipe, ours.schedule) == (timms.optim, timms.recipe, timms.schedule)
+    assert timm.is_model(ours.model["name"])
+
+
+def test_the_brief_preset_trains_the_upper_half_of_wav2vec2():
+    wav2vec2(layers=12)
+    options = "model=wav2vec2", "model.name=hub", "experiment=brief_wav2vec2", "data.train=m.jsonl"
+    assert train(*options)["status"] == "completed"
+    first, last = final_weights(0), final_weights(summary_of("run")["steps"])
+    moved = {".".join(k.split(".")[1:5]) for k in first if not torch.equal(first[k], last[k])}
+    assert moved == {
+        "lm_head.weight",
+        "lm_head.bias",
+        *(f"wav2vec2.encoder.layers.{n}" for n in range(6, 12)),
+    }

@@ -126,3 +126,10 @@ def test_shipped_configs_train(choice):
     first, last = (row["loss"] for row in log_of("run", "metrics")[:2])
     assert (run["status"], run["steps"]) == ("completed", 20)
     assert last < first
+
+
+def test_the_large_preset_takes_a_step():
+    run = train(
+        "model=large_conformer", "model.layers=1", "data.batch_size=2", "trainer.max_steps=1"
+    )
+    assert (run["status"], run["steps"]) == ("completed", 1)

@@ -1,0 +1,21 @@
+# @package _global_
+# One pass over the upper half of a base-sized model: an hour of speech takes a CPU minutes.
+# python train.py model=wav2vec2 experiment=brief_wav2vec2 data.train=...
+model:
+  mask_time_prob: 0.0
+  layerdrop: 0.0
+  hidden_dropout: 0.0
+  activation_dropout: 0.0
+  attention_dropout: 0.0
+  feat_proj_dropout: 0.0
+data:
+  batch_size: 4
+optim:
+  lr: 1e-3
+  backbone_lr_factor: 0.15
+  freeze:
+    [feature_extractor, feature_projection, pos_conv_embed, encoder.layer_norm, "layers.[0-5]"]
+schedule:
+  name: linear
+trainer:
+  max_epochs: 1
