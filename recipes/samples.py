@@ -1,5 +1,6 @@
 """The base class of the speech and image samples: a list of rows, and their caches."""
 
+from abc import abstractmethod
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,12 @@ class ManifestSamples(Samples):
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    def load(self, index: int, augment: bool) -> Any:
+        return self.load_in_epoch(index, 0 if augment else None)
+
+    @abstractmethod
+    def load_in_epoch(self, index: int, epoch: int | None) -> Any: ...
 
     def id(self, index: int) -> str:
         return self.rows[index].id

@@ -23,6 +23,7 @@ recipe:
     time_masks_per_s: 2.5
     time_mask_frames: 10
     silence_s: 0.4 # Some clips are trimmed, and get up to this much silence at an end.
+    by_length: true # Stretch and pad clips of a similar length alike, so that batches pad less.
     noise: null # A folder of recordings to add.
     reverb: null # A folder of room impulse responses.
     share: 0.5 # Of the clips, for each of those two.

@@ -38,7 +38,7 @@ class BatchSampler:
             self._expected = samples.weights * (count / samples.weights.sum())
         self._draws, whole = count, batch_size * processes
         if samples.sizes is not None:
-            buckets = (np.log(samples.sizes.clip(min=1)) / np.log(BUCKET_WIDTH)).astype(np.int16)
+            buckets = bucket_of(samples.sizes)
             largest = np.zeros(buckets.max() + 1, np.int64)
             np.maximum.at(largest, buckets, samples.sizes)
             if self._expected is not None:
@@ -118,6 +118,10 @@ class BatchSampler:
         # Stretches of their own would drift apart, since each has another number in a bucket.
         times = np.argsort(self._buckets[indices[windowed]], kind="stable")
         return windowed[times], np.argsort(times[self._cuts[:-1]])
+
+
+def bucket_of(sizes: np.ndarray) -> np.ndarray:
+    return (np.log(sizes.clip(min=1)) / np.log(BUCKET_WIDTH)).astype(np.int16)
 
 
 def cut(sizes: np.ndarray, batch_size: int, limit: int | None, processes: int = 1) -> list[int]:

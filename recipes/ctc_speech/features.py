@@ -47,6 +47,9 @@ class AugmentConfig:
     time_masks_per_s: float
     time_mask_frames: int  # Widest mask; never more than a fifth of the clip.
     silence_s: float = 0.0  # Some clips are trimmed, and get up to this much silence at an end.
+    # In each epoch, stretch and pad clips of a similar length alike. Their batch then needs a
+    # fifth less padding.
+    by_length: bool = False
     noise: str | None = None  # A folder of recordings to add.
     reverb: str | None = None  # A folder of room impulse responses.
     share: float = 0.5  # Of the clips, for each of those two.
@@ -134,15 +137,23 @@ def spectrogram_image(waveform: Tensor, sample_rate: int) -> Tensor:
 
 
 def augment(
-    features: Tensor, config: AugmentConfig, hop_ms: float, min_frames: int, views: int = 1
+    features: Tensor,
+    config: AugmentConfig,
+    hop_ms: float,
+    min_frames: int,
+    views: int = 1,
+    timing: Any = random,
 ) -> list[Tensor]:
-    """Retrim, stretch and warp one clip, not to below `min_frames`. Each view has its own masks."""
+    """Retrim, stretch and warp one clip, not to below `min_frames`. Each view has its own masks.
+
+    `timing` is the generator for what lengthens it.
+    """
     if config.silence_s:
         features = torch.from_numpy(
-            _retrimmed(features.numpy(), round(1000 * config.silence_s / hop_ms))
+            _retrimmed(features.numpy(), round(1000 * config.silence_s / hop_ms), timing)
         )
     frames, bands = features.shape
-    frames = max(min_frames, round(frames * (1 + random.uniform(-1, 1) * config.stretch)))
+    frames = max(min_frames, round(frames * (1 + timing.uniform(-1, 1) * config.stretch)))
     warped = max(1, round(bands * (1 + random.uniform(-1, 1) * config.warp)))
     resized = F.interpolate(features[None, None], (frames, warped), mode="bilinear").numpy()[0, 0]
     x = np.empty((frames, bands), np.float32)  # NumPy's small operations cost less than torch's.
@@ -159,15 +170,15 @@ def _spec_augment(x: np.ndarray, config: AugmentConfig, hop_ms: float) -> Tensor
     return torch.from_numpy(x)
 
 
-def _retrimmed(x: np.ndarray, most_frames: int) -> np.ndarray:
+def _retrimmed(x: np.ndarray, most_frames: int, timing: Any) -> np.ndarray:
     """An end may lose some of its own silence, and gain some that is digital or like the room's."""
     for _ in range(2):
         x = x[::-1]
-        if random.random() < RETRIMMED_SHARE:
+        if timing.random() < RETRIMMED_SHARE:
             loudness = x.mean(1)
             own = int((loudness > loudness.min() + QUIET * loudness.std()).argmax())
             room = x[loudness.argsort()[:10]]
-            added = room[np.random.randint(len(room), size=random.randint(0, most_frames))]
+            added = room[np.random.randint(len(room), size=timing.randint(0, most_frames))]
             added = np.full_like(added, SILENCE) if random.random() < 0.5 else added
             x = np.concatenate([added, x[random.randint(0, own) :]])
     return np.ascontiguousarray(x)

@@ -1,6 +1,7 @@
 """Clips as samples: features, labels, and the check that a clip is long enough for CTC."""
 
 import math
+import random
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,8 +15,10 @@ from torch import Tensor
 
 from harness.config import DataConfig
 from harness.data.packed import Packed, Rows
+from harness.data.sampler import bucket_of
 from harness.data.samples import Inspection, digest_of
 from harness.errors import BadSample, Infeasible, InputError
+from harness.seeding import derive_seed
 
 from ..samples import ManifestSamples
 from . import audio
@@ -171,7 +174,7 @@ class SpeechSamples(ManifestSamples):
         unfit = dict(zip(candidates[short].tolist(), given, strict=True))
         return self.broken_rows | {i: self._infeasible_message(i, n) for i, n in unfit.items()}
 
-    def load(self, index: int, augment: bool) -> dict[str, Any]:
+    def load_in_epoch(self, index: int, epoch: int | None) -> dict[str, Any]:
         if index in self.broken_rows:
             raise BadSample(self.rows[index].problem)
         features = self._memory.get(index, partial(self._features, index))
@@ -182,7 +185,7 @@ class SpeechSamples(ManifestSamples):
         given = self.input_spec.output_frames(item)
         if self.augment and given < self._frames_needed[index]:
             raise Infeasible(self._infeasible_message(index, given))
-        views = self._augmented(index, item) if augment else [item]
+        views = [item] if epoch is None else self._augmented(index, item, epoch)
         labels = torch.from_numpy(np.array(self.vocabulary.encode(text), np.int64))
         return dict(zip(VIEWS, views, strict=False)) | {"text": text, "labels": labels}
 
@@ -240,7 +243,7 @@ class SpeechSamples(ManifestSamples):
         settings = frontend.config, self.max_seconds, torch.__version__
         return self._disk.get(("log-mel 2", settings, audio.identity(self.rows[index])), compute)
 
-    def _augmented(self, index: int, features: Tensor) -> list[Tensor]:
+    def _augmented(self, index: int, features: Tensor, epoch: int) -> list[Tensor]:
         frontend = self.input_spec.frontend
         if self.surroundings and any(chosen := self.surroundings.choose()):
             rate = frontend.sample_rate
@@ -250,7 +253,9 @@ class SpeechSamples(ManifestSamples):
         changed = partial(
             augment, features, self.augment, frontend.config.hop_ms, views=self._views
         )
-        views = changed(min_frames=1)
+        bucket = int(bucket_of(self.sizes[index]))
+        timing = random.Random(derive_seed(epoch, bucket)) if self.augment.by_length else random
+        views = changed(min_frames=1, timing=timing)
         is_too_short = self.input_spec.output_frames(views[0]) < self._frames_needed[index]
         return changed(min_frames=len(features)) if is_too_short else views
 

@@ -56,9 +56,6 @@ class ImageSamples(ManifestSamples):
         (broken,) = rows.derived("broken", lambda: (np.flatnonzero(np.fromiter(is_broken, bool)),))
         return {i: f"{rows[i].where}: {rows[i].problem}" for i in broken.tolist()}
 
-    def load(self, index: int, augment: bool) -> tuple[Tensor, Tensor]:
-        return self.load_in_epoch(index, 0 if augment else None)
-
     def load_in_epoch(self, index: int, epoch: int | None) -> tuple[Tensor, Tensor]:
         row = self.rows[index]
         if row.problem:

@@ -122,3 +122,11 @@ def test_two_views_differ_in_their_masks_alone_and_their_loss_is_each_clips_own(
         plain = sum(task.score(batch, 1)[0]["loss"] for batch in alone) / 2
         divergence = ((p.exp() - q.exp()) * (p - q)).sum() / 2 / len(item["labels"])
         assert loss.item() == pytest.approx(plain + 0.2 * divergence.item(), 1e-5)
+
+
+def test_clips_of_one_length_are_stretched_alike_within_an_epoch():
+    write_manifest("m.jsonl", [clip(f"{n}.wav", seconds=2) for n in range(4)])
+    samples = built(*TINY_SPEECH, "data.train=m.jsonl", "recipe.augment.silence_s=0")[0].train
+    lengths = [{len(samples.load_in_epoch(i, e)["features"]) for i in range(3)} for e in range(9)]
+    assert set(map(len, lengths)) == {1}
+    assert len(set.union(*lengths)) > 5

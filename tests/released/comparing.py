@@ -48,7 +48,11 @@ _IMAGES = ["recipe.images.alternate_flip=false"]
 FORMER_TRAINING = {
     "ctc_speech": [
         *("recipe.consistency=0", "optim.name=adamw", "recipe.augment.silence_s=0"),
-        *("recipe.augment.stretch=0.15", "recipe.augment.time_masks_per_s=1"),
+        *(
+            "recipe.augment.by_length=false",
+            "recipe.augment.stretch=0.15",
+            "recipe.augment.time_masks_per_s=1",
+        ),
     ],
     "vision": _IMAGES,
     "vision_multilabel": _IMAGES,
