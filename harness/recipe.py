@@ -146,6 +146,8 @@ class Recipe(ABC):
     lists_inputs: ClassVar[bool] = False
     # On a resume whose data has changed: the `Samples.entry` of each quarantined sample, in order.
     set_aside: Sequence[Any] = ()
+    # On a resume: the run's labels. They stay if they still cover the data, which may be corrected.
+    resumed_labels: Labels | None = None
 
     @abstractmethod
     def read(self, data: DataConfig) -> Corpus: ...

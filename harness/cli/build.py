@@ -75,6 +75,7 @@ def build_for_training(
 ) -> tuple[Corpus, Task]:
     """`resumed` is what the checkpoint that is continued says of its run."""
     recipe = build_recipe(config.recipe)
+    vars(recipe)["resumed_labels"] = resumed and resumed["labels"]  # A dataclass may be frozen.
     corpus = _read_corpus(recipe, config.data)
     entries = [each["entry"] for each in set_aside.stored_in(resumed or {}) if each["entry"]]
     if resumed and entries and not set_aside.differs_only_in_those(corpus.train, resumed):

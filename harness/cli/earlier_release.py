@@ -1,54 +1,67 @@
 """The presets change between releases. What a stored run was trained with must not."""
 
-import copy
 from collections.abc import Collection
 from dataclasses import asdict
+from functools import reduce
 from typing import Any
 
-from harness.cli.compose import GROUPS, flatten, typed
-from harness.config import OptimConfig, RunConfig
+from harness.cli.compose import flatten, typed
+from harness.config import RunConfig
 
-# The settings that a resumed run keeps, and those that its weights need in a new run.
-OF_THE_PRESETS = (
-    *("recipe.", "model.", "optim.", "schedule.", "data.batch_"),
-    *("trainer.max_epochs", "trainer.validate_every_epochs", "trainer.best_"),
-)
-OF_THE_WEIGHTS = ("model.", "recipe.features.")
+# A key, its value in release 1, and today's. A run that lacks the key had the first of those.
+Change = tuple[str, Any, Any]
+OF_THE_INPUT: list[Change] = [
+    ("recipe.features.normalise", "clip", "speech"),
+    ("recipe.images.max_zoom", None, 4),
+]
+OF_THE_TRAINING: list[Change] = [
+    # ctc_speech and conv_bilstm
+    ("recipe.consistency", 0.0, 0.2),
+    ("recipe.augment.stretch", 0.15, 0.2),
+    ("recipe.augment.time_masks_per_s", 1.0, 2.5),
+    ("recipe.augment.silence_s", 0.0, 0.4),
+    ("recipe.augment.by_length", False, True),
+    ("trainer.max_epochs", 80, 55),
+    ("trainer.max_epochs", 30, 15),
+    ("model.dropout", 0.15, 0.0),
+    ("optim.name", "adamw", "muon"),
+    ("optim.lr", 6e-3, 1e-2),
+    # The vision recipes
+    ("recipe.images.fit", "crop", "squash"),
+    ("recipe.images.alternate_flip", False, True),
+    # timm
+    ("recipe.images.jitter", 0.15, 0.0),
+    ("data.batch_size", 64, 32),
+    ("optim.backbone_lr_factor", 0.2, None),
+    ("optim.layer_decay", 1.0, 0.85),
+    ("schedule.name", "cosine", "linear"),
+]
+GROUP_OF = {"schedule.name": "schedule", "optim.name": "optimizer"}
 
 
-def with_its_settings(
-    config: RunConfig, stored: dict[str, Any], prefixes: tuple[str, ...], given: Collection[str]
+def as_it_began(config: RunConfig, stored: dict[str, Any], overrides: Collection[str]) -> RunConfig:
+    """For a run that its first command continues, which now composes to other values."""
+    return _undo([*OF_THE_INPUT, *OF_THE_TRAINING], config, stored, overrides)
+
+
+def with_the_input_of(
+    config: RunConfig, stored: dict[str, Any], overrides: Collection[str]
 ) -> RunConfig:
-    """If an earlier release wrote `stored`: `config`, with that one's settings under `prefixes`.
+    """For a new run that starts from the stored one's weights."""
+    return _undo(OF_THE_INPUT, config, stored, overrides)
 
-    `given` are the command line's overrides, and those still count.
-    """
-    overrides = dict(text.lstrip("+~").partition("=")[::2] for text in given)
-    chosen, values = stored.get("choices", {}), asdict(config)
-    if (
-        "recipe" not in stored
-        or stored["optim"].keys() >= asdict(OptimConfig()).keys()  # It has today's keys.
-        or any(
-            stored[part].get("_target_") != values[part].get("_target_")
-            for part in ("recipe", "model")
-        )
-        or (
-            prefixes is OF_THE_PRESETS
-            and any(overrides.get(g, str(chosen.get(g))) != str(chosen.get(g)) for g in GROUPS)
-        )
-    ):
-        return config
-    theirs = dict(flatten(copy.deepcopy(stored)))
-    for key in dict(flatten(values)) | theirs:
-        if key.startswith(prefixes) and not any(
-            f"{key}.".startswith(f"{o}.") for o in overrides if o not in GROUPS
-        ):
+
+def _undo(
+    changes: list[Change], config: RunConfig, stored: dict[str, Any], overrides: Collection[str]
+) -> RunConfig:
+    """What the command line gives still counts."""
+    given = {text.lstrip("+~").partition("=")[0] for text in overrides}
+    values, theirs = asdict(config), dict(flatten(stored))
+    ours = dict(flatten(values))
+    for key, former, today in changes:
+        is_named = key in given or GROUP_OF.get(key) in given
+        is_the_presets = key in ours and ours[key] == today and not is_named
+        if is_the_presets and theirs.get(key, former) == former:
             *path, last = key.split(".")
-            section = values
-            for name in path:
-                section = section.setdefault(name, {})
-            if key in theirs:
-                section[last] = theirs[key]
-            else:
-                del section[last]  # The default in the code is what that release did.
+            reduce(dict.__getitem__, path, values)[last] = former
     return typed(RunConfig, values)

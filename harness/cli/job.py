@@ -11,10 +11,11 @@ from harness.cli.allocator import keep_freed_memory
 from harness.cli.arguments import AUGMENT_PATHS, DATA_PATHS
 from harness.cli.build import build_for_training, locate
 from harness.cli.compose import flatten
-from harness.cli.earlier_release import OF_THE_PRESETS, OF_THE_WEIGHTS, with_its_settings
+from harness.cli.earlier_release import as_it_began, with_the_input_of
 from harness.cli.resume import changes_on_resume
 from harness.config import RunConfig, as_list
 from harness.data.samples import Samples
+from harness.data.set_aside import with_later_ones
 from harness.devices.choice import choose_device
 from harness.numerics.optimizers import make_optimizer
 from harness.output import say
@@ -38,11 +39,11 @@ def run_job(
     overrides: list[str],
 ) -> Summary:
     dist, folder, before, resume = open_run(config, lambda: RunFolder(path), config.resume)
-    if before:
-        config = with_its_settings(config, before, OF_THE_PRESETS, overrides)
-    elif config.init_from:
+    if before and resume == "auto":
+        config = as_it_began(config, before, overrides)
+    elif config.init_from and not before:
         theirs = load_trained(Path(config.init_from))["config"]
-        config = with_its_settings(config, theirs, OF_THE_WEIGHTS, overrides)
+        config = with_the_input_of(config, theirs, overrides)
     if before and config.trainer.best_metric == "auto":
         config.trainer.best_metric = before["trainer"]["best_metric"]
     _make_paths_absolute(config)
@@ -54,9 +55,8 @@ def run_job(
             say(f"{folder.path} has finished already.")
         return done
 
-    corpus, task = build_for_training(
-        config, dist.from_main(folder.newest_description) if resume else None
-    )
+    resumed = dist.from_main(lambda: _newest_description(folder)) if resume else None
+    corpus, task = build_for_training(config, resumed)
     stored = _to_store(config)
     if config.init_from and not (resume and any(folder.checkpoints.glob("step-*.pt"))):
         notes.append(start_from(task, Path(config.init_from)))
@@ -87,6 +87,11 @@ def run_job(
     return run.train(resume, unfit, config.readmit)
 
 
+def _newest_description(folder: RunFolder) -> dict[str, Any] | None:
+    found = folder.newest_description()
+    return with_later_ones(found, folder.set_aside) if found and "identity" in found else None
+
+
 def _to_store(config: RunConfig) -> dict[str, Any]:
     return {key: value for key, value in asdict(config).items() if key not in OF_ONE_ATTEMPT}
 
@@ -108,5 +113,5 @@ def _make_paths_absolute(config: RunConfig) -> None:
         config.model["name"] = str(Path(name).expanduser().absolute())
     augment = config.recipe.get("augment")
     for key in AUGMENT_PATHS:
-        if isinstance(augment, dict) and isinstance(augment.get(key), str):
+        if isinstance(augment, dict) and augment.get(key) and isinstance(augment[key], str):
             augment[key] = str(Path(augment[key]).expanduser().absolute())

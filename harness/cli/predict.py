@@ -10,7 +10,7 @@ import numpy as np
 from harness.cli.compose import for_other_data
 from harness.cli.trained import Trained, make_folder, unused
 from harness.errors import EXIT_FAILED, InputError
-from harness.output import printable, say, say_error
+from harness.output import CONTROLS, printable, say, say_error
 from harness.recipe import Row
 from harness.reporting.subtitles import to_srt
 from harness.state import files
@@ -84,7 +84,5 @@ def _timed(name: str, row: Row, kind: str) -> str:
         | {"confidence": round(confidence, 3)}
         for text, start, end, confidence in row["words"]
     ]
-    return (
-        json.dumps({"id": name, "text": row["prediction"], "words": words}, ensure_ascii=False)
-        + "\n"
-    )
+    line = json.dumps({"id": name, "text": row["prediction"], "words": words}, ensure_ascii=False)
+    return CONTROLS.sub(lambda control: f"\\u{ord(control[0]):04x}", line) + "\n"

@@ -5,7 +5,7 @@ from typing import Any
 
 from hydra.core.config_store import ConfigStore
 
-from harness.cli.arguments import is_sweep, literal
+from harness.cli.arguments import AUGMENT_PATHS, is_sweep, literal
 from harness.cli.compose import GROUPS, flatten
 from harness.errors import InputError
 from harness.state.run_folder import RunFolder
@@ -19,8 +19,7 @@ MAY_CHANGE_ON_RESUME = (
         "data.allow_commands",
         "callback",
         "init_from",
-        "recipe.augment.noise",
-        "recipe.augment.reverb",
+        *(f"recipe.augment.{key}" for key in AUGMENT_PATHS),
     ),
 )
 # Release 1 stored these defaults, which are None now. That is no change of the user's.

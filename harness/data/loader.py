@@ -28,7 +28,7 @@ class BatchLoader:
         self.workers = Workers(load, count, config.worker_timeout_s)
         self._is_on_trial = config.workers is None  # Nobody has said that the data can be forked.
         self._crashes: Counter[int] = Counter()
-        self._fatal: dict[int, str] = {}  # Loading these here would crash the run itself.
+        self._fatal: dict[Draw, str] = {}  # Loading these here would crash the run itself.
 
     def load(self, layout: Layout) -> Batch:
         """Load any samples afresh, in this process."""
@@ -50,7 +50,7 @@ class BatchLoader:
 
     def sample(self, draw: Draw) -> Any:
         """One sample. A worker tries it first, in case it crashes or hangs its decoder."""
-        while self.workers.count and draw.sample not in self._fatal:
+        while self.workers.count and not self._why_fatal(draw):
             try:
                 with suppress(WorkerError):
                     self.workers.result([[draw]])
@@ -59,7 +59,7 @@ class BatchLoader:
                 self.workers.close()  # So that no other job can be the cause next time.
                 self._crashes[draw.sample] += 1
                 if self._crashes[draw.sample] >= MAX_WORKER_CRASHES:
-                    self._fatal[draw.sample] = f"each time it was loaded, {error}"
+                    self._fatal[draw] = f"each time it was loaded, {error}"
         self._refuse_fatal([[draw]])
         return load_sample(self.samples, self.seed, draw)
 
@@ -80,8 +80,12 @@ class BatchLoader:
 
     def _refuse_fatal(self, layout: Layout) -> None:
         for draw in flatten(layout) if self._fatal else ():
-            if draw.sample in self._fatal:
-                raise BadSample(self._fatal[draw.sample])
+            if why := self._why_fatal(draw):
+                raise BadSample(why)
+
+    def _why_fatal(self, draw: Draw) -> str | None:
+        """A crash with augmentation may come from that alone, such as from a file of noise."""
+        return self._fatal.get(draw) or self._fatal.get(Draw(draw.sample, None))
 
 
 def _are_alike(first: Batch, second: Batch) -> bool:

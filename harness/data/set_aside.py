@@ -3,9 +3,11 @@
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypedDict
 
-from harness.data.samples import Samples, checksums, digests_of
+from harness.data.samples import Draw, Samples, checksums, digests_of
+from harness.data.source import BatchSource
 
 DATA = "the training data"  # The key of the samples' checksums in a run's identity.
 
@@ -26,6 +28,23 @@ def describe(samples: Samples, index: int) -> str:
     )
 
 
+def read_notes(path: Path) -> dict[int, str]:
+    """What `describe` gave as each sample was quarantined. A damaged line is passed over."""
+    notes = {}
+    with suppress(OSError):
+        for line in path.read_text(errors="replace").splitlines():
+            with suppress(ValueError, TypeError):
+                if SetAside.__annotations__.keys() == set(note := json.loads(line)):
+                    notes[int(note["index"])] = line
+    return notes
+
+
+def with_later_ones(checkpoint: Mapping[str, Any], notes: Path) -> dict[str, Any]:
+    """After a kill, quarantine.jsonl lists samples that no checkpoint knows of."""
+    own = {json.loads(line)["index"]: line for line in checkpoint.get("set_aside", ())}
+    return {**checkpoint, "set_aside": list((read_notes(notes) | own).values())}
+
+
 def stored_in(checkpoint: Mapping[str, Any]) -> list[SetAside]:
     return sorted(map(json.loads, checkpoint.get("set_aside", ())), key=lambda each: each["index"])
 
@@ -43,11 +62,13 @@ def differs_only_in_those(samples: Samples, checkpoint: Mapping[str, Any]) -> bo
     return list(was.values()) == [len(samples), *digests_of(listing())]
 
 
-def readable(samples: Samples, indices: Iterable[int]) -> list[int]:
+def readable(source: BatchSource, step: int, indices: Iterable[int]) -> list[int]:
     """Those that load and are finite. Healing finds any other fault again."""
     sound = []
-    for index in indices:
+    for index in indices if source.samples else ():
         with suppress(Exception):
-            samples.inspect(index)
+            source.sample(step, Draw(index, None))  # In a worker first, which it may crash.
+            assert source.samples is not None
+            source.samples.inspect(index)
             sound.append(index)
     return sound

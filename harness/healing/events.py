@@ -31,6 +31,7 @@ class IncidentRecorded:
 @dataclass
 class Quarantined:
     rows: list[dict[str, Any]]  # For quarantine.jsonl.
+    samples: list[int]
 
 
 @dataclass
@@ -76,6 +77,7 @@ class EventQueue:
 
 def _of_the_logs(runner: StepRunner, incidents: slice, samples: Iterable[int]) -> Iterator[Event]:
     yield from map(IncidentRecorded, runner.log.incidents[incidents])
+    samples = list(samples)
     entries = ((runner.source.id(s), *runner.overrides.quarantine[s]) for s in samples)
     if rows := [{"id": name, "reason": why, "step": at} for name, at, why in entries]:
-        yield Quarantined(rows)
+        yield Quarantined(rows, samples)

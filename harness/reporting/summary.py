@@ -52,7 +52,7 @@ def closing_lines(summary: Summary, entry: str) -> list[str]:
         summary.best,
         f"optim.lr={summary.lr:.3g}" if from_hydra else f"lr={summary.lr:.3g}",
     )
-    resume = f"resume={folder}" if from_hydra else "resume=True"
+    resume = f"resume={folder}" if from_hydra else f"resume={summary.run_dir!r}"
     if entry.endswith(".Trainer"):
         resume = "resume from the trainer's last checkpoint"
     rows = {

@@ -59,6 +59,7 @@ class RunFolder:
     suspects = _Entry("suspects.csv")
     sizes = _Entry("sizes.npy")
     job = _Entry("job.json")
+    set_aside = _Entry(".set-aside")
     lock = _Entry(".lock")
     crashes = _Entry(".running")
     clock = _Entry(".launched")

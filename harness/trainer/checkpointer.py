@@ -16,7 +16,7 @@ from harness.reporting.reporter import Reporter
 from harness.state import schemas
 from harness.state.checkpoints import CheckpointStore
 from harness.state.registry import Snapshot
-from harness.state.run_folder import RunInfo
+from harness.state.run_folder import RunFolder, RunInfo
 from harness.trainer.validation import Validator
 
 log = logging.getLogger(__name__)
@@ -89,10 +89,13 @@ class Checkpointer:
         if saved is None:
             return None
         step, length, validator = saved["state"]["step"], self.source.num_steps, self.validator
+        notes = RunFolder(store.folder.parent).set_aside
         for name, value in self._identity.items():
             if (was := saved["identity"].get(name)) != value:
                 samples = self.source.samples if name == set_aside.DATA else None
-                if samples and set_aside.differs_only_in_those(samples, saved):
+                if samples and set_aside.differs_only_in_those(
+                    samples, set_aside.with_later_ones(saved, notes)
+                ):
                     continue
                 raise InputError(
                     f"Cannot resume {self.store.folder.parent}: {name} changed since it was "

@@ -92,13 +92,12 @@ class Finalizer:
 
     def _save_last_good(self) -> None:
         """With several ranks the folder stays as it is, since they may be unable to talk."""
-        keeper, is_alone = self.loop.keeper, self.dist.world_size == 1
-        if is_alone:
-            keeper.mend()
-        self.checkpointer.save_last_good()
-        for _ in keeper.places_for_a_last_save() if is_alone else ():
+        if self.dist.world_size == 1:
+            self.loop.keeper.mend()
+            self.loop.keeper.save_at_last(self.checkpointer.save_last_good)
+        else:
             self.checkpointer.save_last_good()
-        self.store.wait()
+            self.store.wait()
 
     def _common_failure(self, error: Exception) -> Unhealable:
         """The failure as every process will know it."""

@@ -4,15 +4,19 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import filelock
 
+from harness.data.set_aside import describe, read_notes
 from harness.distributed import DistContext
 from harness.errors import InputError
+from harness.healing.events import Event, Quarantined
+from harness.state import files
 from harness.state.crashes import CrashLog
 from harness.state.run_folder import RunFolder
 from harness.state.sizes import write_sizes
@@ -54,7 +58,20 @@ class FolderKeeper:
             write_sizes(folder.sizes, sizes)
         folder.write_config(self.checkpointer.info.config)
         folder.summary.unlink(missing_ok=True)  # It describes an earlier attempt.
+        with suppress(FileExistsError):  # If it is a file, the save will say so.
+            folder.checkpoints.mkdir()
+        if notes := read_notes(folder.set_aside):
+            overrides = self.checkpointer.healer.runner.overrides
+            later = (line for index, line in notes.items() if index not in overrides.absences)
+            files.write_text(folder.set_aside, "".join(f"{line}\n" for line in later))
         self.crashes.open(folder.crashes)
+
+    def observe(self, event: Event) -> None:
+        """Note a quarantined sample at once: a user may delete it before the next checkpoint."""
+        source = self.checkpointer.source
+        if isinstance(event, Quarantined) and self._lock and source.samples and not source.is_open:
+            with suppress(OSError), self.folder.set_aside.open("a") as file:
+                file.writelines(f"{describe(source.samples, index)}\n" for index in event.samples)
 
     def seems_lost(self) -> bool:
         """Cheap enough for every step."""
@@ -63,32 +80,42 @@ class FolderKeeper:
         return self._was_lost
 
     def mend(self) -> bool:
-        """All ranks call this. Returns whether the run has a new folder, without a checkpoint."""
+        """All ranks call this. Returns whether it has had to, and so a checkpoint is due."""
         if path := self.dist.from_main(self._replace_if_lost):
             self._follow(path)
-            self.checkpointer.validator.best = None  # best.pt went with the folder.
+            self.checkpointer.validator.best = self.dist.from_main(self.store.best)
         return bool(path)
 
-    def places_for_a_last_save(self) -> Iterator[None]:
-        """All ranks call this. Each item is a new folder, for as long as the last save fails."""
-        self.store.wait()
-        if not (failure := self.dist.from_main(lambda: self.store.unsaved)):
-            return
-        home = self.folder.path
-        for parent in self.dist.from_main(self._other_parents):
-            if not (path := self.dist.from_main(lambda: self._move_into(parent, home))):  # noqa: B023
-                continue
-            self._follow(path)
-            yield
+    def save_at_last(self, save: Callable[[], None]) -> None:
+        """All ranks call this. If the save fails, the run moves to a place where it does not."""
+
+        def attempt() -> str | None:
+            save()
             self.store.wait()
-            if not self.dist.from_main(lambda: self.store.unsaved):
-                self.reporter.warn("last save", f"{failure} The run was saved in {path} instead.")
-                self.dist.from_main(lambda: self._bring_along(RunFolder(home)))
-                return
-            self.dist.from_main(lambda: shutil.rmtree(self.folder.path, ignore_errors=True))
-        self._follow(home)
+            return self.dist.from_main(lambda: self.store.unsaved)
+
+        if not (failure := attempt()):
+            return
+        home, claim = RunFolder(self.folder.path), (self._lock, self._locked)
+        self._lock = None  # Home stays claimed, in case nowhere else will do.
+        for parent in self.dist.from_main(self._other_parents):
+            if path := self.dist.from_main(partial(self._move_into, parent, home.path)):
+                self._follow(path)
+                if not attempt():
+                    self.reporter.warn(
+                        "last save", f"{failure} The run was saved in {path} instead."
+                    )
+                    self.dist.from_main(lambda: self._bring_along(home))
+                    if claim[0]:
+                        claim[0].release()
+                    return
+                self.dist.from_main(partial(shutil.rmtree, path, ignore_errors=True))
+        self._release()
+        self._lock, self._locked = claim
+        self._follow(home.path)
         self.store.unsaved = self.store.problems["write"] = failure
         self.dist.from_main(self._reopen_logs)
+        self.crashes.path = home.crashes
 
     def _claim(self) -> None:
         lock = self.folder.claim()
@@ -100,38 +127,41 @@ class FolderKeeper:
             self._lock.release()
         self._lock = self._locked = None
 
-    def _is_lost(self) -> bool:
+    def _has_our_lock(self) -> bool:
         """An open file keeps its inode, so a lock with another one is another run's."""
-        try:
-            is_ours = not self._locked or os.path.samestat(self.folder.lock.stat(), self._locked)
-            return not (is_ours and (not self._locked or self.folder.config.stat()))
-        except OSError as error:  # Any other is an outage, which a new folder would not cure.
-            return isinstance(error, FileNotFoundError | NotADirectoryError)
+        with suppress(FileNotFoundError, NotADirectoryError):
+            return bool(self._locked and os.path.samestat(self.folder.lock.stat(), self._locked))
+        return False
+
+    def _is_lost(self) -> bool:
+        if not self._lock:
+            return False
+        with suppress(OSError):  # An outage, which a new folder would not cure.
+            parts = self.folder.config, self.folder.checkpoints
+            return not (self._has_our_lock() and all(part.exists() for part in parts))
+        return False
 
     def _replace_if_lost(self) -> Path | None:
         self._was_lost = False
         if not self._is_lost():
             return None
         self.store.wait()
-        home, step = self.folder.path, self.checkpointer.module.state.step
-        self._release()
-        is_free = not os.path.exists(self.folder.config)  # Or a new run has begun there.
-        if not (is_free and self._settle()):
-            moves = (self._move_into(parent, home) for parent in self._other_parents())
-            if not any(moves):
-                self._follow(home)
-                return None
-        where = (
-            "It was made anew"
-            if self.folder.path == home
-            else f"The run goes on in {self.folder.path}"
+        folder, home, step = self.folder, self.folder.path, self.checkpointer.module.state.step
+        is_taken = not self._has_our_lock() and all(
+            map(os.path.exists, (folder.lock, folder.config))
         )
-        self.reporter.warn(
-            f"folder {step}",
-            f"step {step}: {home} was deleted, emptied or renamed. {where}, without the earlier "
-            "checkpoints and curves.",
-        )
-        return self.folder.path
+        if not is_taken and self._settle():
+            what = "was deleted, emptied or renamed. It was made anew"
+            if self.store.steps():
+                what = "lost some files. They were written anew"
+        elif any(self._move_into(parent, home) for parent in self._other_parents()):
+            what = f"was deleted or renamed, and cannot be used. The run goes on in {folder.path}"
+        else:
+            self._follow(home)
+            return None
+        lacking = "" if self.store.steps() else ", without the earlier checkpoints"
+        self.reporter.warn(f"folder {step}", f"step {step}: {home} {what}{lacking}.")
+        return folder.path
 
     def _other_parents(self) -> list[Path]:
         places = [self.folder.path.parent, Path(tempfile.gettempdir())]
@@ -149,8 +179,10 @@ class FolderKeeper:
 
     def _settle(self) -> bool:
         try:
-            self._claim()
+            if not self._has_our_lock():
+                self._claim()
             self.crashes.close(forget=False)
+            self.folder.crashes.unlink(missing_ok=True)  # Or this attempt would count as a crash.
             self.fill()
         except (OSError, InputError):
             return False
@@ -168,6 +200,7 @@ class FolderKeeper:
     def _bring_along(self, old: RunFolder) -> None:
         with suppress(OSError):
             old.crashes.unlink()
-        for source in old.metrics, old.checkpoints / self.store.best_path.name:
+        for source in old.metrics, *old.checkpoints.glob("best.*"):
             with suppress(OSError):
-                shutil.copyfile(source, self.folder.path / source.relative_to(old.path))
+                copy = shutil.copytree if source.is_dir() else shutil.copyfile
+                copy(source, self.folder.path / source.relative_to(old.path))

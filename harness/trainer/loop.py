@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Flag, auto
+from functools import partial
 
 from harness.checks.inspector import Inspector
 from harness.config import Settings
@@ -112,12 +113,9 @@ class Loop:
         return any(isinstance(event, RolledBack) for event in events)
 
     def _periodic_work(self, due: Due) -> None:
-        writes = due & (Due.MEND | Due.VALIDATE | Due.SAVE | Due.STOP) or (due and self.finished())
-        if (
-            writes
-            and self.keeper.mend()
-            and not (self.checkpointer.host_saves or self.healer.waiting)
-        ):
+        writes = due & (Due.MEND | Due.VALIDATE | Due.SAVE | Due.STOP) or self.finished()
+        can_save = not (self.checkpointer.host_saves or self.healer.waiting)
+        if writes and self.keeper.mend() and can_save:
             due |= Due.SAVE
         if Due.VALIDATE in due and Due.STOP not in due:
             try:
@@ -130,9 +128,11 @@ class Loop:
         keeps = Due.SNAPSHOT in due and (self.settings.heal.enabled or not self._begun)
         snapshot = self.healer.snapshot() if keeps else None
         if Due.SAVE in due or ((stop or finished) and not self.checkpointer.host_saves):
-            self.checkpointer.save(snapshot := snapshot or self.state.snapshot())
-            for _ in self.keeper.places_for_a_last_save() if stop or finished else ():
-                self.checkpointer.save(snapshot)
+            save = partial(self.checkpointer.save, snapshot or self.state.snapshot())
+            if stop or finished:
+                self.keeper.save_at_last(save)
+            else:
+                save()
             self._saved_step, self._saved_at = self.state.step, time.monotonic()
             self._rolled_back = False
         self._begun, self._done_to = True, self.state.step

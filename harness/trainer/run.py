@@ -86,6 +86,7 @@ class Run:
             *(settings, healer, inspector, self.watchdog, validator, self.checkpointer),
             *(self.keeper, reporter, self.interrupts, self.crashes, dist),
         )
+        self.loop.observers.append(self.keeper.observe)
         self.finalizer = Finalizer(self.loop, folder)
         self.may_rerun_script = False  # With resume="auto", a script says that this is safe.
 
@@ -164,14 +165,11 @@ class Run:
 
     def _readmit(self, excluded: Collection[int]) -> None:
         candidates = [sample for sample in self.healer.quarantine if sample not in excluded]
-        total, samples = len(self.healer.quarantine), self.source.samples
-        sound = self.dist.from_main(lambda: readable(samples, candidates)) if samples else []
+        total, step = len(self.healer.quarantine), self.module.state.step
+        sound = self.dist.from_main(lambda: readable(self.source, step, candidates))
         self.healer.readmit(sound)
-        log.info(
-            "Of %d set aside, %s came back.",
-            total,
-            quarantine.name_samples(self.source, sound) if sound else "none",
-        )
+        names = quarantine.name_samples(self.source, sound) if sound else "none"
+        log.info("Of %d set aside, %s came back.", total, names)
         if sound:  # Or a kill would undo it.
             self.checkpointer.save(self.module.state.snapshot())
 

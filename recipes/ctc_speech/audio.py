@@ -3,7 +3,7 @@
 import io
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import IO
@@ -121,11 +121,23 @@ def _span(clip: Clip, audio: soundfile.SoundFile | FfmpegFile) -> tuple[int, int
 def read_audio(clip: Clip, sample_rate: int, max_seconds: float = float("inf")) -> Tensor:
     """Mono, at `sample_rate`."""
     channels, rate = read_channels(clip, max_seconds)
-    loudest = channels.var(0).argmax() if channels_cancel(channels) else None
-    mono = channels.mean(1) if loudest is None else channels[:, loudest].copy()
+    mono = _mixed_down(channels)
     if not np.ptp(mono):
         return torch.zeros(-(-len(mono) * sample_rate // rate))
     return _resample(torch.from_numpy(mono), rate, sample_rate)
+
+
+def read_blocks(clip: Clip, seconds: int) -> Iterator[np.ndarray]:
+    """Mono, at its own rate. The file is opened once."""
+    with _open(clip) as audio:
+        (start, frames), size = _span(clip, audio), seconds * audio.samplerate
+        for done in range(0, frames, size):
+            yield _mixed_down(_read(clip, audio, start + done, min(size, frames - done)))
+
+
+def _mixed_down(channels: np.ndarray) -> np.ndarray:
+    loudest = channels.var(0).argmax() if channels_cancel(channels) else None
+    return channels.mean(1) if loudest is None else channels[:, loudest].copy()
 
 
 def channels_cancel(channels: np.ndarray) -> bool:
@@ -143,16 +155,22 @@ def read_channels(clip: Clip, max_seconds: float) -> tuple[np.ndarray, int]:
                 f"the clip is {frames / rate:.0f} s long. Cut it with offset and duration, "
                 f"or raise recipe.max_seconds={max_seconds:g}"
             )
-        # libsndfile reads what is left of a cut WAV file without complaint.
-        sizes = re.search(r"data : (\d+) \(should be (\d+)\)", audio.extra_info)
-        if sizes and 1.05 * int(sizes[2]) < int(sizes[1]) < UNKNOWN_WAV_SIZE:
-            raise BadSample("the file is truncated")
-        try:
-            if start:
-                audio.seek(start)
-            channels = audio.read(frames, dtype="float32", always_2d=True)
-        except soundfile.LibsndfileError as error:
-            raise OSError(f"unreadable: damaged or truncated ({error.error_string})") from None
+        return _read(clip, audio, start, frames), rate
+
+
+def _read(
+    clip: Clip, audio: soundfile.SoundFile | FfmpegFile, start: int, frames: int
+) -> np.ndarray:
+    # libsndfile reads what is left of a cut WAV file without complaint.
+    sizes = re.search(r"data : (\d+) \(should be (\d+)\)", audio.extra_info)
+    if sizes and 1.05 * int(sizes[2]) < int(sizes[1]) < UNKNOWN_WAV_SIZE:
+        raise BadSample("the file is truncated")
+    try:
+        if start:
+            audio.seek(start)
+        channels = audio.read(frames, dtype="float32", always_2d=True)
+    except soundfile.LibsndfileError as error:
+        raise OSError(f"unreadable: damaged or truncated ({error.error_string})") from None
     if clip.channel is not None:
         if clip.channel >= channels.shape[1]:
             raise BadSample(f"the file has no channel {clip.channel}")
@@ -161,7 +179,7 @@ def read_channels(clip: Clip, max_seconds: float) -> tuple[np.ndarray, int]:
         raise BadSample("the audio is empty")
     if not np.isfinite(channels).all():
         raise BadSample("the audio holds NaN or infinity")
-    return channels, rate
+    return channels
 
 
 def _resample(waveform: Tensor, rate: int, wanted: int) -> Tensor:

@@ -12,12 +12,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from harness.errors import InputError, describe, import_extra
 from harness.transcriber import Search
 
-from .vocabulary import BLANK, Subwords, Vocabulary
+from .vocabulary import BLANK, Vocabulary
 
 TOKENS_PER_FRAME = 30  # Only a frame's likeliest tokens are tried.
 PRUNED_BELOW = 25.0  # A hypothesis this far behind the best one is dropped. In natural logs.
@@ -34,14 +35,8 @@ class BeamSearch:
     ) -> None:
         self._library = import_extra("flashlight.lib.text.decoder", "beam")
         self.search, self.vocabulary = search, vocabulary
-        # What lies between two words. A piece has its space in itself.
-        self._gap = (
-            BLANK
-            if isinstance(vocabulary, Subwords)
-            else vocabulary.tokens.index(" ")
-            if " " in vocabulary.tokens
-            else BLANK
-        )
+        self._gap = vocabulary.gap
+        self._words_end_in_a_gap = True
         if search.lm:
             self._load(search.lm, normalise)
 
@@ -60,21 +55,19 @@ class BeamSearch:
 
     def _for_the_lexicon(self, log_probs: Tensor) -> tuple[Tensor, Tensor]:
         """The frames to search, and how many of the model's own each one stands for."""
-        ones = torch.ones(len(log_probs), dtype=torch.long)
-        if not self.search.lm:
-            return log_probs, ones
-        if self._gap != BLANK:  # Each spelling ends in a space, and a transcript does not.
-            space = torch.full_like(log_probs[:1], -math.inf).index_fill(
-                1, torch.tensor(self._gap), 0
-            )
-            return torch.cat([log_probs, space]), torch.cat([ones, 0 * ones[:1]])
-        # The decoder does not let a word's last token go on for a second frame, so join those.
-        best = log_probs.argmax(1)
-        groups = ((best.diff(prepend=best[:1] - 1) != 0) | (best == BLANK)).cumsum(0) - 1
-        repeats = groups.bincount()
-        return log_probs.new_zeros(len(repeats), log_probs.shape[1]).index_add(
-            0, groups, log_probs
-        ), repeats
+        repeats = torch.ones(len(log_probs), dtype=torch.long)
+        if not self._words_end_in_a_gap:
+            # The decoder does not let a word's last token go on for a second frame, so join those.
+            best = log_probs.argmax(1)
+            groups = ((best.diff(prepend=best[:1] - 1) != 0) | (best == BLANK)).cumsum(0) - 1
+            repeats = groups.bincount()
+            joined = log_probs.new_zeros(len(repeats), log_probs.shape[1])
+            log_probs = joined.index_add(0, groups, log_probs)
+        if self.search.lm and self._gap != BLANK:  # A transcript does not end in a space.
+            log_probs = F.pad(log_probs, (0, 0, 0, 1), value=-math.inf)
+            log_probs[-1, [self._gap, BLANK]] = 0
+            repeats = F.pad(repeats, (0, 1))
+        return log_probs, repeats
 
     def _decoder(self) -> Any:
         library, search = self._library, self.search
@@ -117,6 +110,7 @@ class BeamSearch:
             )
         for number, word in known.items():
             for labels in filter(None, vocabulary.spellings(word)):
+                self._words_end_in_a_gap &= labels[-1] == self._gap
                 self._trie.insert(labels, number, self._lm.score(start, number)[1])
         self._trie.smear(self._library.SmearingMode.MAX)
 

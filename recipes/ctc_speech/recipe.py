@@ -144,6 +144,8 @@ class SpeechRecipe(Recipe):
         if not train.characters - {" "}:
             first = next(iter(train.broken_rows.values()), "Check data.columns.text")
             raise InputError(f"{data.train} has no usable transcript. {first}.")
+        if self.resumed_labels and train.characters <= set(self.resumed_labels["characters"]):
+            return self.resumed_labels
         given = self.text.characters
         vocabulary = Vocabulary(sorted(set(f" {given}") if given else train.characters))
         if unknown := vocabulary.unknown(train.characters):

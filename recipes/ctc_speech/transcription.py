@@ -1,17 +1,20 @@
 """Recordings of any length to timed words, with a few windows in memory at a time."""
 
+import tempfile
 from collections.abc import Iterator
 from itertools import groupby, islice
+from pathlib import Path
 
+import soundfile
 import torch
 
 from harness.data.storage import is_storage_error
-from harness.errors import BadSample, describe
+from harness.errors import BadSample, InputError, describe
 from harness.recipe import Row
 from harness.step.scoring import Scorer
 from harness.transcriber import Word, text_of
 
-from . import audio
+from .clip import Clip
 from .samples import SpeechSamples
 from .timing import timed_words
 from .windows import Window, windows_of
@@ -46,17 +49,27 @@ def transcribe(
 
 def _predictions(samples: SpeechSamples, scorer: Scorer) -> Iterator[tuple[int, Window, Row]]:
     """Each window, with its recording's index and what the model makes of it."""
-    everything = ((i, window) for i in range(len(samples)) for window in _windows(samples, i))
-    while chunk := list(islice(everything, WINDOWS_AT_ONCE)):
-        rows = scorer.predict(samples.of_other_clips([window.clip for _, window in chunk]))
-        yield from ((*each, row) for each, row in zip(chunk, rows, strict=True))
+    with tempfile.TemporaryDirectory() as scratch:
+        copies = (Path(scratch, str(index)) for index in range(len(samples)))
+        everything = (
+            (i, w) for i, copy in enumerate(copies) for w in _windows(samples.rows[i], copy)
+        )
+        while chunk := list(islice(everything, WINDOWS_AT_ONCE)):
+            rows = scorer.predict(samples.of_other_clips([window.clip for _, window in chunk]))
+            yield from ((*each, row) for each, row in zip(chunk, rows, strict=True))
+            for copy in Path(scratch).iterdir():
+                if int(copy.name) < chunk[-1][0]:
+                    copy.unlink()
 
 
-def _windows(samples: SpeechSamples, index: int) -> list[Window]:
-    clip = samples.rows[index]
+def _windows(clip: Clip, copy: Path) -> list[Window]:
     try:
-        return [Window(clip)] if clip.problem else windows_of(clip, audio.read_header(clip)[0])
+        return [Window(clip)] if clip.problem else windows_of(clip, copy)
     except (BadSample, OSError) as error:
         if is_storage_error(error):
             raise
         return [Window(clip._replace(problem=describe(error)))]
+    except soundfile.LibsndfileError as error:
+        raise InputError(
+            f"Cannot write {copy} ({describe(error)}). Make room, or set TMPDIR."
+        ) from None

@@ -23,6 +23,7 @@ class Vocabulary:
         self.characters = list(characters)
         self.tokens = ["", *characters]  # The text of each output.
         self._labels = {character: i for i, character in enumerate(characters, BLANK + 1)}
+        self.gap = self._labels.get(" ", BLANK)  # The label between two words.
 
     @staticmethod
     def of(labels: Labels) -> "Vocabulary":
@@ -56,6 +57,7 @@ class Subwords(Vocabulary):
     def __init__(self, characters: Sequence[str], pieces: Sequence[str]) -> None:
         super().__init__(characters)
         self.tokens = ["", *(piece.replace(WORD_START, " ") for piece in pieces)]
+        self.gap = BLANK  # A piece has its space in itself.
         model = sentencepiece_model_pb2.ModelProto()  # type: ignore[attr-defined]
         model.trainer_spec.model_type = model.trainer_spec.BPE
         model.normalizer_spec.name = "identity"

@@ -69,6 +69,8 @@ class ImageRecipe(Recipe):
         labels: Labels = {"classes": classes}
         if self.balance == "weights":
             labels |= {"counts": [counts[c] for c in classes], "images": len(train_rows)}
+        if self.resumed_labels and set(classes) <= set(self.resumed_labels["classes"]):
+            labels, classes = self.resumed_labels, self.resumed_labels["classes"]
         train = ImageSamples(train_rows, self.images, data, classes, self.multilabel)
         train.rarest_labels = _rarest_labels(train_rows, counts)
         if self.balance == "sampling":
@@ -98,7 +100,7 @@ class ImageRecipe(Recipe):
         looked_at = range(0, len(train), -(-len(train) // PROBED_IMAGES))
         if remark := next(filter(None, map(train.range_remark, looked_at)), None):
             description += f"\nAt least one image has {remark}."
-        if zoom := not self.images.size and self.images.max_zoom:
+        if (zoom := self.images.max_zoom) and not (self.images.size or self.resumed_labels):
             side = max(filter(None, map(train.longer_side, looked_at)), default=math.inf)
             if side <= SMALL_SIDE:
                 labels["largest_size"] = SIZE_STEP * math.ceil(zoom * side / SIZE_STEP)

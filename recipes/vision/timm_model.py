@@ -59,7 +59,12 @@ class Timm(nn.Module):
 
     def resize_input(self, size: int) -> None:
         """A transformer's position embeddings are interpolated. Some models take one size only."""
-        if size != self.input_spec.size and self.net.pretrained_cfg.get("fixed_input_size"):
+        is_fixed = self.net.pretrained_cfg.get("fixed_input_size")
+        if (
+            size != self.input_spec.size
+            and is_fixed
+            and not getattr(self.net, "dynamic_img_size", 0)
+        ):
             if not hasattr(self.net, "set_input_size"):
                 return
             self.net.set_input_size(img_size=(size, size))

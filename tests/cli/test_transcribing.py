@@ -46,11 +46,9 @@ def write_long(name, count):
 def test_a_long_recording_is_read_in_windows_and_its_words_are_timed(
     run, search, capsys, monkeypatch
 ):
-    said, longest, read = write_long("long.flac", 50), [], audio.read_channels
+    said, longest, read = write_long("long.flac", 50), [], audio._read
     write_arpa(dict.fromkeys(WORDS, -0.7))
-    monkeypatch.setattr(
-        audio, "read_channels", lambda *a: longest.append(len((r := read(*a))[0])) or r
-    )
+    monkeypatch.setattr(audio, "_read", lambda *given: longest.append(given[-1]) or read(*given))
     arguments = "long.flac", "--timestamps", "--log-probs", "out", *search
     found = json.loads(printed(capsys, "predict", run, *arguments))
     assert found["text"].split() == [w["word"] for w in found["words"]] == [w for w, *_ in said]

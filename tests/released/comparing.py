@@ -47,7 +47,12 @@ def assert_matches(now, then, place="result", name=""):
 _IMAGES = ["recipe.images.alternate_flip=false"]
 FORMER_TRAINING = {
     "ctc_speech": [
-        *("recipe.consistency=0", "optim.name=adamw", "recipe.augment.silence_s=0"),
+        *(
+            "recipe.consistency=0",
+            "model.dropout=0.15",
+            "optim.name=adamw",
+            "recipe.augment.silence_s=0",
+        ),
         *(
             "recipe.augment.by_length=false",
             "recipe.augment.stretch=0.15",
@@ -58,6 +63,4 @@ FORMER_TRAINING = {
     "vision_multilabel": _IMAGES,
 }
 # Besides, for a run that has no LR of its own and no `init_from` to take these from.
-FORMER_START = {
-    "ctc_speech": ["recipe.features.normalise=clip", "model.dropout=0.15", "optim.lr=6e-3"]
-}
+FORMER_START = {"ctc_speech": ["recipe.features.normalise=clip", "optim.lr=6e-3"]}

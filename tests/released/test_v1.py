@@ -109,6 +109,10 @@ def test_its_first_command_continues_a_run_with_the_presets_of_its_own_release(r
     )
     scenarios.run("train", *scenarios.FINISHED[recipe], *again)
     assert_matches(scenarios.outcome(recipe), EXPECTED["extend"][recipe])
+    config = Path(recipe, "config.yaml").read_text()
+    scenarios.run("train", *scenarios.FINISHED[recipe], *again, "trainer.max_steps=31")
+    now = Path(recipe, "config.yaml").read_text().replace("max_steps: 31", "max_steps: 30")
+    assert now.splitlines()[1:] == config.splitlines()[1:]
 
 
 def test_report_shows_each_job_of_a_sweep(capsys):

@@ -1,7 +1,9 @@
 """What a user does next with a quarantined sample: delete it, or repair it."""
 
 import json
+import os
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -49,13 +51,13 @@ def test_deleting_quarantined_images_changes_neither_the_split_nor_the_weights(m
     train("resume=run", "trainer.max_steps=21", code=2)
 
 
-def speech_run():
+def speech_run(*more):
     rows = [clip(f"{n}.wav", seconds=0.4 + n / 40) for n in range(16)]
-    rows[3]["text"] = "abc" * 9  # Too long for its clip, and the only one with a c.
-    rows[9]["text"] = "ab" * 19
+    rows[3]["text"] = "abc" * 19  # Too long for its clip, and the only one with a c.
+    rows[9]["text"] = "abb" * 19
     write_manifest("m.jsonl", rows)
     write_manifest("valid.jsonl", rows[:2])
-    options = *TINY_SPEECH, *STEADY, "data.train=m.jsonl", "data.valid=valid.jsonl"
+    options = *TINY_SPEECH, *STEADY, "data.train=m.jsonl", "data.valid=valid.jsonl", *more
     assert train(*options, "trainer.max_steps=4")["quarantined"] == 2
     return rows, train(*options, "trainer.max_steps=8", folder="whole")["weights_sha256"]
 
@@ -75,6 +77,36 @@ def test_a_corrected_transcript_comes_back_if_the_user_asks(asked):
     assert [row["id"] for row in log_of("run", "quarantine")] == ["3.wav", "9.wav"][: 2 - asked]
     assert (run["weights_sha256"] != whole) == asked
     assert "readmit" not in Path("run/config.yaml").read_text()
+
+
+@pytest.mark.parametrize("more", [[], ["recipe.text.subwords=6"]])
+def test_a_correction_leaves_the_vocabulary_as_it_is(more):
+    rows, _ = speech_run(*more)
+    rows[3]["text"] = rows[9]["text"] = "ba"
+    write_manifest("m.jsonl", rows)
+    assert train("resume=run", "trainer.max_steps=8", "readmit=true")["quarantined"] == 0
+
+
+def test_a_file_that_was_quarantined_after_the_last_checkpoint_may_be_deleted_too():
+    class_folders("photos")
+    Path("photos/red/4.JPG").write_text("not an image")
+    options = "recipe=vision", *TINY_VISION, *STEADY, "data.train=photos", "data.valid=photos"
+    whole = train(*options, "trainer.max_steps=9")
+    Path("run/checkpoints/step-00000009.pt").unlink()
+    Path("photos/red/4.JPG").unlink()
+    assert train("resume=run")["weights_sha256"] == whole["weights_sha256"]
+
+
+def test_a_sample_that_crashes_its_loader_is_not_tried_in_the_run_itself():
+    def nan(x, y):
+        return x * float("nan"), y
+
+    def crash(x, y):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    fit(data=Blobs(spoil={7: crash, 9: nan}), run_dir="run", max_steps=20, workers=1)
+    run = fit(data=Blobs(spoil={7: crash}), resume="run", max_steps=22, workers=1, readmit=True)
+    assert [row["id"] for row in log_of(run, "quarantine")] == [7]
 
 
 def test_a_stored_row_never_names_a_command_to_run():

@@ -1,5 +1,6 @@
 """Accidents around a run: its output, its terminal and its folder."""
 
+import errno
 import io
 import os
 import pty
@@ -15,6 +16,7 @@ from pathlib import Path
 import pytest
 
 from harness.cli import main
+from harness.state import checkpoints
 from harness.state.run_folder import RunFolder
 from harness.trainer import folder_keeper
 from tests import helpers
@@ -226,3 +228,29 @@ def test_escapes_in_names_reach_no_terminal_and_no_report(capsys):
         shown = "".join(capsys.readouterr()) + Path("failed/postmortem/report.md").read_text()
         assert "x1b]0;red" in shown
         assert not set("\x1b\x07\x9b") & set(shown)
+
+
+@pytest.mark.parametrize("name", ["config.yaml", ".lock"])
+def test_losing_one_file_costs_neither_the_folder_nor_the_best(name):
+    options = {"valid": Blobs(16), "validate_every_steps": 10, "best_mode": "max"}
+    run = fit(doing(Path("run", name).unlink, 100), run_dir="run", **options)
+    assert (run.run_dir, run.best) == (str(Path("run").absolute()), fit(**options).best)
+    assert "lost some files" in "".join(run.warnings)
+    assert Path("run", name).exists() or name == ".lock"
+
+
+def test_if_no_place_takes_the_last_save_the_run_stays_where_its_checkpoints_are(monkeypatch):
+    def save(path, content, real=checkpoints.save_tensors):
+        if content["state"]["step"] > 40:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        real(path, content)
+
+    def stop():
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(checkpoints, "save_tensors", save)
+    with pytest.raises(KeyboardInterrupt):
+        fit(doing(stop, 100), run_dir="run", checkpoint_every_steps=20)
+    assert "No space left" in summary_of("run")["error"]
+    assert [path.name for path in Path().iterdir()] == ["run"]
+    assert not Path("run/.running").exists()
