@@ -1,5 +1,5 @@
 # @package _global_
-# One pass over the upper half of a base-sized model: an hour of speech takes a CPU minutes.
+# A few hundred clips through the upper half of a base-sized model: minutes on a CPU.
 # python train.py model=wav2vec2 experiment=brief_wav2vec2 data.train=...
 model:
   mask_time_prob: 0.0
@@ -18,4 +18,4 @@ optim:
 schedule:
   name: linear
 trainer:
-  max_epochs: 1
+  max_steps: 110

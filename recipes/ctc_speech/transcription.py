@@ -31,10 +31,11 @@ def transcribe(
         for _, window, row in results:
             if problem := problem or row.get("problem"):
                 continue
-            _, start_s, own_from_s, own_until_s = window
+            _, start_s, own_from_s, own_until_s, is_steady = window
             log_probs = row["log_probs"]
             heard = timed_words(row["path"], log_probs, samples.vocabulary.tokens, start_s, frame_s)
-            words += [w for w in heard if own_from_s <= (w.start_s + w.end_s) / 2 < own_until_s]
+            if not is_steady:
+                words += [w for w in heard if own_from_s <= (w.start_s + w.end_s) / 2 < own_until_s]
             if with_log_probs:
                 # By their numbers in the whole recording, so that no frame is lost or doubled.
                 numbers = round(start_s / frame_s) + torch.arange(len(log_probs))

@@ -1,4 +1,7 @@
-"""A long recording as overlapping windows, which meet in its pauses."""
+"""A long recording as overlapping windows, which meet in its pauses.
+
+A window is then much like a training clip: one stretch of speech, mostly by one speaker.
+"""
 
 import math
 from collections.abc import Iterator
@@ -8,17 +11,22 @@ from typing import NamedTuple
 
 import numpy as np
 import soundfile
+import torch
+import torch.nn.functional as F
 
 from . import audio
 from .clip import Clip
 
 WHOLE_S = 30.0  # Up to this length it is an utterance, and is taken as `evaluate` takes it.
-LONGEST_S = 8.0  # Of a window without its overlap.
-SHORTEST_S = 1.0
-OVERLAP_S = 0.25  # At each end.
-PAUSE_S = 0.4  # Loudness is averaged over this long, so that a pause beats a stop consonant.
-LEVELS_PER_S = 50
+LONGEST_S = 20.0  # Of a window without its overlap.
+PAUSE_S = 0.35  # The shortest. Those within a word or a phrase are shorter.
+OVERLAP_IN_A_PAUSE_S, OVERLAP_IN_SPEECH_S = 0.15, 1.5
 READ_AT_ONCE_S = 60
+# A level is the natural logarithm of the power.
+LEVELS_PER_S = 50
+AROUND_S = 2.0  # A moment is quiet if it is nearer to the lowest level around than to the highest.
+WIDEST_RANGE = 10.0  # 43 dB. Beside digital silence, a quiet room still counts as quiet.
+STEADY_RANGE = 1.4  # 6 dB. A window whose level varies less holds no speech.
 
 
 class Window(NamedTuple):
@@ -27,6 +35,12 @@ class Window(NamedTuple):
     # What lies outside these bounds belongs to a neighbour.
     own_from_s: float = -math.inf
     own_until_s: float = math.inf
+    is_steady: bool = False  # Normalised by itself, mere noise would pass for speech.
+
+
+class Cut(NamedTuple):
+    at_s: float
+    overlap_s: float
 
 
 def windows_of(clip: Clip, copy: Path) -> list[Window]:
@@ -34,29 +48,45 @@ def windows_of(clip: Clip, copy: Path) -> list[Window]:
     seconds, rate, _ = audio.read_header(clip)
     if seconds <= WHOLE_S:
         return [Window(clip)]
-    levels = []
+    powers = []
     with soundfile.SoundFile(copy, "w", rate, 1, "FLOAT", format="W64") as file:
         for block in audio.read_blocks(clip, READ_AT_ONCE_S):
             file.write(block)
             stretches = np.array_split(block, math.ceil(len(block) * LEVELS_PER_S / rate))
-            levels.append(np.log([np.var(stretch) + 1e-12 for stretch in stretches]))
+            powers.append([np.var(stretch) for stretch in stretches])
         seconds = file.frames / rate
+    levels = torch.from_numpy(np.log(np.concatenate(powers) + 1e-12))
+    levels = F.avg_pool1d(levels[None], 3, 1, 1, count_include_pad=False)[0].numpy()
     windows = []
-    for own_from, own_until in pairwise([-math.inf, *_pauses(np.concatenate(levels)), math.inf]):
-        start, end = max(0.0, own_from - OVERLAP_S), min(seconds, own_until + OVERLAP_S)
+    for first, last in pairwise([Cut(-math.inf, 0), *_cuts(levels), Cut(math.inf, 0)]):
+        start, end = (
+            max(0.0, first.at_s - first.overlap_s),
+            min(seconds, last.at_s + last.overlap_s),
+        )
         part = Clip(clip.id, str(copy), duration_s=end - start, offset_s=start)
-        windows.append(Window(part, start, own_from, own_until))
+        own = levels[round(start * LEVELS_PER_S) : round(end * LEVELS_PER_S)]
+        windows.append(Window(part, start, first.at_s, last.at_s, np.ptp(own) < STEADY_RANGE))
     return windows
 
 
-def _pauses(levels: np.ndarray) -> Iterator[float]:
-    """Each is the quietest moment at which the window since the last one could end.
+def _cuts(levels: np.ndarray) -> Iterator[Cut]:
+    """In each pause. Where there is none for too long, at the quietest moment."""
+    at, longest = 0, round(LONGEST_S * LEVELS_PER_S)
+    for pause in [*_pauses(levels), len(levels)]:
+        while pause - at > longest:
+            earliest, latest = at + longest // 2, min(at + longest, pause - longest // 4)
+            at = earliest + int(levels[earliest:latest].argmin())
+            yield Cut(at / LEVELS_PER_S, OVERLAP_IN_SPEECH_S)
+        if (at := pause) < len(levels):
+            yield Cut(at / LEVELS_PER_S, OVERLAP_IN_A_PAUSE_S)
 
-    `levels` are logarithms of power.
-    """
-    width, shortest, longest = (round(s * LEVELS_PER_S) for s in (PAUSE_S, SHORTEST_S, LONGEST_S))
-    loudness, at = np.convolve(levels, np.hanning(2 * width), "same"), 0
-    while len(levels) - at > longest:
-        choices = loudness[at + shortest : min(at + longest, len(levels) - shortest)]
-        at += shortest + len(choices) - 1 - int(choices[::-1].argmin())
-        yield at / LEVELS_PER_S
+
+def _pauses(levels: np.ndarray) -> list[int]:
+    """The middle of each that has sound before and after it."""
+    reach, both = round(AROUND_S * LEVELS_PER_S), torch.from_numpy(np.stack([levels, -levels]))
+    highest, depth = F.max_pool1d(both, 2 * reach + 1, 1, reach).numpy()
+    lowest = np.maximum(-depth, highest - WIDEST_RANGE)
+    is_quiet = levels < (lowest + highest) / 2
+    starts, ends = np.flatnonzero(np.diff(is_quiet, prepend=False, append=False)).reshape(-1, 2).T
+    counts = (ends - starts >= PAUSE_S * LEVELS_PER_S) & (starts > 0) & (ends < len(levels))
+    return ((starts + ends)[counts] // 2).tolist()

@@ -1,16 +1,18 @@
 """`predict` and `evaluate` with a speech model that has learned its language."""
 
 import json
+import random
 from pathlib import Path
 
 import numpy as np
 import pytest
 import soundfile
 from harness.recipes.ctc_speech import audio, windows
+from harness.recipes.ctc_speech.clip import Clip
 
 from harness.cli import main
 from tests.helpers import train, write_manifest
-from tests.recipes.speaking import RATE, WORDS, sentences, write_arpa, write_corpus
+from tests.recipes.speaking import RATE, WORDS, sentences, spoken, write_arpa, write_corpus
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +39,7 @@ def write_long(name, count):
     for text, waveform, spans in sentences(count, seed=2):
         start = sum(map(len, pieces)) / RATE
         words += [(w, start + a, start + b) for w, (a, b) in zip(text.split(), spans, strict=True)]
-        pieces.append(waveform)
+        pieces += [waveform, np.random.default_rng(0).normal(0, 2e-3, RATE // 10)]
     soundfile.write(name, np.concatenate(pieces), RATE)
     return words
 
@@ -58,6 +60,20 @@ def test_a_long_recording_is_read_in_windows_and_its_words_are_timed(
     seconds = soundfile.info("long.flac").duration
     assert max(longest) <= windows.READ_AT_ONCE_S * RATE < seconds * RATE
     assert len(np.load("out/0000-long.npy")) == pytest.approx(25 * seconds, abs=2)
+
+
+def test_speech_without_a_pause_is_cut_all_the_same_and_mere_noise_gets_no_words(run, capsys):
+    text = " ".join(random.Random(0).choices(WORDS, k=120))
+    noise = np.random.default_rng(0).normal(0, 2e-3, 30 * RATE)
+    soundfile.write("long.wav", np.concatenate([noise, spoken(text, random.Random(0))[0]]), RATE)
+    found = windows.windows_of(Clip("long", "long.wav"), Path("copy"))
+    assert max(each.clip.duration_s for each in found) <= 23
+    assert [each.own_until_s for each in found[:-1]] == [each.own_from_s for each in found[1:]]
+    assert [each.is_steady for each in found] == [each.own_until_s < 30 for each in found]
+    words = json.loads(printed(capsys, "predict", run, "long.wav", "--timestamps"))["words"]
+    starts = [word["start"] for word in words]
+    assert starts == sorted(set(starts))
+    assert 27 < starts[0] < 31 < 70 < starts[-1]
 
 
 def test_silence_around_a_clip_changes_no_word(run, capsys):

@@ -16,7 +16,7 @@ from harness.cli import main
 from harness.cli.hydra_app import config_of
 from harness.config import OptimConfig
 from harness.numerics.optimizers import BACKBONE_LR_FACTORS, make_optimizer
-from tests.helpers import built, class_folders, clip, log_of, summary_of, train, write_manifest
+from tests.helpers import built, class_folders, clip, log_of, train, write_manifest
 
 TOKENS = ["<pad>", "<s>", "</s>", "<unk>", "|", "B", "Z", "A"]
 
@@ -215,8 +215,8 @@ def test_the_vit_preset_is_timms_with_another_model():
 def test_the_brief_preset_trains_the_upper_half_of_wav2vec2():
     wav2vec2(layers=12)
     options = "model=wav2vec2", "model.name=hub", "experiment=brief_wav2vec2", "data.train=m.jsonl"
-    assert train(*options)["status"] == "completed"
-    first, last = final_weights(0), final_weights(summary_of("run")["steps"])
+    assert train(*options, "trainer.max_steps=3")["status"] == "completed"
+    first, last = final_weights(0), final_weights(3)
     moved = {".".join(k.split(".")[1:5]) for k in first if not torch.equal(first[k], last[k])}
     assert moved == {
         "lm_head.weight",
