@@ -18,8 +18,8 @@ class Search:
 
     beam: int = 50
     lm: Path | None = None  # An ARPA file.
-    lm_weight: float = 0.6  # On natural logarithms.
-    word_bonus: float = 0.0  # For each word.
+    lm_weight: float = 0.3  # On natural logarithms.
+    word_bonus: float = 1.5  # For each word.
 
     def __post_init__(self) -> None:
         require(1 <= self.beam <= 10_000, "--beam", self.beam, "1 to 10000")

@@ -19,7 +19,7 @@ LOG_FLOOR = -9.0  # 39 dB under the speech. Digital silence then looks like a qu
 SILENCE = LOG_FLOOR / LOG_SPREAD
 HALF_WEIGHT_POWER = 1e-3  # A frame with this share of the loudest one's power counts half.
 RETRIMMED_SHARE = 0.3  # Of the clips' ends.
-QUIET = 0.5  # Frames within this many standard deviations of the quietest one are silence.
+QUIET = 0.3  # Frames within this many standard deviations of the quietest one are silence.
 
 
 @dataclass

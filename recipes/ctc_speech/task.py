@@ -31,8 +31,8 @@ COLLAPSED_BLANK_SHARE = 0.98
 SHOWN_CLIPS = 4
 SHOWN_SECONDS = 20
 TUNED_CLIPS = 500
-LM_WEIGHTS = (0.2, 0.4, 0.6, 0.9, 1.3, 1.8)
-WORD_BONUSES = (-1.0, 0.0, 1.0, 2.0, 3.5)
+LM_WEIGHTS = (0.1, 0.2, 0.3, 0.5, 0.8, 1.2)
+WORD_BONUSES = (-0.5, 0.5, 1.5, 2.5, 4.0)
 
 
 @dataclass
@@ -69,8 +69,9 @@ class SpeechTask(Transcriber):
         other = own.detach().roll(len(own) // 2, 0)
         gaps = F.kl_div(own, other, reduction="none", log_target=True).sum(-1)
         gaps = gaps.where(valid_frames(lengths, own.shape[1], own.device), 0).sum(1)
-        gaps = gaps / send(both["label_lengths"].clamp(min=1), own.device)
-        return (self._losses(both, logits, lengths) + self.consistency * gaps).view(2, -1).mean(0)
+        weights = self.consistency * batch["ramp"].repeat(2) / both["label_lengths"].clamp(min=1)
+        gaps = gaps * send(weights, own.device)
+        return (self._losses(both, logits, lengths) + gaps).view(2, -1).mean(0)
 
     def score(self, batch: dict[str, Any], size: int) -> list[Row]:
         logits, lengths = self._forward(batch)
