@@ -5,7 +5,7 @@ model:
   width: 128
   layers: 3
   stride: 4 # One output for this many feature frames. Fast speech needs 2 or 3.
-  dropout: 0.0
+  dropout: 0.1
 
 optim:
   name: muon

@@ -21,9 +21,8 @@ OF_THE_TRAINING: list[Change] = [
     ("recipe.augment.time_masks_per_s", 1.0, 2.5),
     ("recipe.augment.silence_s", 0.0, 0.4),
     ("recipe.augment.by_length", False, True),
-    ("trainer.max_epochs", 80, 55),
     ("trainer.max_epochs", 30, 15),
-    ("model.dropout", 0.15, 0.0),
+    ("model.dropout", 0.15, 0.1),
     ("optim.name", "adamw", "muon"),
     ("optim.lr", 6e-3, 1e-2),
     # The vision recipes

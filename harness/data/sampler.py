@@ -9,7 +9,6 @@ from harness.seeding import derive_seed
 # Samples within this factor of each other's size are shuffled together. That keeps padding low,
 # and still changes a sample's batch-mates from one epoch to the next.
 BUCKET_WIDTH = 1.15
-REPEATS_FROM = 2**32  # Added to the epoch of a draw each time that its sample comes again in it.
 
 
 class BatchSampler:
@@ -100,7 +99,7 @@ class BatchSampler:
                 blocks = np.unique(blocks + repeats * (blocks.max() + 1), return_inverse=True)[1]
             places, batches = self._by_block(indices, blocks, rng)
         if repeats is not None:  # A sample that comes again within the epoch is augmented anew.
-            variants = epoch + repeats[places] * REPEATS_FROM
+            variants = epoch + (repeats[places] << 32)
         return indices[places], variants, batches
 
     def _by_bucket(self, indices: np.ndarray) -> np.ndarray | slice:

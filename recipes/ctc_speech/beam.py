@@ -18,10 +18,13 @@ from torch import Tensor
 from harness.errors import InputError, describe, import_extra
 from harness.transcriber import Search
 
+from .text import EDITS, count_errors, is_unspaced
 from .vocabulary import BLANK, Vocabulary
 
 TOKENS_PER_FRAME = 30  # Only a frame's likeliest tokens are tried.
 PRUNED_BELOW = 25.0  # A hypothesis this far behind the best one is dropped. In natural logs.
+LM_WEIGHTS = (0.1, 0.2, 0.3, 0.5, 0.8, 1.2)
+WORD_BONUSES = (-0.5, 0.5, 1.5, 2.5, 4.0)
 UNKNOWN = "<unk>"
 NOT_WORDS = ("<s>", "</s>", "<unk>")
 HEADER_LINES = 1000  # An ARPA file's unigrams begin within these.
@@ -50,8 +53,23 @@ class BeamSearch:
         path = torch.tensor(best.tokens[1:-1])  # The decoder adds a label at each end.
         return path.repeat_interleave(repeats).tolist()
 
-    def weigh(self, lm_weight: float, word_bonus: float) -> None:
-        self.search = replace(self.search, lm_weight=lm_weight, word_bonus=word_bonus)
+    def tune(self, clips: list[tuple[str, Tensor]]) -> Search:
+        """Take on the weights with the fewest errors on these transcripts and log-probabilities."""
+        by_character = is_unspaced("".join(text for text, _ in clips))
+        kinds = ["character_errors"] if by_character else EDITS.values()
+        pairs = itertools.product(LM_WEIGHTS, WORD_BONUSES)
+        grid = [replace(self.search, lm_weight=w, word_bonus=b) for w, b in pairs]
+        errors = torch.zeros(len(grid))
+        for number, search in enumerate(grid):
+            self.search = search
+            for text, log_probs in clips:
+                counts = count_errors(text, self.vocabulary.decode(self(log_probs)))
+                errors[number] += sum(counts[kind] for kind in kinds)
+        # Among equals, take the one with the best neighbours.
+        table = errors.view(1, len(LM_WEIGHTS), -1)
+        around = F.avg_pool2d(table, 3, 1, 1, count_include_pad=False).flatten()
+        self.search = grid[int(around.where(errors == errors.min(), math.inf).argmin())]
+        return self.search
 
     def _for_the_lexicon(self, log_probs: Tensor) -> tuple[Tensor, Tensor]:
         """The frames to search, and how many of the model's own each one stands for."""

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from harness.config import DataConfig
 from harness.data.packed import Packed, Rows
-from harness.data.sampler import REPEATS_FROM, bucket_of
+from harness.data.sampler import bucket_of
 from harness.data.samples import Inspection, digest_of
 from harness.errors import BadSample, Infeasible, InputError
 from harness.seeding import derive_seed
@@ -35,7 +35,6 @@ SAMPLED_CLIPS = 1000  # How many headers are read to spot-check a manifest's dur
 LENGTH_STRATA = 8
 LENGTH_BITS = 31
 VIEWS = "features", "second_view"
-CONSISTENCY_RAMP_EPOCHS = 8
 ONE_CHANNEL = "read from one channel, because the channels cancel each other"
 
 
@@ -188,19 +187,12 @@ class SpeechSamples(ManifestSamples):
             raise Infeasible(self._infeasible_message(index, given))
         views = [item] if epoch is None else self._augmented(index, item, epoch)
         labels = torch.from_numpy(np.array(self.vocabulary.encode(text), np.int64))
-        # Before the model has found its alignments, agreeing on them would fix poor ones.
-        ramp = min(1.0, (epoch or 0) % REPEATS_FROM / CONSISTENCY_RAMP_EPOCHS)
-        return dict(zip(VIEWS, views, strict=False)) | {
-            "text": text,
-            "ramp": ramp,
-            "labels": labels,
-        }
+        return dict(zip(VIEWS, views, strict=False)) | {"text": text, "labels": labels}
 
     def collate(self, items: list[dict[str, Any]]) -> dict[str, Any]:
         views = (key for key in VIEWS if all(key in item for item in items))
         return {key: _padded([item[key].numpy() for item in items]) for key in views} | {
             "lengths": torch.tensor([len(item["features"]) for item in items]),
-            "ramp": torch.tensor([item["ramp"] for item in items]),
             "labels": torch.cat([item["labels"] for item in items]),
             "label_lengths": torch.tensor([item["labels"].shape[0] for item in items]),
             "texts": [item["text"] for item in items],

@@ -1,6 +1,5 @@
 """Training and scoring an acoustic model with CTC."""
 
-import itertools
 import math
 from collections.abc import Iterator
 from contextlib import suppress
@@ -23,7 +22,7 @@ from .beam import BeamSearch
 from .features import Frontend, spectrogram_image
 from .models import valid_frames
 from .samples import PAD_FRAMES_TO, VIEWS, SpeechSamples
-from .text import EDITS, TextConfig, count_errors, is_unspaced
+from .text import EDITS, TextConfig, count_errors
 from .transcription import transcribe
 from .vocabulary import BLANK, Subwords, Vocabulary
 
@@ -31,8 +30,6 @@ COLLAPSED_BLANK_SHARE = 0.98
 SHOWN_CLIPS = 4
 SHOWN_SECONDS = 20
 TUNED_CLIPS = 500
-LM_WEIGHTS = (0.1, 0.2, 0.3, 0.5, 0.8, 1.2)
-WORD_BONUSES = (-0.5, 0.5, 1.5, 2.5, 4.0)
 
 
 @dataclass
@@ -69,9 +66,8 @@ class SpeechTask(Transcriber):
         other = own.detach().roll(len(own) // 2, 0)
         gaps = F.kl_div(own, other, reduction="none", log_target=True).sum(-1)
         gaps = gaps.where(valid_frames(lengths, own.shape[1], own.device), 0).sum(1)
-        weights = self.consistency * batch["ramp"].repeat(2) / both["label_lengths"].clamp(min=1)
-        gaps = gaps * send(weights, own.device)
-        return (self._losses(both, logits, lengths) + gaps).view(2, -1).mean(0)
+        gaps = gaps / send(both["label_lengths"].clamp(min=1), own.device)
+        return (self._losses(both, logits, lengths) + self.consistency * gaps).view(2, -1).mean(0)
 
     def score(self, batch: dict[str, Any], size: int) -> list[Row]:
         logits, lengths = self._forward(batch)
@@ -111,11 +107,9 @@ class SpeechTask(Transcriber):
     def transcribe(
         self, samples: SpeechSamples, scorer: Scorer, with_log_probs: bool
     ) -> Iterator[Row]:
-        rate, seconds = self.frontend.sample_rate, 1000
-        frames = self.model.output_lengths(
-            self.frontend.num_frames(torch.tensor([rate * seconds, 2 * rate * seconds]))
-        )
-        return transcribe(samples, scorer, seconds / int(frames[1] - frames[0]), with_log_probs)
+        lengths = torch.tensor([1000, 2000]) * self.frontend.sample_rate
+        frames = self.model.output_lengths(self.frontend.num_frames(lengths))
+        return transcribe(samples, scorer, 1000 / int(frames.diff()), with_log_probs)
 
     def decode_with(self, search: Search) -> None:
         self.beam_search = BeamSearch(search, self.vocabulary, self.text.normalise)
@@ -125,24 +119,7 @@ class SpeechTask(Transcriber):
         assert search is not None
         rows = zip(chosen, scorer.rows(samples, chosen, self.predict), strict=True)
         clips = [(samples.label(i), row["log_probs"]) for i, row in rows if "problem" not in row]
-        kinds = (
-            ["character_errors"] if is_unspaced("".join(t for t, _ in clips)) else EDITS.values()
-        )
-        errors = torch.zeros(len(LM_WEIGHTS), len(WORD_BONUSES))
-        for (i, weight), (j, bonus) in itertools.product(
-            enumerate(LM_WEIGHTS), enumerate(WORD_BONUSES)
-        ):
-            search.weigh(weight, bonus)
-            for text, log_probs in clips:
-                counts = count_errors(text, self.vocabulary.decode(search(log_probs)))
-                errors[i, j] += sum(counts[kind] for kind in kinds)
-        # Among equals, take the one with the best neighbours.
-        around = F.avg_pool2d(errors[None], 3, 1, 1, count_include_pad=False)[0]
-        i, j = divmod(
-            int(around.where(errors == errors.min(), math.inf).argmin()), len(WORD_BONUSES)
-        )
-        search.weigh(LM_WEIGHTS[i], WORD_BONUSES[j])
-        return search.search
+        return search.tune(clips)
 
     def signs_of_collapse(self, batch: dict[str, Any]) -> list[str]:
         logits, lengths = self._forward(batch)
@@ -192,9 +169,8 @@ class SpeechTask(Transcriber):
         if self.beam_search and logits.isfinite().all():
             each = zip(logits.float().log_softmax(-1).cpu(), lengths.tolist(), strict=True)
             return [self.beam_search(log_probs[:n]) for log_probs, n in each]
-        return [
-            best[:n] for best, n in zip(logits.argmax(-1).tolist(), lengths.tolist(), strict=True)
-        ]
+        greedy = zip(logits.argmax(-1).tolist(), lengths.tolist(), strict=True)
+        return [best[:n] for best, n in greedy]
 
     def _losses(self, batch: dict[str, Any], logits: Tensor, lengths: Tensor) -> Tensor:
         """Each clip's loss per token, so that long clips do not outweigh short ones."""
@@ -216,6 +192,5 @@ class _Recogniser(nn.Module):
         # As in a batch. An export takes a length of one for a special case, and would refuse it.
         padded = F.pad(features, (0, 0, 0, PAD_FRAMES_TO))
         logits = self.model(padded[None], lengths)[0]
-        return logits[
-            torch.arange(logits.shape[0]) < self.model.output_lengths(lengths)
-        ].log_softmax(-1)
+        is_real = torch.arange(logits.shape[0]) < self.model.output_lengths(lengths)
+        return logits[is_real].log_softmax(-1)

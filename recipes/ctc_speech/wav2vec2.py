@@ -78,7 +78,8 @@ class Wav2Vec2(nn.Module):
         # Skip the model's SpecAugment on short clips: it would mask most of them, or raise.
         masks = config.apply_spec_augment
         room = 3 * config.mask_time_length * max(1, config.mask_time_min_masks)
-        config.apply_spec_augment = masks and int(self.output_lengths(lengths.min())) >= room
+        has_room = self.training and int(self.output_lengths(lengths.min())) >= room
+        config.apply_spec_augment = masks and has_room
         try:
             return self.net(features[:, :, 0], attention_mask=mask).logits
         finally:

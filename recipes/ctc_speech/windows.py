@@ -55,8 +55,8 @@ def windows_of(clip: Clip, copy: Path) -> list[Window]:
             stretches = np.array_split(block, math.ceil(len(block) * LEVELS_PER_S / rate))
             powers.append([np.var(stretch) for stretch in stretches])
         seconds = file.frames / rate
-    levels = torch.from_numpy(np.log(np.concatenate(powers) + 1e-12))
-    levels = F.avg_pool1d(levels[None], 3, 1, 1, count_include_pad=False)[0].numpy()
+    raw = torch.from_numpy(np.log(np.concatenate(powers) + 1e-12))
+    levels = F.avg_pool1d(raw[None], 3, 1, 1, count_include_pad=False)[0].numpy()
     windows = []
     for first, last in pairwise([Cut(-math.inf, 0), *_cuts(levels), Cut(math.inf, 0)]):
         start, end = (

@@ -5,6 +5,7 @@ from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 import soundfile
 import timm
@@ -223,3 +224,22 @@ def test_the_brief_preset_trains_the_upper_half_of_wav2vec2():
         "lm_head.bias",
         *(f"wav2vec2.encoder.layers.{n}" for n in range(6, 12)),
     }
+
+
+@pytest.mark.parametrize("kind", ["wav2vec2", "timm"])
+def test_a_pretrained_model_exports_to_onnx(kind):
+    if kind == "timm":
+        train(*(options := timm_options()[1]))
+        samples = built(*options)[0].valid
+        file, value = str(samples.file(12)), samples.pixels(12)[None].astype(np.float32) / 255
+    else:
+        train(*wav2vec2(feat_extract_norm="layer")[1])
+        file, value = "5.wav", soundfile.read("5.wav", dtype="float32")[0]
+    assert (
+        main(["export", "run", "--onnx"])
+        == main(["predict", "run", file, "--log-probs", "out"])
+        == 0
+    )
+    session = onnxruntime.InferenceSession("run/export-onnx/model.onnx")
+    (found,) = session.run(None, {session.get_inputs()[0].name: value})
+    np.testing.assert_allclose(found.squeeze(), np.load(next(Path("out").glob("*.npy"))), atol=1e-3)

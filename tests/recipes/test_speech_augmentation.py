@@ -109,7 +109,7 @@ def test_an_automatic_split_names_its_speakers():
 
 def test_two_views_differ_in_their_masks_alone_and_their_loss_is_each_clips_own():
     corpus, task = built(*TINY_SPEECH, "model.dropout=0")
-    items = [corpus.train.load_in_epoch(index, 4) for index in range(3)]
+    items = [corpus.train.load(index, True) for index in range(3)]
     first, second = (torch.cat([item[key] for item in items]) for key in VIEWS)
     assert (first != second).any()
     assert ((first == second) | (first == 0) | (second == 0)).all()
@@ -121,7 +121,7 @@ def test_two_views_differ_in_their_masks_alone_and_their_loss_is_each_clips_own(
         p, q = (task.predict(batch, 1)[0]["log_probs"] for batch in alone)
         plain = sum(task.score(batch, 1)[0]["loss"] for batch in alone) / 2
         divergence = ((p.exp() - q.exp()) * (p - q)).sum() / 2 / len(item["labels"])
-        assert loss.item() == pytest.approx(plain + 0.2 / 2 * divergence.item(), 1e-5)
+        assert loss.item() == pytest.approx(plain + 0.2 * divergence.item(), 1e-5)
 
 
 def test_clips_of_one_length_are_stretched_alike_within_an_epoch():
