@@ -15,7 +15,7 @@ OF_THE_INPUT: list[Change] = [
     ("recipe.images.max_zoom", None, 4),
 ]
 OF_THE_TRAINING: list[Change] = [
-    # ctc_speech and conv_bilstm
+    # The speech recipe, and conv_bilstm
     ("recipe.consistency", 0.0, 0.2),
     ("recipe.augment.stretch", 0.15, 0.2),
     ("recipe.augment.time_masks_per_s", 1.0, 2.5),

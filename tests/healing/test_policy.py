@@ -1,6 +1,10 @@
 """The decisions, without a model."""
 
+from collections import Counter
+
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from harness.config import HealConfig
 from harness.healing import curves
@@ -37,7 +41,7 @@ NAN = Symptom(Kind.GRADIENT, 500, "NaN gradient")
     ],
 )
 def test_remedies(facts, earlier, action):
-    log = IncidentLog([{"cause": cause, "step": step} for cause, step in earlier])
+    log = IncidentLog([{"cause": cause, "kind": "loss", "step": step} for cause, step in earlier])
     assert choose_remedy(Evidence(NAN, **facts), log, HealConfig()).action == action
 
 
@@ -46,7 +50,12 @@ def test_remedies(facts, earlier, action):
     [(10, 20, Action.LEAVE_OUT), (30, 20, Action.STOP), (10, 50, Action.STOP)],
 )
 def test_only_its_cost_in_time_or_in_data_ends_a_remedy(passes, lost_steps, action):
-    earlier = {"cause": Cause.FRAGILE_OP, "step": 450, "evidence": {"passes": passes}}
+    earlier = {
+        "cause": Cause.FRAGILE_OP,
+        "kind": "loss",
+        "step": 450,
+        "evidence": {"passes": passes},
+    }
     log, evidence = IncidentLog([earlier] * 50), Evidence(NAN, fragile=[2])
     assert choose_remedy(evidence, log, HealConfig(), lost_steps).action == action
 
@@ -100,3 +109,13 @@ def test_loss_alarms_do_not_depend_on_its_scale(scale, after, kinds):
     detector = LossDetector()
     seen = [a for n, loss in enumerate(losses) for a in detector.observe(n, scale * loss, {})]
     assert {alarm.kind for alarm in seen} == kinds
+
+
+@given(st.lists(st.tuples(st.integers(0, 30), st.sampled_from("ab"), st.integers(0, 3))))
+def test_the_logs_index_follows_rollbacks_and_withdrawals(changes):
+    log = IncidentLog()
+    for step, cause, withdrawn in changes:
+        log.incidents += [{"cause": cause, "kind": "loss", "step": step + n} for n in range(2)]
+        log.withdraw_after(max(0, len(log.incidents) - withdrawn))
+        assert log.since(step) == [i for i in log.incidents if i["step"] >= step]
+        assert log.by_cause() == Counter(i["cause"] for i in log.incidents)

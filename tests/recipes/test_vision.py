@@ -25,7 +25,7 @@ def test_class_folders_with_stray_and_broken_files():
 
 def test_the_mixed_head_is_a_softmax_beside_sigmoids_and_takes_extreme_logits():
     logits, targets = torch.tensor([[1.0, 2, 0, 3], [1e4, -1e4, 1e4, 0]]), torch.eye(4)[[1, 1]]
-    losses = MultilabelTask(torch.nn.Identity(), {}, None, 0, 2).loss([logits, targets])
+    losses = MultilabelTask(torch.nn.Identity(), {}, None, 0, 0, 2).loss([logits, targets])
     group = F.cross_entropy(logits[0, :2], torch.tensor(1))
     assert losses[0].item() == pytest.approx((group + F.softplus(logits[0, 2:]).sum()).item() / 3)
     assert losses.isfinite().all()

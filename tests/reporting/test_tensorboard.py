@@ -116,7 +116,6 @@ def test_steps_before_a_backoff_are_logged_with_the_scale_that_they_had():
 
 def test_the_files_of_quick_attempts_sort_in_the_order_of_writing():
     for tick in range(3):
-        board = Board(Path("board"), "loss")
-        board.open(tick, {})
-        board.close()
+        with (board := Board("loss")).running():
+            board.open(Path("board"), tick)
     assert len({path.name.split(".")[3] for path in Path("board").iterdir()}) == 3

@@ -84,9 +84,8 @@ def test_text_stays_text_in_a_spreadsheet():
 
 
 def test_a_folder_has_one_writer():
-    with (
-        RunFolder(Path("run")).claimed(resume=False),
-        pytest.raises(InputError, match="Another run"),
-        RunFolder(Path("run")).claimed(resume=False),
-    ):
-        pass
+    first = RunFolder(Path("run")).claim()
+    with pytest.raises(InputError, match="Another run"):
+        RunFolder(Path("run")).claim()
+    first.release()
+    assert RunFolder(Path("run")).claim().is_locked
