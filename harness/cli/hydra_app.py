@@ -12,7 +12,7 @@ import hydra
 import yaml
 from hydra.errors import HydraException
 from omegaconf import DictConfig
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 
 from harness.cli import compose
 from harness.cli.arguments import flags_first, quote_paths, unquoted_patterns
@@ -60,6 +60,10 @@ def _one_line_message(error: Exception) -> str:
         return compose.unknown_key_message(unknown[1])
     if plugin := re.search(rf"Could not find 'hydra/\w+/({'|'.join(EXTRAS)})", str(error)):
         return f"This needs Hydra's {plugin[1]} plugin: pip install 'healing-harness[{plugin[1]}]'"
+    if isinstance(error, GrammarParseError) and "${" in os.getcwd():
+        return (
+            f"Hydra cannot start in {os.getcwd()}, because of its `${{`. Start in another folder."
+        )
     cause = f": {str(error.__cause__).splitlines()[0]}" if error.__cause__ else ""
     text = re.split(r"Config search path|See https:|\n\s+full_key", str(error))[0]
     return " ".join(text.split()) + cause

@@ -211,6 +211,13 @@ def test_a_folders_name_is_never_interpolated(name, monkeypatch, capsys):
     assert "recall/${red}" in capsys.readouterr().out
 
 
+def test_a_working_folder_that_hydra_cannot_parse_is_named(monkeypatch, capsys):
+    Path("a${b").mkdir()
+    monkeypatch.chdir("a${b")
+    train(*VISION, code=2)
+    assert f"Hydra cannot start in {Path.cwd()}" in capsys.readouterr().err
+
+
 def test_escapes_in_names_reach_no_terminal_and_no_report(capsys):
     helpers.class_folders("photos")
     Path("photos/red").rename(evil := "photos/\x1b]0;red\x07\x9b2J")
