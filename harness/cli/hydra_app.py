@@ -60,7 +60,7 @@ def _one_line_message(error: Exception) -> str:
         return compose.unknown_key_message(unknown[1])
     if plugin := re.search(rf"Could not find 'hydra/\w+/({'|'.join(EXTRAS)})", str(error)):
         return f"This needs Hydra's {plugin[1]} plugin: pip install 'healing-harness[{plugin[1]}]'"
-    if isinstance(error, GrammarParseError) and "${" in os.getcwd():
+    if isinstance(error.__cause__ or error, GrammarParseError) and "${" in os.getcwd():
         return (
             f"Hydra cannot start in {os.getcwd()}, because of its `${{`. Start in another folder."
         )

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from contextlib import chdir
 from pathlib import Path
 
 import numpy as np
@@ -25,10 +26,12 @@ def stop(event, record):
 def stopped(tmp_path_factory):
     """The run's options, its folder, and the weights with which it ends if it is not stopped."""
     home = tmp_path_factory.mktemp("stopped")
-    rows = [clip(f"{home}/{n}.wav", seconds=0.3 + n / 50) for n in range(12)]
+    with chdir(home):
+        rows = [clip(f"{n}.wav", seconds=0.3 + n / 50) for n in range(12)]
     (home / "3.wav").write_text("not audio")
-    write_manifest(home / "m.jsonl", rows)
-    options = [*TINY_SPEECH, f"data.train={home}/m.jsonl", "data.batch_size=4", "data.cache_gb=0"]
+    write_manifest(home / "train.jsonl", rows)
+    write_manifest(home / "valid.jsonl", rows[:2])
+    options = [*TINY_SPEECH, f"data.train={home}", "data.batch_size=4", "data.cache_gb=0"]
     options += ["trainer.max_steps=8", "trainer.log_every_steps=2", "trainer.max_time=1h"]
     options += ["trainer.validate_every_steps=4", "trainer.checkpoint_every_steps=4"]
     options += ["heal.skip_checks=[all]", f"callback={__name__}.stop"]
