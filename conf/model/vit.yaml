@@ -8,3 +8,4 @@ model:
   name: vit_tiny_patch16_224.augreg_in21k_ft_in1k
 trainer:
   max_epochs: 2
+  validate_every_epochs: 2
