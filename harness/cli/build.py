@@ -75,11 +75,12 @@ def build_for_training(
 ) -> tuple[Corpus, Task]:
     """`resumed` is what the checkpoint that is continued says of its run."""
     recipe = build_recipe(config.recipe)
-    vars(recipe)["resumed_labels"] = resumed and resumed["labels"]  # A dataclass may be frozen.
+    told = vars(recipe)  # A frozen dataclass would refuse an assignment.
+    told["resumed_labels"] = resumed and resumed["labels"]
     corpus = _read_corpus(recipe, config.data)
     entries = [each["entry"] for each in set_aside.stored_in(resumed or {}) if each["entry"]]
     if resumed and entries and not set_aside.differs_only_in_those(corpus.train, resumed):
-        recipe.set_aside = entries  # The user may have deleted some.
+        told["set_aside"] = entries  # The user may have deleted some.
         corpus = _read_corpus(recipe, config.data)
     if config.trainer.best_metric == "auto":
         config.trainer.best_metric = corpus.best_metric

@@ -20,9 +20,10 @@ from harness.devices.choice import choose_device
 from harness.numerics.optimizers import make_optimizer
 from harness.output import say
 from harness.reporting.summary import Summary, read_summary
-from harness.state.checkpoints import load_trained
+from harness.state.checkpoints import find_trained
 from harness.state.run_folder import RunFolder, RunInfo
 from harness.state.sizes import read_sizes
+from harness.state.tensors import peek
 from harness.trainer.opening import module_and_source, open_run
 from harness.trainer.run import Run
 from harness.transfer import start_from
@@ -42,7 +43,7 @@ def run_job(
     if before and resume == "auto":
         config = as_it_began(config, before, overrides)
     elif config.init_from and not before:
-        theirs = load_trained(Path(config.init_from))["config"]
+        theirs = peek(find_trained(Path(config.init_from)))["config"]
         config = with_the_input_of(config, theirs, overrides)
     if before and config.trainer.best_metric == "auto":
         config.trainer.best_metric = before["trainer"]["best_metric"]

@@ -35,8 +35,8 @@ def load_checkpoint(
     return content
 
 
-def load_trained(path: Path, best: bool = False) -> dict[str, Any]:
-    """A checkpoint, or a run folder's last or best one, with its scored `weights` and `step`."""
+def find_trained(path: Path, best: bool = False) -> Path:
+    """A checkpoint, or a run folder's last or best one."""
     path = path.expanduser()
     if path.is_dir():
         checkpoints = CheckpointStore(path / "checkpoints", writable=False)
@@ -44,6 +44,12 @@ def load_trained(path: Path, best: bool = False) -> dict[str, Any]:
         path = checkpoints.best_path if best or not steps else checkpoints.path(steps[-1])
     if not path.is_file():
         raise InputError(f"There is no checkpoint {path}. Give a run folder, or a file in one.")
+    return path
+
+
+def load_trained(path: Path, best: bool = False) -> dict[str, Any]:
+    """What `find_trained` finds, with its scored `weights` and `step`."""
+    path = find_trained(path, best)
     content = load_checkpoint(path, wanted=lambda name: not name.startswith("state.optimizer"))
     if state := content.pop("state", None):
         content |= {"weights": state["model"]["weights"] | state["average"], "step": state["step"]}

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Checkpointer:
+    folder: RunFolder
     store: CheckpointStore
     healer: Healer
     validator: Validator
@@ -51,7 +52,7 @@ class Checkpointer:
             "validation_identity": self.validator.identity,
             "user_loop": self.user_loop(state["step"]),
             "mistakes": self.findings.state_dict(),
-            "set_aside": self._set_aside(),
+            "set_aside": self.describe(self.healer.quarantine),
             "stream": self.source.position(state["step"]),
         }
         self.store.save(state["step"], content)
@@ -89,16 +90,15 @@ class Checkpointer:
         if saved is None:
             return None
         step, length, validator = saved["state"]["step"], self.source.num_steps, self.validator
-        notes = RunFolder(store.folder.parent).set_aside
         for name, value in self._identity.items():
             if (was := saved["identity"].get(name)) != value:
                 samples = self.source.samples if name == set_aside.DATA else None
                 if samples and set_aside.differs_only_in_those(
-                    samples, set_aside.with_later_ones(saved, notes)
+                    samples, set_aside.with_later_ones(saved, self.folder.set_aside)
                 ):
                     continue
                 raise InputError(
-                    f"Cannot resume {self.store.folder.parent}: {name} changed since it was "
+                    f"Cannot resume {self.folder.path}: {name} changed since it was "
                     f"saved ({_difference(was, value)}). "
                     "Put that back as it was, or start a new run from its weights with init_from."
                 )
@@ -131,12 +131,13 @@ class Checkpointer:
             log.info("The LR is now %g, without any earlier backoff.", lrs[0])
         return saved
 
-    def _set_aside(self) -> list[str]:
+    def describe(self, quarantined: Collection[int]) -> list[str]:
+        """What a resume must know of these samples. Nothing, for a source that has no listing."""
         if self.source.is_open or not (samples := self.source.samples):
             return []
-        for index in self.healer.quarantine.keys() - self._described.keys():
+        for index in set(quarantined).difference(self._described):
             self._described[index] = set_aside.describe(samples, index)
-        return [self._described[index] for index in self.healer.quarantine]
+        return [self._described[index] for index in quarantined]
 
     def _description(self) -> schemas.Description:
         outputs = list(self.module.task.outputs()) if self.module.task else []

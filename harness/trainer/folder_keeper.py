@@ -12,7 +12,7 @@ from pathlib import Path
 
 import filelock
 
-from harness.data.set_aside import describe, read_notes
+from harness.data.set_aside import read_notes
 from harness.distributed import DistContext
 from harness.errors import InputError
 from harness.healing.events import Event, Quarantined
@@ -68,10 +68,11 @@ class FolderKeeper:
 
     def observe(self, event: Event) -> None:
         """Note a quarantined sample at once: a user may delete it before the next checkpoint."""
-        source = self.checkpointer.source
-        if isinstance(event, Quarantined) and self._lock and source.samples and not source.is_open:
+        if not (isinstance(event, Quarantined) and self._lock):
+            return
+        if lines := self.checkpointer.describe(event.samples):
             with suppress(OSError), self.folder.set_aside.open("a") as file:
-                file.writelines(f"{describe(source.samples, index)}\n" for index in event.samples)
+                file.writelines(f"{line}\n" for line in lines)
 
     def seems_lost(self) -> bool:
         """Cheap enough for every step."""

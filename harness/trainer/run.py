@@ -80,7 +80,9 @@ class Run:
         self.watchdog = Watchdog(folder.hangs, module.state, dist, timeout_s, info.entry, quiet)
         module.on_attempt = self.watchdog.beat
         validator = Validator(healer, valid or {}, settings, self._between_batches)
-        self.checkpointer = Checkpointer(store, healer, validator, reporter, inspector.log, info)
+        self.checkpointer = Checkpointer(
+            folder, store, healer, validator, reporter, inspector.log, info
+        )
         self.keeper = FolderKeeper(folder, self.checkpointer, self.crashes, dist)
         self.loop = Loop(
             *(settings, healer, inspector, self.watchdog, validator, self.checkpointer),

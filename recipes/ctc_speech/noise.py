@@ -3,6 +3,7 @@
 import logging
 import math
 import random
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -65,29 +66,31 @@ class Surroundings:
         counts = [listing.plural(len(own.files), name) for name, own in kinds.items() if own]
         return [f"Augmenting with {' and '.join(counts)}."] if counts else []
 
-    def choose(self) -> tuple[bool, bool]:
-        """Whether the next clip gets a room, and whether it gets noise."""
-        share = self.config.share
-        return bool(self.rooms and random.random() < share), bool(
-            self.noises and random.random() < share
-        )
-
-    def apply(self, waveform: Tensor, rate: int, in_a_room: bool, in_noise: bool) -> Tensor:
-        """The length stays, and so does the timing."""
-        if (
-            in_a_room
-            and self.rooms
-            and (response := self.rooms.draw(LONGEST_RESPONSE_S, rate, True)) is not None
-        ):
-            direct = int(response.abs().argmax())
-            echoing = audio_functional.fftconvolve(waveform, response / response.norm())
-            waveform = echoing[direct : direct + len(waveform)]
-        if (
-            in_noise
-            and self.noises
-            and (noise := self.noises.draw(len(waveform) / rate, rate, False)) is not None
-        ):
-            noise = noise.repeat(math.ceil(len(waveform) / len(noise)))[: len(waveform)]
-            snr = torch.tensor(random.uniform(*self.config.snr_db), dtype=torch.float64)
-            waveform = audio_functional.add_noise(waveform.double(), noise.double(), snr).float()
+    def applied(self, read: Callable[[], Tensor], rate: int) -> Tensor | None:
+        """None if chance leaves the clip as it is, and then it is not `read`."""
+        chances = (_in_a_room, self.rooms), (self._in_noise, self.noises)
+        chosen = [(add, own) for add, own in chances if own and random.random() < self.config.share]
+        if not chosen:
+            return None
+        waveform = read()
+        for add, recordings in chosen:
+            waveform = add(waveform, recordings, rate)
         return waveform
+
+    def _in_noise(self, waveform: Tensor, noises: Recordings, rate: int) -> Tensor:
+        noise = noises.draw(len(waveform) / rate, rate, from_the_start=False)
+        if noise is None:
+            return waveform
+        noise = noise.repeat(math.ceil(len(waveform) / len(noise)))[: len(waveform)]
+        snr = torch.tensor(random.uniform(*self.config.snr_db), dtype=torch.float64)
+        return audio_functional.add_noise(waveform.double(), noise.double(), snr).float()
+
+
+def _in_a_room(waveform: Tensor, rooms: Recordings, rate: int) -> Tensor:
+    """The length stays, and so does the timing."""
+    response = rooms.draw(LONGEST_RESPONSE_S, rate, from_the_start=True)
+    if response is None:
+        return waveform
+    direct = int(response.abs().argmax())
+    echoing = audio_functional.fftconvolve(waveform, response / response.norm())
+    return echoing[direct : direct + len(waveform)]

@@ -245,16 +245,17 @@ class SpeechSamples(ManifestSamples):
 
     def _augmented(self, index: int, features: Tensor, epoch: int) -> list[Tensor]:
         frontend = self.input_spec.frontend
-        if self.surroundings and any(chosen := self.surroundings.choose()):
-            rate = frontend.sample_rate
-            features = frontend(self.surroundings.apply(self.waveform(index), rate, *chosen))
+        if self.surroundings:
+            heard = self.surroundings.applied(partial(self.waveform, index), frontend.sample_rate)
+            features = features if heard is None else frontend(heard)
         if not (self.augment and isinstance(frontend, LogMel)):
             return [features]
         changed = partial(
             augment, features, self.augment, frontend.config.hop_ms, views=self._views
         )
-        bucket = int(bucket_of(self.sizes[index]))
-        timing = random.Random(derive_seed(epoch, bucket)) if self.augment.by_length else random
+        timing: Any = random
+        if self.augment.by_length:
+            timing = random.Random(derive_seed(epoch, int(bucket_of(self.sizes[index]))))
         views = changed(min_frames=1, timing=timing)
         is_too_short = self.input_spec.output_frames(views[0]) < self._frames_needed[index]
         return changed(min_frames=len(features)) if is_too_short else views

@@ -24,6 +24,10 @@ def only(**settings):
     return AugmentConfig(0, 0, 0, 0, 0, 0, **settings)
 
 
+def surrounded(**settings):
+    return Surroundings(only(share=1, **settings)).applied(lambda: WAVEFORM, RATE)
+
+
 def write(name, waveform, rate=RATE):
     Path(name).parent.mkdir(exist_ok=True)
     soundfile.write(name, waveform, rate, subtype="FLOAT")
@@ -49,7 +53,7 @@ def test_retrimming_changes_the_silence_and_keeps_all_the_speech():
 @pytest.mark.parametrize(("seconds", "rate"), [(0.1, 8000), (30, 44100)])
 def test_noise_of_any_length_and_rate_is_added_at_the_ratio(seconds, rate):
     write("noise/a.wav", np.random.default_rng(0).normal(0, 0.01, int(seconds * rate)), rate)
-    noisy = Surroundings(only(noise="noise", snr_db=[10, 10])).apply(WAVEFORM, RATE, False, True)
+    noisy = surrounded(noise="noise", snr_db=[10, 10])
     assert WAVEFORM.square().sum() / (noisy - WAVEFORM).square().sum() == pytest.approx(10, 1e-3)
 
 
@@ -57,7 +61,7 @@ def test_a_room_adds_its_echo_and_no_delay():
     response = np.zeros(2000)
     response[[300, 1100]] = 0.8, 0.6
     write("rooms/a.wav", response)
-    echoing = Surroundings(only(reverb="rooms")).apply(WAVEFORM, RATE, True, False)
+    echoing = surrounded(reverb="rooms")
     expected = 0.8 * WAVEFORM + 0.6 * F.pad(WAVEFORM, (800, -800))
     torch.testing.assert_close(echoing, expected, atol=1e-5, rtol=0)
 
@@ -87,10 +91,10 @@ def test_an_outage_of_the_noises_storage_is_raised_for_healing_to_wait_out(monke
         raise OSError(errno.ESTALE, "Stale file handle")
 
     write("noise/a.wav", SPOKEN)
-    surroundings = Surroundings(only(noise="noise"))
+    surroundings = Surroundings(only(noise="noise", share=1))
     monkeypatch.setattr(audio, "read_header", down)
     with pytest.raises(OSError, match="Stale"):
-        surroundings.apply(WAVEFORM, RATE, False, True)
+        surroundings.applied(lambda: WAVEFORM, RATE)
 
 
 def test_a_folder_without_audio_is_refused(capsys):
