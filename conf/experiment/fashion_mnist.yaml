@@ -2,7 +2,7 @@
 # For the default model and optimizer:
 # python train.py recipe=vision experiment=fashion_mnist data.train=/usr/share/datasets/fashion-mnist
 recipe:
-  images: {size: 28, shift: 0.04, jitter: 0.0}
+  images: {size: 28, shift: 0.04, jitter: 0.0, erase: 0.0}
   label_smoothing: 0.1
 model:
   widths: [32, 64, 96]

@@ -1,9 +1,13 @@
 # @package _global_
+defaults:
+  - override /schedule: linear
+
 model:
   _target_: harness.recipes.ctc_speech.models.ConvBiLSTM
   channels: 16
   width: 128
-  layers: 3
+  conv_layers: 3
+  layers: 2 # BiLSTMs, which come after those.
   stride: 4 # One output for this many feature frames. Fast speech needs 2 or 3.
   dropout: 0.1
 

@@ -4,8 +4,9 @@ defaults:
 
 model:
   _target_: harness.recipes.vision.models.SmallResNet
-  widths: [32, 64, 128] # One stage each, and each stage halves the resolution.
+  widths: [32, 96, 192] # One stage each, and each stage halves the resolution.
   depths: [1, 2, 2] # Convolutions in each stage's residual block.
+  activation: gelu
 
 optim:
   name: muon

@@ -9,7 +9,7 @@ model:
   gradient_checkpointing: false
 
 recipe:
-  images: {max_zoom: 4, jitter: 0.0}
+  images: {max_zoom: 4, jitter: 0.0, erase: 0.0}
 data:
   batch_size: 32
 optim:

@@ -17,7 +17,7 @@ recipe:
   features: {sample_rate: 16000, mel_bands: 40, window_ms: 25, hop_ms: 10, normalise: speech}
   augment:
     stretch: 0.2
-    warp: 0.08
+    warp: 0.12
     frequency_masks: 2
     frequency_mask_share: 0.15
     time_masks_per_s: 2.5
@@ -35,6 +35,6 @@ optim:
   lr: 6e-3
   weight_decay: 0.1
 trainer:
-  max_epochs: ${if_sample:15,80}
+  max_epochs: ${if_sample:15,65}
   validate_every_epochs: 5
   best_metric: auto # wer, or cer for a script without spaces.

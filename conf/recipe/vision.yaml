@@ -7,6 +7,8 @@ defaults:
 recipe:
   _target_: harness.recipes.vision.VisionRecipe
   label_smoothing: 0.2
+  images:
+    erase: ${if_sample:0.0,0.4}
 
 trainer:
   max_epochs: ${if_sample:4,24}

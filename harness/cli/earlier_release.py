@@ -10,29 +10,37 @@ from harness.config import RunConfig
 
 # A key, its value in release 1, and today's. A run that lacks the key had the first of those.
 Change = tuple[str, Any, Any]
-OF_THE_INPUT: list[Change] = [
+OF_THE_MODEL: list[Change] = [
     ("recipe.features.normalise", "clip", "speech"),
     ("recipe.images.max_zoom", None, 4),
+    ("model.conv_layers", 0, 3),
+    ("model.layers", 3, 2),
+    ("model.widths", [32, 64, 128], [32, 96, 192]),
+    ("model.activation", "relu", "gelu"),
 ]
 OF_THE_TRAINING: list[Change] = [
     # The speech recipe, and conv_bilstm
     ("recipe.consistency", 0.0, 0.2),
     ("recipe.augment.stretch", 0.15, 0.2),
+    ("recipe.augment.warp", 0.08, 0.12),
     ("recipe.augment.time_masks_per_s", 1.0, 2.5),
     ("recipe.augment.silence_s", 0.0, 0.4),
     ("recipe.augment.by_length", False, True),
     ("trainer.max_epochs", 30, 15),
+    ("trainer.max_epochs", 80, 65),
     ("model.dropout", 0.15, 0.1),
     ("optim.name", "adamw", "muon"),
     ("optim.lr", 6e-3, 1e-2),
     # The vision recipes
     ("recipe.images.fit", "crop", "squash"),
     ("recipe.images.alternate_flip", False, True),
+    ("recipe.images.erase", 0.0, 0.4),
     # timm
     ("recipe.images.jitter", 0.15, 0.0),
     ("data.batch_size", 64, 32),
     ("optim.backbone_lr_factor", 0.2, None),
     ("optim.layer_decay", 1.0, 0.85),
+    # timm, and conv_bilstm
     ("schedule.name", "cosine", "linear"),
 ]
 GROUP_OF = {"schedule.name": "schedule", "optim.name": "optimizer"}
@@ -40,14 +48,14 @@ GROUP_OF = {"schedule.name": "schedule", "optim.name": "optimizer"}
 
 def as_it_began(config: RunConfig, stored: dict[str, Any], overrides: Collection[str]) -> RunConfig:
     """For a run that its first command continues, which now composes to other values."""
-    return _undo([*OF_THE_INPUT, *OF_THE_TRAINING], config, stored, overrides)
+    return _undo([*OF_THE_MODEL, *OF_THE_TRAINING], config, stored, overrides)
 
 
-def with_the_input_of(
+def with_the_model_of(
     config: RunConfig, stored: dict[str, Any], overrides: Collection[str]
 ) -> RunConfig:
     """For a new run that starts from the stored one's weights."""
-    return _undo(OF_THE_INPUT, config, stored, overrides)
+    return _undo(OF_THE_MODEL, config, stored, overrides)
 
 
 def _undo(

@@ -11,7 +11,7 @@ from harness.cli.allocator import keep_freed_memory
 from harness.cli.arguments import AUGMENT_PATHS, DATA_PATHS
 from harness.cli.build import build_for_training, locate
 from harness.cli.compose import flatten
-from harness.cli.earlier_release import as_it_began, with_the_input_of
+from harness.cli.earlier_release import as_it_began, with_the_model_of
 from harness.cli.resume import changes_on_resume
 from harness.config import RunConfig, as_list
 from harness.data.samples import Samples
@@ -44,7 +44,7 @@ def run_job(
         config = as_it_began(config, before, overrides)
     elif config.init_from and not before:
         theirs = peek(find_trained(Path(config.init_from)))["config"]
-        config = with_the_input_of(config, theirs, overrides)
+        config = with_the_model_of(config, theirs, overrides)
     if before and config.trainer.best_metric == "auto":
         config.trainer.best_metric = before["trainer"]["best_metric"]
     _make_paths_absolute(config)

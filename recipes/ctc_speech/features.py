@@ -28,7 +28,9 @@ class FeatureConfig:
     mel_bands: int
     window_ms: float
     hop_ms: float
-    # `speech`: by the loud frames, so that silence around them changes nothing. `clip`: by all.
+    # `speech`: one level for all bands, from the loud frames, so that silence changes nothing.
+    # `clip`: each band's mean over all frames. That cancels a microphone's colour, and in a short
+    # clip some of the word's too.
     normalise: str = "clip"
 
     def __post_init__(self) -> None:
@@ -100,8 +102,8 @@ class LogMel(Frontend):
         if self.config.normalise == "speech":
             total = power.double().sum(1, keepdim=True) + 1e-20
             weights = total / (total + HALF_WEIGHT_POWER * total.max())
-            features = features - features[:1]  # Rounding then leaves silence at exactly zero.
-            features = features - (weights * features).sum(0) / weights.sum()
+            features = features - features[:1, :1]  # Rounding then leaves silence at exactly zero.
+            features = features - (weights * features).mean(1).sum() / weights.sum()
             return (features.clamp(min=LOG_FLOOR) / LOG_SPREAD).float().contiguous()
         features = features - features.mean(0)
         return (features / features.std().clamp(min=1e-5)).float().contiguous()

@@ -77,8 +77,26 @@ class BiLSTM(nn.Module):
         return torch.cat([ahead, back.gather(1, index.expand_as(back))], dim=-1)
 
 
+class ConvBlock(nn.Module):
+    """ConvNeXt's block, over time: each channel sees its neighbours, and then the channels mix."""
+
+    FRAMES = 7
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        # In two dimensions, because only that kernel takes the channels last, as they are here.
+        self.conv = nn.Conv2d(width, width, (1, self.FRAMES), padding="same", groups=width)
+        self.mix = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 2 * width), nn.SiLU(), nn.Linear(2 * width, width)
+        )
+
+    def forward(self, x: Tensor, lengths: Tensor) -> Tensor:
+        x = x * valid_frames(lengths, x.shape[1], x.device)[:, :, None]
+        return self.mix(self.conv(x[:, None].permute(0, 3, 1, 2)).permute(0, 2, 3, 1)[:, 0])
+
+
 class ConvBiLSTM(nn.Module):
-    """A convolutional front end and residual BiLSTM layers."""
+    """A convolutional front end, and residual layers: `conv_layers` blocks, then BiLSTMs."""
 
     def __init__(
         self,
@@ -90,12 +108,14 @@ class ConvBiLSTM(nn.Module):
         layers: int,
         stride: int,
         dropout: float,
+        conv_layers: int = 0,
     ) -> None:
         super().__init__()
         require(width > 0 and width % 2 == 0, "model.width", width, "a positive even number")
         self.subsample = Subsampler(num_features, channels, width, stride)
-        self.layers = nn.ModuleList(BiLSTM(width) for _ in range(layers))
-        self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(layers))
+        kinds = [ConvBlock] * conv_layers + [BiLSTM] * layers
+        self.layers = nn.ModuleList(kind(width) for kind in kinds)
+        self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in kinds)
         self.dropout = nn.Dropout(dropout)
         self.head = nn.Linear(width, num_classes)
 

@@ -7,10 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from harness.errors import InputError, require
+from harness.errors import InputError, require, require_choice
+
+ACTIVATIONS = {"relu": nn.ReLU, "gelu": nn.GELU}
 
 
-def _conv(inputs: int, outputs: int, *, pool: bool = False) -> nn.Sequential:
+def _conv(inputs: int, outputs: int, activation: str, *, pool: bool = False) -> nn.Sequential:
     conv = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
     nn.init.dirac_(conv.weight.data[:inputs])  # Starting as the identity speeds up learning.
     return nn.Sequential(
@@ -18,7 +20,7 @@ def _conv(inputs: int, outputs: int, *, pool: bool = False) -> nn.Sequential:
         # Pooling before the norm quarters the work of the two layers after it.
         nn.MaxPool2d(2, ceil_mode=True) if pool else nn.Identity(),
         nn.BatchNorm2d(outputs),
-        nn.ReLU(),
+        ACTIVATIONS[activation](),
     )
 
 
@@ -47,10 +49,10 @@ class Whitening(nn.Module):
 class Stage(nn.Module):
     """Halve the resolution, then one residual block."""
 
-    def __init__(self, inputs: int, outputs: int, depth: int) -> None:
+    def __init__(self, inputs: int, outputs: int, depth: int, activation: str) -> None:
         super().__init__()
-        self.down = _conv(inputs, outputs, pool=True)
-        self.block = nn.Sequential(*(_conv(outputs, outputs) for _ in range(depth)))
+        self.down = _conv(inputs, outputs, activation, pool=True)
+        self.block = nn.Sequential(*(_conv(outputs, outputs, activation) for _ in range(depth)))
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.down(x)
@@ -60,13 +62,21 @@ class Stage(nn.Module):
 class SmallResNet(nn.Module):
     """A ResNet for images of about 32 pixels, sized for a CPU."""
 
-    def __init__(self, num_classes: int, *, widths: Sequence[int], depths: Sequence[int]) -> None:
+    def __init__(
+        self,
+        num_classes: int,
+        *,
+        widths: Sequence[int],
+        depths: Sequence[int],
+        activation: str = "relu",
+    ) -> None:
         super().__init__()
         require(min(widths, default=0) > 0, "model.widths", widths, "a list of positive numbers")
         require(len(depths) == len(widths), "model.depths", depths, "as long as model.widths")
+        require_choice("model.activation", activation, ACTIVATIONS)
         self.whitening = Whitening()
         shapes = zip([Whitening.CHANNELS, *widths], widths, depths, strict=False)
-        self.stages = nn.Sequential(*(Stage(*shape) for shape in shapes))
+        self.stages = nn.Sequential(*(Stage(*shape, activation) for shape in shapes))
         self.head = nn.Linear(widths[-1], num_classes)
         self.to(memory_format=torch.channels_last)
 

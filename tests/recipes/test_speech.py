@@ -83,7 +83,9 @@ def test_the_bilstm_equals_a_packed_one():
 
 @pytest.mark.parametrize("stride", [1, 2, 3, 4, 6])
 def test_a_clips_output_does_not_depend_on_its_padding(stride):
-    model = ConvBiLSTM(9, 5, channels=2, width=8, layers=2, stride=stride, dropout=0).eval()
+    model = ConvBiLSTM(
+        9, 5, channels=2, width=8, layers=2, stride=stride, dropout=0, conv_layers=2
+    ).eval()
     x = torch.randn(2, 40, 9)
     alone = model(x[1:, :17], torch.tensor([17]))[0]
     assert len(alone) == model.output_lengths(torch.tensor(17))

@@ -45,22 +45,18 @@ def assert_matches(now, then, place="result", name=""):
 
 # The presets have improved since. These overrides give a new run those of the release.
 _IMAGES = ["recipe.images.alternate_flip=false"]
+_AUGMENT = "silence_s=0", "by_length=false", "stretch=0.15", "warp=0.08", "time_masks_per_s=1"
 FORMER_TRAINING = {
     "ctc_speech": [
-        *(
-            "recipe.consistency=0",
-            "model.dropout=0.15",
-            "optim.name=adamw",
-            "recipe.augment.silence_s=0",
-        ),
-        *(
-            "recipe.augment.by_length=false",
-            "recipe.augment.stretch=0.15",
-            "recipe.augment.time_masks_per_s=1",
-        ),
+        *("recipe.consistency=0", "model.dropout=0.15", "optim.name=adamw", "schedule=cosine"),
+        *(f"recipe.augment.{setting}" for setting in _AUGMENT),
     ],
     "vision": _IMAGES,
     "vision_multilabel": _IMAGES,
 }
 # Besides, for a run that has no LR of its own and no `init_from` to take these from.
-FORMER_START = {"ctc_speech": ["recipe.features.normalise=clip", "optim.lr=6e-3"]}
+FORMER_START = {
+    "ctc_speech": ["recipe.features.normalise=clip", "model.conv_layers=0", "optim.lr=6e-3"],
+    "vision": ["model.activation=relu"],
+    "vision_multilabel": ["model.activation=relu"],
+}
