@@ -10,4 +10,4 @@ model:
 
 optim:
   name: muon
-  lr: 2e-2
+  lr: 1.5e-2

@@ -35,6 +35,7 @@ OF_THE_TRAINING: list[Change] = [
     ("recipe.images.fit", "crop", "squash"),
     ("recipe.images.alternate_flip", False, True),
     ("recipe.images.erase", 0.0, 0.4),
+    ("optim.lr", 2e-2, 1.5e-2),
     # timm
     ("recipe.images.jitter", 0.15, 0.0),
     ("data.batch_size", 64, 32),
