@@ -23,8 +23,8 @@ from harness.cli.hydra_app import config_of
 
 ROOT = Path(__file__).parent.parent
 HANG_S = 1800  # Only to end a test that hangs. A busy machine must never come near it.
-TINY_SPEECH = ["model.width=16", "model.layers=1", "model.channels=4", "data.batch_size=8"]
-TINY_SPEECH += ["model.conv_layers=0"]
+NARROW_SPEECH = ["model.width=16", "model.layers=1", "model.channels=4", "data.batch_size=8"]
+TINY_SPEECH = [*NARROW_SPEECH, "model.conv_layers=0"]  # For the default model alone.
 TINY_VISION = ["model.widths=[4,8]", "model.depths=[0,1]", "recipe.images.size=12"]
 
 

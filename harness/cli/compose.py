@@ -48,7 +48,10 @@ def typed(schema: type[T], values: Any, prefix: str = "") -> T:
         merged = OmegaConf.merge(OmegaConf.structured(schema), literal(values))
         return cast(T, OmegaConf.to_object(merged))
     except (ConfigKeyError, ConfigAttributeError) as error:
-        raise InputError(f"There is no setting {prefix}{error.full_key}. Remove it.") from None
+        advice = "Remove it."
+        if prefix == "recipe.":
+            advice += " If a model= or an experiment= has set it, give the recipe= that it is for."
+        raise InputError(f"There is no setting {prefix}{error.full_key}. {advice}") from None
     except OmegaConfBaseException as error:
         problem = str(error).partition("\n")[0]
         raise InputError(f"{prefix}{error.full_key} is not valid: {problem}.") from None

@@ -71,5 +71,8 @@ def _undo(
         is_the_presets = key in ours and ours[key] == today and not is_named
         if is_the_presets and theirs.get(key, former) == former:
             *path, last = key.split(".")
-            reduce(dict.__getitem__, path, values)[last] = former
+            section = reduce(dict.__getitem__, path, values)
+            section[last] = former
+            if path == ["model"] and key not in theirs:  # A resume refuses a new model argument.
+                del section[last]
     return typed(RunConfig, values)

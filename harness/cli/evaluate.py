@@ -45,7 +45,8 @@ def evaluate(
         search = trained.transcriber("--tune").tune(next(iter(sets.values())), scorer)
         say(
             f"Best here: --lm-weight {search.lm_weight:g} --word-bonus {search.word_bonus:g}. "
-            f"The figures of {next(iter(sets)) if len(sets) > 1 else 'this data'} are not held out."
+            f"They were chosen on {next(iter(sets)) if len(sets) > 1 else 'this data'}, "
+            "so its figures flatter."
         )
     for name, samples in sets.items():
         scored = scorer.score(samples)

@@ -59,14 +59,15 @@ def predict(
             say_error(f"{name}: {row['problem']}")
             failed = True
             continue
-        if timestamps and not output:
+        if not timestamps:
+            say(f"{name}\t{row['prediction']}")
+        elif not output:
             print(_timed(name, row, timestamps), end="")
         else:
-            say(f"{name}\t{row['prediction']}")
-        if timestamps and output:
             path = output / f"{stem}.{timestamps}"  # Players look for the recording's own name.
             path = path.with_stem(f"{stem}-{number:04d}") if path.exists() else path
             files.write_text(path, _timed(name, row, timestamps))
+            say(f"{name}\t{path}")
         if log_probs:
             written[name] = f"{number:04d}-{stem}.npy"
             np.save(log_probs / written[name], row["log_probs"].numpy())

@@ -11,6 +11,7 @@ from harness.sharding import is_sharded, split_like
 
 NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
 ITERATIONS = 5
+WIDE_ROWS, WIDE_RATIO = 64, 4  # From this many rows, and columns for each, a matrix is wide.
 ADAM_RMS = 0.2  # Updates are scaled to the size of AdamW's, so that one LR serves both.
 
 
@@ -20,10 +21,33 @@ def orthogonalise(matrix: Tensor) -> Tensor:
         return orthogonalise(matrix.T).T
     a, b, c = NEWTON_SCHULZ
     x = matrix / (matrix.norm() + 1e-7)
+    # The shortcut needs all of float32's digits, and a GPU may multiply with fewer.
+    if x.is_cpu and x.dtype == torch.float32 and WIDE_ROWS <= len(x) <= x.shape[1] / WIDE_RATIO:
+        return _all_iterations(x @ x.T) @ x
     for _ in range(ITERATIONS):
         gram = x @ x.T
         x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x
+
+
+def _all_iterations(gram: Tensor) -> Tensor:
+    """Each iteration multiplies by a polynomial of the Gram matrix. This is their product.
+
+    It comes from the small Gram matrix alone, which saves over half of a wide matrix's work.
+    """
+    a, b, c = NEWTON_SCHULZ
+
+    def polynomial(gram: Tensor) -> Tensor:
+        result = torch.addmm(gram, gram, gram, beta=b, alpha=c)
+        result.diagonal().add_(a)
+        return result
+
+    product = factor = polynomial(gram)
+    for _ in range(ITERATIONS - 1):
+        gram = factor @ gram @ factor
+        factor = polynomial(gram)
+        product = factor @ product
+    return product
 
 
 class Muon(torch.optim.Optimizer):

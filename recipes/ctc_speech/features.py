@@ -100,7 +100,8 @@ class LogMel(Frontend):
         power = self.mel(waveform / waveform.abs().max().clamp(min=1e-8)).T
         features = (power + 1e-6).log().double()  # float32 sums vary with the thread count.
         if self.config.normalise == "speech":
-            total = power.double().sum(1, keepdim=True) + 1e-20
+            # ONNX's optimiser would drop the addition of so small a number.
+            total = power.double().sum(1, keepdim=True).clamp(min=1e-20)
             weights = total / (total + HALF_WEIGHT_POWER * total.max())
             features = features - features[:1, :1]  # Rounding then leaves silence at exactly zero.
             features = features - (weights * features).mean(1).sum() / weights.sum()

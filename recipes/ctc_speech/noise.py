@@ -28,6 +28,8 @@ class Recordings:
     """A folder of audio. A fault in one of its files is never that of a training sample."""
 
     def __init__(self, key: str, folder: str) -> None:
+        if not Path(folder).expanduser().is_dir():
+            raise InputError(f"{key}={folder} is not a folder. Check the path.")
         self.key, self.files = key, list(audio_files(Path(folder).expanduser()))
         self._warned: set[str] = set()
         if not any(audio.header(Clip(file, file))[0] for file in self.files):

@@ -158,6 +158,7 @@ class SpeechTask(Transcriber):
         about = {"input": "mono waveform [samples]", "sample_rate": rate, "blank": BLANK}
         about |= {"output": "log-probabilities [frames, outputs]", "outputs": self.outputs()}
         examples = [torch.randn(count) for count in (2 * rate, 3 * rate + 77, rate // 40)]
+        examples.append(torch.zeros(rate))
         return Deployable(_Recogniser(self.frontend, self.model), "waveform", examples, about)
 
     def _forward(self, batch: dict[str, Any]) -> tuple[Tensor, Tensor]:

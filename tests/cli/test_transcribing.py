@@ -91,7 +91,8 @@ def test_subtitles_go_to_the_console_or_to_a_file_for_each_recording(run, capsys
     assert srt.splitlines()[::2] == ["1", " ".join(word for word, *_ in said[0])]
     both = "predict", run, "talk.wav", "more", "--timestamps", "srt"
     assert "Give --output" in printed(capsys, *both, code=2)
-    printed(capsys, *both, "--output", "out")
+    listed = printed(capsys, *both, "--output", "out").split()
+    assert listed == ["talk.wav", "out/talk.srt", "more/talk.wav", "out/talk-0001.srt"]
     assert {p.name: p.read_text() for p in Path("out").iterdir()} == {
         "talk.srt": srt,
         "talk-0001.srt": srt,

@@ -10,6 +10,7 @@ from torch import nn
 from benchmarks.reads import DeviceReads
 from harness.config import ClipConfig, OptimConfig, ScheduleConfig
 from harness.numerics.clipping import Clipper
+from harness.numerics.muon import orthogonalise
 from harness.numerics.optimizers import make_optimizer
 from harness.numerics.precision import GROWTH_INTERVAL_STEPS, LossScale
 from harness.numerics.schedule import make_schedule
@@ -89,6 +90,14 @@ def test_fp16_overflow_is_routine_and_the_same_without_healing():
     assert on.overflows > 0
     assert on.weights_sha256 == off.weights_sha256
     assert 1 <= log_of(on, "metrics")[-1]["loss_scale"] < 2**16
+
+
+@pytest.mark.parametrize("rank", [1, 5, 64])
+def test_muons_shortcut_for_wide_matrices_gives_the_plain_iterations_result(rank):
+    torch.manual_seed(0)
+    matrix = torch.randn(64, rank) @ torch.randn(rank, 256)
+    plain = orthogonalise(matrix.double())
+    assert (orthogonalise(matrix) - plain).norm() < 2e-3 * plain.norm()
 
 
 def test_muon_makes_updates_orthogonal_and_leaves_the_head_to_adamw():

@@ -99,6 +99,9 @@ def test_an_outage_of_the_noises_storage_is_raised_for_healing_to_wait_out(monke
 
 def test_a_folder_without_audio_is_refused(capsys):
     train(*TINY_SPEECH, "recipe.augment.reverb=nowhere", code=2)
+    assert "nowhere is not a folder" in capsys.readouterr().err
+    Path("nowhere").mkdir()
+    train(*TINY_SPEECH, "recipe.augment.reverb=nowhere", code=2)
     assert "nowhere holds no audio" in capsys.readouterr().err
 
 
