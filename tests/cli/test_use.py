@@ -15,6 +15,7 @@ from PIL import Image
 
 from harness.cli import main
 from tests.helpers import (
+    NARROW_SPEECH,
     TINY_SPEECH,
     TINY_VISION,
     built,
@@ -26,7 +27,8 @@ from tests.helpers import (
 )
 
 VISION = ["recipe=vision", *TINY_VISION, "data.train=photos", "data.valid=photos"]
-SPEECH = [*TINY_SPEECH, "data.train=m.jsonl", "data.valid=m.jsonl"]
+MANIFESTS = "data.train=m.jsonl", "data.valid=m.jsonl"
+SPEECH = [*TINY_SPEECH, *MANIFESTS]
 
 
 def speech_data(texts=("a b", "ba", "b ab")):
@@ -73,7 +75,7 @@ def test_predict_and_an_export_that_torch_alone_loads_agree(recipe, capsys):
         value = torch.tensor(np.asarray(Image.open(file))).permute(2, 0, 1)[None] / 255
     else:
         speech_data()
-        file, options = "7.wav", [*SPEECH, f"model={recipe}"]
+        file, options = "7.wav", [*NARROW_SPEECH, *MANIFESTS, f"model={recipe}"]
         value = torch.from_numpy(soundfile.read(file, dtype="float32")[0])
     train(*options, f"trainer.max_steps={80 if 'vision' in recipe else 10}")
     capsys.readouterr()

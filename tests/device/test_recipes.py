@@ -9,7 +9,7 @@ import torch
 
 from harness.cli import main
 from tests.cli.test_drills import CAUSES
-from tests.helpers import (
+from tests.helpers import NARROW_SPEECH, (
     TINY_SPEECH,
     TINY_VISION,
     class_folders,
@@ -106,7 +106,7 @@ def test_a_post_mortem_replays_on_the_device_and_on_the_cpu(device, capsys):
 def test_harness_check_tries_the_model_there(model, device, capsys, monkeypatch):
     monkeypatch.setattr("harness.checks.dry_run.OVERFIT_STEPS", 10)
     monkeypatch.setattr("harness.checks.dry_run.STILL_FALLING", 2)
-    arguments = f"model={model}", *TINY_SPEECH, "trainer.max_steps=6", f"trainer.device={device}"
+    arguments = f"model={model}", *NARROW_SPEECH, "trainer.max_steps=6", f"trainer.device={device}"
     main(["check", *arguments])
     lines = capsys.readouterr().out.splitlines()
     assert "Checked 6 steps" in lines[-1]
