@@ -35,6 +35,6 @@ optim:
   lr: 6e-3
   weight_decay: 0.1
 trainer:
-  max_epochs: ${if_sample:15,65}
+  max_epochs: ${if_sample:15,50}
   validate_every_epochs: 5
   best_metric: auto # wer, or cer for a script without spaces.

@@ -27,7 +27,7 @@ OF_THE_TRAINING: list[Change] = [
     ("recipe.augment.silence_s", 0.0, 0.4),
     ("recipe.augment.by_length", False, True),
     ("trainer.max_epochs", 30, 15),
-    ("trainer.max_epochs", 80, 65),
+    ("trainer.max_epochs", 80, 50),
     ("model.dropout", 0.15, 0.1),
     ("optim.name", "adamw", "muon"),
     ("optim.lr", 6e-3, 1e-2),

@@ -9,7 +9,8 @@ import torch
 
 from harness.cli import main
 from tests.cli.test_drills import CAUSES
-from tests.helpers import NARROW_SPEECH, (
+from tests.helpers import (
+    NARROW_SPEECH,
     TINY_SPEECH,
     TINY_VISION,
     class_folders,
