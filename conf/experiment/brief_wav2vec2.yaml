@@ -18,4 +18,4 @@ optim:
 schedule:
   name: linear
 trainer:
-  max_steps: 110
+  max_steps: 150
