@@ -26,7 +26,7 @@ WARM_UP_STEPS, TIMED_STEPS = 75, 50  # The timed ones hold one snapshot.
 PROBLEMS = {
     "ctc_speech": ["optim.lr=1e-3"],
     "vision": ["recipe=vision", "optim.lr=3e-3"],
-    "50M parameters": ["data.batch_size=64", "optim.lr=1e-5"],
+    "50M parameters": ["data.batch_size=64", "optim.name=adamw", "optim.lr=1e-5"],
 }
 
 OnStep = Callable[[], object]

@@ -1,6 +1,7 @@
 """Each fault on a vision and a speech model, and on the vision model beside the peers."""
 
 from collections import Counter
+from statistics import fmean
 
 from benchmarks.injection import FAULTS, FaultyData, FaultyLoss
 from benchmarks.jobs import SEEDS, Job, Result, compare_causes, mean_score, print_table, run_jobs
@@ -51,7 +52,9 @@ def job(trainer: str, name: str, fault: str, seed: int) -> Result:
 
 def _harness_row(results: dict[Job, Result], name: str, fault: str) -> list[object]:
     runs = [results["harness", name, fault, seed] for seed in SEEDS]
-    clean = [results["harness", name, "none", seed]["weights_sha256"] for seed in SEEDS]
+    cleans = [results["harness", name, "none", seed] for seed in SEEDS]
+    clean = [run["weights_sha256"] for run in cleans]
+    took, usual = (fmean(run["fit_seconds"] for run in each) for each in (runs, cleans))
     same = sum(
         run["weights_sha256"] == run.get("told_sha256", sha) and run.get("exact_quarantine", True)
         for run, sha in zip(runs, clean, strict=True)
@@ -61,6 +64,7 @@ def _harness_row(results: dict[Job, Result], name: str, fault: str) -> list[obje
     return [
         FAULTS[fault],
         mean_score(runs, spread=True),
+        f"{took:.1f} s" if fault == "none" else f"{took / usual - 1:+.0%}",
         f"{same}/{len(runs)}" if same else "-",
         ", ".join(f"`{cause}`" for cause in +causes) or "-",
         f"{min(run['lr_scale'] for run in runs):.3g}",
@@ -94,7 +98,15 @@ def main() -> None:
         ),
     )
     for name, title in MODELS.items():
-        header = [title, "Score", "Exact", "Recorded", "Lowest LR scale", "Most extra steps"]
+        header = [
+            title,
+            "Score",
+            "Extra time",
+            "Exact",
+            "Recorded",
+            "Lowest LR scale",
+            "Extra steps",
+        ]
         print_table(header, (_harness_row(results, name, fault) for fault in FAULTS))
     compare_causes(results, "harness", cells)
     _compare_hosts(results)

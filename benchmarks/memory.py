@@ -1,5 +1,6 @@
 """A run's peak memory beyond a plain loop's, in training states. Each job is a new process."""
 
+import ctypes
 import resource
 from dataclasses import replace
 from typing import Any
@@ -8,14 +9,18 @@ from benchmarks.jobs import Result, print_table, run_jobs
 from benchmarks.subjects import Subject, perceptron
 from benchmarks.trainers import plain, silence
 from harness import nest
+from harness.cli.allocator import M_MMAP_THRESHOLD
 from harness.config import DataConfig, OptimConfig, RunConfig
 
 LENGTHS = (200, 2000)
 KEPT = (1, 3)
+ROUNDS = range(3)
 
 
-def job(kept: int, steps: int) -> Result:
+def job(kept: int, steps: int, round: int) -> Result:
     """With none kept, it is the plain loop."""
+    # Each tensor gets pages of its own, and returns them. The heap's holes differ from run to run.
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**16)
     config = RunConfig(data=DataConfig(batch_size=8), optim=OptimConfig(lr=1e-5))
     config.trainer = replace(config.trainer, max_steps=steps, device="cpu")
     config.heal.keep_snapshots = kept
@@ -33,16 +38,16 @@ def job(kept: int, steps: int) -> Result:
 
 
 def main() -> None:
-    jobs = [(0, LENGTHS[0]), *((kept, steps) for kept in KEPT for steps in LENGTHS)]
+    plain_loop, *cells = (0, LENGTHS[0]), *((kept, steps) for kept in KEPT for steps in LENGTHS)
+    jobs = [(*cell, round) for cell in (plain_loop, *cells) for round in ROUNDS]
     results = run_jobs("memory", job, jobs, apart=True)
-    base = results[jobs[0]]["peak"]
-    print_table(
-        ["`heal.keep_snapshots`", "Steps", "Held", "Peak beyond a plain loop"],
-        (
-            [*key, f"{results[key]['held']:.1f}", f"{results[key]['peak'] - base:.1f}"]
-            for key in jobs[1:]
-        ),
-    )
+
+    def row(cell: tuple[int, int]) -> list[object]:
+        peaks = [results[*cell, n]["peak"] - results[*plain_loop, n]["peak"] for n in ROUNDS]
+        return [*cell, f"{results[*cell, 0]['held']:.1f}", f"{min(peaks):.1f} to {max(peaks):.1f}"]
+
+    header = "`heal.keep_snapshots`", "Steps", "Held", "Peak beyond a plain loop"
+    print_table(header, map(row, cells))
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
-"""What the harness adds to a step, against itself unhealed, a bare loop and its peers."""
+"""A step of the harness, against a bare loop's and its peers' with the same model and batches."""
 
 import statistics
+import tempfile
 import time
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -10,81 +10,60 @@ from typing import Any
 
 import torch
 
+import harness
 from benchmarks.jobs import Result, print_table, run_jobs
 from benchmarks.reads import DeviceReads
-from benchmarks.subjects import LARGE, Subject, problem
+from benchmarks.subjects import LARGE, SMALL, Subject, problem
 from benchmarks.trainers import PEERS, silence
-from benchmarks.turns import take_turns
+from benchmarks.turns import OnStep, take_turns, timed_seconds, with_error
 from harness.cli.allocator import keep_freed_memory
-from harness.trainer.run import Run
 
-BLOCK_STEPS = 50  # Each holds one snapshot.
+ROUNDS = range(6)  # Each is a new process: where its tensors happen to lie affects a trainer.
 WARM_UP_STEPS = 100  # From then on, a snapshot takes the place of an older one.
-BLOCKS = {"ctc_speech": 6, "vision": 6, "vision_multilabel": 4, LARGE: 3}
-ON, OFF, BARE = "healing on", "healing off", "plain loop"
+TIMED_STEPS = {"ctc_speech": 150, "vision": 150, SMALL: 3000, LARGE: 150}
+OURS, BARE = "harness", "plain loop"
 RIVALS = ("Lightning", "SpeechBrain", "arc-training")
 
 
-class Stopwatch:
-    """Times parts of a run by wrapping them."""
-
-    def __init__(self) -> None:
-        self.seconds: Any = Counter()
-        self.laps: list[Any] = []  # The totals at each step.
-
-    def attach(self, run: Run) -> None:
-        self._wrap("data", run.source, "load")
-        self._wrap("healing", run.healer.monitor, "observe", "check_state")
-        self._wrap("healing", run.module.savepoint, "take")
-        self._wrap("healing", run.module.stats, "weight_norms", "variance_norms")
-        self._wrap("healing", run.healer, "snapshot")
-        self._wrap("logging", run.loop.reporter, "observe")
-
-    def _wrap(self, account: str, owner: Any, *methods: str) -> None:
-        def timed(inner: Any, *arguments: Any, **options: Any) -> Any:
-            before, start = self.seconds.total(), time.perf_counter()
-            result = inner(*arguments, **options)
-            nested = self.seconds.total() - before
-            self.seconds[account] += time.perf_counter() - start - nested
-            return result
-
-        for method in methods:
-            setattr(owner, method, partial(timed, getattr(owner, method)))
+def as_a_recipe(subject: Subject) -> None:
+    with subject.run(heal=True) as run:
+        run.train(resume=False)
 
 
-def job(name: str) -> Result:
+def with_fit(subject: Subject) -> None:
+    data: Any = subject.samples
+    with tempfile.TemporaryDirectory() as folder:
+        summary = harness.fit(
+            *(subject.model, subject.optimizer, subject.loss, data.dataset),
+            batch_size=subject.config.data.batch_size,
+            max_steps=subject.steps,
+            clip=subject.clip,
+            run_dir=folder,
+            device="cpu",
+        )
+    if summary.extra_steps:
+        raise RuntimeError("An alarm took extra steps, so this was not a healthy run.")
+
+
+def trainers_for(name: str) -> dict[str, Callable[[Any], object]]:
+    if name in (SMALL, LARGE):
+        return {OURS: with_fit, BARE: PEERS[BARE]}
+    return {OURS: as_a_recipe} | {peer: PEERS[peer] for peer in (BARE, *RIVALS)}
+
+
+def job(name: str, round: int) -> Result:
     torch.set_num_threads(2)
     keep_freed_memory()  # For all the trainers alike.
-    last = WARM_UP_STEPS + BLOCKS[name] * BLOCK_STEPS
-    parts, watch = problem(name, last + 1), Stopwatch()
+    parts = problem(name, WARM_UP_STEPS + TIMED_STEPS[name] + 1)
 
-    def healed(on_step: Callable[[], object]) -> None:
-        def lap() -> None:
-            watch.laps.append(watch.seconds.copy())
-            on_step()
-
-        with Subject(*parts, lap).run(heal=True) as run:
-            watch.attach(run)
-            run.train(resume=False)
-
-    def unhealed(on_step: Callable[[], object]) -> None:
-        with Subject(*parts, on_step).run(heal=False) as run:
-            run.train(resume=False)
-
-    def peer(trainer: Any, on_step: Callable[[], object]) -> None:
+    def train(trainer: Callable[[Any], object], on_step: OnStep) -> None:
         trainer(Subject(*parts, on_step))
 
-    peers = BARE, *(RIVALS if name in ("ctc_speech", "vision") else ())
     with silence():
-        seconds = take_turns(
-            {ON: healed, OFF: unhealed} | {p: partial(peer, PEERS[p]) for p in peers}
-        )
+        trainers = {key: partial(train, each) for key, each in trainers_for(name).items()}
+        seconds = take_turns(trainers, seed=round)
         probes = _probe(Subject(*parts))
-    starts = range(WARM_UP_STEPS + 1, last, BLOCK_STEPS)
-    blocks = {t: [sum(s[i : i + BLOCK_STEPS]) for i in starts] for t, s in seconds.items()}
-    spent = watch.laps[last] - watch.laps[WARM_UP_STEPS]
-    shares = {account: spent[account] / sum(blocks[ON]) for account in spent}
-    return {"blocks": blocks, "shares": shares} | probes
+    return {"seconds_of": timed_seconds(seconds, WARM_UP_STEPS, TIMED_STEPS[name])} | probes
 
 
 def _probe(subject: Subject) -> Result:
@@ -105,27 +84,25 @@ def _probe(subject: Subject) -> Result:
     return {"reads": counts[3] - counts[2], "save": statistics.median(waits)}
 
 
-def _ratio(other: str, run: Result) -> str:
-    blocks = run["blocks"]
-    if other not in blocks:
-        return "-"
-    ratios = [ours / theirs for ours, theirs in zip(blocks[ON], blocks[other], strict=True)]
-    return f"{statistics.fmean(ratios):.3f} ± {statistics.stdev(ratios):.3f}"
+def _column(name: str, rounds: list[Result]) -> dict[str, object]:
+    seconds = [each["seconds_of"] for each in rounds]
+    step_ms = 1000 * statistics.fmean(each[BARE] for each in seconds) / TIMED_STEPS[name]
+    column: dict[str, object] = {"The plain loop's step, in ms": f"{step_ms:.3g}"}
+    for other in (BARE, *RIVALS):
+        ratios = [each[OURS] / each[other] for each in seconds if other in each]
+        column[f"Against {other}"] = with_error(ratios) if ratios else "-"
+    wait = statistics.median(each["save"] for each in rounds)
+    return column | {
+        "Device reads in a step": max(each["reads"] for each in rounds),
+        "Wait for a checkpoint, in copies of the state": f"{wait:.1f}",
+    }
 
 
 def main() -> None:
-    results = run_jobs("overhead", job, [(name,) for name in BLOCKS], timed=True)
-    runs = [results[name,] for name in BLOCKS]
-    rows: dict[str, Callable[[Result], object]] = {
-        "Step, in ms": lambda run: round(1000 * statistics.fmean(run["blocks"][ON]) / BLOCK_STEPS),
-        **{f"Against {other}": partial(_ratio, other) for other in (OFF, BARE, *RIVALS)},
-        "Detectors and snapshots, of the step": lambda run: f"{run['shares']['healing']:.1%}",
-        "Logging, of the step": lambda run: f"{run['shares']['logging']:.1%}",
-        "Waiting for data, of the step": lambda run: f"{run['shares']['data']:.1%}",
-        "Device reads in a step": lambda run: run["reads"],
-        "Wait for a checkpoint, in copies": lambda run: f"{run['save']:.1f}",
-    }
-    print_table(["", *BLOCKS], ([title, *map(cell, runs)] for title, cell in rows.items()))
+    jobs = [(name, round) for round in ROUNDS for name in TIMED_STEPS]
+    results = run_jobs("overhead", job, jobs, timed=True)
+    columns = [_column(name, [results[name, round] for round in ROUNDS]) for name in TIMED_STEPS]
+    print_table(["", *TIMED_STEPS], ([row, *(c[row] for c in columns)] for row in columns[0]))
 
 
 if __name__ == "__main__":

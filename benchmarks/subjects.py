@@ -13,11 +13,12 @@ import torch.nn.functional as F
 from torch import nn
 
 from benchmarks.commands import an4, cifar
+from benchmarks.setups import cnn, fashion, image_loss
 from harness.cli.build import build_for_training
 from harness.cli.hydra_app import config_of
 from harness.config import RunConfig
 from harness.data.sampler import BatchSampler
-from harness.data.samples import DatasetSamples, Samples
+from harness.data.samples import DatasetSamples, Draw, Samples
 from harness.data.workers import default_count
 from harness.distributed import DistContext
 from harness.numerics.optimizers import make_optimizer
@@ -26,21 +27,25 @@ from harness.state.run_folder import RunFolder, RunInfo
 from harness.trainer.opening import module_and_source
 from harness.trainer.run import Run
 
-LARGE = "50M parameters"
+SMALL, LARGE = "Small CNN", "50M parameters"
 CPU = torch.device("cpu")
 
 
 def problem(name: str, steps: int) -> tuple[Task, Samples, RunConfig]:
-    """A default recipe or the large model, at a constant rate that raises no alarm."""
+    """A default recipe or a user's model, at a constant rate that raises no alarm."""
     own = {
         "ctc_speech": lambda: [f"data.train={an4()}", "optim.lr=1e-3"],
         "vision": lambda: ["recipe=vision", f"data.train={cifar()}", "optim.lr=3e-3"],
         "vision_multilabel": lambda: ["recipe=vision_multilabel", "optim.lr=3e-3"],
-        LARGE: lambda: ["data.batch_size=64", "optim.lr=1e-5"],
+        SMALL: lambda: ["data.batch_size=64", "optim.name=adamw", "optim.lr=1e-3"],
+        LARGE: lambda: ["data.batch_size=64", "optim.name=adamw", "optim.lr=1e-5"],
     }[name]()
     common = ["schedule=constant", "schedule.warmup_share=0", "trainer.device=cpu"]
     config = config_of([f"trainer.max_steps={steps}", *common, *own])
     assert config is not None
+    if name == SMALL:
+        torch.manual_seed(0)
+        return FunctionTask(cnn(), image_loss), DatasetSamples(fashion("train"), None), config
     if name == LARGE:
         return *perceptron(width=2048, layers=12), config
     corpus, task = build_for_training(config)
@@ -76,18 +81,21 @@ class Subject:
 
     def loss(self, model: nn.Module, batch: Any) -> Any:
         self.on_step()
-        return total_loss(self.own_loss(batch)).mean()
+        loss = total_loss(self.own_loss(batch))
+        return loss.mean() if loss.ndim else loss
 
     def __len__(self) -> int:
         return len(self.samples)
 
-    def __getitem__(self, index: int) -> Any:
-        return self.samples.load(index, augment=True)
+    def __getitem__(self, draw: Draw) -> Any:
+        return self.samples.load_in_epoch(*draw)  # The epoch affects a clip's length.
 
     def loader(self, device: torch.device = CPU) -> Any:
         order = BatchSampler(self.samples, self.config.data.batch_size, 1, self.config.seed)
-        batches = [[draw.sample for draw in order.layout(step)[0]] for step in range(self.steps)]
+        batches: list[Any] = [order.layout(step)[0] for step in range(self.steps)]
         data: Any = self
+        if isinstance(self.samples, DatasetSamples):  # A user's loader would index it directly.
+            data, batches = self.samples.dataset, [[d.sample for d in batch] for batch in batches]
         return torch.utils.data.DataLoader(
             data,
             batch_sampler=batches,

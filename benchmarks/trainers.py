@@ -6,6 +6,7 @@ import itertools
 import json
 import logging
 import tempfile
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
@@ -57,6 +58,7 @@ def run_harness(problem: Problem, exclude: list[Any] | None = None, **options: A
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "exclude.jsonl").write_text("\n".join(map(json.dumps, exclude or [])))
+        start = time.perf_counter()
         with contextlib.suppress(harness.TrainingFailed):
             harness.fit(
                 *(problem.model, problem.optimizer, problem.loss, problem.data),
@@ -72,32 +74,53 @@ def run_harness(problem: Problem, exclude: list[Any] | None = None, **options: A
                 quiet=True,
                 **options,
             )
-        summary = json.loads((folder / "summary.json").read_text())
+        took = {"fit_seconds": time.perf_counter() - start}
+        summary = json.loads((folder / "summary.json").read_text()) | took
         for log in ("quarantine", "incidents"):
             lines = (folder / f"{log}.jsonl").read_text().splitlines()
             summary[f"{log}_log"] = [json.loads(line) for line in lines]
     return summary | {"score": None if summary["error"] else setup.score(problem.model)}
 
 
-def _loop(problem: Problem, skip: Callable[[Tensor, Tensor], bool]) -> None:
+def _loop(problem: Problem, skip: Callable[[Tensor], bool]) -> None:
     model, optimizer, scheduler = problem.model, problem.optimizer, problem.scheduler()
     for batch in itertools.islice(problem.loader(), problem.steps):
         optimizer.zero_grad()
         loss = problem.loss(model, batch)
         loss.backward()
-        norm = nn.utils.clip_grad_norm_(model.parameters(), problem.clip or float("inf"))
-        if not skip(loss, norm):
+        nn.utils.clip_grad_norm_(model.parameters(), problem.clip or float("inf"))
+        if not skip(loss):
             optimizer.step()
         if scheduler:
             scheduler.step()
 
 
 def plain(problem: Problem) -> None:
-    _loop(problem, lambda loss, norm: False)
+    _loop(problem, lambda loss: False)
 
 
 def skipping(problem: Problem) -> None:
-    _loop(problem, lambda loss, norm: not (loss.isfinite() and norm.isfinite()))
+    """A careful engineer's: a batch that raises or is not finite is dropped without a trace."""
+    model, optimizer, scheduler = problem.model, problem.optimizer, problem.scheduler()
+    batches, limit = iter(problem.loader()), problem.clip or float("inf")
+    for _ in range(problem.steps):
+        optimizer.zero_grad()
+        statistics = [buffer.clone() for buffer in model.buffers()]
+        try:
+            loss = problem.loss(model, next(batches))
+            loss.backward()
+            is_sound = (
+                loss.isfinite() & nn.utils.clip_grad_norm_(model.parameters(), limit).isfinite()
+            )
+        except Exception:
+            is_sound = torch.tensor(False)
+        if is_sound:
+            optimizer.step()
+        else:
+            for buffer, before in zip(model.buffers(), statistics, strict=True):
+                buffer.copy_(before)
+        if scheduler:
+            scheduler.step()
 
 
 def arc_training(problem: Problem) -> None:
@@ -105,7 +128,7 @@ def arc_training(problem: Problem) -> None:
 
     controller = arc.Controller(problem.model, problem.optimizer)
 
-    def skip(loss: Tensor, norm: Tensor) -> bool:
+    def skip(loss: Tensor) -> bool:
         action = controller.step(loss)
         if action.unrecoverable:  # Its documentation says to stop.
             raise RuntimeError("unrecoverable")

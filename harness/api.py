@@ -32,6 +32,7 @@ from harness.reporting.summary import Summary
 from harness.state.parts import has_lazy_layers
 from harness.state.run_folder import RunFolder, RunInfo
 from harness.step.scoring import evaluating
+from harness.step.shadowing import shadowed
 from harness.trainer.opening import make_module, module_and_source, open_run
 from harness.trainer.run import Run
 
@@ -191,11 +192,8 @@ def _given(wrapper: nn.Module, function: Callable[[Any, Any], Any]) -> Callable[
 
     @functools.wraps(function)
     def call(model: nn.Module, batch: Any) -> Any:
-        vars(wrapper)["forward"] = model
-        try:
+        with shadowed(wrapper, forward=model):
             return function(wrapper, batch)
-        finally:
-            del vars(wrapper)["forward"]
 
     return call
 

@@ -241,7 +241,7 @@ class HealConfig:
     max_bad_share: float = 0.1  # Of the training samples.
     max_crashes: int = 3  # Attempts in a row that die at the same step.
     max_bundle_mb: int = 2048  # The tensors of a post-mortem.
-    max_recorded_mb: int = 2048  # `Guard` and `protect`: the batches kept for replay.
+    max_recorded_mb: int = 2048  # Batches kept for replay: of your loop or trainer, or a stream.
     skip_checks: list[str] = field(default_factory=list)  # Names from CHECKS, or `all`.
 
     def __post_init__(self) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import random
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -12,11 +13,18 @@ def derive_seed(*position: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(position).encode(), digest_size=4).digest())
 
 
-def seed_host(*position: object) -> None:
-    """Seed Python's, NumPy's and torch's CPU generators. Cheap enough for every sample."""
-    seed = derive_seed(*position)
-    random.seed(seed)
+def _seed_numpy(seed: int) -> None:
     np.random.seed(derive_seed(seed))  # With torch's seed it would draw torch's numbers.
+
+
+SEEDERS: dict[str, Callable[[int], None]] = {"python": random.seed, "numpy": _seed_numpy}
+
+
+def seed_host(*position: object) -> None:
+    """Seed Python's, NumPy's and torch's CPU generators."""
+    seed = derive_seed(*position)
+    for seeder in SEEDERS.values():
+        seeder(seed)
     torch.default_generator.manual_seed(seed)
 
 

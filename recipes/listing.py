@@ -181,5 +181,10 @@ def plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
+def evenly_spaced(total: int, count: int) -> range:
+    """At most `count` indices below `total`."""
+    return range(0, total, -(-total // count) or 1)
+
+
 def first_few(names: list[str]) -> str:
     return ", ".join(names[:5] + ["..."] * (len(names) > 5))

@@ -36,12 +36,12 @@ class Value:
     users: list["Op"] = field(default_factory=list)
     data: Tensor | None = None  # Kept only for a model's input and for a loss's target.
 
-    def source(self) -> "Op | None":
-        """The operation that computed its numbers."""
-        op = self.op
-        while op and op.name in REARRANGES and op.inputs:
-            op = op.inputs[0].op
-        return op
+    def origin(self) -> "Value":
+        """The value that first held its numbers, before they were rearranged."""
+        value = self
+        while value.op and value.op.name in REARRANGES and value.op.inputs:
+            value = value.op.inputs[0]
+        return value
 
 
 @dataclass(eq=False)

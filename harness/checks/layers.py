@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from harness.checks.cuts import cuts_before
 from harness.checks.finding import Finding, at, listed
 from harness.checks.graph import Graph
-from harness.checks.weights import checksum, is_untrained
+from harness.checks.weights import is_untrained
 from harness.state.parts import optimized_parameters
 from harness.step import stats
 
@@ -41,7 +41,7 @@ class LayerWatch:
     def open_window(self) -> None:
         self._updates = 0
         for param, weight in self.weights.items():
-            weight.checksum = checksum(param) if param.requires_grad else None
+            weight.checksum = stats.checksum(param) if param.requires_grad else None
 
     def add_unregistered(self, graph: Graph) -> None:
         """The layers that the model calls without owning them, as from a plain list."""
@@ -59,7 +59,7 @@ class LayerWatch:
         for param, norm in zip(new, norms, strict=True):
             weight = self.weights[param]
             weight.had_gradient, weight.is_fed = True, norm != 0
-            weight.checksum = checksum(param) if weight.checksum is None else weight.checksum
+            weight.checksum = stats.checksum(param) if weight.checksum is None else weight.checksum
 
     def findings(self, graph: Graph | None) -> Iterator[Finding]:
         if self._updates < MIN_UPDATES:
@@ -139,16 +139,16 @@ class LayerWatch:
 
     def _stands_still(self, param: Tensor) -> bool:
         before = self.weights[param].checksum
-        return before is not None and torch.equal(before, checksum(param))
+        return before is not None and torch.equal(before, stats.checksum(param))
 
     def _have_moved(self, params: list[Tensor]) -> Callable[[], bool]:
         """A test for later: a stage of the training may yet reach these weights."""
-        before = {param: checksum(param) for param in params}
+        before = {param: stats.checksum(param) for param in params}
         decaying = any(self.weights[p].had_gradient and p in self.optimized for p in params)
         return lambda: (
             all(self.weights[param].is_fed for param in params)
             if decaying
-            else not any(torch.equal(old, checksum(param)) for param, old in before.items())
+            else not any(torch.equal(old, stats.checksum(param)) for param, old in before.items())
         )
 
     def _names(self, params: Iterable[Tensor]) -> str:

@@ -21,9 +21,9 @@ REDUCTIONS = frozenset({"mean", "sum"})
 
 def loss_inputs(ops: list[Op]) -> Iterator[Finding]:
     for op in ops:
-        given = op.inputs[0].source() if op.inputs and op.inputs[0].requires_grad else None
+        given = op.inputs[0].origin().op if op.inputs and op.inputs[0].requires_grad else None
         while given and given.name == "neg":  # As in softplus(-x).
-            given = given.inputs[0].source()
+            given = given.inputs[0].origin().op
         if given is None:
             continue
         if op.name in NEED_LOGITS.get(given.name, ()) and not _feeds_a_layer(op, ops):
@@ -103,13 +103,7 @@ def _is_unintended(op: Op, first: Value, second: Value) -> bool:
     on_the_spot = column and column.name in REARRANGES and str(column.site) == str(op.site)
     both_predicted = first.requires_grad and second.requires_grad
     has_a_table = first.from_batch != second.from_batch  # Such as of quantiles, or of bins.
-    return not (on_the_spot or both_predicted or has_a_table or _origin(first) is _origin(second))
-
-
-def _origin(value: Value) -> Value:
-    while value.op and value.op.name in REARRANGES and value.op.inputs:
-        value = value.op.inputs[0]
-    return value
+    return not (on_the_spot or both_predicted or has_a_table or first.origin() is second.origin())
 
 
 def _is_only_averaged(start: Op, shape: tuple[int, ...], within: set[Op]) -> bool:

@@ -38,15 +38,12 @@ class Probe:
     def output(self, arguments: Any = None) -> Tensor:
         """The first floating-point output. Each call starts from the same random state."""
         args, kwargs = nest.map_tensors(Tensor.clone, arguments or self.arguments)
-        random = self._random.state_dict()
         try:
-            with torch.no_grad():
+            with torch.no_grad(), self._random.preserved():
                 outputs = nest.leaves(self._module(*args, **kwargs), torch.is_tensor)
             return next(each for each in outputs if each.is_floating_point() and each.ndim).float()
         except Exception as error:
             raise ProbeFailed from error
-        finally:
-            self._random.load_state_dict(random)
 
     def graph(self, arguments: Any = None) -> Graph:
         recorder = Recorder(self._module, None, self._name)

@@ -2,7 +2,6 @@
 
 import math
 
-import torch
 from torch import Tensor, nn
 
 SAMPLED_VALUES = 1024  # Of each tensor.
@@ -12,11 +11,6 @@ UNIFORM_LAYERS = nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d
 def sample(tensor: Tensor) -> Tensor:
     """A copy of evenly spaced values. An odd stride does not keep to one column."""
     return tensor.detach().flatten()[:: tensor.numel() // SAMPLED_VALUES | 1].float().clone()
-
-
-def checksum(tensor: Tensor) -> Tensor:
-    """Of the bits, so that no change is lost to rounding."""
-    return tensor.detach().flatten().view(torch.int16).sum(dtype=torch.int16)
 
 
 def is_untrained(layer: nn.Module) -> bool | None:

@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import itertools
 import logging
 import sys
 from contextlib import nullcontext
@@ -21,6 +22,8 @@ TRAIN_EXAMPLES = """examples:
   harness train resume=runs/vision/RUN
   harness train --multirun optim.lr=1e-3,3e-3
   harness train recipe=vision --cfg job     (print every setting)"""
+
+TIMESTAMPS = ("json", "srt")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -77,13 +80,16 @@ def _add_speech_flags(evaluate: argparse.ArgumentParser, predict: argparse.Argum
     scoring, timing = groups
     scoring.add_argument("--tune", action="store_true", help="find the best two for this data")
     timing.add_argument(
-        "--timestamps", nargs="?", const="json", choices=("json", "srt"), help="time each word"
+        "--timestamps", nargs="?", const="json", choices=TIMESTAMPS, help="time each word"
     )
     timing.add_argument("--output", type=Path, metavar="FOLDER", help="write those to files")
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
-    """argparse leaves over the paths and overrides that follow a flag."""
+    """argparse leaves over the paths that follow a flag, or takes one for the flag's value."""
+    for place, (flag, after) in enumerate(itertools.pairwise(argv)):
+        if flag == "--timestamps" and Path(after).exists() and after not in TIMESTAMPS:
+            argv = [*argv[:place], "--timestamps=json", *argv[place + 1 :]]
     options, rest = (parser := _parser()).parse_known_args(argv)
     listed = getattr(options, "inputs", getattr(options, "overrides", None))
     if rest and (listed is None or any(text.startswith("-") for text in rest)):

@@ -8,14 +8,8 @@ from typing import Any
 from hydra.core.override_parser.types import Quote, QuotedString
 
 FLAGS_WITH_A_VALUE = (
-    "--cfg",
-    "-c",
-    "--package",
-    "-p",
-    "--config-dir",
-    "-cd",
-    "--config-name",
-    "-cn",
+    *("--cfg", "-c", "--package", "-p"),
+    *("--config-dir", "-cd", "--config-path", "-cp", "--config-name", "-cn"),
 )
 DATA_PATHS = ("train", "valid", "exclude", "root", "cache_dir")
 AUGMENT_PATHS = ("noise", "reverb")

@@ -11,7 +11,7 @@ import yaml
 from hydra.utils import get_object
 from torch import nn
 
-from harness.cli.compose import flatten, typed
+from harness.cli.compose import ADDED_MODEL_ARGUMENTS, flatten, typed
 from harness.config import DataConfig, RunConfig
 from harness.data import set_aside
 from harness.data.names import short_names
@@ -41,7 +41,8 @@ def build_recipe(node: dict[str, Any]) -> Recipe:
         if options:
             raise InputError(f"{node['_target_']} has options, so it must be a @dataclass.")
         return recipe_class()
-    return typed(recipe_class, options, "recipe.")
+    advice = "Remove it. If a model= or an experiment= has set it, give the recipe= that it is for."
+    return typed(recipe_class, options, "recipe.", advice)
 
 
 def build_task(recipe: Recipe, model_node: dict[str, Any], labels: Labels) -> Task:
@@ -50,8 +51,13 @@ def build_task(recipe: Recipe, model_node: dict[str, Any], labels: Labels) -> Ta
         constructor, options = locate(model_node, "model")
         signature = inspect.signature(constructor)
         from_recipe = {key: value for key, value in offered.items() if key in signature.parameters}
-        if not from_recipe and any(p.kind == p.VAR_KEYWORD for p in signature.parameters.values()):
+        takes_any = any(p.kind == p.VAR_KEYWORD for p in signature.parameters.values())
+        if not from_recipe and takes_any:
             from_recipe = offered
+        # With `model._target_` alone, a user's class stands in for a default model of release 1.
+        if not (takes_any or str(model_node["_target_"]).startswith("harness.")):
+            for name in ADDED_MODEL_ARGUMENTS.keys() - signature.parameters.keys():
+                options.pop(name, None)
         try:
             signature.bind(**from_recipe, **options)
         except TypeError as error:

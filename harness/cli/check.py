@@ -23,7 +23,9 @@ def check(arguments: list[str]) -> int:
     if not (config := config_of(arguments)):
         return 0
     from harness.cli.build import build_for_training
+    from harness.cli.earlier_release import fitted_to_init_from
 
+    config = fitted_to_init_from(config, arguments)
     corpus, task = build_for_training(config)
     console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
     problems = _check_data(config, corpus, console) + _check_model(config, corpus, task, console)

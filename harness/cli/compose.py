@@ -17,6 +17,8 @@ from harness.metric_names import minimises
 T = TypeVar("T")
 
 GROUPS = ("recipe", "model", "optimizer", "schedule", "experiment", "drill")
+# The default models' arguments that release 1 lacked, with the values that give its models.
+ADDED_MODEL_ARGUMENTS = {"conv_layers": 0, "activation": "relu"}
 
 
 def register() -> None:
@@ -42,15 +44,12 @@ def as_written(config: Any) -> Any:
     return OmegaConf.to_container(config, resolve=False)
 
 
-def typed(schema: type[T], values: Any, prefix: str = "") -> T:
+def typed(schema: type[T], values: Any, prefix: str = "", advice: str = "Remove it.") -> T:
     """Fill a dataclass. Text stays text. This also catches what `+key=` slips past Hydra."""
     try:
         merged = OmegaConf.merge(OmegaConf.structured(schema), literal(values))
         return cast(T, OmegaConf.to_object(merged))
     except (ConfigKeyError, ConfigAttributeError) as error:
-        advice = "Remove it."
-        if prefix == "recipe.":
-            advice += " If a model= or an experiment= has set it, give the recipe= that it is for."
         raise InputError(f"There is no setting {prefix}{error.full_key}. {advice}") from None
     except OmegaConfBaseException as error:
         problem = str(error).partition("\n")[0]

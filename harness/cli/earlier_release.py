@@ -3,10 +3,13 @@
 from collections.abc import Collection
 from dataclasses import asdict
 from functools import reduce
+from pathlib import Path
 from typing import Any
 
 from harness.cli.compose import flatten, typed
 from harness.config import RunConfig
+from harness.state.checkpoints import find_trained
+from harness.state.tensors import peek
 
 # A key, its value in release 1, and today's. A run that lacks the key had the first of those.
 Change = tuple[str, Any, Any]
@@ -52,10 +55,11 @@ def as_it_began(config: RunConfig, stored: dict[str, Any], overrides: Collection
     return _undo([*OF_THE_MODEL, *OF_THE_TRAINING], config, stored, overrides)
 
 
-def with_the_model_of(
-    config: RunConfig, stored: dict[str, Any], overrides: Collection[str]
-) -> RunConfig:
-    """For a new run that starts from the stored one's weights."""
+def fitted_to_init_from(config: RunConfig, overrides: Collection[str]) -> RunConfig:
+    """For a new run, whose model has to take the stored weights that it starts from."""
+    if not config.init_from:
+        return config
+    stored = peek(find_trained(Path(config.init_from)))["config"]
     return _undo(OF_THE_MODEL, config, stored, overrides)
 
 
@@ -71,8 +75,5 @@ def _undo(
         is_the_presets = key in ours and ours[key] == today and not is_named
         if is_the_presets and theirs.get(key, former) == former:
             *path, last = key.split(".")
-            section = reduce(dict.__getitem__, path, values)
-            section[last] = former
-            if path == ["model"] and key not in theirs:  # A resume refuses a new model argument.
-                del section[last]
+            reduce(dict.__getitem__, path, values)[last] = former
     return typed(RunConfig, values)

@@ -11,7 +11,7 @@ from harness.cli.allocator import keep_freed_memory
 from harness.cli.arguments import AUGMENT_PATHS, DATA_PATHS
 from harness.cli.build import build_for_training, locate
 from harness.cli.compose import flatten
-from harness.cli.earlier_release import as_it_began, with_the_model_of
+from harness.cli.earlier_release import as_it_began, fitted_to_init_from
 from harness.cli.resume import changes_on_resume
 from harness.config import RunConfig, as_list
 from harness.data.samples import Samples
@@ -20,10 +20,8 @@ from harness.devices.choice import choose_device
 from harness.numerics.optimizers import make_optimizer
 from harness.output import say
 from harness.reporting.summary import Summary, read_summary
-from harness.state.checkpoints import find_trained
 from harness.state.run_folder import RunFolder, RunInfo
 from harness.state.sizes import read_sizes
-from harness.state.tensors import peek
 from harness.trainer.opening import module_and_source, open_run
 from harness.trainer.run import Run
 from harness.transfer import start_from
@@ -42,9 +40,8 @@ def run_job(
     dist, folder, before, resume = open_run(config, lambda: RunFolder(path), config.resume)
     if before and resume == "auto":
         config = as_it_began(config, before, overrides)
-    elif config.init_from and not before:
-        theirs = peek(find_trained(Path(config.init_from)))["config"]
-        config = with_the_model_of(config, theirs, overrides)
+    elif not before:
+        config = fitted_to_init_from(config, overrides)
     if before and config.trainer.best_metric == "auto":
         config.trainer.best_metric = before["trainer"]["best_metric"]
     _make_paths_absolute(config)

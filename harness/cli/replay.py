@@ -5,7 +5,7 @@ from pathlib import Path
 from harness.cli.build import build_recipe, build_task, require_trust
 from harness.errors import EXIT_FAILED, InputError
 from harness.output import say
-from harness.postmortem.bundle import Bundle
+from harness.postmortem.bundle import HAS_LOSS_FN, Bundle
 from harness.postmortem.replay import replay_task
 
 
@@ -17,7 +17,7 @@ def replay(folder: Path, trust: bool, debug: bool, device: str) -> int:
         advice = f"Call harness.replay({str(folder)!r}, model, loss_fn) there."
         raise InputError(
             f"This run came from harness.{entry}, so only your program can build its model. "
-            + (advice if entry in ("fit", "Guard") else "Read its report.md.")
+            + (advice if entry in HAS_LOSS_FN else "Read its report.md.")
         )
     require_trust(code, bundle.folder, trust)
     task = build_task(build_recipe(code["recipe"]), code["model"], bundle.manifest["labels"])

@@ -6,7 +6,7 @@ from typing import Any
 from hydra.core.config_store import ConfigStore
 
 from harness.cli.arguments import AUGMENT_PATHS, is_sweep, literal
-from harness.cli.compose import GROUPS, flatten
+from harness.cli.compose import ADDED_MODEL_ARGUMENTS, GROUPS, flatten
 from harness.errors import InputError
 from harness.state.run_folder import RunFolder
 
@@ -15,12 +15,8 @@ RESUMED = "resumed_run"
 MAY_CHANGE_ON_RESUME = (
     *("optim.lr", "schedule.", "clip.", "trainer.", "heal.", "drill."),
     *("data.worker", "data.cache", "data.train", "data.valid", "data.exclude", "data.root"),
-    *(
-        "data.allow_commands",
-        "callback",
-        "init_from",
-        *(f"recipe.augment.{key}" for key in AUGMENT_PATHS),
-    ),
+    *("data.allow_commands", "callback", "init_from"),
+    *(f"recipe.augment.{key}" for key in AUGMENT_PATHS),
 )
 # Release 1 stored these defaults, which are None now. That is no change of the user's.
 FORMER_DEFAULTS = {"data.workers": 0, "heal.max_redos": 25, "heal.max_fragile_steps": 10}
@@ -32,7 +28,7 @@ def prepare_resume(folder: Path, arguments: list[str]) -> list[str]:
     run = RunFolder(folder)
     stored = run.read_config()
     if "recipe" not in stored:
-        raise InputError(f"{run.path} comes from harness.fit. Continue it there with resume=True.")
+        raise InputError(f"{run.path} comes from a program of your own. Resume it there.")
     if is_sweep(arguments):
         raise InputError("To continue a sweep, give its hydra.sweep.dir and resume=auto.")
     choices = stored.pop("choices", {})
@@ -65,7 +61,7 @@ def changes_on_resume(stored: dict[str, Any], config: dict[str, Any]) -> list[st
     before, changes = dict(flatten(stored)), []
     for key, value in flatten(config):
         if key.startswith("model.") and key not in before:
-            before[key] = None
+            before[key] = ADDED_MODEL_ARGUMENTS.get(key.removeprefix("model."))
         if value is None and before.get(key) == FORMER_DEFAULTS.get(key):
             continue
         if key in before and value != before[key]:

@@ -28,7 +28,7 @@ class Trained:
         config = saved["config"]
         if "recipe" not in config:
             raise InputError(
-                f"{run} comes from harness.fit, so only your program can build its model."
+                f"{run} is not a recipe's run, so only your program can build its model."
             )
         require_trust({key: config[key] for key in ("recipe", "model")}, run, trust)
         recipe = build_recipe(config["recipe"])

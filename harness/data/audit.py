@@ -1,7 +1,6 @@
 """Read every sample of a corpus, and list what is wrong. This is `harness check`."""
 
 import itertools
-import os
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -11,7 +10,7 @@ from typing import NamedTuple
 
 from harness.config import DataConfig
 from harness.data.samples import Inspection, Samples
-from harness.data.workers import WorkerLost, Workers
+from harness.data.workers import WorkerLost, Workers, usable_cores
 from harness.errors import describe, is_certain_bug
 
 CHUNK_SAMPLES = 32
@@ -56,7 +55,7 @@ class Audit:
             yield f"{what} {other}"
 
     def _inspections(self, samples: Samples) -> Iterator[Inspection | str]:
-        count, indices = self.config.workers or min(16, os.cpu_count() or 1), range(len(samples))
+        count, indices = self.config.workers or min(16, usable_cores()), range(len(samples))
         chunks = [indices[i : i + CHUNK_SAMPLES] for i in indices[::CHUNK_SAMPLES]]
         workers = Workers(partial(_inspect, samples), count, self.config.worker_timeout_s)
         with closing(workers):

@@ -3,14 +3,14 @@
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import torch
 
 from harness import nest
 from harness.config import DataConfig
-from harness.data.samples import Batch, Draw, Layout, Samples, flatten, load_batch, load_sample
+from harness.data.samples import Batch, Draw, Layout, Samples, flatten, load_sample
+from harness.data.seeded_batches import SeededBatches
 from harness.data.workers import WorkerError, WorkerLost, Workers, default_count
 from harness.errors import BadSample
 
@@ -23,9 +23,9 @@ class BatchLoader:
     ) -> None:
         self.samples = samples
         self.seed = seed
-        load = partial(load_batch, samples, seed)
+        self._batches = SeededBatches(samples, seed)
         count = default_count(device) if config.workers is None else config.workers
-        self.workers = Workers(load, count, config.worker_timeout_s)
+        self.workers = Workers(self._batches, count, config.worker_timeout_s)
         self._is_on_trial = config.workers is None  # Nobody has said that the data can be forked.
         self._crashes: Counter[int] = Counter()
         self._fatal: dict[Draw, str] = {}  # Loading these here would crash the run itself.
@@ -33,7 +33,7 @@ class BatchLoader:
     def load(self, layout: Layout) -> Batch:
         """Load any samples afresh, in this process."""
         self._refuse_fatal(layout)
-        return load_batch(self.samples, self.seed, layout)
+        return self._batches(layout)
 
     def batch(self, layout: Layout, upcoming: Iterable[Layout] = ()) -> Batch:
         if not self.workers.count:

@@ -4,8 +4,8 @@ The loader makes the batches, with its own sampler, workers and generator. The i
 sample, and let a batch be loaded again without it.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, default_collate
 from harness.data.indexed_loader import IndexedLoader, loader_with
 from harness.data.recorded_source import RecordedSource, batch_length
 from harness.data.samples import DatasetSamples, Draw, checksums, load_sample
+from harness.data.set_aside import DATA
 from harness.seeding import derive_seed
 from harness.state.generators import RandomState
 from harness.state.stash import stash
@@ -69,7 +70,7 @@ class LoaderSource(RecordedSource):
         return sample
 
     def identity(self) -> dict[str, Any]:
-        return {"the training data": checksums(self.samples)}
+        return {DATA: checksums(self.samples)}
 
     def close(self) -> None:
         self.indexed.close()
@@ -108,11 +109,5 @@ class LoaderSource(RecordedSource):
             return batch
 
 
-@contextmanager
-def _keeping_generators() -> Iterator[None]:
-    random = RandomState(torch.device("cpu"))
-    before = random.state_dict()
-    try:
-        yield
-    finally:
-        random.load_state_dict(before)
+def _keeping_generators() -> AbstractContextManager:
+    return RandomState(torch.device("cpu")).preserved()

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch.utils.data import default_collate
+import torch
+from torch.utils.data import Subset, TensorDataset, default_collate
 
 from harness import nest
 from harness.data import storage
@@ -55,6 +56,10 @@ class Samples(ABC):
 
     def collate(self, items: list[Any]) -> Any:
         return default_collate(items)
+
+    def load_at_once(self, indices: list[int]) -> Any | None:
+        """The collated samples, if there is a quicker way to them that involves no randomness."""
+        return None
 
     def id(self, index: int) -> str | int:
         """What the user calls this sample."""
@@ -129,6 +134,24 @@ class DatasetSamples(Samples):
     def collate(self, items: list[Any]) -> Any:
         return self.collate_fn(items)
 
+    def load_at_once(self, indices: list[int]) -> Any | None:
+        """Only for containers that run none of the user's code, which a subclass may."""
+        data = self.dataset
+        while type(data) is Subset:
+            data, indices = data.dataset, [int(data.indices[index]) for index in indices]
+        if self.collate_fn is not default_collate:
+            return None
+        if type(data) is TensorDataset and all(map(_is_in_plain_rows, data.tensors)):
+            return list(data[torch.tensor(indices)])
+        return default_collate([data[i] for i in indices]) if type(data) in (list, tuple) else None
+
+
+def _is_in_plain_rows(tensor: torch.Tensor) -> bool:
+    """Otherwise indexing and stacking may give different layouts, and so different rounding."""
+    return (
+        type(tensor) is torch.Tensor and tensor.layout == torch.strided and tensor.is_contiguous()
+    )
+
 
 class Draw(NamedTuple):
     """One draw of a sample. The epoch seeds its augmentation."""
@@ -153,9 +176,14 @@ def flatten(layout: Layout) -> list[Draw]:
     return [draw for part in layout for draw in part]
 
 
+def position_of(seed: int, draw: Draw) -> tuple[object, ...]:
+    """What the generators are seeded from, for this draw."""
+    return seed, "sample", draw.epoch, draw.sample
+
+
 def load_sample(samples: Samples, seed: int, draw: Draw) -> Any:
     def load() -> Any:
-        seed_host(seed, "sample", draw.epoch, draw.sample)
+        seed_host(*position_of(seed, draw))
         return samples.load_in_epoch(draw.sample, draw.epoch)
 
     return storage.read(load)

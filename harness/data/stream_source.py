@@ -11,6 +11,7 @@ from harness import nest
 from harness.config import Settings
 from harness.data import storage
 from harness.data.samples import Batch, Draw, Layout
+from harness.data.set_aside import DATA
 from harness.data.source import BatchSource
 from harness.data.stream_reader import StreamReader
 from harness.errors import release_frames
@@ -70,7 +71,7 @@ class StreamSource(BatchSource):
 
     def identity(self) -> dict[str, Any]:
         size = f"{self.batch_size} x {self.accumulate} x 1"
-        return {"the training data": "a stream", "the batch size": size, "the seed": self.seed}
+        return {DATA: "a stream", "the batch size": size, "the seed": self.seed}
 
     def bytes_since(self, step: int) -> int:
         return sum(size for own, size in self._bytes.items() if own >= step)

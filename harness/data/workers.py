@@ -41,12 +41,17 @@ class _CannotStart(Exception):
     """No worker comes to life here."""
 
 
+def usable_cores() -> int:
+    """Under Slurm or taskset, they are fewer than the machine has."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return cores or 1
+
+
 def default_count(device: torch.device) -> int:
     """On a CPU, workers would only take cores from the step. A GPU waits without them."""
     if device.type == "cpu":
         return 0
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    each = (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    each = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     return max(0, min(MAX_DEFAULT_WORKERS, each - 1))  # One core is the trainer's.
 
 

@@ -32,7 +32,7 @@ def installed_gpus() -> list[Gpu]:
 def what_to_install(gpu: Gpu, built_for: str | None) -> str | None:
     """Why a torch for this version of CUDA does not suit the GPU, and the cure. None if it does."""
     major = (built_for or "").partition(".")[0]
-    own = next((span for version, span in BUILDS.items() if version.startswith(major)), None)
+    own = BUILDS.get(built_for or "")
     if built_for is None:
         why = "this torch is built for the CPU alone"
     elif gpu.driver < OLDEST_DRIVER.get(major, 0):

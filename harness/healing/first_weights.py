@@ -43,7 +43,7 @@ def first_weights(
 
 
 def offer_first_weights(module: TrainModule, snapshots: Snapshots) -> None:
-    """Let any rank's experiment have this rank's shards of them."""
+    """Serve this rank's shards of the first or of random weights to any rank's experiment."""
     names: dict[Tensor, str] = {weight: name for name, weight in module.model.named_parameters()}
 
     def first(weight: Tensor) -> Tensor:
@@ -61,6 +61,5 @@ def offer_first_weights(module: TrainModule, snapshots: Snapshots) -> None:
 
 def _shuffled(weight: Tensor, generator: torch.Generator) -> Tensor:
     order = torch.randperm(weight.numel(), generator=generator)
-    return SHRINK * weight.detach().cpu().flatten()[order].view(
-        weight.shape
-    )  # The device may be full.
+    # On the host, since the device may be full.
+    return SHRINK * weight.detach().cpu().flatten()[order].view(weight.shape)

@@ -11,6 +11,8 @@ from harness.state.schemas import Incident
 from harness.step.symptoms import Kind, Symptom
 from harness.tracing.finding import Finding
 
+PASSED_OVER = "Passed over"  # The action of an incident whose whole step was left out.
+
 
 class Cause(StrEnum):
     BAD_SAMPLE = "bad_sample"
@@ -77,7 +79,7 @@ class IncidentLog:
     def record(self, new: Incident) -> None:
         """A fault that a replay meets again is recorded only once."""
         for_one_step = Cause.FRAGILE_OP, Cause.BAD_BATCH, Cause.PRECISION
-        recurs = new["cause"] in for_one_step or "Passed over" in new["action"]
+        recurs = new["cause"] in for_one_step or PASSED_OVER in new["action"]
         if not (recurs and any(_is_the_same(old, new) for old in self.since(new["step"]))):
             self.incidents.append(new)
 

@@ -7,7 +7,7 @@ from harness.config import HealConfig
 from harness.data.samples import flatten
 from harness.healing import quarantine
 from harness.healing.diagnosis.case import Evidence
-from harness.healing.incidents import Cause, IncidentLog, Unhealable, incident
+from harness.healing.incidents import PASSED_OVER, Cause, IncidentLog, Unhealable, incident
 from harness.healing.policy import (
     ALWAYS_ALLOWED,
     CHECK_THE_MACHINE,
@@ -116,7 +116,7 @@ def apply_remedy(proposal: Proposal, runner: StepRunner, config: HealConfig) -> 
         case Action.PASS_OVER:
             everything = flatten(runner.source.global_layout(step))
             overrides.left_out[step] = [draw.sample for draw in everything]
-            blame, action = evidence.bad_batch or " with these weights only", "Passed over"
+            blame, action = evidence.bad_batch or " with these weights only", PASSED_OVER
         case Action.REDO_IN_FP32:
             overrides.fp32_steps.add(step)
             blame, action = f" in {module.precision} only", "Redone in fp32"

@@ -121,9 +121,8 @@ class Transaction:
         if replays and all(each.remedy.action in KEEPS_THE_REDO for each in others):
             evidence = replays[0].evidence
             symptom = replace(evidence.symptom, tried=tuple(evidence.tried))
-            if (
-                self.runner.module.sync.is_sharded and len(replays) > 1
-            ):  # All see any shard's fault.
+            # A fault in any shard shows on every rank.
+            if self.runner.module.sync.is_sharded and len(replays) > 1:
                 return replace(symptom, rank=self.monitor.broken_shard())
             return symptom
         return None

@@ -145,9 +145,8 @@ class HostRun(OuterLoop):
         with self._working(), self._run.watchdog.watching():
             window = self._load_latest() if self._journal.is_live else None
             if window is None:  # `finish_step` computes all batches again, and meets any error.
-                random = self._recorded.random.state_dict()
-                module.reject()
-                self._recorded.random.load_state_dict(random)
+                with self._recorded.random.preserved():
+                    module.reject()
             elif module.compute_early(window, runner.conditions(together=True)):
                 attempt = self._journal.attempt
         self._journal.tell(attempt)

@@ -21,6 +21,8 @@ from harness.state.packing import pack, unpack
 from harness.state.registry import Snapshot
 from harness.state.tensors import load_tensors, save_tensors
 
+HAS_LOSS_FN = ("fit", "Guard")  # The ways in whose bundles `harness.replay` takes.
+
 
 @dataclass
 class Bundle:

@@ -16,7 +16,7 @@ from harness.devices.choice import choose_device
 from harness.errors import InputError, describe
 from harness.healing.incidents import Cause
 from harness.numerics.kernels import KernelLog
-from harness.postmortem.bundle import Bundle, source_hashes
+from harness.postmortem.bundle import HAS_LOSS_FN, Bundle, source_hashes
 from harness.recipe import FunctionTask, Task
 from harness.state.generators import RandomState
 from harness.state.parts import ModelState
@@ -58,7 +58,7 @@ def replay(
     device: str = "cpu",
     debug: bool = False,
 ) -> Replay:
-    """Replay the post-mortem of a `harness.fit` run. `model` receives the bundle's weights.
+    """Replay the post-mortem of `fit` or `Guard`. `model` receives the bundle's weights.
 
     With `debug`, a debugger opens at the first bad operation.
     """
@@ -66,7 +66,7 @@ def replay(
 
 
 def replay_task(bundle: Bundle, task: Task, device_name: str, debug: bool) -> Replay:
-    if (entry := bundle.manifest["entry"]) not in ("train", "fit", "Guard"):
+    if (entry := bundle.manifest["entry"]) not in ("train", *HAS_LOSS_FN):
         raise InputError(
             f"{bundle.folder} comes from harness.{entry}, whose steps cannot be replayed from a "
             "bundle. Its report.md has the traced operation."

@@ -7,6 +7,7 @@ from typing import Any
 from urllib.parse import quote
 
 from harness.output import printable
+from harness.postmortem.bundle import HAS_LOSS_FN
 from harness.state import schemas
 from harness.tracing.finding import Finding
 
@@ -47,8 +48,8 @@ def _bullets(items: list[Any]) -> str:
 def render(manifest: schemas.Bundle, folder: Path) -> str:
     title, *rest = verdict(manifest)
     call = f"harness.replay({str(folder)!r}, model, loss_fn)"
-    commands = {"train": f"harness replay {shlex.quote(str(folder))}", "fit": call, "Guard": call}
-    replay = commands.get(manifest["entry"], "")  # Other ways in have no loss function to call.
+    commands = {"train": f"harness replay {shlex.quote(str(folder))}"}
+    replay = call if manifest["entry"] in HAS_LOSS_FN else commands.get(manifest["entry"], "")
     batch = [sample for part in manifest["batch"] for sample in part]
     sections = {
         "First bad operation": manifest["finding"] and _block(str(Finding(**manifest["finding"]))),

@@ -48,10 +48,8 @@ def format_metrics(metrics: dict[str, float]) -> str:
 def closing_lines(summary: Summary, entry: str) -> list[str]:
     folder, from_hydra = shlex.quote(summary.run_dir), entry == "train"
     extra = f" (and {summary.extra_steps} for healing)" if summary.extra_steps else ""
-    best, peak = (
-        summary.best,
-        f"optim.lr={summary.lr:.3g}" if from_hydra else f"lr={summary.lr:.3g}",
-    )
+    best = summary.best
+    peak = f"optim.lr={summary.lr:.3g}" if from_hydra else f"lr={summary.lr:.3g}"
     resume = f"resume={folder}" if from_hydra else f"resume={summary.run_dir!r}"
     if entry.endswith(".Trainer"):
         resume = "resume from the trainer's last checkpoint"

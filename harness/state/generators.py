@@ -2,7 +2,8 @@
 
 import ctypes
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,14 @@ class RandomState:
             _set(generator, saved)
         if self.device.type != "cpu" and "device" in state:
             torch.get_device_module(self.device).set_rng_state(state["device"], self.device)
+
+    @contextmanager
+    def preserved(self) -> Iterator[None]:
+        before = self.state_dict()
+        try:
+            yield
+        finally:
+            self.load_state_dict(before)
 
     def _numpy_state(self) -> Any:
         """`get_state` is slow, and most steps draw nothing from NumPy. So compare its bytes."""

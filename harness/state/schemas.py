@@ -1,4 +1,4 @@
-"""What the stored files hold. These keys are the format, whatever the classes call their fields.
+"""What the stored files hold. These keys are the format.
 
 To change one, raise the format's version and add a step to migrations.py. docs/formats.md has
 the files that people read: the logs, summary.json and config.yaml.
@@ -10,18 +10,14 @@ from typing import Any, NotRequired, TypedDict
 FORMATS = {"run folder": 1, "checkpoint": 2, "bundle": 2, "healing state": 1}
 
 
-def to_stored(schema: Any, source: object, **attributes: str) -> Any:
-    """A copy of `source` with exactly the schema's keys.
-
-    If a class renames an attribute, map the stored key to the new name in `attributes`.
-    """
-    keys = schema.__annotations__
-    return {key: copy.deepcopy(getattr(source, attributes.get(key, key))) for key in keys}
+def to_stored(schema: Any, source: object) -> Any:
+    """A copy of `source` with exactly the schema's keys."""
+    return {key: copy.deepcopy(getattr(source, key)) for key in schema.__annotations__}
 
 
-def from_stored(schema: Any, stored: Any, target: object, **attributes: str) -> None:
+def from_stored(schema: Any, stored: Any, target: object) -> None:
     for key in schema.__annotations__:
-        setattr(target, attributes.get(key, key), copy.copy(stored[key]))
+        setattr(target, key, copy.copy(stored[key]))
 
 
 class Incident(TypedDict):

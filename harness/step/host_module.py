@@ -59,7 +59,7 @@ class HostModule(TrainModule):
         ]
 
     def split_notes(self) -> list[str]:
-        notes = ["BatchNorm statistics now come from each part"] * bool(self.stats.norm_layer_names)
+        notes = self._notes_on_statistics()
         return notes + ([] if self.host.weighs_tokens else super().split_notes())
 
     def go_live(self, step: int) -> None:
@@ -179,7 +179,7 @@ class HostModule(TrainModule):
         )
 
     def _is_harmless(self, window: Window) -> bool:
-        """Of a non-finite loss. A mean over no targets is 0/0, and yet its gradient is zero."""
+        """Whether only the loss is not finite. A mean over no targets is 0/0, with no gradient."""
         gradients = stats.gradient_values(optimized_parameters(*self.optimizers))
         return not nest.non_finite([window.parts, gradients])
 

@@ -57,7 +57,7 @@ class Journal:
         self._place = 0
         self._made: Counter[Hashable] = Counter()  # Calls in the running part, by callback.
         self._told: set[Hashable] = set()  # The keys of this step's calls that have been made.
-        self._logged: set[int] = set()  # The places whose logs have.
+        self._logged: set[int] = set()  # The batches, by place, whose logs have been passed on.
         self._committed: list[Attempt] = []  # Of this step. A trial has several.
         self._has_hidden = False
         self._live_calls: Counter[Hashable] = Counter()

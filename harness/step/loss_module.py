@@ -66,7 +66,7 @@ class LossModule(TrainModule):
         self.sync = choose_engine(self.stats, optimizer, config, dist)
 
     def split_notes(self) -> list[str]:
-        notes = ["BatchNorm statistics now come from each part"] * bool(self.stats.norm_layer_names)
+        notes = self._notes_on_statistics()
         return notes if self._has_sample_losses else notes + super().split_notes()
 
     @contextmanager

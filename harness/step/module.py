@@ -190,6 +190,9 @@ class TrainModule(ABC):
             "weight averaging": self.average.decay is not None,
         }
 
+    def _notes_on_statistics(self) -> list[str]:
+        return ["BatchNorm statistics now come from each part"] * bool(self.stats.norm_layer_names)
+
     def _begin(self, step: int) -> None:
         # The first redo of a step shows whether its forward pass writes to any weights.
         self.savepoint.take(watch=self._rejections[step] == 1)

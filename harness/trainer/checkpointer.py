@@ -112,10 +112,8 @@ class Checkpointer:
         self.findings.load_state_dict(saved["mistakes"])
         self.reporter.tick = saved["tick"]
         if saved["validation_identity"] == validator.identity:
-            validator.best, validator.results = (
-                store.dist.from_main(store.best),
-                saved["validations"],
-            )
+            validator.best = store.dist.from_main(store.best)
+            validator.results = saved["validations"]
         else:
             log.info("Validation has changed, so earlier scores and the best are forgotten.")
         # At the run's end, validate again: the summary's scores are measured, never recalled.

@@ -121,7 +121,7 @@ class Finalizer:
         common = failure
         with suppress(ProcessLost), self.module.sync.aborting(is_first=True):
             common = self.dist.abort(failure)
-        # Our own still has its exception.
+        # Prefer this rank's own copy: pickling drops the exception.
         return failure if common.symptom.rank == failure.symptom.rank else common
 
     def _write_postmortem(self, failure: Unhealable) -> list[str]:

@@ -81,7 +81,7 @@ class FolderKeeper:
         return self._was_lost
 
     def mend(self) -> bool:
-        """All ranks call this. Returns whether it has had to, and so a checkpoint is due."""
+        """All ranks call this. Returns whether the folder was replaced, which needs a save."""
         if path := self.dist.from_main(self._replace_if_lost):
             self._follow(path)
             self.checkpointer.validator.best = self.dist.from_main(self.store.best)

@@ -115,8 +115,10 @@ class Loop:
     def _periodic_work(self, due: Due) -> None:
         writes = due & (Due.MEND | Due.VALIDATE | Due.SAVE | Due.STOP) or self.finished()
         can_save = not (self.checkpointer.host_saves or self.healer.waiting)
-        if writes and self.keeper.mend() and can_save:
-            due |= Due.SAVE
+        if writes and self.keeper.mend():
+            self.watchdog.follow_the_folder()
+            if can_save:
+                due |= Due.SAVE
         if Due.VALIDATE in due and Due.STOP not in due:
             try:
                 self._validate()

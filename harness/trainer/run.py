@@ -77,7 +77,7 @@ class Run:
         skipped = ["all"] if module.sync.is_sharded else settings.heal.skip_checks
         inspector = Inspector(module, source, dist, skipped, info.entry)
         timeout_s = config.step_timeout_s
-        self.watchdog = Watchdog(folder.hangs, module.state, dist, timeout_s, info.entry, quiet)
+        self.watchdog = Watchdog(folder, module.state, dist, timeout_s, info.entry, quiet)
         module.on_attempt = self.watchdog.beat
         validator = Validator(healer, valid or {}, settings, self._between_batches)
         self.checkpointer = Checkpointer(
@@ -172,7 +172,7 @@ class Run:
         self.healer.readmit(sound)
         names = quarantine.name_samples(self.source, sound) if sound else "none"
         log.info("Of %d set aside, %s came back.", total, names)
-        if sound:  # Or a kill would undo it.
+        if sound:  # Save now, or a kill would undo the readmission.
             self.checkpointer.save(self.module.state.snapshot())
 
     def _note_departure(self) -> None:

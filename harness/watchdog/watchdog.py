@@ -18,6 +18,7 @@ from typing import IO
 from harness.distributed import DistContext
 from harness.errors import EXIT_INTERRUPTED, require
 from harness.state.registry import StateRegistry
+from harness.state.run_folder import RunFolder
 from harness.watchdog.pulse import EXIT, IDLE, PULSE, SLOW, STEP, Orders
 
 LEAST_S = 30.0
@@ -30,7 +31,7 @@ _dump_files: list[IO[bytes]] = []  # Of the runs that are open. The last has the
 class Watchdog:
     def __init__(
         self,
-        folder: Path,
+        folder: RunFolder,
         state: StateRegistry,
         dist: DistContext,
         timeout_s: float | None,
@@ -46,6 +47,8 @@ class Watchdog:
         self.advice = "It is left to run" + (f"; {setting} would end it." if setting else ".")
         self._pulse: mmap.mmap | bytearray = bytearray(PULSE.size)
         self._beats, self._phase = 0, IDLE
+        self._watcher = ExitStack()  # Ends it.
+        self._reports_to: Path | None = None
 
     def beat(self) -> None:
         self._beats += 1
@@ -64,16 +67,21 @@ class Watchdog:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with (
-            tempfile.TemporaryFile() as pulse,
-            tempfile.TemporaryFile("ab+", buffering=0) as dumps,
-            ExitStack() as stack,
-        ):
+        with self._watcher:
             if self._is_supported:
-                self._start(stack, pulse, dumps)
+                self._start(self._watcher)
             yield
 
-    def _start(self, stack: ExitStack, pulse: IO[bytes], dumps: IO[bytes]) -> None:
+    def follow_the_folder(self) -> None:
+        """The watcher learns where to report at its start, so a run that moves needs a new one."""
+        if self._reports_to not in (None, self.folder.hangs):
+            self._watcher.close()
+            self._start(self._watcher)
+
+    def _start(self, stack: ExitStack) -> None:
+        pulse = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        dumps = stack.enter_context(tempfile.TemporaryFile("ab+", buffering=0))  # noqa: SIM115
+        self._reports_to = hangs = self.folder.hangs
         pulse.truncate(PULSE.size)
         self._pulse = mmap.mmap(pulse.fileno(), PULSE.size)
         self.beat()
@@ -83,7 +91,7 @@ class Watchdog:
             thread=threading.get_ident(),
             pulse_fd=pulse.fileno(),
             stacks_fd=dumps.fileno(),
-            folder=str(self.folder),
+            folder=str(hangs),
             rank=self.rank,
             timeout_s=self.timeout_s,
             least_s=LEAST_S,
@@ -107,7 +115,7 @@ class Watchdog:
         stack.enter_context(watcher)
         thread = threading.Thread(target=_answer, args=(watcher.stdout, dumps), daemon=True)
         thread.start()
-        stack.callback(self.folder.with_name(f".busy-{self.rank}").unlink, missing_ok=True)
+        stack.callback(hangs.with_name(f".busy-{self.rank}").unlink, missing_ok=True)
         stack.callback(thread.join)
         stack.callback(watcher.kill)
 

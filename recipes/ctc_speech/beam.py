@@ -1,10 +1,10 @@
 """Beam search with flashlight's decoders, and with an ARPA language model through its KenLM."""
 
-import gzip
 import itertools
 import math
 import os
 import sys
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from harness.data.lines import opener
 from harness.errors import InputError, describe, import_extra
 from harness.transcriber import Search
 
@@ -134,15 +135,14 @@ class BeamSearch:
 
 
 def read_unigrams(path: Path) -> list[str]:
-    opener = gzip.open if path.suffix == ".gz" else open
     try:
-        with opener(path, "rt", encoding="utf-8") as file:
+        with opener(path)(path, "rt", encoding="utf-8") as file:
             lines = map(str.strip, file)
             if "\\1-grams:" not in itertools.islice(lines, HEADER_LINES):
                 raise ValueError("it has no section of 1-grams")
             entries = itertools.takewhile(lambda line: not line.startswith("\\"), lines)
             words = [fields[1] for fields in map(str.split, entries) if len(fields) > 1]
-    except (OSError, ValueError, EOFError) as error:
+    except (OSError, ValueError, EOFError, zlib.error) as error:
         raise InputError(
             f"Cannot read {path} as a language model ({describe(error)}). "
             "Give an ARPA file in UTF-8, and not KenLM's binary one."

@@ -15,7 +15,7 @@ from harness.errors import InputError
 
 from .. import listing
 from ..shards.entries import Source, indexed, listed_inputs, read_entries
-from ..shards.finding import COMPRESSED, find_shards
+from ..shards.finding import find_shards, refuse_archive
 from .clip import BAD_BOUNDS, Clip, Normalise, seconds
 from .kaldi import is_kaldi, read_kaldi
 from .lhotse import is_lhotse, read_cuts
@@ -32,8 +32,7 @@ def find_splits(path: Path) -> tuple[Sequence[Source], Sequence[Source]]:
     """The training and validation sources at `path`: a manifest, a pattern or a folder."""
     if path.name == "wav.scp" and path.is_file():
         return [path.parent], []
-    if path.name.endswith(COMPRESSED):
-        raise InputError(f"{path} is compressed. Unpack it, or decompress shards to .tar.")
+    refuse_archive(path)
     if path.is_dir() and (found := _listed_splits(path)):
         return found
     if shards := find_shards(path, AUDIO_SUFFIXES):

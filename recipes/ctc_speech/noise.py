@@ -40,9 +40,9 @@ class Recordings:
     def draw(self, seconds: float, rate: int, from_the_start: bool) -> Tensor | None:
         """Up to `seconds` of a random file. None if that is silent, or cannot be read."""
         file, place = random.choice(self.files), random.random()
-        clip = Clip(file, file, duration_s=seconds, offset_s=0.0)
+        clip = Clip(file, file)
         try:
-            length = audio.read_header(Clip(file, file))[0]
+            length = audio.read_header(clip)[0]
             offset = 0.0 if from_the_start else place * max(0, length - seconds)
             drawn = audio.read_audio(
                 clip._replace(offset_s=offset, duration_s=min(seconds, length)), rate

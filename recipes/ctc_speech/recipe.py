@@ -18,7 +18,7 @@ from harness.recipe import Corpus, Labels, Recipe, Task
 
 from .. import mixing
 from ..deleted import with_deleted
-from ..listing import plural
+from ..listing import evenly_spaced, plural
 from .clip import Clip
 from .features import AugmentConfig, FeatureConfig, LogMel
 from .manifest import find_splits, read_clips, read_untranscribed
@@ -81,7 +81,7 @@ class SpeechRecipe(Recipe):
                 f"Of {plural(len(train.headers), 'clip')} looked at, {other_rate} will be "
                 f"resampled and {multichannel} mixed down."
             )
-        heard = range(0, len(train), -(-len(train) // HEARD_CLIPS)) if multichannel else ()
+        heard = evenly_spaced(len(train), HEARD_CLIPS) if multichannel else ()
         if cancelling := sum(map(train.channels_cancel, heard)):
             lines.append(f"Of {plural(len(heard), 'clip')}, {cancelling} will be {ONE_CHANNEL}.")
         unspaced = is_unspaced("".join(_some_texts(train_clips, TEXTS_FOR_THE_SCRIPT)))
@@ -166,7 +166,7 @@ class SpeechRecipe(Recipe):
 
 
 def _some_texts(clips: Rows[Clip], count: int) -> list[str]:
-    chosen = (clips[index] for index in range(0, len(clips), -(-len(clips) // count)))
+    chosen = (clips[index] for index in evenly_spaced(len(clips), count))
     return [clip.text for clip in chosen if not clip.problem]
 
 

@@ -18,6 +18,7 @@ from harness.step.scoring import Scorer
 from harness.transcriber import Search, Transcriber
 
 from ..export import Deployable
+from ..listing import evenly_spaced
 from .beam import BeamSearch
 from .features import Frontend, spectrogram_image
 from .models import valid_frames
@@ -115,7 +116,7 @@ class SpeechTask(Transcriber):
         self.beam_search = BeamSearch(search, self.vocabulary, self.text.normalise)
 
     def tune(self, samples: SpeechSamples, scorer: Scorer) -> Search:
-        search, chosen = self.beam_search, range(0, len(samples), -(-len(samples) // TUNED_CLIPS))
+        search, chosen = self.beam_search, evenly_spaced(len(samples), TUNED_CLIPS)
         assert search is not None
         rows = zip(chosen, scorer.rows(samples, chosen, self.predict), strict=True)
         clips = [(samples.label(i), row["log_probs"]) for i, row in rows if "problem" not in row]
@@ -129,7 +130,7 @@ class SpeechTask(Transcriber):
 
     def show(self, board: Any, tick: int, samples: SpeechSamples, rows: list[Row]) -> None:
         rate = self.frontend.sample_rate
-        for number, index in enumerate(range(0, len(rows), -(-len(rows) // SHOWN_CLIPS)), 1):
+        for number, index in enumerate(evenly_spaced(len(rows), SHOWN_CLIPS), 1):
             with suppress(ValueError, OSError):  # The summary names unusable clips.
                 waveform = samples.waveform(index)[: SHOWN_SECONDS * rate]
                 tag = f"examples/{number}"

@@ -44,7 +44,7 @@ class Cut(NamedTuple):
 
 
 def windows_of(clip: Clip, copy: Path) -> list[Window]:
-    """They are parts of a `copy` that this writes: some formats are decoded whole to be opened."""
+    """Parts of a decoded `copy`, which this writes: some formats are decoded whole at each open."""
     seconds, rate, _ = audio.read_header(clip)
     if seconds <= WHOLE_S:
         return [Window(clip)]

@@ -35,6 +35,13 @@ class Shards:
         return [file.absolute().relative_to(root).as_posix() for file in self.files]
 
 
+def refuse_archive(path: Path) -> None:
+    if path.name.endswith((*COMPRESSED, ".zip")) and not path.is_dir():
+        raise InputError(
+            f"{path} is a compressed archive. Unpack it, or decompress shards to .tar."
+        )
+
+
 def find_shards(path: Path, media: Sequence[str]) -> tuple[Shards, Shards | None] | None:
     """Those to train and to validate on. None if `path` is not of shards.
 

@@ -88,10 +88,8 @@ class ImageSamples(ManifestSamples):
 
     def range_remark(self, index: int) -> str | None:
         """If the image is stretched from its own darkest value to its brightest."""
-        with (
-            suppress(Exception),
-            open_image(self.rows[index], False) as image,
-        ):  # `load` will raise.
+        # An image that does not open is left for `load` to report.
+        with suppress(Exception), open_image(self.rows[index], False) as image:
             fits = image.width * image.height <= self.config.max_megapixels * 1e6
             if image.mode == "F" and fits and not self.config.range:
                 values = np.asarray(image)

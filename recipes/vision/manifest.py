@@ -20,7 +20,7 @@ from harness.errors import InputError
 from .. import listing
 from ..shards import parts
 from ..shards.entries import Source, listed_inputs, read_entries
-from ..shards.finding import find_shards
+from ..shards.finding import find_shards, refuse_archive
 from .labels import IMAGE_COLUMNS, LABEL_COLUMNS, LabelReader, LeftOut
 
 log = logging.getLogger(__name__)
@@ -61,8 +61,7 @@ def find_splits(path: Path, data: DataConfig) -> tuple[Source, Source | None]:
         return shards
     if not path.exists():
         raise InputError(f"{path} does not exist. Check the path.")
-    if path.name.endswith((".tar.gz", ".tgz", ".zip")):
-        raise InputError(f"{path} is an archive. Unpack it, or decompress shards to .tar.")
+    refuse_archive(path)
     return _split_folders(path) if path.is_dir() else (path, None)
 
 
@@ -162,6 +161,7 @@ def read_image_table(source: Source, data: DataConfig, multilabel: bool) -> Iter
         try:
             labels, label_problem = reader.read(record)
         except LeftOut:
+            # For the error below, if no row is kept.
             problem = "data.unsure and data.blank leave out every row"
             continue
         labelled |= not (label_problem or problem)

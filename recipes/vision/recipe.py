@@ -20,6 +20,7 @@ from harness.recipe import Corpus, Labels, Recipe, Task
 
 from .. import listing, mixing
 from ..deleted import with_deleted
+from ..listing import evenly_spaced
 from ..shards.entries import Source, indexed
 from . import synthetic
 from .archives import read_archive
@@ -97,7 +98,7 @@ class ImageRecipe(Recipe):
             )
         if torn := train.torn_shards(train.screen()):
             description += f"\n{torn}"
-        looked_at = range(0, len(train), -(-len(train) // PROBED_IMAGES))
+        looked_at = evenly_spaced(len(train), PROBED_IMAGES)
         if remark := next(filter(None, map(train.range_remark, looked_at)), None):
             description += f"\nAt least one image has {remark}."
         if (zoom := self.images.max_zoom) and not (self.images.size or self.resumed_labels):

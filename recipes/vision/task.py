@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from harness.devices.transfers import send
+from harness.errors import require
 from harness.recipe import Labels, Row, Task
 
 from ..export import Deployable
@@ -33,9 +34,10 @@ class ImageTask(Task):
     def __post_init__(self) -> None:
         if hasattr(self.model, "resize_input"):
             own = self.model.input_spec.size
-            self.model.resize_input(
-                self.images.size or min(own, self.labels.get("largest_size", own))
-            )
+            size = self.images.size
+            self.model.resize_input(size or min(own, self.labels.get("largest_size", own)))
+            fits = size in (None, self.model.input_spec.size)
+            require(fits, "recipe.images.size", size, f"{own}, the only one that this model takes")
 
     @abstractmethod
     def losses(self, logits: Tensor, targets: Tensor, training: bool) -> Tensor:

@@ -70,7 +70,7 @@ def test_speech_without_a_pause_is_cut_all_the_same_and_mere_noise_gets_no_words
     assert max(each.clip.duration_s for each in found) <= 23
     assert [each.own_until_s for each in found[:-1]] == [each.own_from_s for each in found[1:]]
     assert [each.is_steady for each in found] == [each.own_until_s < 30 for each in found]
-    words = json.loads(printed(capsys, "predict", run, "long.wav", "--timestamps"))["words"]
+    words = json.loads(printed(capsys, "predict", run, "--timestamps", "long.wav"))["words"]
     starts = [word["start"] for word in words]
     assert starts == sorted(set(starts))
     assert 27 < starts[0] < 31 < 70 < starts[-1]

@@ -43,6 +43,7 @@ def machine(monkeypatch):
         ("NVIDIA RTX 4090, 590.44, 8.9", None, False, "CPU alone", "Install torch's.*cu130"),
         ("Tesla K80, 470.57.02, 3.7", "13.0", False, "driver", "no current build"),
         ("NVIDIA H100, 580.65.06, 9.0", "13.0", True, "H100", "no kernel image"),
+        ("NVIDIA RTX 5090, 580.65.06, 12.0", "12.8", True, "5090", "no kernel image"),
     ],
 )
 def test_it_says_why_and_what_to_install(row, built_for, seen, why, cure, machine, caplog):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness.recipes.ctc_speech.beam import BeamSearch
+from harness.recipes.ctc_speech.beam import BeamSearch, read_unigrams
 from harness.recipes.ctc_speech.text import TextConfig
 from harness.recipes.ctc_speech.timing import timed_words
 from harness.recipes.ctc_speech.vocabulary import Subwords, Vocabulary
@@ -150,3 +150,10 @@ def test_subtitles_break_at_pauses_and_at_a_full_line_and_never_overlap():
         f"2\n00:00:01,300 --> 00:00:02,000\n{'x' * 40}\n\n"
         "3\n01:01:00,000 --> 01:01:00,700\nlate\n\n"
     )
+
+
+def test_a_damaged_gzip_is_named():
+    packed = gzip.compress(write_arpa({"ab": -1}).read_bytes())
+    Path("lm.arpa.gz").write_bytes(packed[:10] + b"\xff" * 20 + packed[30:])
+    with pytest.raises(InputError, match=r"Cannot read lm\.arpa\.gz"):
+        read_unigrams(Path("lm.arpa.gz"))

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import harness
+from harness.cli import main
 from tests.distributed.conftest import skip_without_sharding
 from tests.distributed.launching import torchrun
 from tests.released import scenarios
@@ -67,6 +68,11 @@ def test_a_new_run_starts_from_a_finished_ones_weights(recipe):
     rate = ["optim.lr=2e-2"] if "vision" in recipe else []  # The speech run has its own.
     found = scenarios.start_from(recipe, *FORMER_TRAINING[recipe], *rate)
     assert_matches(found, EXPECTED["start_from"][recipe])
+
+
+def test_check_takes_the_model_of_the_run_to_start_from(capsys):
+    main(["check", *scenarios.FINISHED["ctc_speech"], f"init_from={copy('ctc_speech')}"])
+    assert "Starting from the weights of" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

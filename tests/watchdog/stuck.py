@@ -1,6 +1,7 @@
 """Runs that get stuck in their first attempt, each as a process of its own."""
 
 import os
+import shutil
 import signal
 import sys
 import threading
@@ -11,6 +12,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import harness
+from harness.state.run_folder import RunFolder
 from harness.watchdog import watchdog
 from tests import helpers
 
@@ -29,6 +31,18 @@ def holds_the_gil(model, batch):
 
 def naps(model, batch):
     Path("wake").read_text()  # naps
+    return helpers.loss_fn(model, batch)
+
+
+def moves(model, batch):
+    """Another run takes the folder. Once this one has moved, it hangs."""
+    shutil.rmtree("run")
+    other = RunFolder(Path("run"))
+    other.claim().release()
+    other.write_config({})
+    model.register_forward_hook(
+        lambda *_: sleeps(model, batch) if any(Path().glob("run-*")) else None
+    )
     return helpers.loss_fn(model, batch)
 
 

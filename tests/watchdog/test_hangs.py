@@ -98,6 +98,14 @@ def test_a_guard_reports_the_line_in_its_loaders_worker():
     assert (hang["where"], hang["line"], hang["exits"]) == ("loader", line_of("deadlocks"), False)
 
 
+def test_the_report_goes_to_the_folder_that_the_run_has_moved_to():
+    with started("moves", TIMEOUT_S) as process:
+        assert process.wait(HANG_S) == EXIT_INTERRUPTED
+    (moved,) = Path().glob("run-continued-*")
+    assert [hang["line"] for hang in reports.read(moved / "hangs")] == [line_of("sleeps")]
+    assert not HANGS.exists()
+
+
 def test_a_debugger_is_no_hang():
     with started("debugs", TIMEOUT_S, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         assert "debugs()" in process.stdout.readline()

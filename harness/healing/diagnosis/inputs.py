@@ -113,7 +113,8 @@ def _fails_at_first(case: Case, draw: Draw, good: list[Draw]) -> bool:
     """Beside a whole good batch, so that it displaces no sample that the loss may need."""
     with case.first_weights():
         symptom = case.probe([[draw, *good[: len(case.layout[0])]]]).symptom
-        if symptom and symptom.error and not _is_alike(symptom, case.symptom):  # One too many.
+        # The extra sample may have broken a fixed batch size, so try the usual one.
+        if symptom and symptom.error and not _is_alike(symptom, case.symptom):
             symptom = case.probe(among([draw], good, case.layout)).symptom
     return _is_alike(symptom, case.symptom)
 

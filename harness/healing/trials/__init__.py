@@ -2,5 +2,5 @@
 
 `decide` is a pure function from the replays so far to the verdict, or to the next replay. It asks
 three questions in turn: does the symptom return (controls.py), is it the data (stretches.py), and
-is it the LR (rates.py)? run.py and branches.py run the replays, and judge nothing.
+is it the LR (rates.py)? run.py and branches.py run the replays.
 """

@@ -10,8 +10,8 @@ from harness.step.result import StepResult
 from harness.step.symptoms import FAULTS, Kind
 
 DIFFER_ON_REPLAY = (
-    "They differ in a replay too. Unlike devices do that, and an optimizer that draws random "
-    "numbers, and so does a faulty device. From now on only their norms are compared."
+    "They differ in a replay too. That happens with devices of different kinds, an optimizer "
+    "that draws random numbers, or a faulty device. From now on only their norms are compared."
 )
 
 
@@ -25,7 +25,7 @@ class Corruption:
 def replay_mismatch(
     main: Transaction, poll: Callable[[], None], found: Mismatch, history: Iterable[StepResult]
 ) -> Corruption | str:
-    """Or else why not, in words. Leaves the state as it was found."""
+    """The corruption that a replay shows, or why it shows none. The state stays as it is."""
     runner, replicas, step = main.runner, main.replicas, main.runner.state.step
     base = main.snapshots.on_all_ranks(replicas.equal_at)
     if base is None or base["step"] > step:
@@ -49,10 +49,8 @@ def replay_mismatch(
     ranks = [rank for rank, own in enumerate(found.checksums) if own != clean[rank]]
     why = "its state alone differs from the replay's"
     if len(ranks) > 1:
-        ranks, why = (
-            first_to_differ(history, branch.results),
-            "its gradient was the first to differ",
-        )
+        ranks = first_to_differ(history, branch.results)
+        why = "its gradient was the first to differ"
     if len(ranks) != 1:
         return Corruption(branch, None, tried)
     return Corruption(branch, ranks[0], [*tried, f"Compared rank {ranks[0]} with it: {why}."])

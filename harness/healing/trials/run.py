@@ -1,4 +1,4 @@
-"""Run the replays that `decide` asks for, from ever further back. This judges nothing."""
+"""Run the replays that `decide` asks for, from ever further back. Test for harmful writes."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace

@@ -35,8 +35,6 @@ class Fit:
         """Surrounds the loop. An LR finder has run before it, with faults that are meant."""
         fit_loop, epoch_loop = self.trainer.fit_loop, self.trainer.fit_loop.epoch_loop
         advance, validate, end = epoch_loop.advance, epoch_loop.val_loop.run, fit_loop.on_run_end
-        kind = LightningHost if self.trainer.lightning_module.automatic_optimization else ManualHost
-        self._make_host = lambda: kind(self.trainer)
 
         def healed_advance(fetcher: Any) -> None:
             run = self.run or self._open()
@@ -72,7 +70,9 @@ class Fit:
             raise
 
     def _open(self) -> HostRun:
-        trainer, self.host = self.trainer, self._make_host()
+        trainer = self.trainer
+        kind = LightningHost if trainer.lightning_module.automatic_optimization else ManualHost
+        self.host = kind(trainer)
         loader = self.tracker.original(trainer.train_dataloader)
         data = HostData(self.tracker, loader, self.host.transfer)
         quiet = bool(trainer.barebones)

@@ -92,11 +92,8 @@ class TransformersHost(Host):
         self._window = len(set(window.places)), num_items
 
     def passes(self, batch: Any, piece: Piece) -> tuple[Tensor | None, Any]:
-        trainer, own, (batches, num_items) = (
-            self.trainer,
-            self.trainer.accelerator.backward,
-            self._window,
-        )
+        trainer, own = self.trainer, self.trainer.accelerator.backward
+        batches, num_items = self._window
 
         def backward(loss: Tensor, **kwargs: Any) -> None:
             piece.backward(loss, lambda loss: own(loss, **kwargs))

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from harness.distributed import DistContext
+from harness.step.shadowing import shadowed
 
 SERVICE = "sum"
 PLAIN_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d
@@ -39,8 +40,7 @@ class SyncNorms:
         self.dist.services[SERVICE] = self._add_up
         with ExitStack() as undo:
             for index, layer in enumerate(self.layers):
-                vars(layer)["forward"] = partial(self._forward, index)
-                undo.callback(vars(layer).pop, "forward")
+                undo.enter_context(shadowed(layer, forward=partial(self._forward, index)))
             yield
 
     @torch.compiler.disable

@@ -85,7 +85,7 @@ class GradientSync(ReplicaSync):
             return self._sizes(self.params)
         late = self._late()
         checksums = self._checksums + list(map(stats.checksum, stats.gradient_values(late)))
-        # In two halves, because a float32 would round the whole.
+        # As two int16s: `stats.read` goes through float32, which would round an int32.
         halves = (
             [stats.checksum(torch.stack(checksums))[None].view(torch.int16)] if checksums else []
         )

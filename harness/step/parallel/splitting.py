@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from harness.distributed import DistContext
 from harness.errors import InputError
 from harness.sharding import is_sharded, split_like
-from harness.state.parts import optimized_parameters
+from harness.state.parts import all_parameters
 
 CONTAINERS = nn.ModuleList, nn.ModuleDict, nn.Sequential
 # Shares of the model. A larger block is split further, and a smaller is not worth a collective.
@@ -27,16 +27,14 @@ def shard(model: nn.Module, optimizer: Optimizer, dist: DistContext) -> None:
         raise InputError(f"Sharding needs a newer torch than {torch.__version__}. Install 2.14.")
     if not dist.reaches_the_device:
         raise InputError("Sharding needs several processes, on CPUs or on GPUs with NCCL.")
-    params = list(dict.fromkeys([*model.parameters(), *optimized_parameters(optimizer)]))
+    params = all_parameters(model, [optimizer])
     if any(map(is_sharded, params)):
         _require_plain_sharding(model, dist)
     else:
-        with dist.committed():  # Shards of differently seeded models would not be one of them.
-            dist.broadcast(0, list(params))
+        with dist.committed():  # Ranks may have seeded differently, so all shard rank 0's weights.
+            dist.broadcast(0, params)
         _split(model, optimizer, dist)
-    whole = [
-        p for p in (*model.parameters(), *optimized_parameters(optimizer)) if not is_sharded(p)
-    ]
+    whole = [param for param in all_parameters(model, [optimizer]) if not is_sharded(param)]
     nn.ParameterList(whole).to(dist.device)
     dist.barrier()
     dist.broadcast(0, [*whole, *model.buffers()])

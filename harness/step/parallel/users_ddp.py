@@ -85,7 +85,7 @@ class UsersDdpSync(ReplicaSync):
             )
 
     def fail(self) -> None:
-        """This rank's part of the running attempt has."""
+        """This rank's part has failed, so make the others abandon the attempt."""
         if self.together:
             self.together = False
             self.withdraw()
@@ -108,7 +108,7 @@ class UsersDdpSync(ReplicaSync):
         self.agree_on(list(map(self.wrappers.index, wrappers)))
         for ddp in wrappers:
             for param in self._params[ddp]:
-                # The reducer takes it for used, from a rejected attempt.
+                # A rejected attempt marked it as used, so the reducer expects a gradient.
                 if ddp.find_unused_parameters and param in self._reached and param.grad is None:
                     param.grad = torch.zeros_like(param)
             self._reached.difference_update(self._params[ddp])

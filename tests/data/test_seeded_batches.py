@@ -1,0 +1,100 @@
+import random
+from contextlib import suppress
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.data import Subset, TensorDataset, default_collate
+
+from harness import nest, seeding
+from harness.data.samples import DatasetSamples, Draw, load_batch
+from harness.data.seeded_batches import SeededBatches
+
+
+def after_a_saved_state():
+    state = np.random.get_state()
+    first = np.random.rand()
+    np.random.set_state(state)
+    return first + np.random.rand()
+
+
+def reseeding():
+    value = random.random()
+    random.seed(0)
+    return value
+
+
+def failing_by_chance():
+    if random.random() < 0.5:
+        raise OSError("unlucky")
+    return 0.0
+
+
+USES = [
+    lambda: 0.0,
+    random.random,
+    lambda: random.gauss(0, 1),
+    lambda: float(random.getrandbits(1)),
+    np.random.rand,
+    np.random.randn,
+    lambda: torch.rand(()).item(),
+    lambda: float(torch.initial_seed()),
+    after_a_saved_state,
+    reseeding,
+    failing_by_chance,
+]
+
+
+class Calls(list):
+    def __getitem__(self, index):
+        return super().__getitem__(index)()
+
+
+def outcome(load, *arguments):
+    """The batch, and what the generators give afterwards. None if it fails."""
+    with suppress(OSError):
+        parts = nest.leaves(load(*arguments).parts, torch.is_tensor)
+        after = random.random(), np.random.rand(), torch.rand(()).item()
+        return [(part.tolist(), part.dtype, part.stride()) for part in parts], after
+    return None
+
+
+def assert_as_fully_seeded(samples):
+    quick = SeededBatches(samples, seed=3)
+    draws = [Draw(index, index % 2) for index in range(len(samples))]
+    for layout in [draws[:3]], [draws], [draws[:1], draws[::-1]]:
+        assert outcome(quick, layout) == outcome(load_batch, samples, 3, layout)
+
+
+@given(st.lists(st.sampled_from(USES), min_size=1, max_size=9), st.sampled_from(USES[:-1]))
+def test_however_a_data_set_draws_its_batches_are_those_of_full_seeding(uses, in_collate):
+    def collate(items):
+        return default_collate([*items, in_collate()])
+
+    assert_as_fully_seeded(DatasetSamples(Calls(uses), collate))
+
+
+IMAGES, LABELS = torch.arange(240.0).view(10, 2, 3, 4), torch.arange(10)
+
+
+@pytest.mark.parametrize(
+    "dataset",
+    [
+        TensorDataset(IMAGES, LABELS),
+        TensorDataset(IMAGES.to(memory_format=torch.channels_last), LABELS),
+        Subset(Subset(TensorDataset(IMAGES, LABELS), torch.arange(9).flip(0)), [4, 1, -1, 0]),
+        list(zip(IMAGES, range(10), strict=True)),
+        Subset(Calls(USES[:5]), [4, 1, 1, 0]),
+    ],
+)
+def test_fetching_a_batch_at_once_changes_nothing(dataset):
+    assert_as_fully_seeded(DatasetSamples(dataset, None))
+
+
+def test_a_generator_that_the_data_leaves_alone_is_seeded_once_for_a_batch(monkeypatch):
+    seeds = []
+    monkeypatch.setitem(seeding.SEEDERS, "numpy", seeds.append)
+    SeededBatches(DatasetSamples(Calls([random.random] * 8), None), 0)([[Draw(0, 0)] * 8])
+    assert len(seeds) == 1
