@@ -19,7 +19,7 @@ from benchmarks.turns import OnStep, take_turns, timed_seconds, with_error
 from harness.cli.allocator import keep_freed_memory
 
 ROUNDS = range(6)  # Each is a new process: where its tensors happen to lie affects a trainer.
-WARM_UP_STEPS = 100  # From then on, a snapshot takes the place of an older one.
+WARM_UP_STEPS = 155  # From then on, a snapshot takes over the memory of an older one.
 TIMED_STEPS = {"ctc_speech": 150, "vision": 150, SMALL: 3000, LARGE: 150}
 OURS, BARE = "harness", "plain loop"
 RIVALS = ("Lightning", "SpeechBrain", "arc-training")

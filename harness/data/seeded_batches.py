@@ -29,7 +29,8 @@ class SeededBatches:
 
     def _part(self, draws: list[Draw]) -> Any:
         if (whole := self.samples.load_at_once([draw.sample for draw in draws])) is not None:
-            seed_host(*position_of(self.seed, draws[-1]))  # A validation's loss may draw from them.
+            if draws[-1].epoch is None:  # A validation's loss may draw. A step seeds for itself.
+                seed_host(*position_of(self.seed, draws[-1]))
             return whole
         items: list[Any] = []
         while len(items) < len(draws) - 1:

@@ -56,11 +56,15 @@ class LossDetector:
                 yield Symptom(Kind.SPIKE, step, text, onset=0)
             return
         level = median(earlier[-LEVEL_STEPS:])
-        jumps = sorted(map(abs, map(operator.sub, earlier[1:], earlier)))
-        noise = jumps[len(jumps) * 9 // 10]
         self.best = min(self.best, level)
         # If the loss has hardly fallen yet, a quarter of its size stands in for its progress.
         learned = max(self.start - self.best, 0.25 * abs(self.best))
+        is_near_best = level - self.best <= CLIMB_SHARE * learned / 4
+        if is_near_best and latest - level <= SPIKE_SHARE * learned and self.best <= self.start:
+            self.last_near_best = step  # Whatever the noise is, so most steps need not measure it.
+            return
+        jumps = sorted(map(abs, map(operator.sub, earlier[1:], earlier)))
+        noise = jumps[len(jumps) * 9 // 10]
         if latest - level > max(SPIKE_SHARE * learned, 4 * noise) * tolerance.get(Kind.SPIKE, 1):
             text = f"loss spike from {level:.3g} to {latest:.3g}"
             yield Symptom(Kind.SPIKE, step, text, onset=step - SPIKE_STEPS)

@@ -37,7 +37,7 @@ class Clipper:
         if self.params and norm > 0.999 * limit and not any(grad.is_sparse for grad in grads):
             torch.nn.utils.clip_grad_norm_(self.params, limit)
         elif norm > limit:
-            torch._foreach_mul_(grads, limit / (norm + 1e-6))
+            _scale(grads, limit / (norm + 1e-6))
         return norm > limit
 
     def _adaptive_limit(self) -> float:
@@ -50,3 +50,11 @@ class Clipper:
 
     def load_state_dict(self, state: dict[str, list[float]]) -> None:
         self.recent_norms = list(state["recent_norms"])
+
+
+def _scale(grads: list[Tensor], factor: float) -> None:
+    if all(grad.is_cpu and grad.dtype == torch.float32 for grad in grads):
+        # Given a number, the CPU's kernel would make this tensor anew for each gradient.
+        torch._foreach_mul_(grads, torch.tensor(factor, dtype=torch.float32, device="cpu"))
+    else:
+        torch._foreach_mul_(grads, factor)

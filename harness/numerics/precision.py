@@ -1,5 +1,6 @@
 """The precision, and the loss scale that fp16 needs."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -18,10 +19,11 @@ def choose_precision(name: str, device: torch.device) -> str:
     return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
 
 
-def autocast(device: torch.device, precision: str) -> torch.autocast:
+def autocast(device: torch.device, precision: str) -> AbstractContextManager:
     """Wrap the forward pass only: autocast caches weights, and would miss a rollback."""
     if precision == "fp32":
-        return torch.autocast(device.type, enabled=False)
+        is_on = torch.is_autocast_enabled(device.type)
+        return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
     return torch.autocast(device.type, DTYPES[precision])
 
 

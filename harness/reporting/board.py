@@ -13,6 +13,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+from tensorboard.compat.proto import summary_pb2
 from torch.utils.tensorboard import FileWriter, SummaryWriter
 from torch.utils.tensorboard.summary import hparams
 
@@ -76,20 +77,28 @@ class Board:
         self.writer = None
 
     def scalars(self, split: str, values: Mapping[str, float], tick: int) -> None:
-        with self.guarded() as writer:
-            for name, value in values.items():
-                # A family such as recall/CLASS gets a section of its own.
-                section = "health/" if split == "train" and name in HEALTH else f"{split}/"
-                writer.add_scalar(f"{split}_{name}" if "/" in name else section + name, value, tick)
+        def tag(name: str) -> str:
+            if "/" in name:  # A family such as recall/CLASS gets a section of its own.
+                return f"{split}_{name}"
+            return f"health/{name}" if split == "train" and name in HEALTH else f"{split}/{name}"
+
+        self._add({tag(name): value for name, value in values.items()}, tick)
 
     def layers(self, names: Sequence[str], sizes: Sequence[float], tick: int) -> None:
         """`sizes` as `ModelStats.layer_sizes` gives them."""
+        values = {}
+        for place, name in enumerate(names):
+            gradient, weight, update = sizes[place :: len(names)]
+            values[f"layer_gradient/{name}"] = gradient
+            if weight:
+                values[f"layer_update/{name}"] = update / weight
+        self._add(values, tick)
+
+    def _add(self, values: Mapping[str, float], tick: int) -> None:
+        """As one event: the writer's thread opens its file for each, and competes for the GIL."""
         with self.guarded() as writer:
-            for place, name in enumerate(names):
-                gradient, weight, update = sizes[place :: len(names)]
-                writer.add_scalar(f"layer_gradient/{name}", gradient, tick)
-                if weight:
-                    writer.add_scalar(f"layer_update/{name}", update / weight, tick)
+            scalars = [{"tag": tag, "simple_value": float(v)} for tag, v in values.items()]
+            writer.file_writer.add_summary(summary_pb2.Summary(value=scalars), tick)
 
     def incident(self, number: int, incident: Mapping[str, Any], count: int, tick: int) -> None:
         with self.guarded() as writer:

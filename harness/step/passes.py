@@ -43,9 +43,9 @@ def run_passes(
             with autocast(device, conditions.precision):
                 result = task.loss(task.to_device(part, device))
             losses = total_loss(result).float()
-            loss = losses.mean() * weight
+            loss = _times(losses.mean() if losses.ndim else losses, weight)
             if trains:
-                backward(loss * conditions.loss_scale, index == len(batch.parts) - 1)
+                backward(_times(loss, conditions.loss_scale), index == len(batch.parts) - 1)
         named = result.items() if isinstance(result, Mapping) else ()
         terms = {
             str(name): term.detach().float().mean() * weight
@@ -55,3 +55,8 @@ def run_passes(
         per_sample = losses.detach() if losses.shape == (len(draws),) else None
         passes.append(Pass(loss.detach(), terms, per_sample))
     return passes
+
+
+def _times(loss: Tensor, factor: float) -> Tensor:
+    """In a short step, even a multiplication by one and its backward pass show."""
+    return loss if factor == 1 else loss * factor

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from harness import nest
 from harness.sharding import local
@@ -50,14 +51,16 @@ def gradient_values(params: Iterable[Tensor]) -> list[Tensor]:
 
 def read(groups: dict[str, list[Tensor]]) -> dict[str, list[float]]:
     """Bring groups of scalars, or of vectors, to the host together: on a GPU, in a single sync."""
-    if not any(groups.values()):
-        return {name: [] for name in groups}
-    with torch.no_grad():
-        flat = {
-            name: (torch.cat if g[0].ndim else torch.stack)(g) for name, g in groups.items() if g
-        }
-        values = iter(torch.cat(list(flat.values())).tolist())
-    return {name: list(islice(values, len(flat.get(name, ())))) for name in groups}
+    of_scalars = {name: g for name, g in groups.items() if g and not g[0].ndim}
+    of_vectors = {name: g for name, g in groups.items() if g and g[0].ndim}
+    parts = [*chain(*of_vectors.values())]
+    if of_scalars:
+        parts.append(torch.stack([*chain(*of_scalars.values())]))
+    values = iter((torch.cat(parts) if parts[1:] else parts[0]).tolist() if parts else ())
+    counts = {name: sum(map(len, g)) for name, g in of_vectors.items()}
+    counts |= {name: len(g) for name, g in of_scalars.items()}
+    found = {name: list(islice(values, count)) for name, count in counts.items()}
+    return {name: found.get(name, []) for name in groups}
 
 
 class _SpreadHook:
@@ -140,20 +143,19 @@ class ModelStats:
         """
         before = variances or self.variance_norms()
         measured = {"layers": self.layer_sizes(step), "variances_before": before}
-        with self._output_spread(is_due(step)) as measured["spread"]:
+        measured["spread"] = []
+        hook = self._hook_the_output(measured["spread"]) if is_due(step) else None
+        try:
             yield measured
+        finally:
+            if hook:
+                hook.remove()
         measured["variances"] = self.variance_norms()
         if "weights" not in measured:  # A step that updates inside the block measures them first.
             measured["weights"] = self.weight_norms() if is_due(step) else []
 
-    @contextmanager
-    def _output_spread(self, wanted: bool) -> Iterator[list[Tensor]]:
+    def _hook_the_output(self, spreads: list[Tensor]) -> RemovableHandle | None:
         """Collects how much the model's output differs between samples and positions."""
-        measure = _SpreadHook([])
-        hookable = not isinstance(self.network, torch.jit.ScriptModule)
-        hook = self.network.register_forward_hook(measure) if wanted and hookable else None
-        try:
-            yield measure.spreads
-        finally:
-            if hook:
-                hook.remove()
+        if isinstance(self.network, torch.jit.ScriptModule):  # It takes no hooks.
+            return None
+        return self.network.register_forward_hook(_SpreadHook(spreads))

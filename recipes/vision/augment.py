@@ -81,9 +81,18 @@ class Augmenter:
             steps.append(policy(interpolation=v2.InterpolationMode.BILINEAR))
         return v2.Compose(steps)
 
+    def _erase(self, values: Tensor) -> Tensor:
+        """torchvision chooses the rectangle. Its own call would double the cost of an image."""
+        if torch.rand(()).item() < self.config.erase:
+            box = self._erasing.make_params([values])
+            if box["v"] is not None:
+                top, left = box["i"], box["j"]
+                values.numpy()[:, top : top + box["h"], left : left + box["w"]] = 0
+        return values
+
     @cached_property
-    def _erase(self) -> Any:
-        return torchvision_transforms().RandomErasing(self.config.erase, inplace=True)
+    def _erasing(self) -> Any:
+        return torchvision_transforms().RandomErasing()
 
 
 def cutmix_mask(images: Tensor, alpha: float) -> Tensor:

@@ -61,9 +61,9 @@ def outcome(load, *arguments):
     return None
 
 
-def assert_as_fully_seeded(samples):
+def assert_as_fully_seeded(samples, epoch):
     quick = SeededBatches(samples, seed=3)
-    draws = [Draw(index, index % 2) for index in range(len(samples))]
+    draws = [Draw(index, epoch) for index in range(len(samples))]
     for layout in [draws[:3]], [draws], [draws[:1], draws[::-1]]:
         assert outcome(quick, layout) == outcome(load_batch, samples, 3, layout)
 
@@ -73,7 +73,7 @@ def test_however_a_data_set_draws_its_batches_are_those_of_full_seeding(uses, in
     def collate(items):
         return default_collate([*items, in_collate()])
 
-    assert_as_fully_seeded(DatasetSamples(Calls(uses), collate))
+    assert_as_fully_seeded(DatasetSamples(Calls(uses), collate), epoch=1)
 
 
 IMAGES, LABELS = torch.arange(240.0).view(10, 2, 3, 4), torch.arange(10)
@@ -90,7 +90,7 @@ IMAGES, LABELS = torch.arange(240.0).view(10, 2, 3, 4), torch.arange(10)
     ],
 )
 def test_fetching_a_batch_at_once_changes_nothing(dataset):
-    assert_as_fully_seeded(DatasetSamples(dataset, None))
+    assert_as_fully_seeded(DatasetSamples(dataset, None), epoch=None)
 
 
 def test_a_generator_that_the_data_leaves_alone_is_seeded_once_for_a_batch(monkeypatch):
