@@ -13,14 +13,14 @@ import torch
 import harness
 from benchmarks.jobs import Result, print_table, run_jobs
 from benchmarks.reads import DeviceReads
-from benchmarks.subjects import LARGE, SMALL, Subject, problem
+from benchmarks.subjects import IN_TENSORS, LARGE, SMALL, Subject, problem
 from benchmarks.trainers import PEERS, silence
 from benchmarks.turns import OnStep, take_turns, timed_seconds, with_error
 from harness.cli.allocator import keep_freed_memory
 
 ROUNDS = range(6)  # Each is a new process: where its tensors happen to lie affects a trainer.
 WARM_UP_STEPS = 155  # From then on, a snapshot takes over the memory of an older one.
-TIMED_STEPS = {"ctc_speech": 150, "vision": 150, SMALL: 3000, LARGE: 150}
+TIMED_STEPS = {"ctc_speech": 150, "vision": 150, SMALL: 3000, IN_TENSORS: 3000, LARGE: 150}
 OURS, BARE = "harness", "plain loop"
 RIVALS = ("Lightning", "SpeechBrain", "arc-training")
 
@@ -46,7 +46,7 @@ def with_fit(subject: Subject) -> None:
 
 
 def trainers_for(name: str) -> dict[str, Callable[[Any], object]]:
-    if name in (SMALL, LARGE):
+    if name in (SMALL, IN_TENSORS, LARGE):
         return {OURS: with_fit, BARE: PEERS[BARE]}
     return {OURS: as_a_recipe} | {peer: PEERS[peer] for peer in (BARE, *RIVALS)}
 

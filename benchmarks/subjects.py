@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.data import TensorDataset
 
 from benchmarks.commands import an4, cifar
 from benchmarks.setups import cnn, fashion, image_loss
@@ -27,25 +28,33 @@ from harness.state.run_folder import RunFolder, RunInfo
 from harness.trainer.opening import module_and_source
 from harness.trainer.run import Run
 
-SMALL, LARGE = "Small CNN", "50M parameters"
+SMALL, IN_TENSORS, LARGE = "Small CNN", "Small CNN, TensorDataset", "50M parameters"
 CPU = torch.device("cpu")
+
+
+class OwnDataset(TensorDataset):
+    """A user's class may draw random numbers, so the harness seeds and loads each sample."""
 
 
 def problem(name: str, steps: int) -> tuple[Task, Samples, RunConfig]:
     """A default recipe or a user's model, at a constant rate that raises no alarm."""
+    small = ["data.batch_size=64", "optim.name=adamw", "optim.lr=1e-3"]
     own = {
         "ctc_speech": lambda: [f"data.train={an4()}", "optim.lr=1e-3"],
         "vision": lambda: ["recipe=vision", f"data.train={cifar()}", "optim.lr=3e-3"],
         "vision_multilabel": lambda: ["recipe=vision_multilabel", "optim.lr=3e-3"],
-        SMALL: lambda: ["data.batch_size=64", "optim.name=adamw", "optim.lr=1e-3"],
+        SMALL: lambda: small,
+        IN_TENSORS: lambda: small,
         LARGE: lambda: ["data.batch_size=64", "optim.name=adamw", "optim.lr=1e-5"],
     }[name]()
     common = ["schedule=constant", "schedule.warmup_share=0", "trainer.device=cpu"]
     config = config_of([f"trainer.max_steps={steps}", *common, *own])
     assert config is not None
-    if name == SMALL:
+    if name in (SMALL, IN_TENSORS):
         torch.manual_seed(0)
-        return FunctionTask(cnn(), image_loss), DatasetSamples(fashion("train"), None), config
+        tensors = map(torch.stack, zip(*fashion("train"), strict=True))
+        dataset = (OwnDataset if name == SMALL else TensorDataset)(*tensors)
+        return FunctionTask(cnn(), image_loss), DatasetSamples(dataset, None), config
     if name == LARGE:
         return *perceptron(width=2048, layers=12), config
     corpus, task = build_for_training(config)

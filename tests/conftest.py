@@ -1,9 +1,13 @@
 import gc
 import signal
+import subprocess
+from collections import defaultdict
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+from tests import forking
 
 settings.register_profile(
     "seeded",
@@ -32,8 +36,26 @@ def pytest_ignore_collect(collection_path, config):
     return None
 
 
+def thin_out(items):
+    """`one_in(n)` keeps every nth case for `make test`.
+
+    With two parameters it keeps diagonals, so that each value of either still has its turn.
+    """
+    places = defaultdict(dict)  # Of each value, among those of its test and parameter.
+    for item in items:
+        if marker := item.get_closest_marker("one_in"):
+            total = 0
+            for name, value in item.callspec.params.items():
+                seen = places[item.function, name]
+                total += seen.setdefault(repr(value), len(seen))
+            if total % marker.args[0]:
+                item.add_marker("further")
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` chooses.
 def pytest_collection_modifyitems(items):
-    """The longest first, so that no worker is left waiting for them at the end."""
+    thin_out(items)
+    # The longest first, so that no worker is left waiting for them at the end.
     items.sort(key=lambda item: item.path.parent.name != "distributed")
 
 
@@ -47,3 +69,18 @@ def in_an_empty_folder(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.distributions.Distribution.set_default_validate_args(True)  # torch.compile turns it off.
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def forked_programs(request):
+    """A process that has used a device cannot be forked."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not request.config.getoption("device"):
+            patch.setattr(subprocess.Popen, "__init__", forking.start)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def new_interpreters_if_marked(request, monkeypatch):
+    if request.node.get_closest_marker("new_interpreters"):
+        monkeypatch.setattr(subprocess.Popen, "__init__", forking.real_start)

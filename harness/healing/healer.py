@@ -19,12 +19,11 @@ from harness.healing.curves import TAIL_STEPS
 from harness.healing.detectors import RUNAWAY_STEPS
 from harness.healing.drift import is_blown_up
 from harness.healing.first_weights import offer_first_weights
-from harness.healing.incidents import Cause, IncidentLog, Unhealable, incident
+from harness.healing.incidents import IncidentLog, Unhealable, incident
 from harness.healing.machines import Pace
 from harness.healing.monitor import Monitor
 from harness.healing.overrides import Overrides
 from harness.healing.policy import obstacle_to_cut
-from harness.healing.quarantine import name_samples
 from harness.healing.replicas import Mismatch, ReplicaCheck
 from harness.healing.runner import StepRunner
 from harness.healing.transaction import Transaction
@@ -148,20 +147,10 @@ class Healer:
         return self._events.so_far(self.runner)
 
     def readmit(self, samples: list[int]) -> None:
-        """From this step on. A replay of earlier steps still leaves them out."""
-        overrides = self.runner.overrides
-        for sample in samples:
-            start, _ = overrides.quarantine.pop(sample)
-            overrides.screened.discard(sample)
-            overrides.absences.setdefault(sample, []).append((start, self.state.step))
+        self.runner.overrides.readmit(samples, self.state.step)
 
     def exclude(self, samples: dict[int, tuple[int, str]]) -> None:
-        """Leave out samples that are known to be bad, each from a step and for a reason."""
-        overrides = self.runner.overrides
-        for sample, (start, reason) in samples.items():
-            if sample not in overrides.quarantine:
-                overrides.quarantine[sample] = max(start, self.state.step), reason
-                overrides.screened.add(sample)
+        self.runner.overrides.exclude(samples, self.state.step)
 
     def drop_backoff(self) -> None:
         """The user has chosen a new LR."""
@@ -172,27 +161,6 @@ class Healer:
     def warn(self, kind: str, text: str) -> None:
         """Once for each kind: on the console, and in the summary."""
         self.log.warnings.setdefault(kind, text)
-
-    def record_exit(self, symptom: Symptom, cause: Cause, evidence: dict[str, Any]) -> None:
-        """The watchdog or a rank had to end an earlier attempt, and this one is the remedy."""
-        if not any(old["evidence"] == evidence for old in self.log.incidents):
-            who = "process" if cause == Cause.HANG else "processes"
-            action = f"The {who} exited, and the run resumed from step {self.state.step}."
-            self.log.record(incident(symptom, cause, "", action, evidence))
-
-    def record_device_loss(self, symptom: Symptom, samples: list[int], resumes_from: int) -> int:
-        """Returns how many attempts have lost the device without getting past this checkpoint."""
-        blame = f", with a batch of {name_samples(self.source, samples)}" if samples else ""
-        action = f"The device was lost, and the run saved at step {resumes_from} for a new process."
-        evidence = {"batch": list(map(self.source.id, samples)), "resumes_from": resumes_from}
-        self.log.record(incident(symptom, Cause.DEVICE_LOST, blame, action, evidence))
-        return sum(i["evidence"].get("resumes_from") == resumes_from for i in self.log.incidents)
-
-    def give_up(self, failure: Unhealable) -> None:
-        evidence = {"tried": failure.tried, "cause": failure.cause and failure.cause.value}
-        if failure.cause in (Cause.BAD_UPDATE, Cause.STORAGE):  # Stopping is their remedy.
-            self.log.record(incident(failure.symptom, failure.cause, "", "Stopped.", evidence))
-        self.log.record(incident(failure.symptom, Cause.UNHEALABLE, "", failure.reason, evidence))
 
     def state_dict(self) -> schemas.Healing:
         return {

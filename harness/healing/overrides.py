@@ -54,6 +54,20 @@ class Overrides:
                 parts += [part] if limit is None else split_to_fit(sizes, part, limit)
         return parts
 
+    def exclude(self, samples: dict[int, tuple[int, str]], now: int) -> None:
+        """Leave out samples that are known to be bad, each from a step and for a reason."""
+        for sample, (start, reason) in samples.items():
+            if sample not in self.quarantine:
+                self.quarantine[sample] = max(start, now), reason
+                self.screened.add(sample)
+
+    def readmit(self, samples: list[int], now: int) -> None:
+        """A replay of earlier steps still leaves them out."""
+        for sample in samples:
+            start, _ = self.quarantine.pop(sample)
+            self.screened.discard(sample)
+            self.absences.setdefault(sample, []).append((start, now))
+
     def parts_for(self, rank: int, step: int) -> list[int]:
         """The ranks whose parts of the step this one computes."""
         stand_ins = self.stand_ins.get(step, {})

@@ -1,6 +1,7 @@
 """The device is lost. Save what the host holds, so that a new process can go on."""
 
 from harness.data.samples import flatten
+from harness.healing import endings
 from harness.healing.healer import Healer
 from harness.healing.incidents import Unhealable
 from harness.state.registry import Snapshot
@@ -25,7 +26,7 @@ def prepare_restart(failure: Unhealable, healer: Healer, checkpointer: Checkpoin
     state = store.to_save(newest)
     if (start := dist.first(state["step"] if state else None)) is None:
         return False
-    in_a_row = healer.record_device_loss(symptom, failure.samples, start)
+    in_a_row = endings.record_device_loss(healer.runner, symptom, failure.samples, start)
     if state:
         checkpointer.save(state)
         store.wait()

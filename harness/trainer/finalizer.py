@@ -16,7 +16,7 @@ from harness.errors import (
     is_dead_device,
     is_likely_bug,
 )
-from harness.healing import failures
+from harness.healing import endings, failures
 from harness.healing.incidents import Cause, Unhealable
 from harness.healing.learning import learning_warning
 from harness.postmortem.writer import write_postmortem
@@ -84,7 +84,7 @@ class Finalizer:
                 _try(lambda: failures.complete(failure, self.healer.runner, self.healer.monitor))
                 _try(lambda: verdict.extend(self._write_postmortem(failure)))
         _try(lambda: self._say(self.dist.first(verdict or None) or [], cause))
-        self.healer.give_up(failure)
+        endings.record_failure(self.healer.log, failure)
         _try(lambda: self._close("failed", str(failure)))
         failed = (DeviceLost if restarts else TrainingFailed)(str(failure))
         failed.__cause__, failed.postmortem = cause, self.folder.postmortem

@@ -21,7 +21,7 @@ from harness.errors import (
     ProcessLost,
     is_dead_device,
 )
-from harness.healing import quarantine
+from harness.healing import endings, quarantine
 from harness.healing.healer import Healer
 from harness.healing.incidents import Cause, Unhealable
 from harness.healing.policy import is_systematic
@@ -255,12 +255,14 @@ class Run:
         symptoms = [Symptom(Kind.HANG, h["step"], h["text"], rank=h["rank"]) for h in hangs]
         for symptom, hang in zip(symptoms, hangs, strict=True):
             evidence = {key: hang[key] for key in ("where", "line", "file")}
-            self.healer.record_exit(symptom, Cause.HANG, evidence)
+            endings.record_exit(self.healer.runner, symptom, Cause.HANG, evidence)
         left = self.dist.from_main(lambda: departures.read(self.folder.departures))
         for each in left:
             with suppress(ValueError):  # A damaged name.
                 symptom = Symptom(Kind(each["kind"]), each["step"], each["text"], rank=each["rank"])
-                self.healer.record_exit(symptom, Cause(each["cause"]), {"file": each["file"]})
+                endings.record_exit(
+                    self.healer.runner, symptom, Cause(each["cause"]), {"file": each["file"]}
+                )
                 symptoms.append(symptom)
         lost = (i for i in self.healer.log.incidents if i["cause"] == Cause.DEVICE_LOST)
         self.loop.asserts.until_step = max((incident["step"] for incident in lost), default=-1)

@@ -91,6 +91,7 @@ def test_a_bad_update_is_traced(result):
     assert (manifest["cause"], manifest["finding"]["pattern"]) == ("bad_update", "eps_is_zero")
 
 
+@pytest.mark.new_interpreters
 def test_two_nodes_share_one_run_folder():
     assert torchrun(ROOT / "train.py", *scenarios.VISION, nodes=2) == [0, 0]
     (folder,) = Path("runs/vision").iterdir()

@@ -140,6 +140,7 @@ def replay_in_a_new_process(*arguments):
     return subprocess.run(command, capture_output=True, text=True, env=environment)
 
 
+@pytest.mark.new_interpreters
 def test_our_own_recipe_replays_in_a_fresh_process():
     train(*helpers.TINY_SPEECH, "drill=nan_sample", "heal.enabled=false", code=1)
     assert list(Path("run/postmortem/samples").glob("*.opus"))
@@ -148,6 +149,7 @@ def test_our_own_recipe_replays_in_a_fresh_process():
     assert result.stdout.startswith("Reproduced: loss nan")
 
 
+@pytest.mark.new_interpreters
 def test_the_users_code_needs_trust_and_a_change_to_it_is_noticed(capsys):
     Path("their_model.py").write_text(
         "import torch\n"

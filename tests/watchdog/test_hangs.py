@@ -106,6 +106,7 @@ def test_the_report_goes_to_the_folder_that_the_run_has_moved_to():
     assert not HANGS.exists()
 
 
+@pytest.mark.new_interpreters
 def test_a_debugger_is_no_hang():
     with started("debugs", TIMEOUT_S, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         assert "debugs()" in process.stdout.readline()
