@@ -6,22 +6,31 @@ PYTEST := $(BIN)/python -m pytest -n 3 --dist worksteal
 OLDEST := lightning==2.4.0 transformers==5.22.0 accelerate==1.3.0
 TRAINER_TESTS := $(foreach name,hosts lightning transformers,tests/integrations/test_$(name).py)
 
-.PHONY: train test test-oldest gpu-check lint install
+.PHONY: train test test-further test-oldest gpu-check lint install
 
 train: install
 	$(BIN)/python train.py $(ARGS)
 
+# Every kind of test, without the slow further cases. With ARGS, exactly those that it names.
 test: install
+ifdef ARGS
 	$(PYTEST) $(ARGS)
-ifndef ARGS
-	$(MAKE) test-oldest
-	$(PYTEST) tests/device --device sim
-	$(PYTEST) tests/device --device real
+else
+	$(PYTEST) -m 'not further'
+	$(MAKE) test-oldest CASES=stock_trainers_weights
+	$(PYTEST) -m 'not further' tests/device --device sim
 endif
+
+# All that `make test` leaves out.
+test-further: install
+	$(PYTEST) -m further
+	$(MAKE) test-oldest CASES='not stock_trainers_weights'
+	$(PYTEST) -m further tests/device --device sim
+	$(PYTEST) tests/device --device real
 
 # The other trainers, in the oldest versions that pyproject.toml allows.
 test-oldest: .venv/oldest/installed
-	PYTHONPATH=$(CURDIR)/.venv/oldest $(PYTEST) $(TRAINER_TESTS)
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(PYTEST) $(TRAINER_TESTS) -k '$(CASES)'
 
 .venv/oldest/installed: .venv/installed
 	rm -rf $(@D)

@@ -24,7 +24,11 @@ real_start = subprocess.Popen.__init__
 
 def start(process, args, *more, **options):
     """Stands in for `Popen.__init__`."""
-    words = [str(word) for word in args if word != "-u"] if isinstance(args, list | tuple) else []
+    words = (
+        [str(word) for word in args if word not in ("-u", "-P")]
+        if isinstance(args, list | tuple)
+        else []
+    )
     if words[:1] == [sys.executable] and (words[1] == "-m" or words[1].endswith(".py")):
         prepare = options.get("preexec_fn") or (lambda: None)
         environment = dict(options.get("env") or os.environ)
@@ -68,6 +72,8 @@ def _forget_the_parent(environment):
         if callable(signal.getsignal(number)):
             signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    for number in signal.SIGPIPE, signal.SIGXFSZ:  # As Python does at its start.
+        signal.signal(number, signal.SIG_IGN)
     for name in [name for name in sys.modules if name == "mine" or name.startswith("tests.")]:
         del sys.modules[name]  # They read the environment, or come from the test's folder.
     logging.root.handlers.clear()

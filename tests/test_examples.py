@@ -30,6 +30,7 @@ def test_wrong_labels():
     assert sorted(row["id"] for row in log_of(run, "quarantine")) == list(wrong_labels.WRONG)
 
 
+@pytest.mark.further
 def test_infeasible_ctc(capsys):
     assert infeasible_ctc.main() == 0
     (folder,) = Path("runs/ctc_speech").iterdir()
@@ -71,6 +72,7 @@ def test_own_loop():
     assert own_loop.main().incidents == {"bad_sample": 1}
 
 
+@pytest.mark.further
 def test_own_model_and_recipe(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples/own")
     monkeypatch.delitem(sys.modules, "mine", raising=False)

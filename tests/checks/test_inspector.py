@@ -154,6 +154,7 @@ def test_a_slow_data_set_names_the_setting_of_its_entry(entry, setting, monkeypa
     assert f"160 ms for each step. Raise {setting}," in only_mistake(run, "data_wait")
 
 
+@pytest.mark.further
 @pytest.mark.parametrize("recipe", [TINY_SPEECH, ["recipe=vision", *TINY_VISION]])
 def test_the_command_passes_a_recipe(recipe, capsys, tmp_path):
     assert main(["check", *recipe, "trainer.max_steps=8", "trainer.device=cpu"]) == 0

@@ -51,6 +51,7 @@ def test_the_version(capsys):
     assert capsys.readouterr().out == f"harness {harness.__version__}\n"
 
 
+@pytest.mark.further
 def test_the_gpu_check_does_not_pass_without_a_gpu():
     if torch.accelerator.is_available():
         pytest.skip("this machine has one")

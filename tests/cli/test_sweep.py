@@ -48,6 +48,7 @@ def test_six_jobs_give_six_true_rows_and_a_second_pass_redoes_only_what_is_open(
     assert main(["report", "my_conf"]) == 2
 
 
+@pytest.mark.further
 def test_a_stopped_sweep_goes_on_where_it_was():
     arguments = [*own_recipe(), "-m", "seed=0,1", "trainer.max_steps=600", "resume=auto"]
     arguments.append("trainer.validate_every_steps=50")
@@ -67,6 +68,7 @@ def test_a_stopped_sweep_goes_on_where_it_was():
     assert Path("sweep/0/summary.json").stat().st_mtime_ns == written
 
 
+@pytest.mark.further
 @pytest.mark.parametrize("receivers", ["the job", "all its processes"])
 def test_submitits_warning_of_the_time_limit_saves_the_run_and_then_reaches_it(receivers):
     Path("job.py").write_text(
@@ -87,6 +89,7 @@ def test_submitits_warning_of_the_time_limit_saves_the_run_and_then_reaches_it(r
     assert Path(f"sweep/0/checkpoints/step-{summary['steps']:08d}.pt").exists()
 
 
+@pytest.mark.further
 def test_an_optuna_search_outlives_a_failed_trial():
     choices = "recipe.mode=choice(die,fine)", "hydra.sweeper.n_trials=4"
     assert sweep(*own_recipe(), "search=lr", *choices) == 1
@@ -97,6 +100,7 @@ def test_an_optuna_search_outlives_a_failed_trial():
     assert "policy: keep_lr" in Path("sweep/0/config.yaml").read_text()
 
 
+@pytest.mark.further
 @pytest.mark.parametrize(
     "launcher",
     [["launcher=parallel"], ["hydra/launcher=submitit_local"]],

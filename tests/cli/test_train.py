@@ -17,6 +17,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
@@ -69,6 +70,7 @@ def test_a_used_folder_is_left_as_it_is(capsys):
     assert contents("run") == before
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     ("how", "workers", "code"), [(signal.SIGTERM, 0, 75), (signal.SIGKILL, 2, -signal.SIGKILL)]
 )

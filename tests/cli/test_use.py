@@ -67,6 +67,7 @@ def test_evaluate_on_new_data_needs_no_training_data_and_counts_what_is_unusable
     assert main(["evaluate", "run", "new = photos", "--output", "run/evaluations/1"]) == 2
 
 
+@pytest.mark.one_in(4)
 @pytest.mark.parametrize("recipe", ["conv_bilstm", "conformer", "vision", "vision_multilabel"])
 def test_predict_and_an_export_that_torch_alone_loads_agree(recipe, capsys):
     if recipe.startswith("vision"):
@@ -112,6 +113,7 @@ def test_predict_and_an_export_that_torch_alone_loads_agree(recipe, capsys):
         np.testing.assert_allclose(found, exported, atol=1e-3)
 
 
+@pytest.mark.further
 @pytest.mark.parametrize("recipe", ["speech", "vision"])
 def test_a_new_run_starts_from_the_weights_with_other_outputs(recipe, capsys):
     speech_data()

@@ -35,6 +35,7 @@ def test_results_follow_any_order_of_requests():
             assert workers.result(job, range(job - 1, -99, -1)) == -job
 
 
+@pytest.mark.further
 @pytest.mark.parametrize(("fault", "word"), [(die, "died"), (hang, "hung")])
 def test_a_lost_worker_is_replaced_and_the_weights_do_not_change(fault, word):
     run = fit(data=Blobs(spoil={7: once(fault)}), workers=2, worker_timeout_s=2, max_steps=30)
@@ -42,6 +43,7 @@ def test_a_lost_worker_is_replaced_and_the_weights_do_not_change(fault, word):
     assert word in log_of(run, "incidents")[0]["symptom"]
 
 
+@pytest.mark.further
 @pytest.mark.parametrize("fault", [die, hang])
 def test_a_sample_that_takes_down_every_worker_is_set_aside(fault):
     run = fit(data=Blobs(spoil={7: fault}), workers=1, worker_timeout_s=1, max_steps=45)
@@ -64,6 +66,7 @@ class FailsToUnpickle(Blobs):
         raise AttributeError("its class was defined in a notebook")
 
 
+@pytest.mark.further
 @pytest.mark.parametrize("data", [Blobs(spoil={0: lambda *item: item}), FailsToUnpickle()])
 def test_workers_that_cannot_start_cost_no_sample(data, monkeypatch, caplog):
     spawn = torch.multiprocessing.get_context("spawn")

@@ -37,6 +37,7 @@ def test_a_script_resumes_by_itself_and_ends_with_the_clean_weights(device):
     assert incident["evidence"] == {"batch": list(range(896, 912)), "resumes_from": 50}
 
 
+@pytest.mark.further
 def test_it_gives_up_after_max_crashes(device):
     assert script(losing.__file__, device, 99) == 1
     assert len(list(Path().glob("lost-*"))) == 3
@@ -44,6 +45,7 @@ def test_it_gives_up_after_max_crashes(device):
     assert 900 in strict_json(Path("run/postmortem/bundle.json").read_text())["batch"][0]
 
 
+@pytest.mark.further
 def test_bad_labels_cost_one_restart_and_are_then_found_as_on_the_cpu(device):
     assert script(losing.__file__, device, "bad_labels") == 0
     assert summary_of("run")["incidents"] == {"device_lost": 1, "bad_sample": 2}
@@ -54,6 +56,7 @@ def test_bad_labels_cost_one_restart_and_are_then_found_as_on_the_cpu(device):
 
 @pytest.mark.only_on("sim")
 @pytest.mark.parametrize("how", ["alone", "in a sweep", "under torchrun"])
+@pytest.mark.further
 def test_the_command_resumes_by_itself(how):
     command = ROOT / "train.py", *VISION, "callback=tests.device.losing.callback"
     if how == "under torchrun":
@@ -117,6 +120,7 @@ def test_what_a_kernel_would_assert_is_raised_on_the_host(operation, device):
 
 
 @pytest.mark.only_on("sim")  # `make gpu-check` runs it on a real one.
+@pytest.mark.further
 def test_the_doctor_passes(capsys):
     assert main(["doctor", "--device", "sim"]) == 0
     assert "resumed in a new process" in capsys.readouterr().out

@@ -49,6 +49,7 @@ def cases():
             yield drill, recipe, "fp16" if drill in IN_FP16 else precision
 
 
+@pytest.mark.one_in(6)
 @pytest.mark.parametrize(("drill", "recipe", "precision"), sorted(cases(), key=lambda c: c[1:]))
 def test_a_drill_heals_in_the_memory_of_a_healthy_step(drill, recipe, precision, device, request):
     memory = request.getfixturevalue("memory") if device != "mps" else None
@@ -69,6 +70,7 @@ def test_a_drill_heals_in_the_memory_of_a_healthy_step(drill, recipe, precision,
         assert log_of("run", "incidents")[0]["evidence"]["operation"]["pattern"] == "domain_edge"
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_recipe_resumes_exactly_and_scores_as_on_the_cpu(recipe, device):
     arguments = *options(recipe, "fp32"), "trainer.checkpoint_every_steps=10"
@@ -81,6 +83,7 @@ def test_a_recipe_resumes_exactly_and_scores_as_on_the_cpu(recipe, device):
         assert metrics["loss"] == pytest.approx(whole["metrics"]["loss"], rel=1e-2)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_predictions_are_those_of_the_cpu(recipe, device):
     train(*RECIPES[recipe], "trainer.max_steps=3", "trainer.precision=fp32", device=device)

@@ -5,6 +5,8 @@ import pytest
 from tests.distributed import host_scenarios
 from tests.distributed.launching import by_rank, torchrun
 
+pytestmark = pytest.mark.further
+
 
 def launch(host):
     """The results by name, on which both ranks agree."""

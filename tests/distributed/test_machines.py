@@ -9,6 +9,8 @@ from tests.distributed import machine_scenarios
 from tests.distributed.launching import Launch, by_rank, torchrun
 from tests.helpers import log_of, strict_json
 
+pytestmark = pytest.mark.further
+
 MACHINE = f"{socket.gethostname()}, cpu"
 
 

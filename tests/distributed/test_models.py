@@ -9,6 +9,7 @@ from tests.distributed.launching import Launch
 CASES = [(engine, each) for engine, all_ in model_scenarios.MODELS.items() for each in all_]
 
 
+@pytest.mark.one_in(17)
 @pytest.mark.parametrize(("name", "function"), CASES)
 def test_the_weights_are_those_of_one_process(name, function, tmp_path_factory):
     if name == "fsdp":

@@ -4,6 +4,8 @@ from tests.distributed import protect_scenarios
 from tests.distributed.launching import Launch
 from tests.helpers import log_of
 
+pytestmark = pytest.mark.further
+
 
 @pytest.fixture(scope="session")
 def loops(tmp_path_factory):

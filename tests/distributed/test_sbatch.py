@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.distributed.launching import ENVIRONMENT, free_port
 from tests.distributed.scenarios import VISION
 from tests.helpers import ROOT, summary_of
@@ -17,6 +19,7 @@ SLURM = {
 }
 
 
+@pytest.mark.further
 def test_the_template_saves_and_requeues_at_the_time_limit():
     Path("bin").mkdir()
     for name, body in SLURM.items():

@@ -23,6 +23,8 @@ from tests.helpers import ROOT, strict_json, summary_of, train
 from tests.recipes.test_pretrained import wav2vec2
 from tests.released.scenarios import write_input
 
+pytestmark = pytest.mark.further
+
 
 @pytest.fixture
 def half(sharded):

@@ -15,6 +15,8 @@ from tests.distributed import scenarios
 from tests.distributed.launching import ENVIRONMENT, by_rank, free_port, torchrun
 from tests.helpers import HANG_S, ROOT, fit, log_of, strict_json, summary_of
 
+pytestmark = pytest.mark.further
+
 
 @pytest.mark.parametrize(("drill", "rank"), list(scenarios.drills()))
 def test_a_drill_aimed_at_one_rank_ends_as_in_one_process(drill, rank, result, engine):

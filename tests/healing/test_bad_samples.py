@@ -27,6 +27,7 @@ def check(run, bad, clean_run):
     assert run.weights_sha256 == told.weights_sha256
 
 
+@pytest.mark.further
 @pytest.mark.parametrize("fault", [*KINDS, helpers.outlier])
 def test_exactly_the_bad_samples_are_set_aside(fault):
     bad = [*batch_at(0)[:2], batch_at(7)[15], *batch_at(19)[3:6]]
@@ -35,6 +36,7 @@ def test_exactly_the_bad_samples_are_set_aside(fault):
     check(run, bad, fit)
 
 
+@pytest.mark.one_in(4)
 @pytest.mark.parametrize("options", [{}, {"workers": 2}, {"accumulate": 2}, {"precision": "fp16"}])
 def test_different_faults_in_one_batch(options):
     spoilt = dict(zip(batch_at(4)[::4], KINDS, strict=True))
@@ -89,6 +91,7 @@ def test_an_outlier_in_the_last_steps_leaves_evaluation_intact():
     assert "running variance" in unhealed.warnings[0]
 
 
+@pytest.mark.further
 def test_the_cost_of_bad_samples_does_not_use_up_the_trials():
     def blow_up(model, batch):
         model[0].weight.data *= 1000
@@ -107,6 +110,7 @@ def test_the_cost_of_bad_samples_does_not_use_up_the_trials():
     assert run.incidents["corrupt_state"] == 1
 
 
+@pytest.mark.further
 @pytest.mark.parametrize("call", range(11, 19))
 def test_corruption_at_any_point_of_a_search_misleads_no_verdict(call):
     bad = batch_at(10)[5]
@@ -132,6 +136,7 @@ def test_a_load_that_fails_once_is_no_bad_sample():
     assert (run.incidents, run.weights_sha256) == ({"transient": 1}, fit().weights_sha256)
 
 
+@pytest.mark.further
 def test_a_storage_outage_is_waited_out():
     loads = iter(range(10**6))
 

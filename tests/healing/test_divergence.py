@@ -25,6 +25,7 @@ from tests.helpers import (
 SCORED = {"valid": Blobs(400, seed=1), "metrics_fn": accuracy, "max_steps": 300}
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("schedule", [None, "cosine"])
 def test_a_rate_that_is_far_too_high_is_backed_off_from_step_0(schedule, capsys):
     tuned = fit(schedule=schedule, **SCORED)
@@ -37,6 +38,7 @@ def test_a_rate_that_is_far_too_high_is_backed_off_from_step_0(schedule, capsys)
     assert f"next time use lr={healed.lr:.3g}" in capsys.readouterr().out
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("heal", [False, "keep_lr", "classic"])
 def test_without_the_right_to_cut_it_only_warns(heal):
     run = fit(lr=30.0, heal=heal)
@@ -50,6 +52,7 @@ def hard_patch(model, batch):
     return loss + 10 * (70 < model[1].num_batches_tracked < 76)
 
 
+@pytest.mark.further
 def test_a_false_alarm_during_a_replay_does_not_hide_the_corruption():
     run = fit(on_calls({69}, nan_weight, hard_patch))
     assert run.incidents == {"corrupt_state": 1}
@@ -62,6 +65,7 @@ def test_a_false_alarm_costs_only_time():
     assert (on.weights_sha256, on.best) == (off.weights_sha256, off.best)
 
 
+@pytest.mark.further
 @pytest.mark.parametrize(("unstable", "final_scale"), [({150}, 1), ({150, 450}, 1 / 3)])
 def test_after_a_late_instability_the_lr_returns_unless_it_has_failed_twice(unstable, final_scale):
     model = make_model()
@@ -77,6 +81,7 @@ def test_after_a_late_instability_the_lr_returns_unless_it_has_failed_twice(unst
     assert run.lr_scale == pytest.approx(final_scale)
 
 
+@pytest.mark.further
 def test_a_rate_that_a_long_warm_up_hides_is_judged_by_its_peak():
     run = fit(lr=3.0, schedule={"warmup_steps": 400}, max_steps=1000)
     (incident,) = log_of(run, "incidents")
@@ -84,6 +89,7 @@ def test_a_rate_that_a_long_warm_up_hides_is_judged_by_its_peak():
     assert run.lr < 0.1
 
 
+@pytest.mark.further
 def test_weights_that_grow_to_their_optimum_cost_no_cut():
     def run(heal):
         torch.manual_seed(0)
@@ -155,6 +161,7 @@ def test_a_fault_in_the_first_steps_of_a_users_loop_ends_at_a_rate_that_learns()
     assert chosen == f"Chose LR x{summary.lr_scale:.3g} (lr={summary.lr:.3g})."
 
 
+@pytest.mark.further
 @pytest.mark.parametrize(("lr", "warns"), [(0.01, False), (0.05, True)])
 def test_a_rate_that_is_several_times_too_high_is_cut_or_ends_with_a_rate_to_try(lr, warns):
     run = fit(model=plain_mlp(), lr=lr, max_steps=300)

@@ -42,6 +42,7 @@ ONE_OFFS = {
 }
 
 
+@pytest.mark.one_in(9)
 @pytest.mark.parametrize("call", [0, 77, 119])
 @pytest.mark.parametrize("name", ONE_OFFS)
 def test_a_one_off_ends_with_the_clean_weights(name, call):
@@ -59,6 +60,7 @@ def test_damage_that_no_loss_shows_is_rolled_back(fault):
     assert run.weights_sha256 == fit().weights_sha256
 
 
+@pytest.mark.one_in(6)
 @pytest.mark.parametrize("calls", [{3, 9}, {77, 90}, {77, 100, 125}])
 @pytest.mark.parametrize("norm", [nn.BatchNorm1d, nn.Identity])
 def test_a_second_blow_during_the_trial_is_no_divergence(calls, norm):
@@ -125,6 +127,7 @@ def test_a_failed_update_is_rolled_back():
     assert (run.incidents, run.weights_sha256) == ({"out_of_memory": 1}, fit().weights_sha256)
 
 
+@pytest.mark.further
 @pytest.mark.parametrize(
     ("calls", "fault"),
     [({30, 31, 33}, helpers.nan_loss), (range(30, 40), helpers.nan_loss), ({30, 31}, raising(OOM))],
@@ -225,6 +228,7 @@ def test_with_healing_off_a_fault_stops_the_run(fault):
     assert (summary_of("run")["status"], summary_of("run")["steps"]) == ("failed", 90)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     ("bug", "error"),
     [
@@ -250,6 +254,7 @@ def test_samples_that_do_not_collate_are_a_programming_error():
     assert "collate_fn" in summary_of("run")["error"]
 
 
+@pytest.mark.further
 def test_endless_glitches_earn_a_warning_and_stop_a_run_only_at_a_limit_of_the_users():
     def glitches():
         return on_calls(range(0, 10**6, 2), helpers.nan_loss)
@@ -261,6 +266,7 @@ def test_endless_glitches_earn_a_warning_and_stop_a_run_only_at_a_limit_of_the_u
         fit(glitches(), heal={"max_redos": 20})
 
 
+@pytest.mark.further
 def test_a_failed_run_keeps_its_last_good_state_and_resumes_from_it():
     with pytest.raises(harness.TrainingFailed):
         fit(on_calls(range(90, 10**6), helpers.nan_loss), run_dir="run")

@@ -20,6 +20,7 @@ def noisy(model, seed=0):
     return model
 
 
+@pytest.mark.one_in(4)
 @pytest.mark.parametrize("seed", range(4))
 def test_a_divergence_is_not_called_corruption(seed):
     model = noisy(plain_mlp(seed), seed)
@@ -27,6 +28,7 @@ def test_a_divergence_is_not_called_corruption(seed):
     assert set(run.incidents) == {"divergence"}
 
 
+@pytest.mark.further
 @pytest.mark.parametrize("fault", [helpers.nan_weight, blown_layer])
 def test_corruption_is_judged_against_how_far_replays_stray(fault):
     run = fit(on_calls({77}, fault, loss_fn), model=noisy(make_model()))

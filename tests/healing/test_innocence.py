@@ -57,6 +57,7 @@ IGNORED = Blobs(spoil={i: relabelled(-100) for i in range(320) if i % 3})
 RARE = Blobs(spoil={i: relabelled(2 if i in (5, 77) else i % 2) for i in range(320)})
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     ("loss", "data", "size", "operation"),
     [
@@ -98,6 +99,7 @@ def test_a_last_batch_of_one_is_passed_over():
     assert (guard.summary.incidents, guard.summary.quarantined) == ({"bad_batch": 2}, 0)
 
 
+@pytest.mark.further
 @pytest.mark.parametrize("pretrained", [False, True])
 def test_a_sample_that_is_learned_perfectly_is_healthy(pretrained):
     model = plain_mlp()
@@ -113,6 +115,7 @@ def test_a_sample_that_is_learned_perfectly_is_healthy(pretrained):
     assert "log_p.exp()" in incidents[0]["evidence"]["operation"]["source"]
 
 
+@pytest.mark.further
 def test_a_model_too_good_for_its_loss_gets_no_lower_rate_and_stops_once_most_data_is_lost():
     report, manifest = failure_of(triplets, separable(), plain_mlp(), max_steps=200)
     assert (manifest["cause"], manifest["suspects"]) == ("bad_batch", [])
@@ -172,6 +175,7 @@ def test_a_burst_of_errors_convicts_no_sample_with_a_rare_label(start):
     assert (set(run.incidents), run.quarantined) == ({"transient"}, 0)
 
 
+@pytest.mark.further
 def test_a_check_that_a_well_trained_model_fails_is_no_divergence():
     def loss(model, batch):
         value = loss_fn(model, batch)

@@ -116,6 +116,7 @@ def test_a_run_that_ends_on_an_alarm_can_be_replayed():
     assert harness.replay("failed", plain_mlp(), loss_fn).reproduced
 
 
+@pytest.mark.further
 @pytest.mark.parametrize("fused", [False, True])
 def test_attention_logits_that_grow(fused):
     assert "Normalise queries and keys" in mechanisms_of(fit(model=Attender(fused), lr=1.0))

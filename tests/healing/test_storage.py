@@ -34,6 +34,7 @@ def wrapped():
     return error
 
 
+@pytest.mark.one_in(6)
 @pytest.mark.parametrize(
     "error", [STALE, ConnectionResetError(), TimeoutError(), wrapped(), BUSY, MISSING]
 )
@@ -50,6 +51,7 @@ def test_reads_that_fail_now_and_then_convict_no_one():
     assert run.weights_sha256 == fit(max_steps=12).weights_sha256
 
 
+@pytest.mark.further
 @pytest.mark.parametrize("error", [STALE, MISSING])
 def test_a_lasting_outage_stops_a_run_that_can_be_resumed(error):
     down = failing(error, range(16 * 90, 10**9))

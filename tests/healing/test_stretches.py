@@ -29,6 +29,7 @@ def run_on(data, **options):
     return fit(data=data, model=plain_mlp(), shuffle=False, **{"max_steps": 240} | options)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("fault", [random_label, static, lambda x, y: (x, (y + 1) % 4)])
 def test_a_bad_stretch_is_passed_over_and_listed_and_costs_no_cut(fault):
     run = run_on(corpus(fault))
@@ -38,6 +39,7 @@ def test_a_bad_stretch_is_passed_over_and_listed_and_costs_no_cut(fault):
     assert incident["evidence"]["samples"] == list(range(16 * 90, 16 * 110))
 
 
+@pytest.mark.further
 def test_it_is_passed_over_in_later_epochs_and_after_a_resume():
     data = corpus(random_label, length=150)
     whole = run_on(data, max_steps=280, checkpoint_every_steps=200, run_dir="run")

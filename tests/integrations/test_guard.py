@@ -89,6 +89,7 @@ def test_a_loader_meets_a_bad_sample_once_and_a_stream_in_every_epoch(caplog):
     assert "cannot rewind" in caplog.text
 
 
+@pytest.mark.further
 @SOURCES
 def test_a_rate_that_is_far_too_high_is_backed_off(source):
     summary, model, _ = guarded(source=source, lr=30, epochs=15)
@@ -97,6 +98,7 @@ def test_a_rate_that_is_far_too_high_is_backed_off(source):
     assert (model.eval()(data.x).argmax(1) == data.y).float().mean() > 0.72
 
 
+@pytest.mark.further
 def test_a_long_stream_keeps_only_its_recent_batches():
     model, optimizer, _, loader = parts()
     loss = on_calls({590}, helpers.nan_weight)
@@ -188,6 +190,7 @@ def program(
     return weights_sha256(model), loop
 
 
+@pytest.mark.further
 @pytest.mark.parametrize("name", LOADERS)
 def test_the_users_own_loader_and_generators_decide_the_weights(name):
     weights, _ = program(LOADERS[name], guard=False)
@@ -206,6 +209,7 @@ def test_a_false_alarm_leaves_the_generators_as_they_were():
     assert weights == program(loader, hard_patch, guard=False, epochs=8)[0]
 
 
+@pytest.mark.further
 @pytest.mark.filterwarnings("error:Detected call of")
 @pytest.mark.parametrize("name", LOADERS)
 def test_a_killed_or_a_finished_run_resumes_to_the_same_weights(name):
@@ -224,6 +228,7 @@ def test_a_killed_or_a_finished_run_resumes_to_the_same_weights(name):
     assert (resumed, len(guard.losses), guard.summary.steps) == (weights, 120, 120)
 
 
+@pytest.mark.further
 @pytest.mark.parametrize("name", ["global generator", "workers", "collate_fn"])
 def test_bad_samples_are_named_by_their_index_whatever_the_loader_does(name):
     spoil = {7: helpers.nan_input, 100: helpers.unreadable, 200: helpers.bad_label}
@@ -232,6 +237,7 @@ def test_bad_samples_are_named_by_their_index_whatever_the_loader_does(name):
     assert guard.summary.incidents == {"bad_sample": 3}
 
 
+@pytest.mark.further
 def test_a_batch_that_is_loaded_again_comes_from_a_worker_that_was_set_up():
     class Marked(Augmented):
         def __getitem__(self, index):
@@ -305,6 +311,7 @@ def test_a_bad_first_batch_of_a_stream_is_passed_over():
     assert (guard.summary.incidents, guard.summary.quarantined) == ({"bad_batch": 1}, 0)
 
 
+@pytest.mark.further
 @pytest.mark.parametrize("where", ["in the model", "in a closure", "in the model, with fit"])
 def test_a_momentum_teacher_is_updated_once_when_a_step_is_redone(where):
     def run(strikes):
@@ -349,6 +356,7 @@ def test_a_rollback_leaves_a_module_alone_that_only_the_loop_updates():
     assert (guard.summary.incidents, target.bias.item()) == ({"corrupt_state": 1}, 60)
 
 
+@pytest.mark.further
 def test_the_loop_can_tell_a_rollback_and_read_the_lr_in_effect():
     model, optimizer, scheduler, loader = parts(lr=30)
     seen, rollbacks = [], []

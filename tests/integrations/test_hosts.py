@@ -39,6 +39,7 @@ def host(request, monkeypatch):
     return request.param
 
 
+@pytest.mark.one_in(4)
 @pytest.mark.parametrize(
     "options",
     [{}, {"accumulate": 3}, {"bf16": True, "accumulate": 2}, {"workers": 1, "clip": 0}],
@@ -53,6 +54,7 @@ def test_a_healthy_run_ends_with_the_stock_trainers_weights(host, options):
     assert summary.warnings == []
 
 
+@pytest.mark.one_in(4)
 @pytest.mark.parametrize("accumulate", [1, 3])
 @pytest.mark.parametrize(
     ("fault", "cause"),
@@ -78,6 +80,7 @@ def test_a_passing_fault_leaves_no_trace_but_its_incident(host, fault, cause, ac
     assert [row[f"harness/{cause}"] for row in job.rows if "harness/incidents" in row] == [1]
 
 
+@pytest.mark.further
 @pytest.mark.parametrize(("accumulate", "workers"), [(1, 0), (3, 0), (2, 1)])
 def test_bad_samples_are_named_by_their_index(host, accumulate, workers):
     spoil = {3: nan_input, 77: bad_label, 150: unreadable, 200: wrong_shape, 250: outlier}
@@ -143,6 +146,7 @@ def test_a_fault_of_the_precision_is_redone_in_fp32(host):
     assert job.run().summary.incidents == {"precision": 1}
 
 
+@pytest.mark.further
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_a_rate_that_is_far_too_high_is_cut(host, accumulate):
     seen = []
@@ -155,6 +159,7 @@ def test_a_rate_that_is_far_too_high_is_cut(host, accumulate):
     assert (seen, job.global_step) == (list(range(200)), 200)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("value", [math.nan, 1e4])
 def test_no_checkpoint_holds_a_state_that_was_not_checked(host, value):
     def damage(step):
@@ -168,6 +173,7 @@ def test_no_checkpoint_holds_a_state_that_was_not_checked(host, value):
     assert resumed.model[0].weight.abs().max() < 10
 
 
+@pytest.mark.further
 def test_a_resumed_run_keeps_what_healing_had_decided(host):
     options = {"data": Blobs(spoil={3: nan_input}), "lr": 10, "steps": 200, "clip": 0}
     whole = Job(host, model=plain_mlp(), save_every=170, **options).run()
@@ -177,12 +183,14 @@ def test_a_resumed_run_keeps_what_healing_had_decided(host):
     assert log_of(resumed.summary, "incidents") == log_of(whole.summary, "incidents")
 
 
+@pytest.mark.further
 def test_it_resumes_as_the_stock_trainer_does_also_from_its_checkpoint(host):
     saved = Job(host, healed=False, save_every=30).run().checkpoint(30)
     stock, job = (Job(host, healed=healed, resume=saved).run() for healed in (False, True))
     assert (job.sha, job.summary.status, job.global_step) == (stock.sha, "completed", 70)
 
 
+@pytest.mark.further
 def test_a_named_folder_is_continued_and_never_overwritten(host):
     options = {"options": {"run_dir": "mine"}, "save_every": 30}
     first = Job(host, steps=40, **options).run()
@@ -242,6 +250,7 @@ def with_random_targets(model, batch):
     return F.cross_entropy(model(batch[0]), batch[1].masked_fill(~kept, -100))
 
 
+@pytest.mark.further
 def test_a_batch_without_targets_does_not_cost_its_window(host):
     options = {"batch_size": 3, "accumulate": 6, "steps": 30, "lr": 3e-3}
     stock, job = (
@@ -272,6 +281,7 @@ def test_a_step_may_copy_and_pickle_its_model(host):
     assert (job.summary.status, len(copies)) == ("completed", 12)
 
 
+@pytest.mark.one_in(4)
 @pytest.mark.parametrize("fault_at", [47, 65])
 def test_a_model_that_is_pruned_in_mid_run_is_still_healed(host, fault_at):
     def run(**options):

@@ -97,6 +97,7 @@ def test_a_sample_that_spoils_its_neighbour_after_the_transfer_is_named_alone():
     assert trainer.summary.quarantined == 1
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("fault", [(), {50}, {51}])  # Before its first update, or between its two.
 def test_manual_optimisation_with_two_optimizers(fault):
     stock = fit(clean := Gan(), healed=False)
@@ -218,6 +219,7 @@ def test_a_checkpoint_that_is_asked_for_in_mid_step_waits_for_its_end():
     assert saved["global_step"] == saved["harness"]["state"]["step"] == 8
 
 
+@pytest.mark.further
 def test_the_last_checkpoint_has_the_weights_of_a_late_rollback():
     trainer = fit(module := Module(plain_mlp(), lr=10), max_epochs=5, enable_checkpointing=True)
     saved = torch.load(trainer.checkpoint_callback.best_model_path, weights_only=True)
@@ -280,6 +282,7 @@ def test_a_second_fit_goes_on_from_the_first():
     assert (trainer.summary.steps, trainer.summary.incidents) == (60, {"bad_sample": 1})
 
 
+@pytest.mark.further
 def test_a_loss_whose_weight_rises_is_not_taken_for_one_that_never_fell():
     class Annealed(Module):
         def training_step(self, batch, batch_idx):

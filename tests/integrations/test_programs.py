@@ -48,12 +48,14 @@ def with_fault(fault):
     return stand_in
 
 
+@pytest.mark.further
 @EXAMPLES
 def test_healthy(example):
     assert weights(example) == plain(example)
     assert (summary_of("run")["status"], summary_of("run")["warnings"]) == ("completed", [])
 
 
+@pytest.mark.further
 @EXAMPLES
 def test_a_nan_gradient_and_a_nan_weight(example):
     def fault(step, parameter):
@@ -67,6 +69,7 @@ def test_a_nan_gradient_and_a_nan_weight(example):
     assert summary_of("run")["incidents"] == {"transient": 1, "corrupt_state": 1}
 
 
+@pytest.mark.further
 @EXAMPLES
 def test_a_kill(example):
     def kill(step, parameter):

@@ -44,6 +44,7 @@ def nan_weight_after(program, at):
     return also_after(program, lambda it: it == at and program.model[4].weight.data.fill_(math.nan))
 
 
+@pytest.mark.one_in(13)
 @EVERY_PROGRAM
 def test_a_healthy_run_is_the_plain_loop(kind):
     run = kind().run()
@@ -55,6 +56,7 @@ def test_a_healthy_run_is_the_plain_loop(kind):
     assert (run.weights, run.next_draws) == (plain(kind).weights, plain(kind).next_draws)
 
 
+@pytest.mark.one_in(7)
 @EVERY_PROGRAM
 def test_a_nan_gradient_reaches_no_optimizer_and_leaves_no_trace(kind):
     program = kind(strikes=once(0, 77))
@@ -67,6 +69,7 @@ def test_a_nan_gradient_reaches_no_optimizer_and_leaves_no_trace(kind):
     assert (run.weights, run.next_draws) == (plain(kind).weights, plain(kind).next_draws)
 
 
+@pytest.mark.one_in(7)
 @EVERY_PROGRAM
 def test_a_nan_weight_is_rolled_back(kind):
     run = nan_weight_after(kind(), 88).run()
@@ -74,6 +77,7 @@ def test_a_nan_weight_is_rolled_back(kind):
     assert (run.weights, run.next_draws) == (plain(kind).weights, plain(kind).next_draws)
 
 
+@pytest.mark.one_in(13)
 @EVERY_PROGRAM
 def test_a_killed_run_resumes_to_the_same_weights(kind):
     def killed():
@@ -91,6 +95,7 @@ def test_a_killed_run_resumes_to_the_same_weights(kind):
     assert [row["step"] for row in log_of("run", "metrics")] == list(range(10, 130, 10))
 
 
+@pytest.mark.one_in(13)
 @EVERY_PROGRAM
 def test_a_finished_run_can_be_extended_and_then_rolled_back(kind):
     kind().run(steps=62, run_dir="run")
@@ -127,6 +132,7 @@ class AddsALossTerm(Program):
         return super().loss(x, y, it) + self.weight
 
 
+@pytest.mark.further
 @pytest.mark.parametrize("kind", [Reinitialises, Prunes, AddsALossTerm])
 def test_what_the_loop_does_on_purpose_is_not_undone(kind):
     run = kind(lr=0.03).run()
@@ -335,6 +341,7 @@ class Ragged(Program):
         return super().train_step(x[:, :8], y, it)
 
 
+@pytest.mark.further
 @pytest.mark.parametrize(
     ("kind", "shaped", "cause"),
     [
@@ -350,6 +357,7 @@ def test_a_call_with_nothing_to_train_on_is_passed_over(kind, shaped, cause):
     assert run.accuracy > 0.75
 
 
+@pytest.mark.further
 def test_several_bad_batches_in_a_row_or_just_after_a_resume_blame_no_state():
     Program().run(steps=20, run_dir="run")
     run = with_batches(Program(), spoil(slice(None), {20, *range(100, 105)})).run(resume="run")
@@ -404,6 +412,7 @@ def test_a_step_that_cannot_be_split_says_so(start):
         limited(ReturnsRows, 6, start)().run()
 
 
+@pytest.mark.further
 @pytest.mark.parametrize(
     "kind", [Program, loops.SchedulerInside, loops.SchedulerOutside, loops.TwoOptimizers]
 )
@@ -431,6 +440,7 @@ def test_a_step_without_a_loss_is_cut_only_for_a_fault():
     assert "no single loss" in run.summary.warnings[0]
 
 
+@pytest.mark.further
 def test_a_new_lr_on_resume_wins_over_the_saved_one_and_the_backoff():
     first = loops.SchedulerInside(lr=30.0).run(steps=150, run_dir="run")
     resumed = loops.SchedulerInside(lr=0.03).run(steps=160, resume="run")
@@ -474,6 +484,7 @@ def test_a_state_in_a_closure_is_named_and_a_log_is_not():
     ]
 
 
+@pytest.mark.further
 def test_what_cannot_be_healed_ends_in_a_postmortem_that_names_the_operation():
     class Doomed(Program):
         def loss(self, x, y, it):

@@ -125,6 +125,7 @@ def test_what_cannot_be_healed_is_refused_in_one_line(name, value, named):
         Trainer(Wrapped(), args)
 
 
+@pytest.mark.further
 def test_a_collator_that_masks_at_random_gets_no_sample_blamed():
     """In such short sentences it often masks nothing, also when a probe collates them again."""
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *(f"w{i}" for i in range(20))]

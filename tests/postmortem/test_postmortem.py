@@ -149,6 +149,7 @@ def test_our_own_recipe_replays_in_a_fresh_process():
     assert result.stdout.startswith("Reproduced: loss nan")
 
 
+@pytest.mark.further
 @pytest.mark.new_interpreters
 def test_the_users_code_needs_trust_and_a_change_to_it_is_noticed(capsys):
     Path("their_model.py").write_text(

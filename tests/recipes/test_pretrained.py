@@ -59,6 +59,7 @@ def test_a_new_alphabet_keeps_the_rows_that_the_model_knows():
     assert torch.equal(task.model.net.lm_head.weight[:4], model.lm_head.weight[[0, 4, 7, 5]])
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     ("kind", "config"), [("Wav2Vec2", {}), ("Hubert", {"feat_extract_norm": "layer"})]
 )
@@ -80,6 +81,7 @@ def test_wav2vec2_heals_with_frozen_layers_and_exports_for_transformers(kind, co
     assert processor.decode([2, 0, 2, 1, 4]) == "aa é"
 
 
+@pytest.mark.further
 def test_wav2vec2_trains_with_spawned_workers(monkeypatch, caplog):
     _, options = wav2vec2()
     alone = train(*options, folder="alone")
@@ -195,6 +197,7 @@ def test_a_new_head_sends_no_noise_into_the_backbone():
     assert moved == {"fc.weight", "fc.bias"}
 
 
+@pytest.mark.further
 @pytest.mark.parametrize("name", ["test_resnet", "test_vit"])
 def test_the_size_is_the_models_own_unless_the_images_are_tiny(name):
     options = *timm_options()[1], f"model.name={name}", "model.pretrained=false"
@@ -226,6 +229,7 @@ def test_the_brief_preset_trains_the_upper_half_of_wav2vec2():
     }
 
 
+@pytest.mark.further
 @pytest.mark.parametrize("kind", ["wav2vec2", "timm"])
 def test_a_pretrained_model_exports_to_onnx(kind):
     if kind == "timm":

@@ -64,6 +64,7 @@ def said(numbers):
     return [(TEXTS[n % 4], noise(n, 1 + n % 3).tobytes()) for n in numbers]
 
 
+@pytest.mark.one_in(10)
 @pytest.mark.parametrize(
     "path", ["set", "set/*.{}", "set/part-{{000..002}}.{}", "set/part-00{{0,1,2}}.{}", "s*/**/*.{}"]
 )
@@ -76,6 +77,7 @@ def test_a_folder_a_glob_and_a_brace_pattern_give_the_loose_images(kind, path):
     )
 
 
+@pytest.mark.further
 @pytest.mark.parametrize("name", ["{}-0", "data/{}/0", "en_{}00"])
 def test_splits_are_found_by_name(kind, name):
     for split, numbers in (
@@ -194,6 +196,7 @@ def test_a_tar_that_is_cut_anywhere_keeps_the_samples_before_the_cut(form):
         assert tar.contents(Path("set/b.tar"), DataConfig()).damage
 
 
+@pytest.mark.further
 @pytest.mark.parametrize("filler", [b"\0", b"\xff"])
 def test_damage_inside_a_tar_costs_only_the_samples_that_it_hits(filler, capsys):
     image_shard("set/a.tar", range(60))
@@ -278,6 +281,7 @@ def test_evaluate_reads_shards():
     ]
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     ("path", "message"),
     [
@@ -384,6 +388,7 @@ def test_an_epoch_reads_each_row_group_once(monkeypatch):
     assert len(set(loaded)) == 100 and len(loaded) < 100 + 20 + 32  # With the probes and suspects.
 
 
+@pytest.mark.further
 @pytest.mark.parametrize(("kind", "workers"), [("tar", 0), ("tar", 2), ("parquet", 2)])
 def test_a_run_that_is_killed_or_rolls_back_ends_with_the_unbroken_runs_weights(kind, workers):
     shards(kind, 4, 30)

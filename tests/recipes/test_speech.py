@@ -115,11 +115,13 @@ def test_the_sample_is_small_synthetic_and_has_unseen_voices():
     assert sum(path.stat().st_size for path in SAMPLE.glob("synthetic-*.opus")) < 3e6
 
 
+@pytest.mark.further
 def test_the_recipe_learns():
     small = "model.width=64", "model.layers=1", "model.channels=8", "data.batch_size=8"
     assert train(*small, "optim.lr=0.015", "trainer.max_steps=400")["metrics"]["cer"] < 0.5
 
 
+@pytest.mark.further
 @pytest.mark.parametrize(
     "choice", ["model=conformer", "optimizer=sgd", "schedule=linear", "trainer.precision=bf16"]
 )
@@ -130,6 +132,7 @@ def test_shipped_configs_train(choice):
     assert last < first
 
 
+@pytest.mark.further
 def test_the_large_preset_takes_a_step():
     run = train(
         "model=large_conformer", "model.layers=1", "data.batch_size=2", "trainer.max_steps=1"

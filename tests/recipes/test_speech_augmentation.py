@@ -66,6 +66,7 @@ def test_a_room_adds_its_echo_and_no_delay():
     torch.testing.assert_close(echoing, expected, atol=1e-5, rtol=0)
 
 
+@pytest.mark.further
 def test_a_bad_noise_file_convicts_no_sample_and_the_run_resumes_from_elsewhere(
     monkeypatch, capsys
 ):

@@ -55,6 +55,7 @@ def test_stereo_and_other_rates_are_counted():
     assert "Of 4 clips looked at, 2 will be resampled and 1 mixed down." in corpus.description
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     ("name", "content", "options"),
     [
@@ -163,6 +164,7 @@ def broken_corpus():
 DATA = "data.train=train.jsonl", "data.valid=valid.jsonl", "heal.max_bad_share=0.5"
 
 
+@pytest.mark.further
 @pytest.mark.parametrize("workers", [0, 2])
 def test_training_sets_aside_exactly_the_unusable_rows(workers):
     unusable = broken_corpus()
@@ -171,6 +173,7 @@ def test_training_sets_aside_exactly_the_unusable_rows(workers):
     assert (run["status"], run["lr_scale"]) == ("healed", 1)
 
 
+@pytest.mark.further
 def test_check_lists_every_problem_with_its_row_and_writes_nothing(capsys):
     unusable, before = broken_corpus(), set(Path().iterdir())
     assert main(["check", *DATA]) == 1
@@ -196,6 +199,7 @@ def test_a_file_that_changes_before_a_resume_does_not_reshuffle_the_rest():
     assert (np.load("run/sizes.npy") == first).all()
 
 
+@pytest.mark.further
 def test_cached_features_follow_the_file_and_the_settings():
     write_manifest("m.jsonl", [clip("a.wav")])
 

@@ -57,6 +57,7 @@ def test_feasibility_counts_pieces():
     assert len(task.screen(corpus.train)) == 10  # As characters, none fits.
 
 
+@pytest.mark.further
 def test_the_pieces_travel_with_checkpoints_and_exports():
     write_manifest("m.jsonl", [clip(f"{n}.wav", TEXTS[n % 3]) for n in range(9)])
     options = (

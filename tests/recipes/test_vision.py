@@ -37,6 +37,7 @@ def test_average_precision():
     assert average_precision(torch.zeros(4), targets) == 0.5
 
 
+@pytest.mark.further
 @pytest.mark.parametrize(
     ("recipe", "metric", "at_least"),
     [("vision", "accuracy", 0.5), ("vision_multilabel", "map", 0.7)],

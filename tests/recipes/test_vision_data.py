@@ -121,6 +121,7 @@ def test_a_single_label_table_keeps_its_labels_as_text_and_its_patients_together
     assert len({row.group for row in corpus.valid.rows}) == 1
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     "table",
     [
@@ -161,6 +162,7 @@ def test_mnist_files(prefix, suffix):
         read("data.train=m")
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize("form", ["10-py", "10-bin", "100-py", "100-bin"])
 def test_cifar_files(form, packed):
@@ -202,6 +204,7 @@ def test_a_cifar_pickle_runs_no_code():
     assert not Path("sprung").exists()
 
 
+@pytest.mark.further
 def test_check_finds_broken_flat_and_shared_images(capsys):
     class_folders("a", 3)
     class_folders("other", 1)

@@ -13,6 +13,7 @@ from tests.released.scenarios import V1, loss_curve, read_json
 CURVES = read_json(V1 / "loss_curves.json")
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("recipe", RECIPES_TO_TRAIN)
 def test_the_losses_are_those_of_the_release(recipe):
     former = *FORMER_START.get(recipe, ()), *FORMER_TRAINING[recipe]

@@ -70,6 +70,7 @@ def test_a_new_run_starts_from_a_finished_ones_weights(recipe):
     assert_matches(found, EXPECTED["start_from"][recipe])
 
 
+@pytest.mark.further
 def test_check_takes_the_model_of_the_run_to_start_from(capsys):
     main(["check", *scenarios.FINISHED["ctc_speech"], f"init_from={copy('ctc_speech')}"])
     assert "Starting from the weights of" in capsys.readouterr().out
@@ -95,6 +96,7 @@ def test_predict_gives_the_same_log_probabilities(recipe):
     assert_matches(scenarios.predict(recipe), EXPECTED["predict"][recipe])
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_an_export_loads_and_predicts_the_same(recipe):
     run("export", str(copy(recipe)))
@@ -105,6 +107,7 @@ def test_an_export_loads_and_predicts_the_same(recipe):
     assert read_json(f"{recipe}/export/model.json")["outputs"] == expected["outputs"]
 
 
+@pytest.mark.further
 @pytest.mark.parametrize("recipe", RECIPES_TO_TRAIN)
 def test_its_first_command_continues_a_run_with_the_presets_of_its_own_release(recipe):
     scenarios.write_photos()
@@ -129,6 +132,7 @@ def test_report_shows_each_job_of_a_sweep(capsys):
     assert re.search(r"1 +0\.1 +interrupted ", table)
 
 
+@pytest.mark.further
 def test_a_sweep_skips_its_finished_job_and_continues_the_other():
     assert_matches(scenarios.continue_sweep(), EXPECTED["continue_sweep"])
     for name in ("0/summary.json", "0/metrics.jsonl"):
@@ -165,6 +169,7 @@ def test_a_guards_folder_opens(capsys):
     assert model.step == 19
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("options", [[], ["shard"]])
 def test_a_run_of_two_processes_resumes_under_either_engine(options):
     if options:

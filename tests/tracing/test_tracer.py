@@ -35,6 +35,7 @@ def explained(model, loss, optimizer=None):
     return explanation.finding
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("name", BUGS)
 def test_a_planted_bug_is_named_by_the_report_by_replay_and_by_explain(name):
     bug, pattern, phase = BUGS[name]

@@ -47,6 +47,7 @@ def fresh_copy(stopped):
     return sorted(p for p in Path(shutil.copytree(stopped[1], "run")).rglob("*") if p.is_file())
 
 
+@pytest.mark.further
 @settings(max_examples=int(os.environ.get("DAMAGES", 40)))
 @given(
     st.randoms(use_true_random=True),

@@ -38,6 +38,7 @@ def test_a_run_learns_and_leaves_its_folder():
     assert best["weights"].keys() == model.state_dict().keys()
 
 
+@pytest.mark.further
 @pytest.mark.parametrize("options", [{}, EVERYTHING])
 def test_healing_validation_and_workers_do_not_change_the_weights(options):
     variants = {}, {"heal": False}, {"valid": Blobs(40)}, {"workers": 2}
@@ -45,6 +46,7 @@ def test_healing_validation_and_workers_do_not_change_the_weights(options):
     assert fit(**options, seed=1).weights_sha256 != fit(**options).weights_sha256
 
 
+@pytest.mark.further
 @pytest.mark.parametrize(("before", "after"), [(0, 0), (2, 2), (0, 2)])
 def test_a_run_stopped_mid_epoch_resumes_to_the_same_weights(before, after):
     with pytest.raises(KeyboardInterrupt):
@@ -55,6 +57,7 @@ def test_a_run_stopped_mid_epoch_resumes_to_the_same_weights(before, after):
     assert resumed.weights_sha256 == fit(**EVERYTHING).weights_sha256
 
 
+@pytest.mark.further
 def test_quarantine_and_backoff_survive_a_resume():
     def run(**options):
         return fit(data=Blobs(spoil={5: helpers.nan_input}), lr=10.0, **options)

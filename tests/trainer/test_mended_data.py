@@ -32,6 +32,7 @@ STEADY = (
 )
 
 
+@pytest.mark.further
 @pytest.mark.parametrize("more", [[], ["recipe.balance=sampling"], ["data.train=[other,photos]"]])
 def test_deleting_quarantined_images_changes_neither_the_split_nor_the_weights(more):
     class_folders("photos", 16)
@@ -68,6 +69,7 @@ def test_deleting_a_quarantined_clips_row_changes_nothing():
     assert train("resume=run", "trainer.max_steps=8")["weights_sha256"] == whole
 
 
+@pytest.mark.further
 @pytest.mark.parametrize("asked", [False, True])
 def test_a_corrected_transcript_comes_back_if_the_user_asks(asked):
     rows, whole = speech_run()
@@ -79,6 +81,7 @@ def test_a_corrected_transcript_comes_back_if_the_user_asks(asked):
     assert "readmit" not in Path("run/config.yaml").read_text()
 
 
+@pytest.mark.further
 @pytest.mark.parametrize("more", [[], ["recipe.text.subwords=6"]])
 def test_a_correction_leaves_the_vocabulary_as_it_is(more):
     rows, _ = speech_run(*more)

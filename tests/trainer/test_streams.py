@@ -89,12 +89,14 @@ def test_a_bad_sample_is_named_in_a_batch_of_one_too():
     assert [row["id"] for row in log_of(run, "quarantine")] == ["item 30"]
 
 
+@pytest.mark.further
 def test_a_rollback_ends_with_the_clean_runs_weights():
     run = fit(on_calls({330}, nan_weight), Stream(), max_steps=350)
     assert run.incidents == {"corrupt_state": 1}
     assert run.weights_sha256 == fit(data=Stream(), max_steps=350).weights_sha256
 
 
+@pytest.mark.further
 def test_a_rate_that_is_far_too_high_is_cut():
     options = {"valid": Blobs(200, seed=1), "max_steps": 300, "clip": None}
     run, tuned = (fit(data=Stream(), model=plain_mlp(), lr=lr, **options) for lr in (10, 1e-2))
@@ -102,6 +104,7 @@ def test_a_rate_that_is_far_too_high_is_cut():
     assert run.metrics["loss"] < tuned.metrics["loss"] + 0.1
 
 
+@pytest.mark.further
 @pytest.mark.parametrize(("heal", "most_steps"), [(True, 155), (False, 3)])
 def test_the_window_is_bounded(monkeypatch, heal, most_steps):
     held, load = [], StreamSource.load
@@ -112,6 +115,7 @@ def test_the_window_is_bounded(monkeypatch, heal, most_steps):
     assert max(held) <= 16 * most_steps
 
 
+@pytest.mark.further
 @pytest.mark.parametrize(
     ("kind", "how"),
     [

@@ -69,6 +69,7 @@ def test_a_pipe_whose_reader_has_gone(ctrl_c, code, status):
     ("hangup", "code", "status"),
     [(signal.SIG_DFL, 75, "interrupted"), (signal.SIG_IGN, 0, "completed")],
 )
+@pytest.mark.new_interpreters
 def test_a_terminal_that_goes_away(hangup, code, status):
     def take_the_terminal():
         os.login_tty(terminal)
@@ -125,6 +126,7 @@ ACCIDENTS = {
 }
 
 
+@pytest.mark.further
 @pytest.mark.parametrize("accident", ACCIDENTS)
 def test_a_folder_that_goes_is_made_anew_at_once_and_whole(accident, monkeypatch):
     monkeypatch.setattr(folder_keeper, "LOOK_EVERY_S", 0)
@@ -164,6 +166,7 @@ def test_a_new_run_in_the_place_of_a_deleted_one_is_left_alone():
     assert fit(resume=run.run_dir).weights_sha256 == fit().weights_sha256
 
 
+@pytest.mark.further
 @pytest.mark.parametrize("stops", [False, True])
 def test_a_last_save_that_cannot_go_there_goes_elsewhere(stops, capsys):
     def block():
@@ -181,6 +184,7 @@ def test_a_last_save_that_cannot_go_there_goes_elsewhere(stops, capsys):
     assert fit(resume=folder).weights_sha256 == fit().weights_sha256
 
 
+@pytest.mark.further
 def test_no_way_to_resume_sends_the_user_to_another(capsys):
     whole = train(*VISION)
     for again in ["resume=run"], [*VISION, "resume=auto"]:
@@ -196,6 +200,7 @@ def test_no_way_to_resume_sends_the_user_to_another(capsys):
     assert message.endswith("Remove it, or choose another folder.")
 
 
+@pytest.mark.further
 @pytest.mark.parametrize("name", ["${oc.env:HOME}", "a\\${x}"])
 def test_a_folders_name_is_never_interpolated(name, monkeypatch, capsys):
     Path(name).mkdir()
@@ -218,6 +223,7 @@ def test_a_working_folder_that_hydra_cannot_parse_is_named(monkeypatch, capsys):
     assert f"Hydra cannot start in {Path.cwd()}" in capsys.readouterr().err
 
 
+@pytest.mark.further
 def test_escapes_in_names_reach_no_terminal_and_no_report(capsys):
     helpers.class_folders("photos")
     Path("photos/red").rename(evil := "photos/\x1b]0;red\x07\x9b2J")

@@ -54,6 +54,7 @@ def test_an_unclear_time_limit_is_refused(text):
         TrainerConfig(max_time=text)
 
 
+@pytest.mark.further
 def test_auto_starts_continues_and_then_leaves_a_finished_run_alone(capsys):
     options = *VISION, "trainer.max_steps=30", "resume=auto"
     assert train(*options, "trainer.max_time=0.001", code=75)["status"] == "interrupted"
@@ -64,6 +65,7 @@ def test_auto_starts_continues_and_then_leaves_a_finished_run_alone(capsys):
     assert Path("run/summary.json").stat().st_mtime_ns == written
 
 
+@pytest.mark.further
 def test_a_signal_in_the_middle_of_a_trial(usr1):
     whole = fit(lr=30, max_steps=200)
     loss = on_calls({25}, sending(signal.SIGUSR1))
@@ -118,6 +120,7 @@ def test_a_damaged_checkpoint_is_reported_and_passed_over():
     assert f"{newest.name} is damaged" in resumed.warnings[0]
 
 
+@pytest.mark.further
 @pytest.mark.parametrize("full", [{40, 60}, {80, 100, 120}])
 def test_a_full_disk_destroys_no_checkpoint(full, monkeypatch):
     def save(path, content, real=checkpoints.save_tensors):
@@ -135,6 +138,7 @@ def test_a_full_disk_destroys_no_checkpoint(full, monkeypatch):
     assert fit(resume="run").weights_sha256 == fit().weights_sha256
 
 
+@pytest.mark.further
 def test_a_file_size_limit_is_a_real_failed_write():
     import resource
 
@@ -160,6 +164,7 @@ def test_resume_says_what_differs(capsys):
     assert "new ['rose'], gone ['red']" in capsys.readouterr().err
 
 
+@pytest.mark.further
 def test_a_short_soak():
     command = [sys.executable, "-m", "benchmarks.soak", "--kills", "6"]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 import harness
 from harness.state.run_folder import RunFolder
+from harness.trainer import folder_keeper
 from harness.watchdog import watchdog
 from tests import helpers
 
@@ -35,14 +36,13 @@ def naps(model, batch):
 
 
 def moves(model, batch):
-    """Another run takes the folder. Once this one has moved, it hangs."""
+    """Another run takes the folder. This one moves, and hangs ten steps later."""
+    folder_keeper.LOOK_EVERY_S = 0
     shutil.rmtree("run")
     other = RunFolder(Path("run"))
     other.claim().release()
     other.write_config({})
-    model.register_forward_hook(
-        lambda *_: sleeps(model, batch) if any(Path().glob("run-*")) else None
-    )
+    model.register_forward_pre_hook(helpers.on_calls({10}, sleeps, lambda *_: None))
     return helpers.loss_fn(model, batch)
 
 

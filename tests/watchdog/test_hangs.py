@@ -46,6 +46,7 @@ def clean_weights():
     return fit(max_steps=stuck.OPTIONS["max_steps"]).weights_sha256
 
 
+@pytest.mark.one_in(4)
 @pytest.mark.parametrize(
     ("name", "workers", "where", "code"),
     [
@@ -69,6 +70,7 @@ def test_a_hang_names_its_line_and_the_resumed_run_is_exact(name, workers, where
     assert fit(**stuck.OPTIONS | {"max_steps": 70}).incidents == {"hang": 1}
 
 
+@pytest.mark.further
 def test_a_stuck_rank_is_named_and_torchrun_goes_on():
     os.mkdir("clean")
     assert torchrun(stuck.__file__, "sleeps", TIMEOUT_S, restarts=1) == [0]
@@ -80,6 +82,7 @@ def test_a_stuck_rank_is_named_and_torchrun_goes_on():
     assert healed["weights_sha256"] == summary_of("run")["weights_sha256"]
 
 
+@pytest.mark.further
 def test_without_a_timeout_a_hang_is_only_reported():
     os.mkfifo("wake")
     with started("naps", 0) as process:
@@ -91,6 +94,7 @@ def test_without_a_timeout_a_hang_is_only_reported():
     assert line_of("naps") in run["warnings"][0] and run["weights_sha256"] == clean_weights()
 
 
+@pytest.mark.further
 @needs_proc
 def test_a_guard_reports_the_line_in_its_loaders_worker():
     with started("guarded", 0):
@@ -98,6 +102,7 @@ def test_a_guard_reports_the_line_in_its_loaders_worker():
     assert (hang["where"], hang["line"], hang["exits"]) == ("loader", line_of("deadlocks"), False)
 
 
+@pytest.mark.further
 def test_the_report_goes_to_the_folder_that_the_run_has_moved_to():
     with started("moves", TIMEOUT_S) as process:
         assert process.wait(HANG_S) == EXIT_INTERRUPTED
@@ -106,6 +111,7 @@ def test_the_report_goes_to_the_folder_that_the_run_has_moved_to():
     assert not HANGS.exists()
 
 
+@pytest.mark.further
 @pytest.mark.new_interpreters
 def test_a_debugger_is_no_hang():
     with started("debugs", TIMEOUT_S, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
@@ -115,6 +121,7 @@ def test_a_debugger_is_no_hang():
     assert process.returncode == 0 and not HANGS.exists()
 
 
+@pytest.mark.further
 @needs_proc
 @pytest.mark.parametrize("with_its_watcher", [False, True])
 def test_a_suspended_run_is_no_hang(with_its_watcher):
@@ -128,6 +135,7 @@ def test_a_suspended_run_is_no_hang(with_its_watcher):
     assert not HANGS.exists()
 
 
+@pytest.mark.further
 def test_a_hang_that_comes_back_ends_in_a_post_mortem():
     with started("sleeps", TIMEOUT_S) as process:
         process.wait(HANG_S)
