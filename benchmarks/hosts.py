@@ -20,7 +20,7 @@ BLOCKS = {"ctc_speech": 5, "vision": 5, LARGE: 3, SMALL: 12}
 def job(name: str, host: str) -> Result:
     torch.set_num_threads(2)
     keep_freed_memory()  # For both alike.
-    last = WARM_UP_STEPS + BLOCKS[name] * BLOCK_STEPS
+    last = WARM_UP_STEPS[name] + BLOCKS[name] * BLOCK_STEPS
     make: Any = partial(Subject, *problem(name, last + 1))
 
     def train(healed: bool, on_step: OnStep) -> None:
@@ -30,7 +30,7 @@ def job(name: str, host: str) -> Result:
 
     with silence():
         seconds = take_turns({"healed": partial(train, True), "stock": partial(train, False)})
-    starts = range(WARM_UP_STEPS + 1, last, BLOCK_STEPS)
+    starts = range(WARM_UP_STEPS[name] + 1, last, BLOCK_STEPS)
     return {kind: [sum(s[i : i + BLOCK_STEPS]) for i in starts] for kind, s in seconds.items()}
 
 

@@ -18,9 +18,10 @@ from benchmarks.trainers import PEERS, silence
 from benchmarks.turns import OnStep, take_turns, timed_seconds, with_error
 from harness.cli.allocator import keep_freed_memory
 
-ROUNDS = range(6)  # Each is a new process: where its tensors happen to lie affects a trainer.
-WARM_UP_STEPS = 155  # From then on, a snapshot takes over the memory of an older one.
-TIMED_STEPS = {"ctc_speech": 150, "vision": 150, SMALL: 3000, IN_TENSORS: 3000, LARGE: 150}
+ROUNDS = range(4)  # Each is a new process: where its tensors happen to lie affects a trainer.
+TIMED_STEPS = {"ctc_speech": 150, "vision": 150, SMALL: 2000, IN_TENSORS: 2000, LARGE: 150}
+# The checks for mistakes end by step 70. From step 155, a snapshot reuses an older one's memory.
+WARM_UP_STEPS = dict.fromkeys(TIMED_STEPS, 70) | {LARGE: 155}
 OURS, BARE = "harness", "plain loop"
 RIVALS = ("Lightning", "SpeechBrain", "arc-training")
 
@@ -54,7 +55,7 @@ def trainers_for(name: str) -> dict[str, Callable[[Any], object]]:
 def job(name: str, round: int) -> Result:
     torch.set_num_threads(2)
     keep_freed_memory()  # For all the trainers alike.
-    parts = problem(name, WARM_UP_STEPS + TIMED_STEPS[name] + 1)
+    parts = problem(name, WARM_UP_STEPS[name] + TIMED_STEPS[name] + 1)
 
     def train(trainer: Callable[[Any], object], on_step: OnStep) -> None:
         trainer(Subject(*parts, on_step))
@@ -63,7 +64,7 @@ def job(name: str, round: int) -> Result:
         trainers = {key: partial(train, each) for key, each in trainers_for(name).items()}
         seconds = take_turns(trainers, seed=round)
         probes = _probe(Subject(*parts))
-    return {"seconds_of": timed_seconds(seconds, WARM_UP_STEPS, TIMED_STEPS[name])} | probes
+    return {"seconds_of": timed_seconds(seconds, WARM_UP_STEPS[name], TIMED_STEPS[name])} | probes
 
 
 def _probe(subject: Subject) -> Result:

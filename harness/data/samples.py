@@ -61,6 +61,14 @@ class Samples(ABC):
         """The collated samples, if there is a quicker way to them that involves no randomness."""
         return None
 
+    def load_deferred(self, index: int, epoch: int | None) -> Any:
+        """A sample that may leave work to `collate_deferred`, as long as none of it is random."""
+        return self.load_in_epoch(index, epoch)
+
+    def collate_deferred(self, items: list[Any]) -> Any:
+        """The batch that `load_in_epoch` and `collate` would have given, bit for bit."""
+        return self.collate(items)
+
     def id(self, index: int) -> str | int:
         """What the user calls this sample."""
         return index
@@ -138,7 +146,8 @@ class DatasetSamples(Samples):
         """Only for containers that run none of the user's code, which a subclass may."""
         data = self.dataset
         while type(data) is Subset:
-            data, indices = data.dataset, [int(data.indices[index]) for index in indices]
+            indices = [int(data.indices[index]) for index in indices]
+            data = data.dataset
         if self.collate_fn is not default_collate:
             return None
         if type(data) is TensorDataset and all(map(_is_in_plain_rows, data.tensors)):

@@ -5,7 +5,7 @@ sets use at most one of them. So each is seeded only once the data set has been 
 """
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 from typing import Any
 
@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from harness.data import storage
-from harness.data.samples import Batch, Draw, Layout, Samples, load_sample, position_of
+from harness.data.samples import Batch, Draw, Layout, Samples, position_of
 from harness.seeding import SEEDERS, derive_seed, seed_host
 
 CANARY_SEED = 0x5EED  # An unused generator gives this seed's numbers in order. A draw shifts them.
@@ -36,7 +36,8 @@ class SeededBatches:
         while len(items) < len(draws) - 1:
             self._load_until_a_surprise(draws[len(items) : -1], items)
         # Collating may draw from any generator, and goes on from where the last sample left it.
-        return self.samples.collate([*items, load_sample(self.samples, self.seed, draws[-1])])
+        items.append(storage.read(partial(self._load, draws[-1], SEEDERS.values())))
+        return self.samples.collate_deferred(items)
 
     def _load_until_a_surprise(self, draws: list[Draw], items: list[Any]) -> None:
         """Add to `items`, and stop at a sample that has used a generator which was not seeded."""
@@ -56,13 +57,13 @@ class SeededBatches:
                 raise failure
             items.append(item)
 
-    def _load(self, draw: Draw, seeders: list[Callable[[int], object]]) -> Any:
+    def _load(self, draw: Draw, seeders: Iterable[Callable[[int], None]]) -> Any:
         seed = derive_seed(*position_of(self.seed, draw))
         # Always: a data set may read this seed with `torch.initial_seed`, which draws nothing.
         torch.default_generator.manual_seed(seed)
         for seeder in seeders:
             seeder(seed)
-        return self.samples.load_in_epoch(draw.sample, draw.epoch)
+        return self.samples.load_deferred(draw.sample, draw.epoch)
 
 
 def _canary(name: str, count: int) -> tuple[Callable[[], float], list[float]]:

@@ -19,11 +19,11 @@ from harness.healing.curves import TAIL_STEPS
 from harness.healing.detectors import RUNAWAY_STEPS
 from harness.healing.drift import is_blown_up
 from harness.healing.first_weights import offer_first_weights
-from harness.healing.incidents import IncidentLog, Unhealable, incident
+from harness.healing.incidents import NOT_LOOKED_INTO, IncidentLog, Unhealable, incident
 from harness.healing.machines import Pace
 from harness.healing.monitor import Monitor
 from harness.healing.overrides import Overrides
-from harness.healing.policy import obstacle_to_cut
+from harness.healing.policy import HEALING_IS_OFF, ONLY_NAN, obstacle_to_cut
 from harness.healing.replicas import Mismatch, ReplicaCheck
 from harness.healing.runner import StepRunner
 from harness.healing.transaction import Transaction
@@ -43,7 +43,6 @@ BUDGET_STEPS = 1000  # `heal.max_rollbacks` counts within this many.
 MIN_TRIAL_BUDGET = 300  # Trials may cost as many steps as the run has, and at least this many.
 MIN_OPEN_TRIAL_BUDGET = 1000  # The same for a user's loop, whose length is not known.
 HISTORY_STEPS = 300  # The run's own steps that are kept, to compare a replay with.
-NOT_LOOKED_INTO = "It was not looked into"
 OUTSIDE_CHANGE = (
     "A replay does not show it, so something outside the step caused it. Your loop may do that on "
     "purpose, so nothing was undone."
@@ -279,14 +278,14 @@ class Healer:
             self._go_on(symptom, f"{NOT_LOOKED_INTO}: {self._obstacle_to_trial()}.")
             return False
         if not config.enabled:
-            raise Unhealable(symptom, "Healing is off.", tried)
+            raise Unhealable(symptom, HEALING_IS_OFF, tried)
         self._require_a_rollback_left(symptom, tried)
         lowest = min(self.runner.overrides.lr_scales.values(), default=1.0)
         obstacle = obstacle_to_cut(symptom, self.module.has_objective, lowest, self.log, config)
         trial = self._trial(symptom)
         if not config.diagnoses:  # The classic policy.
             if symptom.kind not in NON_FINITE:
-                raise Unhealable(symptom, "The classic policy heals only NaN.", tried)
+                raise Unhealable(symptom, ONLY_NAN, tried)
             if obstacle:
                 raise Unhealable(symptom, f"It keeps coming back, and {obstacle}.", tried)
             self._adopt(symptom, rollbacks.without_a_trial(trial, lowest * config.lr_factor))

@@ -12,6 +12,7 @@ from harness.step.symptoms import Kind, Symptom
 from harness.tracing.finding import Finding
 
 PASSED_OVER = "Passed over"  # The action of an incident whose whole step was left out.
+NOT_LOOKED_INTO = "It was not looked into"
 
 
 class Cause(StrEnum):

@@ -16,6 +16,8 @@ MAX_SLOWDOWN = 10  # or this many extra passes for each of them.
 RECURRING = 3  # After this many recent faults of precision, the run stays in fp32.
 ALWAYS_ALLOWED = 3  # This many bad samples never stop a run, however small its data set.
 EARLY_VERDICT_SAMPLES = 50  # With this many bad ones, a run need not wait for the epoch's end.
+HEALING_IS_OFF = "Healing is off."
+ONLY_NAN = "The classic policy heals only NaN."
 CHECK_THE_MACHINE = (
     "Test that device with `harness doctor`, and check that machine's copy of the data and any "
     "state that only its process holds."
@@ -78,9 +80,9 @@ def choose_remedy(
         return Remedy(Action.LOWER_LOSS_SCALE)
     if not config.diagnoses:
         if not config.enabled:
-            return stop("Healing is off.")
+            return stop(HEALING_IS_OFF)
         classic = symptom.kind in NON_FINITE
-        return Remedy(Action.REPLAY) if classic else stop("The classic policy heals only NaN.")
+        return Remedy(Action.REPLAY) if classic else stop(ONLY_NAN)
 
     if evidence.storage_is_down:
         limit = f"{config.max_storage_wait_s:g} s (heal.max_storage_wait_s)"

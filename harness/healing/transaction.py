@@ -10,7 +10,7 @@ from harness.data.storage import patient
 from harness.errors import ProcessLost, is_dead_device, is_likely_bug
 from harness.healing.diagnosis import diagnose, diagnose_numerics
 from harness.healing.diagnosis.case import Case, Evidence
-from harness.healing.incidents import Unhealable
+from harness.healing.incidents import NOT_LOOKED_INTO, Unhealable
 from harness.healing.machines import cross_examine, deserves_a_second_opinion
 from harness.healing.monitor import Monitor
 from harness.healing.policy import RECENT_STEPS, Action, choose_remedy
@@ -148,7 +148,7 @@ class Transaction:
         runner, module, step = self.runner, self.runner.module, self.runner.state.step
         for alarm in (result.symptom for result in results):
             if alarm and alarm.step and not self.config.diagnoses:
-                runner.log.warn(alarm, "It was not looked into.")
+                runner.log.warn(alarm, f"{NOT_LOOKED_INTO}.")
         merged = module.sync.merge(results)
         if isinstance(merged, Symptom):
             module.reject()

@@ -1,9 +1,10 @@
 """From an image's bytes to a model's input, with or without augmentation."""
 
 import random
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,11 +17,22 @@ from .config import POLICIES, ImageConfig, InputSpec
 
 MAX_SOURCE_ZOOM = 2.0  # Random crops come from an image of at most this many times the side.
 
+Rectangle = tuple[slice, slice, slice]  # Channels, rows and columns.
+
 
 def torchvision_transforms() -> Any:
     from torchvision.transforms import v2  # Slow to import.
 
     return v2
+
+
+class View(NamedTuple):
+    """An image's bytes, after any crop and flip, and what is chosen for the other steps."""
+
+    pixels: np.ndarray
+    gain: float = 1.0
+    light: float = 0.0  # It is added to each byte.
+    erased: Rectangle | None = None
 
 
 class Augmenter:
@@ -36,16 +48,13 @@ class Augmenter:
 
     @cached_property
     def source_spec(self) -> InputSpec:
-        """What `augmented` takes: so large that a random crop still has the model's resolution."""
+        """What `view` takes: so large that a random crop still has the model's resolution."""
         if self.config.min_area == 1:
             return self.spec
         zoom = min(self.config.min_area**-0.5, MAX_SOURCE_ZOOM)
         return replace(self.spec, size=round(zoom * self.spec.size), crop=1.0)
 
-    def plain(self, pixels: np.ndarray) -> Tensor:
-        return _normalised(pixels, self._scale, self._offset)
-
-    def augmented(self, pixels: np.ndarray, index: int, epoch: int) -> Tensor:
+    def view(self, pixels: np.ndarray, index: int, epoch: int) -> View:
         config, size = self.config, self.spec.size
         if self._on_images:
             image = Image.fromarray(pixels.transpose(1, 2, 0))
@@ -56,9 +65,29 @@ class Augmenter:
             columns = columns[::-1]
         pixels = pixels.take(self._reflected[top : top + size], 1).take(columns, 2)
         contrast, light = (config.jitter * random.uniform(-1, 1) for _ in range(2))
-        offset = self._offset - self._scale * (127.5 * (light - contrast))
-        values = _normalised(pixels, self._scale * (1 + contrast), offset)
-        return self._erase(values) if config.erase else values
+        return View(pixels, 1 + contrast, 127.5 * (light - contrast), self._rectangle())
+
+    def image_of(self, view: View) -> Tensor:
+        values = self._normalised(view.pixels, view.gain, view.light)
+        if view.erased:
+            values[view.erased] = 0
+        return torch.from_numpy(values)
+
+    def batch_of(self, views: Sequence[View]) -> Tensor:
+        """The stack of each `image_of`, in less time."""
+        pixels, gains, lights, rectangles = zip(*views, strict=True)
+        gain, light = np.array([gains, lights], np.float32)[..., None, None, None]
+        values = self._normalised(np.stack(pixels), gain, light)
+        for image, erased in zip(values, rectangles, strict=True):
+            if erased:
+                image[erased] = 0
+        return torch.from_numpy(values)
+
+    def _normalised(self, pixels: np.ndarray, gain: Any, light: Any) -> np.ndarray:
+        values = pixels.astype(np.float32)
+        values *= self._scale * gain
+        values -= self._offset - self._scale * light
+        return values
 
     def _mirrors(self, index: int, epoch: int) -> bool:
         """Taking turns shows both views within any two epochs (Jordan, 2024)."""
@@ -81,18 +110,19 @@ class Augmenter:
             steps.append(policy(interpolation=v2.InterpolationMode.BILINEAR))
         return v2.Compose(steps)
 
-    def _erase(self, values: Tensor) -> Tensor:
-        """torchvision chooses the rectangle. Its own call would double the cost of an image."""
-        if torch.rand(()).item() < self.config.erase:
-            box = self._erasing.make_params([values])
-            if box["v"] is not None:
-                top, left = box["i"], box["j"]
-                values.numpy()[:, top : top + box["h"], left : left + box["w"]] = 0
-        return values
+    def _rectangle(self) -> Rectangle | None:
+        """torchvision chooses it. Its own erasing would double the cost of an image."""
+        if not (self.config.erase and torch.rand(()).item() < self.config.erase):
+            return None
+        box = self._choose_box()
+        top, left = box["i"], box["j"]
+        fits = box["v"] is not None
+        return np.s_[:, top : top + box["h"], left : left + box["w"]] if fits else None
 
     @cached_property
-    def _erasing(self) -> Any:
-        return torchvision_transforms().RandomErasing()
+    def _choose_box(self) -> Any:
+        shaped = torch.empty(3, self.spec.size, self.spec.size)
+        return partial(torchvision_transforms().RandomErasing().make_params, [shaped])
 
 
 def cutmix_mask(images: Tensor, alpha: float) -> Tensor:
@@ -100,10 +130,3 @@ def cutmix_mask(images: Tensor, alpha: float) -> Tensor:
     pair = torch.tensor([1.0, 0.0])[:, None, None, None].repeat(1, 1, *images.shape[2:])
     mixed, _ = torchvision_transforms().CutMix(alpha=alpha, num_classes=2)(pair, torch.arange(2))
     return mixed[int(mixed[0].mean() < 0.5), 0]
-
-
-def _normalised(pixels: np.ndarray, scale: np.ndarray, offset: np.ndarray) -> Tensor:
-    values = pixels.astype(np.float32)
-    values *= scale
-    values -= offset
-    return torch.from_numpy(values)

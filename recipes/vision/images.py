@@ -16,7 +16,7 @@ from harness.errors import BadSample
 
 from ..samples import ManifestSamples
 from ..shards import parts
-from .augment import Augmenter
+from .augment import Augmenter, View
 from .config import ImageConfig, InputSpec
 from .decoding import as_displayed, open_image, usual_range
 from .manifest import ImageRow, InMemoryImages
@@ -57,23 +57,31 @@ class ImageSamples(ManifestSamples):
         return {i: f"{rows[i].where}: {rows[i].problem}" for i in broken.tolist()}
 
     def load_in_epoch(self, index: int, epoch: int | None) -> tuple[Tensor, Tensor]:
+        view, target = self.load_deferred(index, epoch)
+        return self._augmenter.image_of(view), torch.from_numpy(target)
+
+    def load_deferred(self, index: int, epoch: int | None) -> tuple[View, np.ndarray]:
         row = self.rows[index]
         if row.problem:
             raise BadSample(row.problem)
         if unknown := [name for name in row.labels if name not in self.class_to_index]:
             raise BadSample(f"no training image has its label {unknown[0]!r}")
         if epoch is None:
-            return self._augmenter.plain(self.pixels(index)), self.target(row)
+            return View(self.pixels(index)), self.target(row)
         source = self.pixels(index, self._augmenter.source_spec)
-        return self._augmenter.augmented(source, index, epoch), self.target(row)
+        return self._augmenter.view(source, index, epoch), self.target(row)
 
-    def target(self, row: ImageRow) -> Tensor:
+    def collate_deferred(self, items: list[tuple[View, np.ndarray]]) -> list[Tensor]:
+        views, targets = zip(*items, strict=True)
+        return [self._augmenter.batch_of(views), torch.from_numpy(np.array(targets))]
+
+    def target(self, row: ImageRow) -> np.ndarray:
         known = [self.class_to_index[name] for name in row.labels if name in self.class_to_index]
         if not self.multilabel:
-            return torch.from_numpy(np.array(known[0] if known else -1))
+            return np.array(known[0] if known else -1)
         flags = np.zeros(len(self.class_to_index), np.float32)
         flags[known] = 1
-        return torch.from_numpy(flags)
+        return flags
 
     def inspect(self, index: int) -> Inspection:
         self.load(index, augment=False)

@@ -210,6 +210,12 @@ def test_the_size_is_the_models_own_unless_the_images_are_tiny(name):
     assert built(*options)[1].input_spec.size == 160
 
 
+def test_a_size_that_the_model_cannot_take_is_refused(capsys):
+    other = "model.name=levit_128s", "model.pretrained=false", "recipe.images.size=64"
+    train(*timm_options()[1], *other, code=2)
+    assert "224, the only one that this model takes" in capsys.readouterr().err
+
+
 def test_the_vit_preset_is_timms_with_another_model():
     ours, timms = (config_of(["recipe=vision", f"model={name}"]) for name in ("vit", "timm"))
     assert (ours.optim, ours.recipe, ours.schedule) == (timms.optim, timms.recipe, timms.schedule)
