@@ -2,7 +2,8 @@ PYTHON ?= python3
 RESULTS ?= runs/gpu-check
 BIN := .venv/bin
 # Three workers keep two cores busy, since many tests wait for other processes.
-PYTEST := $(BIN)/python -m pytest -n 3 --dist worksteal
+WORKERS := 3
+PYTEST := $(BIN)/python -m pytest -n $(WORKERS) --dist worksteal
 OLDEST := lightning==2.4.0 transformers==5.22.0 accelerate==1.3.0
 TRAINER_TESTS := $(foreach name,hosts lightning transformers,tests/integrations/test_$(name).py)
 
@@ -17,8 +18,8 @@ ifdef ARGS
 	$(PYTEST) $(ARGS)
 else
 	$(PYTEST) -m 'not further'
-	$(MAKE) test-oldest CASES=stock_trainers_weights
-	$(PYTEST) -m 'not further' tests/device --device sim
+	$(MAKE) test-oldest CASES=stock_trainers_weights WORKERS=0
+	$(PYTEST) -n 2 -m 'not further' tests/device --device sim
 endif
 
 # All that `make test` leaves out.

@@ -27,7 +27,7 @@ def job(name: str) -> Result:
     def train(skipped: list[str], on_step: Callable[[], object], steps: int = STEPS) -> None:
         own = replace(config, heal=replace(config.heal, skip_checks=skipped))
         own.trainer = replace(config.trainer, max_steps=steps)
-        with Subject(task, samples, own).run(heal=True) as run:
+        with Subject(task, samples, own).run() as run:
             run.loop.observers.append(lambda event: on_step())
             run.train(resume=False)
 

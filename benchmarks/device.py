@@ -35,7 +35,7 @@ OnStep = Callable[[], object]
 def harness_run(subject: Subject, on_step: OnStep, deterministic: bool = False) -> None:
     trainer = replace(subject.config.trainer, deterministic=deterministic)
     subject.config = replace(subject.config, trainer=trainer)
-    with subject.run(heal=True) as run:
+    with subject.run() as run:
         run.loop.observers.append(lambda event: isinstance(event, Committed) and on_step())
         run.train(resume=False)
 

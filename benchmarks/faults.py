@@ -61,10 +61,12 @@ def _harness_row(results: dict[Job, Result], name: str, fault: str) -> list[obje
     )
     causes = sum((Counter(run["incidents"]) for run in runs), Counter[str]())
     causes["overflow"] = sum(run["overflows"] for run in runs)
+    # The clean run is in fp32, so it says nothing of how long one in fp16 should take.
+    times = {"none": f"{took:.1f} s", "fp16_overflow": "-"}
     return [
         FAULTS[fault],
         mean_score(runs, spread=True),
-        f"{took:.1f} s" if fault == "none" else f"{took / usual - 1:+.0%}",
+        times.get(fault, f"{took / usual - 1:+.0%}"),
         f"{same}/{len(runs)}" if same else "-",
         ", ".join(f"`{cause}`" for cause in +causes) or "-",
         f"{min(run['lr_scale'] for run in runs):.3g}",

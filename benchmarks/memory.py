@@ -27,7 +27,7 @@ def job(kept: int, steps: int, round: int) -> Result:
     subject: Any = Subject(*perceptron(width=1024, layers=4), config)
     held = 0
     if kept:
-        with silence(), subject.run(heal=True) as run:
+        with silence(), subject.run() as run:
             run.train(resume=False)
         held = nest.bytes_in(run.healer.snapshots.held)
     else:

@@ -20,14 +20,14 @@ from harness.cli.allocator import keep_freed_memory
 
 ROUNDS = range(4)  # Each is a new process: where its tensors happen to lie affects a trainer.
 TIMED_STEPS = {"ctc_speech": 150, "vision": 150, SMALL: 2000, IN_TENSORS: 2000, LARGE: 150}
-# The checks for mistakes end by step 70. From step 155, a snapshot reuses an older one's memory.
+# By step 70 the first checks for mistakes are over. By 155, snapshots reuse older ones' memory.
 WARM_UP_STEPS = dict.fromkeys(TIMED_STEPS, 70) | {LARGE: 155}
 OURS, BARE = "harness", "plain loop"
 RIVALS = ("Lightning", "SpeechBrain", "arc-training")
 
 
 def as_a_recipe(subject: Subject) -> None:
-    with subject.run(heal=True) as run:
+    with subject.run() as run:
         run.train(resume=False)
 
 
@@ -72,7 +72,7 @@ def _probe(subject: Subject) -> Result:
     reads, counts, waits = DeviceReads(), [], []
     subject.config = replace(subject.config, trainer=replace(subject.config.trainer, max_steps=4))
     subject.on_step = lambda: counts.append(reads.count)
-    with subject.run(heal=True) as run:
+    with subject.run() as run:
         with reads.watching(subject.model):
             run.train(resume=False)
         for _ in range(3):

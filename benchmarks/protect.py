@@ -10,7 +10,7 @@ from contextlib import contextmanager, redirect_stdout
 from functools import partial
 from inspect import signature
 from pathlib import Path
-from statistics import fmean, stdev
+from statistics import fmean
 from typing import Any
 from unittest import mock
 
@@ -20,7 +20,7 @@ from torch import nn
 import harness
 from benchmarks.jobs import Job, Result, print_table, run_jobs
 from benchmarks.setups import PatchTransformer, cnn
-from benchmarks.turns import take_turns
+from benchmarks.turns import take_turns, with_error
 from examples import char_lstm, char_transformer, gan
 
 EXAMPLES: dict[str, Any] = {"Transformer": char_transformer, "LSTM": char_lstm, "GAN": gan}
@@ -146,8 +146,7 @@ def _healing_row(results: dict[Job, Result], name: str) -> list[object]:
 
 def _timing_row(name: str, run: Result) -> list[object]:
     def ratio(loop: str) -> str:
-        ratios = [own / plain for own, plain in zip(run[loop], run["plain"], strict=True)]
-        return f"{fmean(ratios):.3f} ± {stdev(ratios) / len(ratios) ** 0.5:.3f}"
+        return with_error([own / plain for own, plain in zip(run[loop], run["plain"], strict=True)])
 
     step_ms = f"{1000 * fmean(run['plain']) / BLOCK_STEPS:.0f}"
     return [name, run["batch_size"], step_ms, ratio("protected"), ratio("least")]

@@ -1,10 +1,11 @@
 """The problems on which steps are timed. Every trainer gets the same model and batches."""
 
 import copy
+import itertools
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from harness.cli.build import build_for_training
 from harness.cli.hydra_app import config_of
 from harness.config import RunConfig
 from harness.data.sampler import BatchSampler
-from harness.data.samples import DatasetSamples, Draw, Samples
+from harness.data.samples import DatasetSamples, Draw, Samples, flatten
 from harness.data.workers import default_count
 from harness.distributed import DistContext
 from harness.numerics.optimizers import make_optimizer
@@ -73,6 +74,20 @@ def perceptron(width: int, layers: int) -> tuple[Task, Samples]:
 
 
 @dataclass
+class Drawn:
+    """A recipe's samples in the harness's order. The epoch of a draw affects a clip's length."""
+
+    samples: Samples
+    draws: list[Draw]
+
+    def __len__(self) -> int:
+        return len(self.draws)
+
+    def __getitem__(self, place: int) -> Any:
+        return self.samples.load_in_epoch(*self.draws[place])
+
+
+@dataclass
 class Subject:
     """One trainer's copy of a problem, in the shape that `trainers.PEERS` takes."""
 
@@ -93,18 +108,14 @@ class Subject:
         loss = total_loss(self.own_loss(batch))
         return loss.mean() if loss.ndim else loss
 
-    def __len__(self) -> int:
-        return len(self.samples)
-
-    def __getitem__(self, draw: Draw) -> Any:
-        return self.samples.load_in_epoch(*draw)  # The epoch affects a clip's length.
-
     def loader(self, device: torch.device = CPU) -> Any:
         order = BatchSampler(self.samples, self.config.data.batch_size, 1, self.config.seed)
-        batches: list[Any] = [order.layout(step)[0] for step in range(self.steps)]
-        data: Any = self
+        steps = [order.layout(step)[0] for step in range(self.steps)]
         if isinstance(self.samples, DatasetSamples):  # A user's loader would index it directly.
-            data, batches = self.samples.dataset, [[d.sample for d in batch] for batch in batches]
+            data, batches = self.samples.dataset, [[d.sample for d in draws] for draws in steps]
+        else:
+            data, places = Drawn(self.samples, flatten(steps)), itertools.count()
+            batches = [[next(places) for _ in draws] for draws in steps]
         return torch.utils.data.DataLoader(
             data,
             batch_sampler=batches,
@@ -117,7 +128,7 @@ class Subject:
         return None
 
     @contextmanager
-    def run(self, heal: bool) -> Iterator[Run]:
+    def run(self) -> Iterator[Run]:
         """The harness, ready to train."""
 
         def loss(batch: Any) -> Any:
@@ -126,8 +137,7 @@ class Subject:
             return self.own_loss(batch)
 
         self.task.loss = loss  # type: ignore[method-assign]
-        config = replace(self.config, heal=replace(self.config.heal, enabled=heal))
-        dist = DistContext()
+        config, dist = self.config, DistContext()
         module, source = module_and_source(self.task, self.optimizer, self.samples, config, dist)
         with tempfile.TemporaryDirectory() as folder:
             run = Run(module, source, config, RunFolder(Path(folder)), RunInfo("fit", {}), dist)

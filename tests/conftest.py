@@ -5,6 +5,7 @@ from collections import defaultdict
 
 import pytest
 import torch
+from hydra._internal.hydra import Hydra
 from hypothesis import HealthCheck, settings
 
 from tests import forking
@@ -78,6 +79,18 @@ def forked_programs(request):
         if not request.config.getoption("device"):
             patch.setattr(subprocess.Popen, "__init__", forking.start)
         yield
+
+
+@pytest.fixture(autouse=True)
+def composed_once(monkeypatch):
+    """Hydra composes each config twice: first to see whether it asks for a sweep."""
+    look = Hydra.get_mode
+
+    def get_mode(hydra, config_name, overrides):
+        may_sweep = any("search" in each or "MULTIRUN" in each for each in overrides)
+        return look(hydra, config_name, overrides) if may_sweep else None
+
+    monkeypatch.setattr(Hydra, "get_mode", get_mode)
 
 
 @pytest.fixture(autouse=True)

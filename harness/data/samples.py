@@ -157,9 +157,9 @@ class DatasetSamples(Samples):
 
 def _is_in_plain_rows(tensor: torch.Tensor) -> bool:
     """Otherwise indexing and stacking may give different layouts, and so different rounding."""
-    return (
-        type(tensor) is torch.Tensor and tensor.layout == torch.strided and tensor.is_contiguous()
-    )
+    is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided
+    # `is_contiguous` would also pass one-channel images that are channels-last.
+    return is_plain and tensor.stride() == torch.empty(tensor.shape, device="meta").stride()
 
 
 class Draw(NamedTuple):

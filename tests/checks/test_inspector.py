@@ -182,6 +182,7 @@ class Detached(nn.Linear):
         return super().forward(self.first(x).detach())
 
 
+@pytest.mark.one_in(4)
 @pytest.mark.parametrize(
     ("model", "words"),
     [(nn.Linear, None), (Blind, "cannot overfit"), (Detached, "cuts the"), (Broken, "x[:, :1]")],

@@ -68,7 +68,7 @@ def test_evaluate_on_new_data_needs_no_training_data_and_counts_what_is_unusable
 
 
 @pytest.mark.one_in(4)
-@pytest.mark.parametrize("recipe", ["conv_bilstm", "conformer", "vision", "vision_multilabel"])
+@pytest.mark.parametrize("recipe", ["vision", "vision_multilabel", "conv_bilstm", "conformer"])
 def test_predict_and_an_export_that_torch_alone_loads_agree(recipe, capsys):
     if recipe.startswith("vision"):
         class_folders("photos")

@@ -84,6 +84,7 @@ IMAGES, LABELS = torch.arange(240.0).view(10, 2, 3, 4), torch.arange(10)
     [
         TensorDataset(IMAGES, LABELS),
         TensorDataset(IMAGES.to(memory_format=torch.channels_last), LABELS),
+        TensorDataset(IMAGES.view(10, 6, 4, 1).permute(0, 3, 1, 2), LABELS),
         Subset(Subset(TensorDataset(IMAGES, LABELS), torch.arange(9).flip(0)), [4, 1, -1, 0]),
         list(zip(IMAGES, range(10), strict=True)),
         Subset(Calls(USES[:5]), [4, 1, 1, 0]),

@@ -63,6 +63,7 @@ def own_loop(entry, device, loss=loss_fn, spoilt=(), steps=40, **options):
     return nest.host_copy(model.state_dict()), entry and run.summary
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 @pytest.mark.parametrize("fault", ["nan_weight", "nan_loss"])
 def test_a_replay_draws_the_same_dropout_in_every_precision(precision, fault, fit):
@@ -72,6 +73,7 @@ def test_a_replay_draws_the_same_dropout_in_every_precision(precision, fault, fi
     assert (healed.incidents, healed.weights_sha256) == ({FAULTS[fault]: 1}, clean.weights_sha256)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("entry", ["Guard", "protect"])
 @pytest.mark.parametrize("fault", [None, *FAULTS])
 def test_an_own_loop_ends_with_the_weights_of_the_plain_one(entry, fault, device):
@@ -81,6 +83,7 @@ def test_an_own_loop_ends_with_the_weights_of_the_plain_one(entry, fault, device
     torch.testing.assert_close(weights, own_loop(None, device)[0], rtol=0, atol=0)
 
 
+@pytest.mark.further
 @pytest.mark.parametrize("entry", ["Guard", "protect"])
 def test_an_own_loop_finds_a_bad_sample_and_resumes(entry, device):
     whole, summary = own_loop(entry, device, spoilt=[200])
@@ -90,6 +93,7 @@ def test_an_own_loop_finds_a_bad_sample_and_resumes(entry, device):
     torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
 
 
+@pytest.mark.further
 def test_a_rate_that_is_far_too_high_is_cut(fit):
     assert fit(lr=30, max_steps=60).lr_scale < 0.1
 

@@ -28,6 +28,7 @@ def script(*arguments):
     return subprocess.run([sys.executable, *map(str, arguments)], timeout=HANG_S).returncode
 
 
+@pytest.mark.further
 def test_a_script_resumes_by_itself_and_ends_with_the_clean_weights(device):
     assert script(losing.__file__, device, 1) == 0
     clean = fit(data=losing.marked(), device=device, **losing.OPTIONS)
@@ -75,6 +76,7 @@ def losing_in_a_library(model, batch):
     raise RuntimeError("cuDNN error: CUDNN_STATUS_EXECUTION_FAILED")
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.only_on("sim")
 @pytest.mark.parametrize("entry", ["Guard", "protect"])
 def test_an_own_loop_is_saved_for_its_next_start(entry):

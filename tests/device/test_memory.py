@@ -46,6 +46,7 @@ def large(x, y):
     return x.index_fill(0, torch.tensor(3), 60.0), y
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     ("loss", "spoil", "precision", "cause"),
     [
@@ -110,6 +111,7 @@ def test_a_snapshot_is_pinned_and_each_tensor_saves_alone(device):
     assert copied["image"].is_contiguous(memory_format=torch.channels_last)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.only_on("sim")
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_healthy_step_of_a_recipe_waits_for_the_device_once(recipe, monkeypatch):
@@ -119,6 +121,7 @@ def test_a_healthy_step_of_a_recipe_waits_for_the_device_once(recipe, monkeypatc
     assert {after - before for before, after in itertools.pairwise(counts[3:14])} == {1}
 
 
+@pytest.mark.further
 @pytest.mark.only_on("sim")
 def test_a_device_whose_copies_are_unsafe_gets_only_blocking_ones(monkeypatch):
     monkeypatch.setattr(transfers, "BLOCKING", ("cpu", "sim"))

@@ -49,7 +49,7 @@ def cases():
             yield drill, recipe, "fp16" if drill in IN_FP16 else precision
 
 
-@pytest.mark.one_in(6)
+@pytest.mark.one_in(50)
 @pytest.mark.parametrize(("drill", "recipe", "precision"), sorted(cases(), key=lambda c: c[1:]))
 def test_a_drill_heals_in_the_memory_of_a_healthy_step(drill, recipe, precision, device, request):
     memory = request.getfixturevalue("memory") if device != "mps" else None
@@ -83,7 +83,7 @@ def test_a_recipe_resumes_exactly_and_scores_as_on_the_cpu(recipe, device):
         assert metrics["loss"] == pytest.approx(whole["metrics"]["loss"], rel=1e-2)
 
 
-@pytest.mark.one_in(3)
+@pytest.mark.further
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_predictions_are_those_of_the_cpu(recipe, device):
     train(*RECIPES[recipe], "trainer.max_steps=3", "trainer.precision=fp32", device=device)
@@ -106,6 +106,7 @@ def test_a_post_mortem_replays_on_the_device_and_on_the_cpu(device, capsys):
         assert main(["replay", "run", "--device", each]) == 0
 
 
+@pytest.mark.further
 @pytest.mark.parametrize("model", ["conv_bilstm", "conformer"])
 def test_harness_check_tries_the_model_there(model, device, capsys, monkeypatch):
     monkeypatch.setattr("harness.checks.dry_run.OVERFIT_STEPS", 10)

@@ -6,7 +6,7 @@ from tests.distributed import folder_scenarios
 from tests.distributed.launching import Launch
 
 
-@pytest.mark.one_in(2)
+@pytest.mark.further
 def test_all_ranks_follow_a_run_to_its_new_folder(engine, tmp_path_factory):
     result = Launch(tmp_path_factory, folder_scenarios, engine)
     whole, troubled, resumed = map(result, ("whole", "troubled", "resumed"))

@@ -2,11 +2,14 @@
 
 from pathlib import Path
 
+import pytest
+
 from tests.distributed.launching import torchrun
 from tests.helpers import ROOT, TINY_SPEECH, summary_of
 from tests.recipes.packing import speech_shard
 
 
+@pytest.mark.further
 def test_a_rollback_and_a_kill_end_with_the_unbroken_runs_weights():
     for number in range(4):
         speech_shard(f"set/{number}.tar", range(20 * number, 20 * number + 20))

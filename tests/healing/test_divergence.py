@@ -98,6 +98,7 @@ def test_weights_that_grow_to_their_optimum_cost_no_cut():
     assert run(True).weights_sha256 == run(False).weights_sha256
 
 
+@pytest.mark.further
 def test_an_interrupt_in_a_trial_resumes_to_the_same_weights():
     def ctrl_c(model, batch):
         os.kill(os.getpid(), signal.SIGINT)

@@ -94,6 +94,7 @@ def test_with_healing_off_the_state_is_still_checked_every_50_steps():
         fit(on_calls({30}, nan_buffer), heal=False)
 
 
+@pytest.mark.further
 def test_damage_that_is_older_than_the_snapshots_in_memory_is_undone_from_disk():
     def build():
         model = make_model()
@@ -284,6 +285,7 @@ LOSS_FAULTS = [fault for fault, _ in ONE_OFFS.values()] + [zeroed_layer, nan_buf
 SAMPLE_FAULTS = [helpers.nan_input, helpers.bad_label, helpers.unreadable, helpers.outlier]
 
 
+@pytest.mark.further
 @settings(max_examples=15)
 @given(
     st.lists(

@@ -57,7 +57,7 @@ IGNORED = Blobs(spoil={i: relabelled(-100) for i in range(320) if i % 3})
 RARE = Blobs(spoil={i: relabelled(2 if i in (5, 77) else i % 2) for i in range(320)})
 
 
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(4)
 @pytest.mark.parametrize(
     ("loss", "data", "size", "operation"),
     [

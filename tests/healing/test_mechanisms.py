@@ -135,12 +135,14 @@ def test_a_softmax_over_classes_is_no_attention():
     assert meter.attention == 0
 
 
+@pytest.mark.further
 def test_one_hard_batch_before_an_unrelated_error_gives_no_advice_on_the_lr():
     hard = on_calls({29}, lambda *step: 20 * loss_fn(*step))
     _, manifest = failure_of(on_calls(range(30, 10**6), raising(RuntimeError("lost")), hard))
     assert manifest["advice"] == ""
 
 
+@pytest.mark.further
 def test_output_logits_that_drift():
     def loss(model, batch):
         logits = model(batch[0])
@@ -149,6 +151,7 @@ def test_output_logits_that_drift():
     assert "z-loss" in mechanisms_of(fit(loss, model=plain_mlp(), lr=1.0))
 
 
+@pytest.mark.further
 def test_updates_far_above_the_second_moment():
     def loss(model, batch):  # The gradients wake up after a long quiet.
         model.clock += 1
@@ -187,6 +190,7 @@ def test_an_ordinary_divergence_gets_no_made_up_mechanism():
     assert mechanisms_of(fit(model=plain_mlp(), lr=1.0)) == ""
 
 
+@pytest.mark.further
 def test_a_write_that_a_lower_rate_only_slows_is_no_divergence():
     def merging(model, batch):  # An adapter is added to its frozen layer in every pass.
         model[0].weight.data += model.adapter

@@ -48,6 +48,7 @@ def test_it_is_passed_over_in_later_epochs_and_after_a_resume():
     assert run_on(data, max_steps=280, resume="run").weights_sha256 == whole.weights_sha256
 
 
+@pytest.mark.further
 def test_a_users_loop_waits_for_a_long_stretch_to_end():
     model, steps = plain_mlp(), range(90, 150)
     loader = torch.utils.data.DataLoader(corpus(random_label, steps), 16)
@@ -58,6 +59,7 @@ def test_a_users_loop_waits_for_a_long_stretch_to_end():
     assert (incident["cause"], incident["evidence"]["steps"]) == ("bad_stretch", list(steps))
 
 
+@pytest.mark.further
 def test_a_new_class_stays_in():
     blobs = corpus(None, range(0))
     pairs = sorted(zip(blobs.x, blobs.y, strict=True), key=lambda pair: bool(pair[1] == 3))
@@ -67,6 +69,7 @@ def test_a_new_class_stays_in():
     assert "The data changes at step 90" in on.warnings[0]
 
 
+@pytest.mark.further
 def test_data_that_changes_for_good_earns_a_warning_and_no_cut():
     run = run_on(corpus(random_label, range(120, 240)))
     assert (run.incidents, run.lr_scale) == ({}, 1)

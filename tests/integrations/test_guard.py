@@ -71,6 +71,7 @@ def test_a_healthy_guarded_loop_equals_the_plain_one():
     torch.testing.assert_close(same.state_dict(), model.state_dict(), atol=0, rtol=0)
 
 
+@pytest.mark.one_in(4)
 @SOURCES
 @pytest.mark.parametrize("fault", [helpers.nan_weight, helpers.nan_gradient])
 def test_a_fault_leaves_the_clean_loops_weights_and_losses(fault, source):

@@ -128,6 +128,7 @@ def test_a_healthy_step_reads_the_device_once():
     assert {after - before for before, after in itertools.pairwise(later)} == {1}
 
 
+@pytest.mark.further
 def test_a_compiled_model_heals_and_is_traced():
     def rooted(model, batch):
         return loss_fn(model, batch) + 0 * batch[0].abs().clamp(max=9).neg().add(8).sqrt().sum()

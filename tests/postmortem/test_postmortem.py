@@ -140,6 +140,7 @@ def replay_in_a_new_process(*arguments):
     return subprocess.run(command, capture_output=True, text=True, env=environment)
 
 
+@pytest.mark.further
 @pytest.mark.new_interpreters
 def test_our_own_recipe_replays_in_a_fresh_process():
     train(*helpers.TINY_SPEECH, "drill=nan_sample", "heal.enabled=false", code=1)

@@ -64,6 +64,7 @@ def test_corpora_that_name_their_classes_differently_are_pointed_out():
     assert "no class in common" in images("[a.tar,b.tar]").description
 
 
+@pytest.mark.further
 def test_a_mistyped_set_in_best_metric_gets_the_nearest_name(capsys):
     for name, first in ("a", 0), ("dev-clean", 30), ("dev-other", 60):
         image_shard(f"{name}.tar", range(first, first + 30))

@@ -231,6 +231,7 @@ def test_a_compressed_shard_in_a_folder_is_not_passed_over():
         images("set")
 
 
+@pytest.mark.further
 def test_a_folder_that_lacks_one_of_its_numbered_shards_is_refused():
     for n in 0, 2:
         image_parquet(f"set/train-0000{n}-of-00003-a{n}f.parquet", range(9 * n, 9 * n + 9))
@@ -241,6 +242,7 @@ def test_a_folder_that_lacks_one_of_its_numbered_shards_is_refused():
     assert len(whole(images, "set")) == 27
 
 
+@pytest.mark.further
 def test_a_test_split_without_labels_is_passed_over(caplog):
     image_parquet("set/train-0.parquet", range(30))
     columns = {"img": [{"bytes": png(40), "path": "40.png"}], "label": [-1]}
@@ -336,12 +338,14 @@ class TestTheIndex:
         assert (again.train.digests(), again.train.screen()) == (digests, broken)
         assert (seen(again.valid), len(self.scanned)) == (seen(first.valid), 3)
 
+    @pytest.mark.further
     def test_a_changed_shard_alone_is_read_again(self):
         self.read()
         image_shard("set/part-001.tar", range(40, 45))
         assert seen(self.read("data.valid=set").train)[10:15] == loose(range(40, 45))
         assert self.scanned[3:] == ["set/part-001.tar"]
 
+    @pytest.mark.one_in(4)
     @pytest.mark.parametrize(
         "damage", [lambda b: b[: len(b) // 2], lambda b: b.replace(b"red", b"rod")]
     )
@@ -366,6 +370,7 @@ class TestTheIndex:
         after = pickle.loads(pickle.dumps(images("moved").train))
         assert (ids(after), seen(after)) == expected
 
+    @pytest.mark.further
     def test_a_large_table_is_kept_too_until_it_or_a_setting_changes(self, monkeypatch):
         monkeypatch.setattr(entries, "INDEXED_FROM_BYTES", 0)
         write("a.flac", flac(0))

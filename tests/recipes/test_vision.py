@@ -76,6 +76,7 @@ def test_class_weights_give_each_class_the_same_total():
     assert losses.mean().item() == pytest.approx(0.6931, abs=1e-3)
 
 
+@pytest.mark.further
 def test_balanced_sampling_evens_the_classes_and_resumes_exactly():
     options = *uneven_classes(), "recipe.balance=sampling", "data.batch_size=5", "schedule=constant"
     samples = built(*options)[0].train

@@ -76,6 +76,7 @@ def test_a_new_lr_on_resume_wins_over_the_backoff():
     assert (resumed.lr_scale, log_of(resumed, "metrics")[-1]["lr"]) == (1, 0.002)
 
 
+@pytest.mark.further
 def test_a_rollback_just_after_a_resume_reaches_back_beyond_it():
     fit(max_steps=105, run_dir="run")
     resumed = fit(on_calls({2}, helpers.nan_weight), resume="run")

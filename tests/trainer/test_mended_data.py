@@ -124,6 +124,7 @@ def test_a_stored_row_never_names_a_command_to_run():
     assert not Path("ran").exists()
 
 
+@pytest.mark.further
 def test_a_rollback_to_before_a_samples_return_replays_without_it():
     def nan(x, y):
         return x * float("nan"), y

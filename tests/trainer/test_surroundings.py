@@ -51,6 +51,7 @@ def assert_it_ends_as_an_unbroken_run(status):
     assert ended["weights_sha256"] == train(*VISION, folder="whole")["weights_sha256"]
 
 
+@pytest.mark.further
 @pytest.mark.parametrize(
     ("ctrl_c", "code", "status"), [(0, 0, "completed"), (1, 75, "interrupted")]
 )
@@ -65,6 +66,7 @@ def test_a_pipe_whose_reader_has_gone(ctrl_c, code, status):
     assert_it_ends_as_an_unbroken_run(status)
 
 
+@pytest.mark.further
 @pytest.mark.parametrize(
     ("hangup", "code", "status"),
     [(signal.SIG_DFL, 75, "interrupted"), (signal.SIG_IGN, 0, "completed")],
