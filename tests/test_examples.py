@@ -60,6 +60,7 @@ def test_growing_weights():
     assert summary_of(folder.parent)["steps"] < 50
 
 
+@pytest.mark.further
 def test_bce_assertion():
     too_high, glitch = bce_assertion.main()
     assert "between 0 and 1" in log_of(too_high, "incidents")[0]["symptom"]

@@ -80,6 +80,7 @@ CUTS = {
 }
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("cut", CUTS)
 def test_a_cut_graph_is_named_with_its_line(cut):
     text = only_mistake(fit(Net(CUTS[cut])), "cut_graph")

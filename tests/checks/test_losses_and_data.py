@@ -63,12 +63,14 @@ def run_with(loss):
     return fit(Net(), lambda model, batch: loss(model(batch[0]), batch[1]), max_steps=40)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.filterwarnings("ignore:Using a target size")
 @pytest.mark.parametrize(("check", "loss"), WRONG)
 def test_a_wrong_loss_is_named_with_its_line(check, loss):
     assert f"{__file__}:" in only_mistake(run_with(loss), check)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("loss", RIGHT)
 def test_an_unusual_loss_is_left_alone(loss):
     assert not notes_alone(run_with(loss))

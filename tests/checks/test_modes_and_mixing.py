@@ -120,6 +120,7 @@ SEPARATE = [
 ]
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("train", [fit, protect_plainly])
 @pytest.mark.parametrize("size", [10, 16], ids=["an odd batch size", "that of a layer's width"])
 @pytest.mark.parametrize("words", MIXING)

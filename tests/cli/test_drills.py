@@ -36,7 +36,7 @@ def test_every_drill_is_tested():
     assert {path.stem for path in (ROOT / "conf" / "drill").iterdir()} == set(CAUSES)
 
 
-@pytest.mark.one_in(6)
+@pytest.mark.one_in(12)
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("drill", CAUSES)
 def test_a_drill_records_its_true_cause(drill, recipe):

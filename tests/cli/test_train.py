@@ -48,6 +48,7 @@ def test_bad_input_gets_one_line_and_leaves_nothing(overrides, message, capsys):
     assert not Path("run").exists()
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     ("override", "message"),
     [("recipe.ctc_backend=cudnn", "not on a CUDA device"), ("trainer.best_metric=f1", "wer, cer")],
@@ -92,6 +93,7 @@ def test_a_real_process_is_stopped_and_resumed_from_its_folder_alone(how, worker
     assert ticks == sorted(ticks)
 
 
+@pytest.mark.further
 def test_resume_takes_a_new_length_and_lr(capsys):
     overrides = [*VISION, "trainer.max_steps=10", "optim.lr=0.01"]
     changes = ["trainer.max_steps=20", "optim.lr=1e-4", "schedule=constant"]

@@ -44,7 +44,7 @@ def write_long(name, count):
     return words
 
 
-@pytest.mark.one_in(2)
+@pytest.mark.further
 @pytest.mark.parametrize("search", [[], ["--lm", "lm.arpa"]])
 def test_a_long_recording_is_read_in_windows_and_its_words_are_timed(
     run, search, capsys, monkeypatch

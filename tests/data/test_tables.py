@@ -57,6 +57,7 @@ def test_a_byte_order_mark_overrides_the_named_encoding(encoding):
     assert read(f"\ufeff{CLEAN}".encode(encoding), encoding="cp1251") == read(CLEAN)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
 def test_valid_text_in_any_script_is_never_misread_or_refused(encoding, caplog):
     rng, path = random.Random(0), Path("table")

@@ -147,12 +147,14 @@ def test_a_storage_outage_is_waited_out():
     assert (run.quarantined, run.weights_sha256) == (0, fit().weights_sha256)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(("size", "bad"), [(320, range(0, 190, 19)), (32, [3])])
 def test_outliers_in_every_batch_are_found_from_the_first_step(size, bad):
     run = fit(data=Blobs(size, dict.fromkeys(bad, helpers.outlier)), batch_size=64, max_steps=20)
     assert sorted(row["id"] for row in log_of(run, "quarantine")) == list(bad)
 
 
+@pytest.mark.further
 def test_a_sample_too_large_for_memory_is_set_aside_without_splitting_later_batches():
     def hungry(model, batch):
         if batch[0].max() > 1e5:
@@ -164,6 +166,7 @@ def test_a_sample_too_large_for_memory_is_set_aside_without_splitting_later_batc
     check(run, [9], fit)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("size", [2, 3])
 def test_tiny_batches_survive_losing_samples(size):
     bad = batch_at(5, 60, size)[:2] + batch_at(9, 60, size)[:1] + batch_at(12, 60, size)[:1]
@@ -171,6 +174,7 @@ def test_tiny_batches_survive_losing_samples(size):
     assert sorted(row["id"] for row in log_of(run, "quarantine")) == sorted(bad)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("fault", [helpers.nan_input, helpers.unreadable])
 def test_a_systematic_fault_stops_the_run_and_says_what_the_samples_share(fault):
     with pytest.raises(harness.TrainingFailed, match=r"systematic.*All fail like.*(NaN|truncated)"):

@@ -145,6 +145,7 @@ def test_an_unusually_easy_first_batch_is_no_reason_to_cut():
     assert (len(on.false_alarms), on.extra_steps) == (1, 5)
 
 
+@pytest.mark.further
 def test_a_fault_in_the_first_steps_of_a_users_loop_ends_at_a_rate_that_learns():
     def final_loss(lr):
         model, loader = plain_mlp(), torch.utils.data.DataLoader(Blobs(3200), 16)

@@ -53,6 +53,7 @@ def test_a_one_off_ends_with_the_clean_weights(name, call):
     assert run.weights_sha256 == fit(**options).weights_sha256
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("fault", [zeroed_layer, nan_buffer])
 def test_damage_that_no_loss_shows_is_rolled_back(fault):
     run = fit(on_calls({77}, fault))
@@ -192,6 +193,7 @@ def nan_above(optimizer, lr, model):
     return loss
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("policy", ["diagnose", "classic"])
 def test_backoff_composes_with_the_schedule_and_every_group(policy):
     model, lrs = make_model(), []
@@ -205,6 +207,7 @@ def test_backoff_composes_with_the_schedule_and_every_group(policy):
     assert lrs[-1] == pytest.approx([base * 0.881 * run.lr_scale for base in (0.01, 0.002)])
 
 
+@pytest.mark.further
 def test_keep_lr_stops_rather_than_cut():
     model = make_model()
     optimizer = torch.optim.AdamW(model.parameters(), 0.01)
@@ -221,6 +224,7 @@ def test_the_classic_policy_cuts_on_any_nan_within_its_budget():
         fit(helpers.nan_loss, heal={"policy": "classic", "min_lr_scale": 0.2})
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("fault", [helpers.nan_gradient, raising(RuntimeError("glitch"))])
 def test_with_healing_off_a_fault_stops_the_run(fault):
     with pytest.raises(harness.TrainingFailed, match="Healing is off") as caught:

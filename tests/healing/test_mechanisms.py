@@ -52,6 +52,7 @@ def mechanisms_of(run):
     return " ".join(log_of(run, "incidents")[0]["evidence"]["mechanisms"])
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.RMSprop])
 def test_an_eps_that_is_zero_in_fp16_is_the_optimizers_fault(kind):
     model = plain_mlp().half()
@@ -96,6 +97,7 @@ def test_state_in_a_python_variable_is_named():
     assert summary_of("failed")["lr_scale"] == 1
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("heal", [False, "keep_lr"])
 def test_after_weights_have_exploded_the_advice_is_about_the_lr(heal):
     def loss(model, batch):

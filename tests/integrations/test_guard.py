@@ -200,6 +200,7 @@ def test_the_users_own_loader_and_generators_decide_the_weights(name):
     assert (healed, guard.summary.incidents) == (weights, {"transient": 1, "corrupt_state": 1})
 
 
+@pytest.mark.further
 def test_a_false_alarm_leaves_the_generators_as_they_were():
     def hard_patch(model, batch):
         return helpers.loss_fn(model, batch) + 10 * (70 < model[1].num_batches_tracked < 76)

@@ -91,6 +91,7 @@ def test_bad_samples_are_named_by_their_index(host, accumulate, workers):
     assert len(job.logged_losses) == 90 and all(map(math.isfinite, job.logged_losses))
 
 
+@pytest.mark.one_in(2)
 def test_a_sample_that_is_set_aside_is_not_loaded_again(host):
     def loads(steps):
         seen = []
@@ -108,6 +109,7 @@ def test_a_batch_with_no_sample_left_is_passed_over(host):
     assert all(map(math.isfinite, job.logged_losses))
 
 
+@pytest.mark.one_in(2)
 def test_a_bad_row_of_a_stream_is_left_out(host):
     class Stream(torch.utils.data.IterableDataset):
         def __iter__(self):
@@ -118,6 +120,7 @@ def test_a_bad_row_of_a_stream_is_left_out(host):
     assert job.quarantined == {"batch 43, row 12"}
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_a_batch_that_does_not_fit_is_split_and_gives_the_same_gradient(host, accumulate):
     def small_device(model, batch):
@@ -159,7 +162,7 @@ def test_a_rate_that_is_far_too_high_is_cut(host, accumulate):
     assert (seen, job.global_step) == (list(range(200)), 200)
 
 
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(4)
 @pytest.mark.parametrize("value", [math.nan, 1e4])
 def test_no_checkpoint_holds_a_state_that_was_not_checked(host, value):
     def damage(step):
@@ -201,6 +204,7 @@ def test_a_named_folder_is_continued_and_never_overwritten(host):
     assert steps == sorted(set(steps)) and (steps[0] < 30, steps[-1]) == (True, 70)
 
 
+@pytest.mark.one_in(2)
 def test_a_callback_that_changes_gradients_is_part_of_each_replay(host):
     def run(**options):
         def freeze(step):
@@ -224,6 +228,7 @@ def test_a_run_that_cannot_be_healed_has_a_postmortem_that_names_the_line(host):
     assert job.summary.status == "failed"
 
 
+@pytest.mark.one_in(2)
 def test_a_bug_is_raised_as_it_is(host):
     with pytest.raises(AttributeError, match="typo"):
         Job(host, on_calls(range(5, 1000), lambda model, batch: model.typo)).run()
@@ -234,6 +239,7 @@ def test_a_silent_mistake_is_named(host):
     assert "softmax" in " ".join(job.run().summary.warnings)
 
 
+@pytest.mark.one_in(2)
 def test_with_healing_off_a_fault_stops_the_run(host):
     with pytest.raises(harness.TrainingFailed, match="Healing is off"):
         Job(host, on_calls({5}, nan_loss), options={"heal": False}).run()

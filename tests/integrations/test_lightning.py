@@ -76,6 +76,7 @@ class Data(pl.LightningDataModule):
         return (x + 0.05 * x.roll(1, 0) if self.trainer.training else x), y  # As mixup does.
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("accumulate", [1, 3])
 def test_metrics_lists_and_validation_see_a_healed_run_as_a_clean_one(accumulate):
     options = {"accumulate_grad_batches": accumulate, "val_check_interval": 7}
@@ -156,6 +157,7 @@ def test_a_callback_may_unfreeze_layers_into_a_new_group():
     assert (trainer.summary.incidents, trainer.summary.warnings) == ({"corrupt_state": 1}, [])
 
 
+@pytest.mark.further
 def test_an_lr_finder_runs_unhealed_before_the_run():
     trainer = lightning_trainer(max_epochs=1)
     module, loader = Module(plain_mlp()), DataLoader(Blobs(1600), 16)
@@ -247,6 +249,7 @@ def test_other_steps_that_cannot_be_redone_are_refused():
             fit(module)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     "make",
     [

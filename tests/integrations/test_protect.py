@@ -56,7 +56,7 @@ def test_a_healthy_run_is_the_plain_loop(kind):
     assert (run.weights, run.next_draws) == (plain(kind).weights, plain(kind).next_draws)
 
 
-@pytest.mark.one_in(7)
+@pytest.mark.one_in(14)
 @EVERY_PROGRAM
 def test_a_nan_gradient_reaches_no_optimizer_and_leaves_no_trace(kind):
     program = kind(strikes=once(0, 77))
@@ -192,6 +192,7 @@ def test_an_iterator_that_the_step_draws_from_is_named():
     assert step.summary.warnings[0].startswith("The step changes `batches`")
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("at", [49, 119], ids=["before a snapshot", "after the last call"])
 def test_damage_that_no_call_has_met_yet_is_rolled_back(at):
     run = nan_weight_after(loops.SchedulerOutside(), at).run()
@@ -283,6 +284,7 @@ def spoil(rows, at):
     return change
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("at", [0, 40])
 def test_guilty_rows_are_named_and_the_rest_is_trained_on(at):
     run = with_batches(Program(), spoil([3, 9], {at})).run()
@@ -322,6 +324,7 @@ class FixedSize(Program):
         return super().loss(x * torch.ones(16, 8), y, it)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("kind", [ReturnsRows, FixedSize])
 def test_a_step_that_needs_its_batch_size_gets_repeats_for_guilty_rows(kind):
     run = with_batches(kind(), spoil([3], {40, 50})).run()
@@ -364,6 +367,7 @@ def test_several_bad_batches_in_a_row_or_just_after_a_resume_blame_no_state():
     assert run.summary.incidents == {"bad_batch": 1, "bad_sample": 5}
 
 
+@pytest.mark.further
 def test_a_rollback_after_the_last_call_passes_over_a_bad_batch_again():
     def run(at):
         ragged = with_batches(Ragged(), spoil(slice(None), {100}))
@@ -406,6 +410,7 @@ def test_a_batch_that_does_not_fit_is_split_with_the_same_gradient():
     torch.testing.assert_close(split.model.state_dict(), whole.model.state_dict())
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("start", [0, 10])
 def test_a_step_that_cannot_be_split_says_so(start):
     with pytest.raises(harness.TrainingFailed, match="cannot be run in parts"):
@@ -498,6 +503,7 @@ def test_what_cannot_be_healed_ends_in_a_postmortem_that_names_the_operation():
     assert {"config.yaml", "metrics.jsonl", "tensorboard"} <= set(os.listdir("run"))
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("start", [0, 30])
 def test_a_bug_in_the_step_is_raised_as_it_is(start):
     class Buggy(Program):
@@ -517,6 +523,7 @@ def test_with_healing_off_the_first_fault_stops_the_run_before_the_update():
     assert program.weights == Program().run(unprotected, steps=30).weights
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("inside", [False, True])
 def test_ctrl_c_leaves_a_run_that_resumes_exactly(inside):
     def interrupt(it):

@@ -66,6 +66,7 @@ def test_a_split_keeps_the_mean_over_tokens_also_in_an_override_of_compute_loss(
     )
 
 
+@pytest.mark.further
 def test_with_lora_a_snapshot_holds_the_adapters_alone():
     def lora():
         return peft.get_peft_model(language_model(), peft.LoraConfig(r=2, task_type="CAUSAL_LM"))

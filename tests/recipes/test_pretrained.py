@@ -59,7 +59,7 @@ def test_a_new_alphabet_keeps_the_rows_that_the_model_knows():
     assert torch.equal(task.model.net.lm_head.weight[:4], model.lm_head.weight[[0, 4, 7, 5]])
 
 
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(4)
 @pytest.mark.parametrize(
     ("kind", "config"), [("Wav2Vec2", {}), ("Hubert", {"feat_extract_norm": "layer"})]
 )

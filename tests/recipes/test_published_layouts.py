@@ -49,6 +49,7 @@ def scans():
         Image.new("L", (12, 12), 40 * i).save(f"corpus/train/{i}.png")
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     ("header", "row", "options"),
     [

@@ -55,7 +55,7 @@ def test_stereo_and_other_rates_are_counted():
     assert "Of 4 clips looked at, 2 will be resampled and 1 mixed down." in corpus.description
 
 
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(9)
 @pytest.mark.parametrize(
     ("name", "content", "options"),
     [

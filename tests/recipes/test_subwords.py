@@ -88,6 +88,7 @@ def test_too_few_pieces_are_refused_and_too_many_are_what_the_text_gives(capsys)
         assert f"in {found} subwords" in corpus.description
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     ("text", "given", "metric"),
     [

@@ -47,6 +47,7 @@ def test_the_recipe_learns(recipe, metric, at_least):
     assert train(f"recipe={recipe}", *small, "trainer.max_steps=200")["metrics"][metric] > at_least
 
 
+@pytest.mark.further
 def test_a_torchvision_model_by_name():
     options = "model=torchvision", "model.name=squeezenet1_1", "trainer.max_steps=2"
     assert train("recipe=vision", *options, "data.batch_size=8")["status"] == "completed"

@@ -81,6 +81,7 @@ def test_cutmix_leaves_each_image_the_larger_part_and_weighs_the_labels_by_area(
     assert len({float(cutmix_mask(images, 1.0).mean()) for _ in range(20)}) > 5
 
 
+@pytest.mark.further
 def test_the_preset_for_photographs_learns():
     class_folders("photos")
     data = "data.train=photos", "data.valid=photos", "trainer.max_steps=60"

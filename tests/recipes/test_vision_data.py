@@ -121,7 +121,7 @@ def test_a_single_label_table_keeps_its_labels_as_text_and_its_patients_together
     assert len({row.group for row in corpus.valid.rows}) == 1
 
 
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(4)
 @pytest.mark.parametrize(
     "table",
     [

@@ -40,6 +40,7 @@ def test_an_interrupted_run_resumes_with_all_that_healing_had_decided():
     assert summary["lr_scale"] == pytest.approx(1 / 9)
 
 
+@pytest.mark.further
 def test_a_rollback_right_after_the_resume_reads_an_older_checkpoint():
     # A replay from step 0 would give the same losses, but many more `extra_steps`.
     result = scenarios.resume_into_a_rollback()
@@ -58,11 +59,13 @@ def test_a_fit_run_resumes_with_its_average_its_clipping_and_its_sample_losses()
     assert stored["warnings"][0] in summary["warnings"]
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("recipe", RECIPES_TO_TRAIN)
 def test_a_finished_run_trains_on(recipe):
     assert_matches(scenarios.extend(recipe), EXPECTED["extend"][recipe])
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("recipe", RECIPES_TO_TRAIN)
 def test_a_new_run_starts_from_a_finished_ones_weights(recipe):
     rate = ["optim.lr=2e-2"] if "vision" in recipe else []  # The speech run has its own.
@@ -96,7 +99,7 @@ def test_predict_gives_the_same_log_probabilities(recipe):
     assert_matches(scenarios.predict(recipe), EXPECTED["predict"][recipe])
 
 
-@pytest.mark.one_in(3)
+@pytest.mark.further
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_an_export_loads_and_predicts_the_same(recipe):
     run("export", str(copy(recipe)))
@@ -169,7 +172,7 @@ def test_a_guards_folder_opens(capsys):
     assert model.step == 19
 
 
-@pytest.mark.one_in(2)
+@pytest.mark.further
 @pytest.mark.parametrize("options", [[], ["shard"]])
 def test_a_run_of_two_processes_resumes_under_either_engine(options):
     if options:

@@ -63,6 +63,7 @@ def two_runs():
     )
 
 
+@pytest.mark.further
 def test_the_hparams_table_has_a_row_for_a_failed_run_too():
     two_runs()
     query = {"experimentName": "", "allowedStatuses": [0, 1, 2, 3], "sliceSize": 9}

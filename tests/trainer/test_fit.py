@@ -70,6 +70,7 @@ def test_quarantine_and_backoff_survive_a_resume():
     assert len(log_of(resumed, "incidents")) == 2
 
 
+@pytest.mark.further
 def test_a_new_lr_on_resume_wins_over_the_backoff():
     fit(lr=10.0, max_steps=90, run_dir="run")
     resumed = fit(lr=0.002, resume="run")

@@ -90,6 +90,7 @@ def test_a_correction_leaves_the_vocabulary_as_it_is(more):
     assert train("resume=run", "trainer.max_steps=8", "readmit=true")["quarantined"] == 0
 
 
+@pytest.mark.further
 def test_a_file_that_was_quarantined_after_the_last_checkpoint_may_be_deleted_too():
     class_folders("photos")
     Path("photos/red/4.JPG").write_text("not an image")
@@ -112,6 +113,7 @@ def test_a_sample_that_crashes_its_loader_is_not_tried_in_the_run_itself():
     assert [row["id"] for row in log_of(run, "quarantine")] == [7]
 
 
+@pytest.mark.further
 def test_a_stored_row_never_names_a_command_to_run():
     rows, _ = speech_run()
     saved = torch.load(path := "run/checkpoints/step-00000004.pt")

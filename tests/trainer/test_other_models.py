@@ -46,7 +46,7 @@ MODELS = {
 }
 
 
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(6)
 @pytest.mark.parametrize("name", MODELS)
 def test_rollback_and_resume(name):
     def run(corrupt_at=(), **options):

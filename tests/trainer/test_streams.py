@@ -146,6 +146,7 @@ def test_a_samples_own_key_stays_in_the_logs_after_a_resume():
     assert [row["id"] for row in log_of(run, "quarantine")] == ["item 3 (k3)"]
 
 
+@pytest.mark.further
 def test_a_stream_whose_storage_fails_is_opened_again():
     def flaky(*item):
         if next(calls) < 2:
@@ -174,6 +175,7 @@ def test_an_iterator_that_cannot_be_opened_again_loses_only_the_item():
     assert ([row["id"] for row in log_of(run, "quarantine")], list(stream)) == (["item 100"], [])
 
 
+@pytest.mark.further
 def test_a_loader_gives_it_workers_and_each_pass_its_number():
     stream, epochs = Ordered(), []
     stream.set_epoch = epochs.append

@@ -102,6 +102,7 @@ def doing(action, at=45):
     return on_calls({at}, lambda model, batch: (action(), helpers.loss_fn(model, batch))[1])
 
 
+@pytest.mark.further
 def test_a_failing_tensorboard_writer_and_callback_cost_a_warning_each(capfd):
     def block():
         shutil.rmtree("run/tensorboard")
@@ -245,6 +246,7 @@ def test_escapes_in_names_reach_no_terminal_and_no_report(capsys):
         assert not set("\x1b\x07\x9b") & set(shown)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("name", ["config.yaml", ".lock"])
 def test_losing_one_file_costs_neither_the_folder_nor_the_best(name):
     options = {"valid": Blobs(16), "validate_every_steps": 10, "best_mode": "max"}

@@ -95,6 +95,7 @@ def test_the_usual_names_say_which_way_is_better(mode, names):
     assert {name: known_mode(name) for name in names.split()} == dict.fromkeys(names.split(), mode)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(("name", "mode"), [("rmse", "auto"), ("misfit", "min")])
 def test_the_best_checkpoint_has_the_lowest_error(name, mode):
     def metrics(model, batch):

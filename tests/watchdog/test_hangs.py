@@ -46,7 +46,7 @@ def clean_weights():
     return fit(max_steps=stuck.OPTIONS["max_steps"]).weights_sha256
 
 
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(6)
 @pytest.mark.parametrize(
     ("name", "workers", "where", "code"),
     [
