@@ -18,7 +18,7 @@ from benchmarks.trainers import PEERS, silence
 from benchmarks.turns import OnStep, take_turns, timed_seconds, with_error
 from harness.cli.allocator import keep_freed_memory
 
-ROUNDS = range(4)  # Each is a new process: where its tensors happen to lie affects a trainer.
+ROUNDS = range(3)  # Each is a new process: where its tensors happen to lie affects a trainer.
 TIMED_STEPS = {"ctc_speech": 150, "vision": 150, SMALL: 2000, IN_TENSORS: 2000, LARGE: 150}
 # By step 70 the first checks for mistakes are over. By 155, snapshots reuse older ones' memory.
 WARM_UP_STEPS = dict.fromkeys(TIMED_STEPS, 70) | {LARGE: 155}
