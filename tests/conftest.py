@@ -1,4 +1,5 @@
 import gc
+import math
 import signal
 import subprocess
 from collections import defaultdict
@@ -8,6 +9,7 @@ import torch
 from hydra._internal.hydra import Hydra
 from hypothesis import HealthCheck, settings
 
+from harness.checks import data_wait
 from tests import forking
 
 settings.register_profile(
@@ -70,6 +72,12 @@ def in_an_empty_folder(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.distributions.Distribution.set_default_validate_args(True)  # torch.compile turns it off.
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(autouse=True)
+def no_warning_from_a_busy_machine(monkeypatch):
+    """Tiny models do wait for their data, but only a slow run lasts long enough to be told so."""
+    monkeypatch.setattr(data_wait, "JUDGED_EVERY_S", math.inf)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -4,7 +4,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from harness.checks.data_wait import DataWait
+from harness.checks import data_wait
+from harness.checks.data_wait import JUDGED_EVERY_S, DataWait
 from tests.checks.programs import Net, data, fit, notes_alone, only_mistake
 
 
@@ -108,7 +109,8 @@ def test_labels_that_are_all_alike_against_a_rare_class(loss, rare):
     [([0.3] * 30, True), ([0.1] * 60, False), ([90.0] + [0.01] * 60, False)],
     ids=["most of the time", "a third", "one long wait"],
 )
-def test_waiting_for_data(waits, warns):
+def test_waiting_for_data(waits, warns, monkeypatch):
+    monkeypatch.setattr(data_wait, "JUDGED_EVERY_S", JUDGED_EVERY_S)  # conftest.py turns it off.
     meter = DataWait("data.workers")
     found = [each for wait in waits for each in meter.add_step(wait, wait + 0.2)]
     assert bool(found) == warns
