@@ -2,7 +2,6 @@
 
 import hashlib
 import random
-from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -13,18 +12,12 @@ def derive_seed(*position: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(position).encode(), digest_size=4).digest())
 
 
-def _seed_numpy(seed: int) -> None:
-    np.random.seed(derive_seed(seed))  # With torch's seed it would draw torch's numbers.
-
-
-SEEDERS: dict[str, Callable[[int], None]] = {"python": random.seed, "numpy": _seed_numpy}
-
-
-def seed_host(*position: object) -> None:
+def seed_host(*position: object, numpy: bool = True) -> None:
     """Seed Python's, NumPy's and torch's CPU generators."""
     seed = derive_seed(*position)
-    for seeder in SEEDERS.values():
-        seeder(seed)
+    random.seed(seed)
+    if numpy:
+        np.random.seed(derive_seed(seed))  # With torch's seed it would draw torch's numbers.
     torch.default_generator.manual_seed(seed)
 
 

@@ -42,6 +42,9 @@ class Samples(ABC):
     # many samples they may be shuffled.
     blocks: np.ndarray | None = None
     window = 1
+    # Seeding NumPy's global generator takes as long as loading a small sample. Only the samples
+    # can say that it is not needed: a draw cannot be detected if its state is put back.
+    draws_from_numpy = True
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -144,15 +147,24 @@ class DatasetSamples(Samples):
 
     def load_at_once(self, indices: list[int]) -> Any | None:
         """Only for containers that run none of the user's code, which a subclass may."""
-        data = self.dataset
-        while type(data) is Subset:
-            indices = [int(data.indices[index]) for index in indices]
-            data = data.dataset
         if self.collate_fn is not default_collate:
             return None
+        data = self.dataset
+        while type(data) is Subset:
+            keys = [data.indices[index] for index in indices]
+            if not all(map(_is_one_position, keys)):
+                return None
+            data, indices = data.dataset, list(map(int, keys))
         if type(data) is TensorDataset and all(map(_is_in_plain_rows, data.tensors)):
-            return list(data[torch.tensor(indices)])
+            return list(data[torch.tensor(indices, device="cpu")])
         return default_collate([data[i] for i in indices]) if type(data) in (list, tuple) else None
+
+
+def _is_one_position(key: Any) -> bool:
+    """A `Subset` passes any key on, such as a name or a window of positions."""
+    if isinstance(key, torch.Tensor):
+        return key.ndim == 0 and key.dtype in (torch.int32, torch.int64)
+    return type(key) is int or isinstance(key, np.integer)
 
 
 def _is_in_plain_rows(tensor: torch.Tensor) -> bool:

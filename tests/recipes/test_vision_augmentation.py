@@ -6,8 +6,8 @@ import torch
 from harness.recipes.vision.augment import cutmix_mask
 from PIL import Image
 
+from harness.data.fetching import fetch_batch
 from harness.data.samples import Draw, load_batch, load_sample
-from harness.data.seeded_batches import SeededBatches
 from tests.helpers import TINY_VISION, built, class_folders, train
 
 STILL = "recipe.images.shift=0", "recipe.images.jitter=0"
@@ -58,12 +58,16 @@ def test_an_augmentation_follows_the_seed_and_leaves_validation_alone(option):
 
 
 @pytest.mark.parametrize(
-    "option", ["recipe.images.erase=0.5", "recipe.images.min_area=0.5", "recipe=vision_multilabel"]
+    "option",
+    [
+        *(f"recipe.images.{each}" for each in ("erase=0.5", "min_area=0.5", "policy=rand")),
+        "recipe=vision_multilabel",
+    ],
 )
 def test_a_batch_is_the_stack_of_its_images_loaded_singly(option):
     samples = built("recipe=vision", *TINY_VISION, option)[0].train
     layout = [[Draw(index, epoch) for index in range(9)] for epoch in (None, 0, 1)]
-    ours, singly = SeededBatches(samples, 3)(layout), load_batch(samples, 3, layout)
+    ours, singly = fetch_batch(samples, 3, layout), load_batch(samples, 3, layout)
     torch.testing.assert_close(ours.parts, singly.parts, rtol=0, atol=0, check_stride=True)
 
 

@@ -8,16 +8,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import Subset, TensorDataset, default_collate
 
-from harness import nest, seeding
+from harness import nest
+from harness.data.fetching import fetch_batch
 from harness.data.samples import DatasetSamples, Draw, load_batch
-from harness.data.seeded_batches import SeededBatches
 
 
-def after_a_saved_state():
+def putting_the_state_back():
     state = np.random.get_state()
     first = np.random.rand()
     np.random.set_state(state)
-    return first + np.random.rand()
+    return first
 
 
 def reseeding():
@@ -41,7 +41,7 @@ USES = [
     np.random.randn,
     lambda: torch.rand(()).item(),
     lambda: float(torch.initial_seed()),
-    after_a_saved_state,
+    putting_the_state_back,
     reseeding,
     failing_by_chance,
 ]
@@ -61,11 +61,10 @@ def outcome(load, *arguments):
     return None
 
 
-def assert_as_fully_seeded(samples, epoch):
-    quick = SeededBatches(samples, seed=3)
-    draws = [Draw(index, epoch) for index in range(len(samples))]
+def assert_as_fully_seeded(samples):
+    draws = [Draw(index, 1) for index in range(len(samples))]
     for layout in [draws[:3]], [draws], [draws[:1], draws[::-1]]:
-        assert outcome(quick, layout) == outcome(load_batch, samples, 3, layout)
+        assert outcome(fetch_batch, samples, 3, layout) == outcome(load_batch, samples, 3, layout)
 
 
 @given(st.lists(st.sampled_from(USES), min_size=1, max_size=9), st.sampled_from(USES[:-1]))
@@ -73,7 +72,7 @@ def test_however_a_data_set_draws_its_batches_are_those_of_full_seeding(uses, in
     def collate(items):
         return default_collate([*items, in_collate()])
 
-    assert_as_fully_seeded(DatasetSamples(Calls(uses), collate), epoch=1)
+    assert_as_fully_seeded(DatasetSamples(Calls(uses), collate))
 
 
 IMAGES, LABELS = torch.arange(240.0).view(10, 2, 3, 4), torch.arange(10)
@@ -88,14 +87,19 @@ IMAGES, LABELS = torch.arange(240.0).view(10, 2, 3, 4), torch.arange(10)
         Subset(Subset(TensorDataset(IMAGES, LABELS), torch.arange(9).flip(0)), [4, 1, -1, 0]),
         list(zip(IMAGES, range(10), strict=True)),
         Subset(Calls(USES[:5]), [4, 1, 1, 0]),
+        Subset(TensorDataset(IMAGES, LABELS), (LABELS < 5).nonzero()),
+        Subset(TensorDataset(IMAGES), LABELS.unfold(0, 4, 1)),
+        Subset({"1": 0.5, "2b": 1.5}, ["1", "2b"]),
+        *(TensorDataset(LABELS.to(dtype)) for dtype in (torch.uint16, torch.uint32)),
     ],
 )
 def test_fetching_a_batch_at_once_changes_nothing(dataset):
-    assert_as_fully_seeded(DatasetSamples(dataset, None), epoch=None)
+    assert_as_fully_seeded(DatasetSamples(dataset, None))
 
 
-def test_a_generator_that_the_data_leaves_alone_is_seeded_once_for_a_batch(monkeypatch):
-    seeds = []
-    monkeypatch.setitem(seeding.SEEDERS, "numpy", seeds.append)
-    SeededBatches(DatasetSamples(Calls([random.random] * 8), None), 0)([[Draw(0, 0)] * 8])
-    assert len(seeds) == 1
+def test_a_sample_is_loaded_once():
+    """A data set may cache what it has drawn."""
+    loads = []
+    samples = DatasetSamples(Calls([lambda: loads.append(np.random.rand()) or 0] * 4), None)
+    fetch_batch(samples, 0, [[Draw(index, 0) for index in range(4)]])
+    assert len(loads) == 4
