@@ -169,6 +169,8 @@ def _is_one_position(key: Any) -> bool:
 
 def _is_in_plain_rows(tensor: torch.Tensor) -> bool:
     """Otherwise indexing and stacking may give different layouts, and so different rounding."""
+    if tensor.dtype in (torch.uint16, torch.uint32, torch.uint64):
+        return False  # Not every version of torch can index these.
     is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided
     # `is_contiguous` would also pass one-channel images that are channels-last.
     return is_plain and tensor.stride() == torch.empty(tensor.shape, device="meta").stride()
