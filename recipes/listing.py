@@ -18,7 +18,9 @@ ID_COLUMNS = ("image_id", "audio_id", "utt_id", "utterance_id", "file_id", "id")
 GROUP_COLUMNS = ("group", "speaker", "speaker_id", "client_id", "spk_id", "patient", "patient_id")
 TRAIN_NAMES = ("train", "training")
 VALID_NAMES = ("valid", "val", "validation", "dev", "eval", "test", "testing")
-TABLE_SUFFIXES = (".jsonl", ".json", ".tsv", ".csv", ".jsonl.gz")
+TABLE_SUFFIXES = tuple(
+    kind + packing for packing in ("", ".gz") for kind in (".jsonl", ".json", ".tsv", ".csv")
+)
 PROBED_ROWS = 1000  # Rows that are used to check the columns and find the root folder.
 MAX_SEARCHED_COLUMNS = 8  # For the files, in a table without a header.
 

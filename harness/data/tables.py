@@ -81,9 +81,10 @@ def read_table(
     top = list(itertools.islice(lines, MAX_TITLE_ROWS))
     if not top:
         return iter(())
-    if top[0][1].lstrip().startswith("[") and path.suffix.lower() in (".json", ".jsonl"):
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if top[0][1].lstrip().startswith("[") and suffix in (".json", ".jsonl"):
         raise InputError(f"{path} is one JSON list. Save it as JSONL, with one object a line.")
-    if top[0][1].lstrip().startswith("{") or path.suffix.lower() == ".jsonl":
+    if top[0][1].lstrip().startswith("{") or suffix == ".jsonl":
         return _json_rows(path, itertools.chain(top, lines))
     keys = {canonical(name) for name in key_columns if not name.isdecimal()}
     for place, (number, line) in enumerate(top):

@@ -25,7 +25,10 @@ TEXT_COLUMNS = ("text", "sentence", "transcript", "transcription", "wrd", "norma
 DURATION_COLUMNS = ("duration", "duration_s", "duration_sec", "duration_seconds")
 OFFSET_COLUMNS = ("offset", "start", "start_time", "begin", "begin_time")
 END_COLUMNS = ("end", "end_time", "stop")
-AUDIO_SUFFIXES = (".flac", ".wav", ".mp3", ".ogg", ".opus", ".m4a", ".sph", ".webm", ".aac")
+AUDIO_SUFFIXES = (
+    *(".flac", ".wav", ".mp3", ".ogg", ".opus", ".sph"),
+    *(".m4a", ".webm", ".aac", ".wma", ".amr"),  # These need the `audio` extra.
+)
 
 
 def find_splits(path: Path) -> tuple[Sequence[Source], Sequence[Source]]:

@@ -1,3 +1,4 @@
+import gzip
 import json
 from pathlib import Path
 
@@ -81,13 +82,15 @@ def test_every_form_of_a_manifest_gives_the_same_clip(name, content, options, en
     assert torch.equal(samples.waveform(0), whole[8000:28000])
 
 
-def test_a_common_voice_folder():
+@pytest.mark.parametrize(("ending", "opener"), [("tsv", open), ("tsv.gz", gzip.open)])
+def test_a_common_voice_folder(ending, opener):
     for split, sentences in {"train": ['"Open', "two", 'end."'], "dev": ["one"]}.items():
         lines = ["client_id\tpath\tsentence\tup_votes"]
         for n, sentence in enumerate(sentences):
             clip(f"cv/clips/{split}{n}.mp3", seconds=1)
             lines.append(f"c{n}\t{split}{n}.mp3\t{sentence}\t2")
-        Path(f"cv/{split}.tsv").write_text("\n".join(lines))
+        with opener(f"cv/{split}.{ending}", "wt") as file:
+            file.write("\n".join(lines))
     corpus, _ = built("data.train=cv")
     assert [text for _, text in listed(corpus.train)] == ['"open', "two", 'end."']
     assert listed(corpus.valid) == [("dev0.mp3", "one")]

@@ -150,6 +150,12 @@ def test_a_cut_that_would_be_misread_is_named():
         speech(cuts("corpus/cuts.jsonl.gz", cut("0", source={"type": "command"})))
 
 
+def test_a_gzipped_json_list_is_named():
+    write("train.json.gz", gzip.compress(b'[{"audio_filepath": "a.wav", "text": "one"}]'))
+    with pytest.raises(InputError, match="is one JSON list"):
+        speech("train.json.gz")
+
+
 def test_a_torn_gzip_file_is_refused():
     name = cuts("corpus/cuts.jsonl.gz", *(cut(str(n)) for n in range(9)))
     write(name, Path(name).read_bytes()[:-20])
@@ -185,7 +191,7 @@ def chirp(seconds=8, rate=48000):
 
 def encode(name, codec, **options):
     with av.open(name, "w", **options) as container:
-        stream = container.add_stream(codec, 48000, layout="mono")
+        stream = container.add_stream(codec, 48000, layout="mono", bit_rate=128_000)
         frame = av.AudioFrame.from_ndarray(chirp()[None], "fltp", "mono")
         frame.sample_rate, frame.pts = 48000, 0
         container.mux([*stream.encode(frame), *stream.encode(None)])
@@ -204,7 +210,9 @@ def test_ffmpegs_audio_is_read_at_the_right_place(name, codec, offset_s):
     assert np.abs(audio[: len(expected)] - expected).mean() < 0.015
 
 
-@pytest.mark.parametrize(("name", "codec"), [("a.webm", "libopus"), ("a.aac", "aac")])
+@pytest.mark.parametrize(
+    ("name", "codec"), [("a.webm", "libopus"), ("a.aac", "aac"), ("a.wma", "wmav2")]
+)
 def test_other_containers_also_in_a_shard(name, codec):
     encode(name, codec)
     write_tar("a.tar", [(name, Path(name).read_bytes()), ("a.txt", "one")])
