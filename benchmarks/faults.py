@@ -1,7 +1,8 @@
 """Each fault on a vision and a speech model, and on the vision model beside the peers."""
 
 from collections import Counter
-from statistics import fmean
+from functools import partial
+from statistics import fmean, stdev
 
 from benchmarks.injection import FAULTS, FaultyData, FaultyLoss
 from benchmarks.jobs import SEEDS, Job, Result, compare_causes, mean_score, print_table, run_jobs
@@ -15,6 +16,7 @@ from benchmarks.trainers import (
     run_in_host,
     run_peer,
 )
+from benchmarks.turns import OnStep, take_turns
 
 MODELS = {"cnn": "Vision", "ctc_cosine": "Speech"}
 ONLY_SAMPLES = ("nan_input", "bad_label", "unreadable", "late_outlier")
@@ -28,7 +30,23 @@ def _problem(name: str, fault: str, seed: int) -> Problem:
     return Problem(setup, *setup.start(seed), FaultyLoss(setup, fault, data), data, seed)
 
 
+def _time_by_turns(name: str, seed: int) -> Result:
+    """A run for each fault. They take turns, since the machine's speed drifts."""
+    problems = {fault: _problem(name, fault, seed) for fault in PEER_FAULTS}
+    run_harness(_problem(name, "none", seed))  # Or one would pay for the imports.
+    weights = {}
+
+    def train(fault: str, on_step: OnStep) -> None:
+        turns = {"log_every_steps": 1, "callback": lambda event, record: on_step()}
+        weights[fault] = run_harness(problems[fault], None, **turns)["weights_sha256"]
+
+    seconds = take_turns({fault: partial(train, fault) for fault in problems}, seed)
+    return {"took": {fault: sum(each) for fault, each in seconds.items()}, "weights": weights}
+
+
 def job(trainer: str, name: str, fault: str, seed: int) -> Result:
+    if trainer == "turns":
+        return _time_by_turns(name, seed)
     problem = _problem(name, fault, seed)
     if trainer in PEERS:
         return run_peer(trainer, problem)
@@ -50,23 +68,32 @@ def job(trainer: str, name: str, fault: str, seed: int) -> Result:
     return result | {"incidents_log": None, "quarantine_log": None}
 
 
+def _extra_time(results: dict[Job, Result], name: str, fault: str) -> str:
+    if fault not in PEER_FAULTS:
+        return "-"  # A clean run in fp32 says nothing of how long one in fp16 should take.
+    turns = [results["turns", name, "all", seed] for seed in SEEDS]
+    alone = [results["harness", name, fault, seed]["weights_sha256"] for seed in SEEDS]
+    if [each["weights"][fault] for each in turns] != alone:
+        raise RuntimeError(f"Taking turns changed the run with {fault}.")
+    if fault == "none":
+        return f"{fmean(each['took'][fault] for each in turns):.1f} s"
+    extra = [100 * (each["took"][fault] / each["took"]["none"] - 1) for each in turns]
+    return f"{round(fmean(extra))} ± {stdev(extra):.0f}%"
+
+
 def _harness_row(results: dict[Job, Result], name: str, fault: str) -> list[object]:
     runs = [results["harness", name, fault, seed] for seed in SEEDS]
-    cleans = [results["harness", name, "none", seed] for seed in SEEDS]
-    clean = [run["weights_sha256"] for run in cleans]
-    took, usual = (fmean(run["fit_seconds"] for run in each) for each in (runs, cleans))
+    clean = [results["harness", name, "none", seed]["weights_sha256"] for seed in SEEDS]
     same = sum(
         run["weights_sha256"] == run.get("told_sha256", sha) and run.get("exact_quarantine", True)
         for run, sha in zip(runs, clean, strict=True)
     )
     causes = sum((Counter(run["incidents"]) for run in runs), Counter[str]())
     causes["overflow"] = sum(run["overflows"] for run in runs)
-    # The clean run is in fp32, so it says nothing of how long one in fp16 should take.
-    times = {"none": f"{took:.1f} s", "fp16_overflow": "-"}
     return [
         FAULTS[fault],
         mean_score(runs, spread=True),
-        times.get(fault, f"{took / usual - 1:+.0%}"),
+        _extra_time(results, name, fault),
         f"{same}/{len(runs)}" if same else "-",
         ", ".join(f"`{cause}`" for cause in +causes) or "-",
         f"{min(run['lr_scale'] for run in runs):.3g}",
@@ -89,6 +116,7 @@ def main() -> None:
     cells = [(name, fault) for name in MODELS for fault in FAULTS]
     jobs = [("noisy", *cell, SEEDS[0]) for cell in cells]
     jobs += [("harness", *cell, seed) for seed in SEEDS for cell in cells]
+    jobs += [("turns", name, "all", seed) for seed in SEEDS for name in MODELS]
     trainers = ["harness", *IN_HOSTS, *PEERS]
     jobs += [(t, "cnn", f, seed) for t in trainers[1:] for f in PEER_FAULTS for seed in SEEDS]
     results = run_jobs("faults", job, jobs)

@@ -44,7 +44,8 @@ def main() -> None:
 
     def row(cell: tuple[int, int]) -> list[object]:
         peaks = [results[*cell, n]["peak"] - results[*plain_loop, n]["peak"] for n in ROUNDS]
-        return [*cell, f"{results[*cell, 0]['held']:.1f}", f"{min(peaks):.1f} to {max(peaks):.1f}"]
+        span = dict.fromkeys(f"{peak:.1f}" for peak in (min(peaks), max(peaks)))
+        return [*cell, f"{results[*cell, 0]['held']:.1f}", " to ".join(span)]
 
     header = "`heal.keep_snapshots`", "Steps", "Held", "Peak beyond a plain loop"
     print_table(header, map(row, cells))

@@ -6,7 +6,6 @@ import itertools
 import json
 import logging
 import tempfile
-import time
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
@@ -58,7 +57,6 @@ def run_harness(problem: Problem, exclude: list[Any] | None = None, **options: A
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "exclude.jsonl").write_text("\n".join(map(json.dumps, exclude or [])))
-        start = time.perf_counter()
         with contextlib.suppress(harness.TrainingFailed):
             harness.fit(
                 *(problem.model, problem.optimizer, problem.loss, problem.data),
@@ -74,8 +72,7 @@ def run_harness(problem: Problem, exclude: list[Any] | None = None, **options: A
                 quiet=True,
                 **options,
             )
-        took = {"fit_seconds": time.perf_counter() - start}
-        summary = json.loads((folder / "summary.json").read_text()) | took
+        summary = json.loads((folder / "summary.json").read_text())
         for log in ("quarantine", "incidents"):
             lines = (folder / f"{log}.jsonl").read_text().splitlines()
             summary[f"{log}_log"] = [json.loads(line) for line in lines]
