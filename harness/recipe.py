@@ -80,6 +80,10 @@ class Task(ABC):
         """Training samples that this model cannot learn from, found without loading them all."""
         return {}
 
+    def lowest_loss(self) -> float:
+        """The training loss of a perfect model. A run that comes near it has solved the task."""
+        return 0.0
+
     def signs_of_collapse(self, batch: Any) -> list[str]:
         """What only this task can say about a model that has learned nothing."""
         return []

@@ -30,7 +30,7 @@ BRISK_GAIN = 1.5  # Initial norms in 50 steps. No tuned rate of the benchmarks g
 BRISK_OUTPUT_GAIN = 1.9  # The last layer has to grow more, to become sure of its answers.
 # Weights also grow that fast on their way to an easy optimum. But then they settle,
 SETTLED_GROWTH = 1.7
-SOLVED_SHARE = 0.1  # and the loss falls below this share of the first one.
+SOLVED_SHARE = 0.1  # and the loss has less than this share of its way left to fall.
 DEAD_SHARE = 0.75  # Of a layer's units. Tuned rates leave a third without a gradient.
 DEAD_SAMPLES = 64  # A unit is dead if it is off for this many samples.
 
@@ -96,7 +96,8 @@ def _rate_looks_high(runner: StepRunner, monitor: Monitor, course: str) -> str |
     if len(module.stats.layers) < 2:  # A single layer has nothing that a high rate could break.
         return None
     level, facts = median(losses.losses[-LEVEL_STEPS:]), []
-    unsolved = abs(level) > SOLVED_SHARE * abs(losses.start)
+    lowest = module.task.lowest_loss() if module.task else 0.0
+    unsolved = abs(level - lowest) > SOLVED_SHARE * abs(losses.start - lowest)
     gain, step, index, norm = sizes.fastest
     matrices = [name for name, weight in module.stats.weights.items() if weight.ndim > 1]
     cleared = any(alarm.get("rate_is_cleared") for alarm in runner.log.false_alarms)

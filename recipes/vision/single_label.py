@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -33,6 +34,12 @@ class VisionTask(ImageTask):
         if training and "counts" in self.labels:
             losses = losses * send(self.class_weights[targets], logits.device)
         return losses
+
+    def lowest_loss(self) -> float:
+        """The entropy of a smoothed label."""
+        label = torch.full((self.exclusive,), self.label_smoothing / self.exclusive)
+        label[0] += 1 - self.label_smoothing
+        return float(torch.special.entr(label).sum())
 
     def log_probs(self, logits: Tensor) -> Tensor:
         return logits.log_softmax(1)

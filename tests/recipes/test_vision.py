@@ -6,8 +6,9 @@ import torch
 import torch.nn.functional as F
 from harness.recipes.vision.multilabel import MultilabelTask, average_precision
 
+from harness.cli import main
 from harness.data.sampler import BatchSampler
-from tests.helpers import TINY_VISION, built, class_folders, log_of, train
+from tests.helpers import TINY_VISION, built, class_folders, log_of, summary_of, train
 
 
 def test_class_folders_with_stray_and_broken_files():
@@ -111,3 +112,24 @@ def test_scoring_takes_a_second_view_only_of_the_kinds_that_training_saw(setting
     task.model = lambda images: images[:, 0, 0]
     image = torch.arange(9.0).view(1, 1, 3, 3)
     assert task.logits(image)[0].tolist() == [(a + b) / 2 for a, b in enumerate(second)]
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.2, 0.6])
+def test_the_lowest_loss_is_what_the_best_logits_reach(smoothing):
+    _, task = built("recipe=vision", *TINY_VISION, f"recipe.label_smoothing={smoothing}")
+    logits, targets = torch.zeros(4, 4, requires_grad=True), torch.arange(4)
+    optimizer = torch.optim.Rprop([logits], lr=0.1)
+    for _ in range(100):
+        optimizer.zero_grad()
+        loss = task.losses(logits, targets, True).mean()
+        loss.backward()
+        optimizer.step()
+    assert task.lowest_loss() == pytest.approx(loss.item(), abs=1e-5)
+
+
+@pytest.mark.further
+def test_the_preset_solves_its_sample_without_a_warning_though_its_labels_are_smoothed():
+    main(["train", "recipe=vision", "trainer.device=cpu", "hydra.run.dir=run"])
+    summary = summary_of("run")
+    assert summary["metrics"]["accuracy"] > 0.99
+    assert summary["warnings"] == []
