@@ -24,9 +24,9 @@ SMALL_RESNET = "model.widths=[16,32,32]"
 RECIPES = {
     "ctc_speech recipe": ["trainer.max_steps=300"],
     "Conformer": ["model=conformer", "model.layers=2", "model.width=48", "trainer.max_steps=200"],
-    "vision recipe": ["recipe=vision", SMALL_RESNET],
+    "vision recipe": ["recipe=vision"],
     "vision recipe, SGD": ["recipe=vision", SMALL_RESNET, "optimizer=sgd", "trainer.max_epochs=5"],
-    "vision_multilabel recipe": ["recipe=vision_multilabel", SMALL_RESNET],
+    "vision_multilabel recipe": ["recipe=vision_multilabel"],
 }
 
 
