@@ -103,7 +103,11 @@ def test_an_optuna_search_outlives_a_failed_trial():
 @pytest.mark.further
 @pytest.mark.parametrize(
     "launcher",
-    [["launcher=parallel"], ["hydra/launcher=submitit_local"]],
+    [
+        ["launcher=parallel"],
+        # submitit makes a job's folder after it starts the job. A fork can get there first.
+        pytest.param(["hydra/launcher=submitit_local"], marks=pytest.mark.new_interpreters),
+    ],
     ids=["joblib", "submitit"],
 )
 def test_a_sweep_under_a_launcher(launcher):
