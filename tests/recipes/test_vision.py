@@ -6,9 +6,8 @@ import torch
 import torch.nn.functional as F
 from harness.recipes.vision.multilabel import MultilabelTask, average_precision
 
-from harness.cli import main
 from harness.data.sampler import BatchSampler
-from tests.helpers import TINY_VISION, built, class_folders, log_of, summary_of, train
+from tests.helpers import TINY_VISION, built, class_folders, log_of, train
 
 
 def test_class_folders_with_stray_and_broken_files():
@@ -129,7 +128,6 @@ def test_the_lowest_loss_is_what_the_best_logits_reach(smoothing):
 
 @pytest.mark.further
 def test_the_preset_solves_its_sample_without_a_warning_though_its_labels_are_smoothed():
-    main(["train", "recipe=vision", "trainer.device=cpu", "hydra.run.dir=run"])
-    summary = summary_of("run")
+    summary = train("recipe=vision")
     assert summary["metrics"]["accuracy"] > 0.99
     assert summary["warnings"] == []
