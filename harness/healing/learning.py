@@ -26,7 +26,7 @@ from harness.state.snapshots import Snapshots
 from harness.step.module import TrainModule
 from harness.step.scoring import evaluating
 
-BRISK_GAIN = 1.5  # Initial norms in 50 steps. No tuned rate of the benchmarks gains so much.
+BRISK_GAIN = 1.5  # Initial norms in 50 steps. No tuned rate of the LR sweep gains so much.
 BRISK_OUTPUT_GAIN = 1.9  # The last layer has to grow more, to become sure of its answers.
 # Weights also grow that fast on their way to an easy optimum. But then they settle,
 SETTLED_GROWTH = 1.7
