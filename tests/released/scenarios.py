@@ -1,4 +1,4 @@
-"""What the release and today's code both do: write_fixtures.py runs this, and so do the tests.
+"""What the release and today's code both do: write_v1.py runs this, and so do the tests.
 
 It uses the public interface only and shares no code with the other tests, because the stored runs
 fit these very models, data and commands. Each function works in the current folder.

@@ -4,6 +4,7 @@ import re
 import zipfile
 
 from tests.released.scenarios import V1
+from tests.released.scenarios_v2 import V2
 
 # The usual top folders of Linux, macOS and Windows. Paths in the fixtures start with /runs,
 # /release or /program instead.
@@ -11,7 +12,7 @@ MACHINE = re.compile(
     rb"/(home|Users|root|tmp|var|private|work|opt|usr|mnt|srv)/|\\Users\\|site-packages|\.venv"
 )
 ABSOLUTE_PATH = re.compile(r"""(?<![^\s"'(=])/([\w.-]+)/""")
-FILES = [path for path in V1.rglob("*") if path.is_file()]
+FILES = [path for folder in (V1, V2) for path in folder.rglob("*") if path.is_file()]
 
 
 def contents(path):
@@ -31,7 +32,7 @@ def test_every_absolute_path_in_text_is_a_neutral_one():
     assert tops == {"runs", "release", "program"}
 
 
-def test_no_event_file_is_named_after_a_host():
+def test_no_event_file_is_named_after_a_machine():
     names = [path.name for path in FILES if "tfevents" in path.name]
     assert {re.sub(r"\d+|\.hparams$", "", name) for name in names} == {
         "events.out.tfevents..host.."

@@ -4,7 +4,7 @@ They stand for the runs on users' disks, so never write them again to make a tes
 run this against a checkout of the release, and commit only what is new:
 
     git worktree add ../release e2b39bb
-    PYTHONPATH=../release python tests/released/write_fixtures.py
+    PYTHONPATH=../release python tests/released/write_v1.py
 
 The release records absolute paths and the host's name, and has no setting against that. So `scrub`
 replaces them afterwards, in text files, in checkpoints and in the names of TensorBoard's files.
