@@ -4,11 +4,11 @@ from collections import Counter
 from functools import partial
 from statistics import fmean, stdev
 
-from benchmarks.injection import FAULTS, FaultyData, FaultyLoss
+from benchmarks.injection import FAULTS, FaultyData, faulty_loss
 from benchmarks.jobs import SEEDS, Job, Result, compare_causes, mean_score, print_table, run_jobs
 from benchmarks.setups import SETUPS
 from benchmarks.trainers import (
-    HOSTS,
+    LIBRARIES,
     PEERS,
     Problem,
     add_gradient_noise,
@@ -20,14 +20,14 @@ from benchmarks.turns import OnStep, take_turns
 
 MODELS = {"cnn": "Vision", "ctc_cosine": "Speech"}
 ONLY_SAMPLES = ("nan_input", "bad_label", "unreadable", "late_outlier")
-IN_HOSTS = {f"harness in {host}": host for host in HOSTS}
+IN_LIBRARIES = {f"harness in {library}": library for library in LIBRARIES}
 PEER_FAULTS = [fault for fault in FAULTS if fault != "fp16_overflow"]
 
 
 def _problem(name: str, fault: str, seed: int) -> Problem:
     setup = SETUPS[name]
     data = FaultyData(setup, fault)
-    return Problem(setup, *setup.start(seed), FaultyLoss(setup, fault, data), data, seed)
+    return Problem(setup, *setup.start(seed), faulty_loss(setup, fault, data), data, seed)
 
 
 def _time_by_turns(name: str, seed: int) -> Result:
@@ -50,8 +50,8 @@ def job(trainer: str, name: str, fault: str, seed: int) -> Result:
     problem = _problem(name, fault, seed)
     if trainer in PEERS:
         return run_peer(trainer, problem)
-    if trainer in IN_HOSTS:
-        return run_in_host(IN_HOSTS[trainer], problem)
+    if trainer in IN_LIBRARIES:
+        return run_in_host(IN_LIBRARIES[trainer], problem)
     if trainer == "noisy":
         add_gradient_noise(problem.model)
     # A larger loss makes the initial loss scale overflow. AdamW and clipping cancel the factor.
@@ -101,8 +101,8 @@ def _harness_row(results: dict[Job, Result], name: str, fault: str) -> list[obje
     ]
 
 
-def _compare_hosts(results: dict[Job, Result]) -> None:
-    for trainer in IN_HOSTS:
+def _compare_trainers(results: dict[Job, Result]) -> None:
+    for trainer in IN_LIBRARIES:
         cells, same = [("cnn", fault, seed) for fault in PEER_FAULTS for seed in SEEDS], 0
         for cell in cells:
             ours, theirs = (sorted(results[t, *cell]["incidents"]) for t in ("harness", trainer))
@@ -117,7 +117,7 @@ def main() -> None:
     jobs = [("noisy", *cell, SEEDS[0]) for cell in cells]
     jobs += [("harness", *cell, seed) for seed in SEEDS for cell in cells]
     jobs += [("turns", name, "all", seed) for seed in SEEDS for name in MODELS]
-    trainers = ["harness", *IN_HOSTS, *PEERS]
+    trainers = ["harness", *IN_LIBRARIES, *PEERS]
     jobs += [(t, "cnn", f, seed) for t in trainers[1:] for f in PEER_FAULTS for seed in SEEDS]
     results = run_jobs("faults", job, jobs)
     print_table(
@@ -139,7 +139,7 @@ def main() -> None:
         ]
         print_table(header, (_harness_row(results, name, fault) for fault in FAULTS))
     compare_causes(results, "harness", cells)
-    _compare_hosts(results)
+    _compare_trainers(results)
 
 
 if __name__ == "__main__":

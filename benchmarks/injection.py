@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 import torch
@@ -57,7 +58,14 @@ class FaultyData(torch.utils.data.Dataset[Pair]):
         return x, y
 
 
-class FaultyLoss:
+def faulty_loss(setup: Setup, fault: str, data: FaultyData) -> Callable[[Any, Any], Tensor]:
+    """No rollback rewinds a faulty device. Healing does not look into a `Future`, either."""
+    hidden: Future[_FaultyLoss] = Future()
+    hidden.set_result(_FaultyLoss(setup, fault, data))
+    return lambda model, batch: hidden.result()(model, batch)
+
+
+class _FaultyLoss:
     """Counts its calls, so that a one-off fault does not come back on a replay."""
 
     def __init__(self, setup: Setup, fault: str, data: FaultyData) -> None:

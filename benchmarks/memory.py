@@ -8,9 +8,9 @@ from typing import Any
 from benchmarks.jobs import Result, print_table, run_jobs
 from benchmarks.subjects import Subject, perceptron
 from benchmarks.trainers import plain, silence
-from harness import nest
 from harness.cli.allocator import M_MMAP_THRESHOLD
 from harness.config import DataConfig, OptimConfig, RunConfig
+from harness.tensors import nest
 
 LENGTHS = (200, 2000)
 KEPT = (1, 3)

@@ -88,7 +88,8 @@ def ours(subject: str, shard: bool, steps: int, tick: Callable[[], object], **op
 
     folder = Path(os.environ["RUNS"], f"{subject}-{shard}")
     options |= {"batch_size": size, "max_epochs": 1, "device": "cpu", "quiet": True}
-    return harness.fit(model, _adam(model), loss, data, run_dir=folder, shard=shard, **options)
+    options |= {"clip": 1.0, "shard": shard}
+    return harness.fit(model, _adam(model), loss, data, run_dir=folder, **options)
 
 
 def stock(subject: str, shard: bool, steps: int, tick: Callable[[], object]) -> None:

@@ -52,6 +52,7 @@ def main() -> None:
             batch_size=BATCH,
             shuffle=False,
             max_steps=STEPS,
+            clip=1.0,
             run_dir=folder,
             heal={"max_bad_share": 0.5},
             device="cpu",

@@ -45,7 +45,7 @@ def fashion(split: str) -> list[Pair]:
 
 @cache
 def digits(split: str) -> list[Pair]:
-    log_mel = LogMel(FeatureConfig(16000, 24, 25, 10))
+    log_mel = LogMel(FeatureConfig(16000, 24, 25, 10, "clip"))
     return [
         (log_mel(read_audio(clip, 16000)), torch.tensor(DIGIT_CHARACTERS.encode(clip.text)))
         for clip in read_clips([SAMPLE / f"{split}.jsonl"], DataConfig(), str)
@@ -82,7 +82,9 @@ class PatchTransformer(nn.Module):
 
 def speech_model() -> nn.Module:
     classes = len(DIGIT_CHARACTERS)
-    return ConvBiLSTM(24, classes, channels=8, width=64, layers=2, stride=4, dropout=0.0)
+    return ConvBiLSTM(
+        24, classes, channels=8, width=64, layers=2, stride=4, dropout=0.0, conv_layers=0
+    )
 
 
 def image_loss(model: nn.Module, batch: Any) -> Tensor:

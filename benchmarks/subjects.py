@@ -24,8 +24,8 @@ from harness.data.samples import DatasetSamples, Draw, Samples, flatten
 from harness.data.workers import default_count
 from harness.distributed import DistContext
 from harness.numerics.optimizers import make_optimizer
-from harness.recipe import FunctionTask, Task, total_loss
 from harness.state.run_folder import RunFolder, RunInfo
+from harness.tasks.recipe import FunctionTask, Task, total_loss
 from harness.trainer.opening import module_and_source
 from harness.trainer.run import Run
 

@@ -231,7 +231,7 @@ def speechbrain(problem: Problem) -> None:
     brain.fit(range(1), cut, progressbar=problem.logs)
 
 
-HOSTS = {"Lightning": lightning, "Transformers": transformers_trainer}
+LIBRARIES = {"Lightning": lightning, "Transformers": transformers_trainer}
 PEERS: dict[str, Callable[[Any], object]] = {
     "plain loop": plain,
     "skipping loop": skipping,
@@ -255,7 +255,7 @@ def silence() -> Iterator[None]:
 def run_in_host(name: str, problem: Problem) -> Result:
     try:
         with silence():
-            summary = HOSTS[name](problem, True)
+            summary = LIBRARIES[name](problem, True)
     except harness.TrainingFailed as error:
         return {"score": None, "error": repr(error)[:200], "incidents": {"unhealable": 1}}
     assert summary is not None

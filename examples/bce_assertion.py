@@ -4,7 +4,7 @@ In the first run the LR is too high and the activations overflow: it backs off a
 the second, a head that is part softmax and part sigmoid glitches once: the step is redone.
 """
 
-import itertools
+import os
 
 import torch
 import torch.nn.functional as F
@@ -19,13 +19,15 @@ def run(lr: float, glitch_at: int | None) -> harness.Summary:
     kinds = F.one_hot(inputs[:, 0, :3].argmax(1), 3)
     targets = torch.cat([kinds, inputs[:, 0, 3:5] > 0], dim=1).float()
     model = nn.Sequential(nn.Conv1d(1, 8, 3, padding=1), nn.ReLU(), nn.Flatten(), nn.Linear(128, 5))
-    calls = itertools.count()
+    os.environ["CALLS"] = "0"  # A redo puts Python's variables back, and would repeat the glitch.
 
     def loss_fn(model: nn.Module, batch: list[Tensor]) -> Tensor:
         logits = model(batch[0])
         odds = logits[:, :3].exp()
         p = torch.cat([odds / odds.sum(1, keepdim=True), logits[:, 3:].sigmoid()], dim=1)
-        return F.binary_cross_entropy(p + (next(calls) == glitch_at), batch[1])
+        calls = int(os.environ["CALLS"])
+        os.environ["CALLS"] = str(calls + 1)
+        return F.binary_cross_entropy(p + (calls == glitch_at), batch[1])
 
     optimizer = torch.optim.Adam(model.parameters(), lr)
     data = list(zip(inputs, targets, strict=True))

@@ -66,7 +66,7 @@ def main(lr: float = 30.0, steps: int = 400, seed: int = 0, **options: Any) -> n
         return loss, hidden
 
     hidden = init_hidden()
-    with harness.protect(train_step, model, optimizer, scheduler, **options) as step:
+    with harness.protect(train_step, **options) as step:
         for it in range(step.steps, steps):
             epoch, index = divmod(it, len(batches))
             x, y = batches[index]

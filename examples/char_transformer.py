@@ -75,7 +75,7 @@ def main(lr: float = 3e-3, steps: int = 400, seed: int = 0, **options: Any) -> n
         optimizer.zero_grad(set_to_none=True)
         return total
 
-    with harness.protect(train_step, model, optimizer, **options) as step:
+    with harness.protect(train_step, **options) as step:
         for it in range(step.steps, steps):
             for group in optimizer.param_groups:
                 group["lr"] = get_lr(it)

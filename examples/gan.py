@@ -71,7 +71,7 @@ def main(lr: float = 2e-3, steps: int = 400, seed: int = 0, **options: Any) -> n
         g_opt.step()
         return {"d_loss": (real_loss + fake_loss).item(), "g_loss": g_loss.item()}
 
-    with harness.protect(train_step, generator, discriminator, g_opt, d_opt, **options) as step:
+    with harness.protect(train_step, **options) as step:
         for it in range(step.steps, steps):
             losses = step(images[torch.randint(len(images), (BATCH,))])
             if it % 100 == 0 or it == steps - 1:

@@ -22,7 +22,7 @@ def main() -> harness.Summary:
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
 
     with harness.Guard(model, optimizer, loss_fn, loader) as guard:
-        for epoch in range(5):
+        for epoch in range(guard.epoch, 5):
             losses = list(guard)
             scheduler.step()
             print(f"epoch {epoch}: loss {sum(losses) / len(losses):.3f}")

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any
 from harness.errors import BadSample, InputError, TrainingFailed
 
 if TYPE_CHECKING:
-    from harness.api import fit
     from harness.data.samples import Samples
-    from harness.integrations.guard import Guard
-    from harness.integrations.protect import protect
+    from harness.loops.guard import Guard
+    from harness.loops.protect import protect
     from harness.numerics.ctc import ctc_loss
     from harness.postmortem.replay import replay
-    from harness.recipe import Corpus, Recipe, Task
     from harness.reporting.summary import Summary
+    from harness.tasks.recipe import Corpus, Recipe, Task
     from harness.tracing.explain import explain
+    from harness.trainer.fit import fit
 
 __version__ = "0.1.0"
 
@@ -41,12 +41,12 @@ __all__ = [
 
 # Importing torch takes seconds, which `harness --help` should not wait for.
 _LAZY = {
-    "fit": "api",
-    "Guard": "integrations.guard",
-    "protect": "integrations.protect",
-    "Corpus": "recipe",
-    "Recipe": "recipe",
-    "Task": "recipe",
+    "fit": "trainer.fit",
+    "Guard": "loops.guard",
+    "protect": "loops.protect",
+    "Corpus": "tasks.recipe",
+    "Recipe": "tasks.recipe",
+    "Task": "tasks.recipe",
     "Samples": "data.samples",
     "ctc_loss": "numerics.ctc",
     "replay": "postmortem.replay",

@@ -8,7 +8,7 @@ import codecs
 import math
 import re
 import signal
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from os import PathLike
 from typing import Any
 
@@ -81,7 +81,7 @@ class DataConfig:
     blank: str | None = None  # What an empty cell means. None: `negative`.
     decimal: str | None = None  # `point` or `comma`. None: as the table's own numbers show.
     root: str | None = None  # Where a table's relative paths start.
-    encoding: str | None = None  # Of tables that are not Unicode or Windows-1252.
+    encoding: str | None = None  # Of tables without a byte-order mark. None: UTF-8.
     allow_commands: bool = False  # Run those that a wav.scp or Lhotse's cuts give for audio.
     cache_dir: str | None = None  # None: healing-harness in the user's cache folder.
     cache_gb: float = 10.0  # 0 turns the disk cache off.
@@ -272,7 +272,7 @@ class HealConfig:
 
 @dataclass
 class DrillConfig:
-    faults: list[str] = field(default_factory=list)  # The names in harness/drills.py.
+    faults: list[str] = field(default_factory=list)  # The names in harness/doctor/drills.py.
     at: float = 0.5  # When a fault strikes, as a share of the run.
     share: float = 0.01  # How many of the samples a fault of the data hits.
     rank: int | None = None  # The one process that it strikes. None: all.
@@ -300,6 +300,19 @@ class Settings:
         require(
             self.processes is None or self.processes > 0, "processes", self.processes, "1 or more"
         )
+
+    def only(self, *keys: str) -> dict[str, Any]:
+        """These sections and settings, such as `heal` or `trainer.device`, as plain data.
+
+        A run stores only those that it uses. The defaults of the others would not be true of it.
+        """
+        values, chosen = asdict(self), dict[str, Any]()
+        for section, _, name in (key.partition(".") for key in keys):
+            if name:
+                chosen.setdefault(section, {})[name] = values[section][name]
+            else:
+                chosen[section] = values[section]
+        return chosen
 
 
 @dataclass

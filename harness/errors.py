@@ -87,6 +87,15 @@ def is_certain_bug(error: BaseException | None) -> bool:
     return isinstance(error, NameError | ImportError | SyntaxError | InputError)
 
 
+def is_a_signal(error: BaseException | None) -> bool:
+    """Whether a program raises this to steer itself, as `StopIteration` or its own `Done`."""
+    kind = type(error)
+    if not isinstance(error, Exception) or kind.__module__.startswith(("harness.", "torch.")):
+        return False
+    built_in = next(base for base in kind.__mro__ if base.__module__ == "builtins")
+    return built_in is StopIteration or (built_in is Exception and kind is not Exception)
+
+
 def is_likely_bug(error: BaseException | None) -> bool:
     """Whether this is a programming error, unless single samples turn out to cause it."""
     if isinstance(error, TypeError | AttributeError | KeyError | NotImplementedError):
@@ -107,9 +116,20 @@ _LOST_CONTEXT = re.compile(
 )
 
 
+_NO_SHARED_MEMORY = re.compile(r"shared memory|</torch_\w+>")
+MORE_SHARED_MEMORY = (
+    "/dev/shm is too small for their batches. Make it larger, in Docker with --shm-size=8g"
+)
+
+
 def is_dead_device(error: BaseException | None) -> bool:
     """Whether the CUDA context is lost, so that nothing more can run in this process."""
     return isinstance(error, RuntimeError) and bool(_LOST_CONTEXT.search(str(error)))
+
+
+def is_out_of_shared_memory(error: BaseException | None) -> bool:
+    """Loader workers hand their batches over through /dev/shm. These are torch's own words."""
+    return bool(_NO_SHARED_MEMORY.search(str(error)))
 
 
 def release_frames(error: BaseException | None) -> None:

@@ -4,21 +4,20 @@ import json
 import logging
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.export._patches import (
-    register_gru_while_loop_decomposition,
-    register_lstm_while_loop_decomposition,
-)
 
+from harness.devices.private_names import find
 from harness.errors import InputError, describe, import_extra
 
 ANY_LENGTH = ({0: torch.export.Dim.AUTO},)
+# Without these, a recurrent layer is fixed to the example's length, and its export is refused.
+ANY_LENGTH_RNN = "torch.export._patches:register_{}_while_loop_decomposition"
 
 
 @dataclass
@@ -65,11 +64,10 @@ class Deployable:
     def _exporting(self, exporter: str) -> Iterator[None]:
         self.module.cpu().eval().requires_grad_(False)
         try:
-            # Without the two decompositions, a recurrent layer is fixed to the example's length.
             with (
                 warnings.catch_warnings(action="ignore"),
-                register_lstm_while_loop_decomposition(),
-                register_gru_while_loop_decomposition(),
+                find(ANY_LENGTH_RNN.format("lstm"), nullcontext)(),
+                find(ANY_LENGTH_RNN.format("gru"), nullcontext)(),
             ):
                 yield
         except Exception as error:

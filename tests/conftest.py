@@ -1,3 +1,4 @@
+import atexit
 import gc
 import math
 import signal
@@ -64,6 +65,7 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()  # Or each full collection walks all that the test modules have imported.
+    atexit.register(gc.unfreeze)  # As in harness/cli/allocator.py.
 
 
 @pytest.fixture(autouse=True)

@@ -1,11 +1,13 @@
 """A tiny real problem, and ways to break it."""
 
 import csv
+import itertools
 import json
 import multiprocessing
 import random
 import shutil
 import tempfile
+from concurrent.futures import Future
 from pathlib import Path
 
 import numpy as np
@@ -86,14 +88,22 @@ def accuracy(model, batch):
     return {"accuracy": model(batch[0]).argmax(1) == batch[1]}
 
 
+def unseen(value):
+    """A function that gives this value, which healing neither finds nor puts back.
+
+    No rollback rewinds a faulty device, or a test's record of what was computed.
+    """
+    box = Future()
+    box.set_result(value)
+    return box.result
+
+
 def on_calls(calls, fault, clean=loss_fn):
     """A loss function that is `fault(model, batch)` on the given calls, counted from 0."""
-    made = 0
+    numbers = unseen(itertools.count())
 
     def loss(model, batch):
-        nonlocal made
-        made += 1
-        return (fault if made - 1 in calls else clean)(model, batch)
+        return (fault if next(numbers()) in calls else clean)(model, batch)
 
     return loss
 

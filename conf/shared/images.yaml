@@ -8,7 +8,7 @@ recipe:
     range: null
     max_megapixels: 250
     shift: 0.1
-    flip: true
+    flip: ${if_sample:true,null}
     alternate_flip: true
     jitter: 0.15
     min_area: 1.0

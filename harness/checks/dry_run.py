@@ -4,11 +4,11 @@ import time
 from contextlib import closing, suppress
 from dataclasses import replace
 from statistics import median
+from typing import cast
 
 import numpy as np
 import torch
 
-from harness import nest
 from harness.checks.finding import Finding
 from harness.checks.inspector import WINDOW_STEPS, Inspector
 from harness.data.map_source import MapSource
@@ -19,6 +19,7 @@ from harness.step.module import Conditions
 from harness.step.result import StepResult
 from harness.step.settings import ScheduledSettings
 from harness.step.symptoms import Kind
+from harness.tensors import nest
 from harness.tracing.sites import raised_at
 
 CHECKS_S, OVERFIT_S = 15.0, 30.0  # The time that each part may take.
@@ -73,8 +74,8 @@ class DryRun:
         if not found or len(found[0]) < 2:
             return "There are too few samples to overfit a batch."
         draws = found[0][:: max(1, len(found[0]) // OVERFIT_SAMPLES)]
-        module.settings.close()  # A warm-up of thousands of steps would leave the rate near zero.
-        module.settings = ScheduledSettings(module.optimizer, lambda step: min(1, (step + 1) / 10))
+        # A warm-up of thousands of steps would leave the rate near zero.
+        cast(ScheduledSettings, module.settings).schedule = lambda step: min(1, (step + 1) / 10)
         losses: list[float] = []
         deadline, batch = time.monotonic() + OVERFIT_S, f"one batch of {len(draws)}"
         while len(losses) < OVERFIT_STEPS and time.monotonic() < deadline:

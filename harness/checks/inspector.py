@@ -21,7 +21,7 @@ from harness.checks.finding import Finding, FindingLog, listed
 from harness.checks.graph import Graph
 from harness.checks.layers import LayerWatch
 from harness.checks.mixing import batch_mixing
-from harness.checks.recorder import Recorder, compilations
+from harness.checks.recorder import Recorder, can_record, compilations
 from harness.checks.updates import CarryOver, Span
 from harness.data.samples import Batch
 from harness.data.source import BatchSource
@@ -69,7 +69,7 @@ class Inspector:
         self._span, self._peak_lr = Span(0), 0.0
         self._in_eval: set[nn.Module] = set()  # The models whose mode has been looked into.
         self._has_trained = False  # Whether a step has ended in training mode.
-        self._can_record = True
+        self._can_record = can_record()
         self._thread = threading.get_ident()
 
     @contextmanager
@@ -87,7 +87,8 @@ class Inspector:
     def stepping(self) -> Iterator[None]:
         """Surrounds each of the run's steps, with all the healing that it needs."""
         module, (attempts, waited_s) = self.module, self._marks
-        step, compiled, loaded_s = module.state.step, compilations(), self.source.waited_s
+        step, loaded_s = module.state.step, self.source.waited_s
+        compiled = compilations() if self._can_record else 0
         with self._or_give_up():
             if self._is_on:
                 self._before_step(has_healed=module.attempts != attempts)
@@ -97,7 +98,7 @@ class Inspector:
         finally:
             module.observer = None
         self._steps += 1
-        self._can_record &= compilations() == compiled
+        self._can_record = self._can_record and compilations() == compiled
         self._marks = module.attempts, self.source.waited_s
         is_plain = (module.state.step, module.attempts) == (step + 1, attempts + 1)
         with self._or_give_up():
@@ -159,14 +160,14 @@ class Inspector:
                 self._close_window()
             elif step - self._span.start >= SPAN_STEPS:
                 self._close_span()
-        if self.module.has_objective and self._can_record:
+        if self.module.can.compare_losses and self._can_record:
             self._validation.open()
 
     def _check_graph(self, graph: Graph) -> None:
         module, ops = self.module, graph.training_ops()
         may_be_meant = self._layers.is_pretrained and not self._has_trained
         self.log.add(modes.left_in_eval(graph, self._roots, self._layers.optimized, may_be_meant))
-        self._labels.observe(ops if module.has_objective else [])
+        self._labels.observe(ops if module.can.compare_losses else [])
         if self._graph is not None:
             return
         self._graph = graph
@@ -178,10 +179,11 @@ class Inspector:
         self.log.add(inputs.input_scales(ops))
         if self.dist.world_size > 1:
             self._checksum = inputs.batch_checksum(graph)
-        if "batch_mixing" not in self.log.skipped:
-            self.log.add(batch_mixing(graph, ops, module.device))
-        if "validation_mode" not in self.log.skipped:
-            self.log.add(modes.dropout_in_eval(graph, module.model, module.device))
+        with module.program.aside():  # A copy of the model still shares its globals.
+            if "batch_mixing" not in self.log.skipped:
+                self.log.add(batch_mixing(graph, ops, module.device))
+            if "validation_mode" not in self.log.skipped:
+                self.log.add(modes.dropout_in_eval(graph, module.model, module.device))
 
     @torch.compiler.disable  # The user may have compiled their whole step.
     def _after_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:

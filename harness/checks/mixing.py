@@ -11,11 +11,11 @@ from contextlib import suppress
 import torch
 from torch import Tensor, nn
 
-from harness import nest
 from harness.checks.finding import Finding, at
 from harness.checks.graph import RESHAPES, Call, Graph, Op
 from harness.checks.losses import SOFTMAXES, softmax_axis
 from harness.checks.probe import Probe, ProbeFailed
+from harness.tensors import nest
 
 LEAK = 1e-4  # Of the largest output. Rounding stays below it.
 ODD_SIZES = 7, 11, 13, 5, 3  # Few layers have such a width.

@@ -10,10 +10,10 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils.hooks import RemovableHandle
 
-from harness import nest
 from harness.checks.finding import Finding, at, listed
 from harness.checks.graph import Graph, Op
 from harness.checks.probe import Probe, ProbeFailed
+from harness.tensors import nest
 from harness.tracing.sites import Site, current_site
 
 DROPOUTS = nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from harness import nest
 from harness.checks.graph import Call, Graph
 from harness.checks.recorder import Recorder
 from harness.state.generators import RandomState
+from harness.tensors import nest
 
 MAX_COPIED_BYTES = 2**31
 

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as hooks
-from torch.overrides import TorchFunctionMode, _get_current_function_mode
+from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from harness import nest
 from harness.checks.graph import LOSSES, WEIGHTED, Call, Graph, Op, Value
+from harness.devices.private_names import SCRIPT_MODULE, has
+from harness.tensors import nest
 from harness.tracing.sites import current_site
 
 MAX_OPS = 100_000  # A longer step is not checked. Recording this many takes a few seconds.
@@ -24,6 +25,14 @@ EXPORTS = frozenset({"numpy", "tolist"})  # The values leave torch, and may come
 ALIASES = {"isub": "sub", "rsub": "sub", "iadd": "add", "radd": "add", "rmul": "mul"}
 # In eval mode these have a fused kernel that rounds differently. Any function mode turns it off.
 FUSED = nn.MultiheadAttention | nn.TransformerEncoderLayer | nn.TransformerEncoder
+
+
+def can_record() -> bool:
+    return has(
+        "torch._dynamo.utils:counters",
+        "torch.overrides:_get_current_function_mode",
+        "torch.nn.modules.module:_global_forward_hooks_with_kwargs",
+    )
 
 
 def compilations() -> int:
@@ -164,7 +173,7 @@ class Recorder(TorchFunctionMode):
     @_never_raising
     def _leave_module(self, module: nn.Module, args: Any, *rest: Any) -> None:
         kwargs, output = rest if len(rest) == 2 else ({}, None)  # Else the module has raised.
-        if module is self._unwatched or isinstance(module, torch.jit.ScriptModule):
+        if module is self._unwatched or isinstance(module, SCRIPT_MODULE):
             inputs = args, kwargs, list(module.parameters())
             self._add(type(module).__name__, inputs, {}, nest.leaves(output, torch.is_tensor))
         if module is self._unwatched:
@@ -173,7 +182,7 @@ class Recorder(TorchFunctionMode):
             call.arguments = args, kwargs
 
     def _is_innermost_mode(self) -> bool:
-        return _get_current_function_mode() is self
+        return torch.overrides._get_current_function_mode() is self
 
     def _watch_again(self) -> None:
         if self._unwatched is not None:

@@ -12,8 +12,8 @@ from typing import Any
 
 from harness import __version__
 from harness.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_INTERRUPTED, DeviceLost, InputError
-from harness.output import discard, forgiving_output, printable, say_error
-from harness.restart import restart
+from harness.process.output import discard, forgiving_output, printable, say_error
+from harness.process.restart import restart
 
 TRAIN_EXAMPLES = """examples:
   harness train recipe=ctc_speech data.train=train.jsonl data.valid=test.jsonl
@@ -65,8 +65,10 @@ def _parser() -> argparse.ArgumentParser:
     replay.add_argument("--debug", action="store_true", help="open pdb at the bad operation")
     for verb, default in ((evaluate, "auto"), (predict, "auto"), (replay, "cpu")):
         verb.add_argument("--device", default=default, help=f"default: {default}")
-    for verb in (evaluate, predict, export, replay):
-        verb.add_argument("--trust", action="store_true", help="import the code that the run names")
+    for verb in (train, check, evaluate, predict, export, replay):
+        verb.add_argument(
+            "--trust", action="store_true", help="run the code that a stored run names"
+        )
     return parser
 
 

@@ -3,11 +3,11 @@
 `mallopt` is called directly: glibc reads its tunables from the environment only at process start.
 """
 
+import atexit
 import ctypes
 import functools
 import gc
 import platform
-from importlib import import_module
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
 
@@ -17,8 +17,12 @@ def import_torch() -> None:
     """Freeze torch's objects, or the garbage collector spends seconds scanning them in vain."""
     gc.disable()
     try:
-        import_module("torch._dynamo")  # Building any optimizer imports this anyway.
+        from harness.devices.private_names import find
+
+        find("torch._dynamo")  # Building any optimizer imports this anyway.
         gc.freeze()
+        # Frozen objects are never freed, and Triton would report its own as leaks at the exit.
+        atexit.register(gc.unfreeze)
     finally:
         gc.enable()
 

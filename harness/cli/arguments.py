@@ -36,6 +36,10 @@ def literal(value: Any) -> Any:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
+def key_of(override: str) -> str:
+    return override.lstrip("+~").partition("=")[0]
+
+
 def is_sweep(arguments: list[str]) -> bool:
     searches = any(a.startswith("search=") and a != "search=null" for a in arguments)
     return searches or "-m" in arguments or "--multirun" in arguments

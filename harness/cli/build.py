@@ -3,21 +3,19 @@
 import dataclasses
 import inspect
 import sys
-from importlib import resources
-from pathlib import Path
 from typing import Any
 
-import yaml
 from hydra.utils import get_object
 from torch import nn
 
-from harness.cli.compose import ADDED_MODEL_ARGUMENTS, flatten, typed
+from harness.cli.compose import typed
 from harness.config import DataConfig, RunConfig
 from harness.data import set_aside
 from harness.data.names import short_names
+from harness.devices.seeding import seed_host
 from harness.errors import InputError, describe
-from harness.recipe import Corpus, Labels, Recipe, Task
-from harness.seeding import seed_host
+from harness.state.stored_config import OPTIONAL
+from harness.tasks.recipe import Corpus, Labels, Recipe, Task
 
 
 def locate(node: dict[str, Any], key: str) -> tuple[Any, dict[str, Any]]:
@@ -54,16 +52,15 @@ def build_task(recipe: Recipe, model_node: dict[str, Any], labels: Labels) -> Ta
         takes_any = any(p.kind == p.VAR_KEYWORD for p in signature.parameters.values())
         if not from_recipe and takes_any:
             from_recipe = offered
-        # With `model._target_` alone, a user's class stands in for a default model of release 1.
-        if not (takes_any or str(model_node["_target_"]).startswith("harness.")):
-            for name in ADDED_MODEL_ARGUMENTS.keys() - signature.parameters.keys():
+        for name in options.pop(OPTIONAL, ()):
+            if not (takes_any or name in signature.parameters):
                 options.pop(name, None)
         try:
             signature.bind(**from_recipe, **options)
         except TypeError as error:
             raise InputError(
                 f"The model {model_node['_target_']} does not fit this recipe or these settings: "
-                f"{error}. Check model= and model.*."
+                f"{error}. Check model= and model.*, or remove a setting with '~model.NAME'."
             ) from None
         for name, value in options.items():
             kind = getattr(signature.parameters.get(name), "annotation", None)
@@ -116,23 +113,3 @@ def _read_corpus(recipe: Recipe, data: DataConfig) -> Corpus:
         sizes = ", ".join(f"{name} ({len(each):,})" for name, each in corpus.named_valid.items())
         corpus.description += f"\nValidation sets: {sizes}."
     return corpus
-
-
-def require_trust(code: dict[str, Any], source: Path, trust: bool) -> None:
-    """A stored config must not choose what code runs, unless the user says that it may."""
-    if (foreign := _targets(code) - _own_targets()) and not trust:
-        raise InputError(
-            f"This has to import and run {', '.join(sorted(foreign))}. "
-            f"If you trust that code and {source}, add --trust."
-        )
-
-
-def _targets(config: dict[str, Any]) -> set[str]:
-    return {str(value) for key, value in flatten(config) if key.endswith("_target_")}
-
-
-def _own_targets() -> set[str]:
-    """The targets in the shipped configs. A prefix test would admit what our modules import."""
-    conf = resources.files("harness.conf")
-    configs = [file for group in ("recipe", "model") for file in (conf / group).iterdir()]
-    return {target for file in configs for target in _targets(yaml.safe_load(file.read_bytes()))}

@@ -10,10 +10,10 @@ from harness.cli.arguments import is_sweep
 from harness.cli.hydra_app import config_of
 from harness.config import RunConfig
 from harness.errors import EXIT_FAILED, InputError
-from harness.output import printable
+from harness.process.output import printable
 
 if TYPE_CHECKING:
-    from harness.recipe import Corpus, Task
+    from harness.tasks.recipe import Corpus, Task
 
 
 def check(arguments: list[str]) -> int:
@@ -23,9 +23,10 @@ def check(arguments: list[str]) -> int:
     if not (config := config_of(arguments)):
         return 0
     from harness.cli.build import build_for_training
-    from harness.cli.earlier_release import fitted_to_init_from
+    from harness.cli.stored_settings import fitted_to_init_from
 
-    config = fitted_to_init_from(config, arguments)
+    if not config.resume:
+        config = fitted_to_init_from(config, arguments)
     corpus, task = build_for_training(config)
     console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
     problems = _check_data(config, corpus, console) + _check_model(config, corpus, task, console)
@@ -64,8 +65,8 @@ def _check_model(config: RunConfig, corpus: "Corpus", task: "Task", console: Con
     from harness.devices.choice import choose_device
     from harness.distributed import DistContext
     from harness.numerics.optimizers import make_optimizer
+    from harness.tasks.transfer import start_from
     from harness.trainer.opening import module_and_source
-    from harness.transfer import start_from
 
     if "all" in config.heal.skip_checks:
         return 0

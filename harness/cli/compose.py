@@ -12,13 +12,11 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBase
 from harness.cli.arguments import literal, read_value
 from harness.config import DataConfig, RunConfig, as_list
 from harness.errors import InputError
-from harness.metric_names import minimises
+from harness.tasks.metric_names import minimises
 
 T = TypeVar("T")
 
 GROUPS = ("recipe", "model", "optimizer", "schedule", "experiment", "drill")
-# The default models' arguments that release 1 lacked, with the values that give its models.
-ADDED_MODEL_ARGUMENTS = {"conv_layers": 0, "activation": "relu"}
 
 
 def register() -> None:

@@ -10,7 +10,7 @@ from harness.cli.compose import with_overrides
 from harness.cli.trained import Trained, make_folder, unused
 from harness.data.names import by_set, under_set_names
 from harness.errors import InputError
-from harness.output import say
+from harness.process.output import say
 from harness.state import files
 from harness.state.run_folder import FORMAT
 

@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 from harness.cli.trained import Trained, make_folder, unused
-from harness.output import say
+from harness.process.output import say
 
 
 def export(run: Path, output: Path | None, best: bool, trust: bool, onnx: bool) -> int:

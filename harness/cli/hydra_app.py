@@ -5,6 +5,7 @@ import re
 import sys
 import tempfile
 from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -14,23 +15,31 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig
 from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 
-from harness.cli import compose
-from harness.cli.arguments import flags_first, quote_paths, unquoted_patterns
+from harness.cli import compose, trust
+from harness.cli.arguments import flags_first, key_of, quote_paths, unquoted_patterns
 from harness.cli.resume import prepare_resume
 from harness.config import RunConfig
 from harness.errors import InputError
+from harness.state.run_folder import RunFolder
 
 EXTRAS = ("optuna", "joblib", "submitit")
+CONFIG_FOLDER_FLAGS = ("--config-dir", "-cd")
 
 
 def run_hydra(function: Callable[[DictConfig], Any], arguments: list[str], *last: str) -> None:
     """The overrides in `last` take precedence over all others, a resumed run's included."""
     compose.register()
+    is_trusted = trust.FLAG in arguments
+    arguments = [argument for argument in arguments if argument != trust.FLAG]
     for key in unquoted_patterns(arguments):
         print(f"warning: Only the last {key} counts. Put a pattern in quotes.", file=sys.stderr)
     resume = [a.removeprefix("resume=").strip("'\"") for a in arguments if a.startswith("resume=")]
     if resume and resume[-1] not in ("", "null", "auto"):
-        arguments = prepare_resume(Path(resume[-1]), arguments)
+        run = RunFolder(Path(resume[-1]))
+        stored = run.read_config()
+        if not is_trusted and trust.foreign_code(stored):
+            trust.require_trust(stored, run.path, False, _commanded(stored, arguments))
+        arguments = prepare_resume(run, stored, arguments)
     argv = sys.argv
     sys.argv = ["harness", *flags_first(quote_paths([*arguments, *last]))]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises errors instead of exiting.
@@ -53,6 +62,21 @@ def config_of(arguments: list[str]) -> RunConfig | None:
         no_sweep = "hydra.mode=RUN", f"hydra.run.dir={scratch}"
         run_hydra(lambda config: found.append(compose.plain(config)), arguments, *no_sweep)
     return compose.typed(RunConfig, found[0]) if found else None
+
+
+def _commanded(stored: dict[str, Any], arguments: list[str]) -> list[tuple[str, Any]]:
+    """The stored settings that a command replaces, and all that its choices of groups set."""
+    keys = set(map(key_of, arguments))
+    commanded = [(key, value) for key, value in compose.flatten(stored) if key in keys]
+    choosing = [
+        argument
+        for before, argument in zip(["", *arguments], arguments, strict=False)
+        if key_of(argument) in (*compose.GROUPS, *CONFIG_FOLDER_FLAGS)
+        or before in CONFIG_FOLDER_FLAGS
+    ]
+    if keys & set(compose.GROUPS) and (config := config_of(choosing)):
+        commanded += compose.flatten(asdict(config))
+    return commanded
 
 
 def _one_line_message(error: Exception) -> str:

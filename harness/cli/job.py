@@ -6,42 +6,40 @@ from typing import Any
 
 import numpy as np
 
-from harness import drills
 from harness.cli.allocator import keep_freed_memory
 from harness.cli.arguments import AUGMENT_PATHS, DATA_PATHS
 from harness.cli.build import build_for_training, locate
 from harness.cli.compose import flatten
-from harness.cli.earlier_release import as_it_began, fitted_to_init_from
+from harness.cli.request import Request
 from harness.cli.resume import changes_on_resume
+from harness.cli.stored_settings import OF_ONE_ATTEMPT, continued, differences, fitted_to_init_from
+from harness.cli.trust import require_trust
 from harness.config import RunConfig, as_list
 from harness.data.samples import Samples
 from harness.data.set_aside import with_later_ones
 from harness.devices.choice import choose_device
+from harness.doctor import drills
+from harness.errors import InputError
 from harness.numerics.optimizers import make_optimizer
-from harness.output import say
+from harness.process.output import say
 from harness.reporting.summary import Summary, read_summary
 from harness.state.run_folder import RunFolder, RunInfo
 from harness.state.sizes import read_sizes
+from harness.tasks.transfer import start_from
 from harness.trainer.opening import module_and_source, open_run
 from harness.trainer.run import Run
-from harness.transfer import start_from
 
-OF_ONE_ATTEMPT = ("resume", "readmit")
 HYPERPARAMETERS = ("recipe", "model", "optim.name", "optim.lr", "data.batch_size", "seed")
 
 
-def run_job(
-    config: RunConfig,
-    path: Path,
-    choices: dict[str, str | None],
-    swept: dict[str, str],
-    overrides: list[str],
-) -> Summary:
+def run_job(config: RunConfig, path: Path, request: Request) -> Summary:
+    """`config` and `path` are the request's, unless this process is a restart."""
+    kept: list[str] = []
+    if config.resume == "auto" and RunFolder(path).is_used():
+        config, kept = _as_it_began(config, RunFolder(path), request)
     dist, folder, before, resume = open_run(config, lambda: RunFolder(path), config.resume)
-    if before and resume == "auto":
-        config = as_it_began(config, before, overrides)
-    elif not before:
-        config = fitted_to_init_from(config, overrides)
+    if not before:
+        config = fitted_to_init_from(config, request.overrides)
     if before and config.trainer.best_metric == "auto":
         config.trainer.best_metric = before["trainer"]["best_metric"]
     _make_paths_absolute(config)
@@ -50,7 +48,7 @@ def run_job(
     done = dist.from_main(lambda: read_summary(folder.path)) if may_be_done else None
     if done and done.status in ("completed", "healed"):
         if dist.is_main:
-            say(f"{folder.path} has finished already.")
+            say("\n".join([f"{folder.path} has finished already.", *kept]))
         return done
 
     resumed = dist.from_main(lambda: _newest_description(folder)) if resume else None
@@ -68,14 +66,14 @@ def run_job(
     module, source = module_and_source(task, optimizer, train, config, dist)
     drills.inject_all(module, source, config.drill)
 
-    choices = before["choices"] if before else choices
-    values = dict(flatten(stored)) | choices
+    choices = before["choices"] if before else request.choices
+    values, swept = dict(flatten(stored)) | choices, request.swept
     info = RunInfo(
         entry="train",
         config=stored | {"choices": choices},
         labels=corpus.labels,
         code={"recipe": config.recipe, "model": config.model},
-        description="\n".join(filter(None, [corpus.description, *notes])),
+        description="\n".join(filter(None, [corpus.description, *kept, *notes])),
         parameters={key: values.get(key, swept.get(key)) for key in (*HYPERPARAMETERS, *swept)},
     )
     callback: Any = config.callback and locate({"_target_": config.callback}, "callback")[0]
@@ -83,6 +81,20 @@ def run_job(
         module, source, config, folder, info, dist, corpus.validation_sets(), callback=callback
     )
     return run.train(resume, unfit, config.readmit)
+
+
+def _as_it_began(
+    composed: RunConfig, folder: RunFolder, request: Request
+) -> tuple[RunConfig, list[str]]:
+    """For `resume=auto`. Also gives a note, if a new run would have had other settings."""
+    stored = folder.read_config()
+    if "recipe" not in stored:
+        raise InputError(f"{folder.path} comes from a program of your own. Resume it there.")
+    _make_paths_absolute(composed)
+    config = continued(stored, composed, request.overrides, request.choices)
+    require_trust(asdict(config), folder.path, request.trust, list(flatten(asdict(composed))))
+    kept = " ".join(differences(config, composed))
+    return config, [f"The run keeps {kept}. To change one, name it in the command."] * bool(kept)
 
 
 def _newest_description(folder: RunFolder) -> dict[str, Any] | None:

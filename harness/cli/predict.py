@@ -10,12 +10,12 @@ import numpy as np
 from harness.cli.compose import for_other_data
 from harness.cli.trained import Trained, make_folder, unused
 from harness.errors import EXIT_FAILED, InputError
-from harness.output import CONTROLS, printable, say, say_error
-from harness.recipe import Row
+from harness.process.output import CONTROLS, printable, say, say_error
 from harness.reporting.subtitles import to_srt
 from harness.state import files
 from harness.state.run_folder import FORMAT
-from harness.transcriber import Transcriber
+from harness.step.transcriber import Transcriber
+from harness.tasks.recipe import Row
 
 
 def predict(

@@ -2,11 +2,12 @@
 
 from pathlib import Path
 
-from harness.cli.build import build_recipe, build_task, require_trust
+from harness.cli.build import build_recipe, build_task
+from harness.cli.trust import require_trust
 from harness.errors import EXIT_FAILED, InputError
-from harness.output import say
 from harness.postmortem.bundle import HAS_LOSS_FN, Bundle
 from harness.postmortem.replay import replay_task
+from harness.process.output import say
 
 
 def replay(folder: Path, trust: bool, debug: bool, device: str) -> int:

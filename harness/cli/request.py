@@ -23,9 +23,9 @@ from harness.errors import (
     TrainingFailed,
     describe,
 )
-from harness.output import forgiving_output, printable
+from harness.process.output import forgiving_output, printable
+from harness.process.restart import restart, restarted_run
 from harness.reporting.results import Job
-from harness.restart import restart, restarted_run
 from harness.state.run_folder import RunFolder
 
 # submitit's warning of the time limit, upon which it requeues the job.
@@ -38,6 +38,7 @@ class Request:
     folder: str
     choices: dict[str, str | None]  # Of the config groups.
     overrides: list[str]  # Of the command line.
+    trust: bool  # Whether a run that it continues may name code of its own.
     swept: dict[str, str] = field(default_factory=dict)  # A sweep's overrides.
 
 
@@ -51,7 +52,7 @@ def carry_out(request: Request) -> tuple[int, str | None]:
         from harness.cli.job import run_job
 
         folder = Path(restarted or request.folder)
-        summary = run_job(config, folder, request.choices, request.swept, request.overrides)
+        summary = run_job(config, folder, request)
         return (EXIT_INTERRUPTED if summary.status == "interrupted" else 0), None
     except DeviceLost:
         raise

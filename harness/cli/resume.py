@@ -6,7 +6,7 @@ from typing import Any
 from hydra.core.config_store import ConfigStore
 
 from harness.cli.arguments import AUGMENT_PATHS, is_sweep, literal
-from harness.cli.compose import ADDED_MODEL_ARGUMENTS, GROUPS, flatten
+from harness.cli.compose import GROUPS, flatten
 from harness.errors import InputError
 from harness.state.run_folder import RunFolder
 
@@ -15,18 +15,14 @@ RESUMED = "resumed_run"
 MAY_CHANGE_ON_RESUME = (
     *("optim.lr", "schedule.", "clip.", "trainer.", "heal.", "drill."),
     *("data.worker", "data.cache", "data.train", "data.valid", "data.exclude", "data.root"),
-    *("data.allow_commands", "callback", "init_from"),
+    *("data.allow_commands", "data.encoding", "callback", "init_from"),
     *(f"recipe.augment.{key}" for key in AUGMENT_PATHS),
 )
-# Release 1 stored these defaults, which are None now. That is no change of the user's.
-FORMER_DEFAULTS = {"data.workers": 0, "heal.max_redos": 25, "heal.max_fragile_steps": 10}
 KERNEL_CHOICE = "_backend"  # A recipe key with this suffix chooses a kernel, and may change too.
 
 
-def prepare_resume(folder: Path, arguments: list[str]) -> list[str]:
+def prepare_resume(run: RunFolder, stored: dict[str, Any], arguments: list[str]) -> list[str]:
     """Arguments that make the run's own config the primary one, and its folder the run folder."""
-    run = RunFolder(folder)
-    stored = run.read_config()
     if "recipe" not in stored:
         raise InputError(f"{run.path} comes from a program of your own. Resume it there.")
     if is_sweep(arguments):
@@ -60,16 +56,13 @@ def changes_on_resume(stored: dict[str, Any], config: dict[str, Any]) -> list[st
     """Each changed setting in words. Refuses those that cannot change."""
     before, changes = dict(flatten(stored)), []
     for key, value in flatten(config):
-        if key.startswith("model.") and key not in before:
-            before[key] = ADDED_MODEL_ARGUMENTS.get(key.removeprefix("model."))
-        if value is None and before.get(key) == FORMER_DEFAULTS.get(key):
-            continue
-        if key in before and value != before[key]:
+        was = before.get(key)
+        if value != was and (key in before or key.startswith("model.")):
             kernel = key.startswith("recipe.") and key.endswith(KERNEL_CHOICE)
             if not (kernel or key.startswith(MAY_CHANGE_ON_RESUME)):
                 raise InputError(
-                    f"{key} cannot change on resume: it was {before[key]}, and is now {value}. "
+                    f"{key} cannot change on resume: it was {was}, and is now {value}. "
                     "Leave it as it was, or start a new run."
                 )
-            changes.append(f"{key} was {before[key]} and is now {value}.")
+            changes.append(f"{key} was {was} and is now {value}.")
     return changes

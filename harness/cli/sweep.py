@@ -17,12 +17,12 @@ from harness.cli.compose import typed
 from harness.cli.request import LAUNCHER_SIGNALS, Request
 from harness.config import RunConfig
 from harness.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_INTERRUPTED, InputError
-from harness.interrupts import handling
-from harness.metric_names import minimises
-from harness.output import printable, say, say_error
+from harness.process.interrupts import handling
+from harness.process.output import printable, say, say_error
 from harness.reporting.results import Job, print_results, read_results, write_results
 from harness.reporting.summary import read_summary
 from harness.state.run_folder import RunFolder
+from harness.tasks.metric_names import minimises
 
 # Settings that may differ when a sweep is rerun. Any other change makes it a different job.
 MAY_CHANGE = ("trainer.", "heal.", "data.worker", "data.cache", "launcher")

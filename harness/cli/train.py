@@ -8,12 +8,12 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from harness.cli import compose, sweep
+from harness.cli import compose, sweep, trust
 from harness.cli.arguments import is_sweep
 from harness.cli.hydra_app import run_hydra
 from harness.cli.request import Request, carry_out
 from harness.errors import EXIT_INTERRUPTED, InputError
-from harness.output import say_error
+from harness.process.output import say_error
 
 
 def train(arguments: list[str]) -> int:
@@ -28,6 +28,7 @@ def train(arguments: list[str]) -> int:
             compose.as_written(hydra.runtime)["output_dir"],  # It holds the working folder's name.
             {group: hydra.runtime.choices.get(group) for group in compose.GROUPS},
             list(hydra.overrides.task),
+            trust.FLAG in arguments,
         )
         if hydra.mode == RunMode.MULTIRUN:
             return sweep.run_member(request, hydra.job.num)

@@ -4,15 +4,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from harness.cli.build import build_recipe, build_task, require_trust
+from harness.cli.build import build_recipe, build_task
+from harness.cli.trust import require_trust
 from harness.config import DataConfig
 from harness.devices.choice import choose_device
 from harness.errors import InputError, describe
 from harness.numerics.precision import choose_precision
-from harness.recipe import Recipe, Task
 from harness.state.checkpoints import load_trained
 from harness.step.scoring import Scorer
-from harness.transcriber import Search, Transcriber
+from harness.step.transcriber import Search, Transcriber
+from harness.tasks.recipe import Recipe, Task
 
 
 @dataclass

@@ -5,7 +5,7 @@ from typing import Any
 
 from harness.data import storage
 from harness.data.samples import Batch, Draw, Layout, Samples, position_of
-from harness.seeding import seed_host
+from harness.devices.seeding import seed_host
 
 
 def fetch_batch(samples: Samples, seed: int, layout: Layout) -> Batch:

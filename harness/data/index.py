@@ -27,7 +27,7 @@ class IndexCache:
     """A folder that any number of jobs share. A damaged file counts as a cache miss."""
 
     def __init__(self, config: DataConfig) -> None:
-        self.folder = cache_folder(config) / "index-1"
+        self.folder = cache_folder(config) / "index-2"
         self.limit = int(config.cache_gb * 2**30)
 
     def path(self, key: object, suffix: str) -> Path:

@@ -1,34 +1,44 @@
-"""The lines of a user's text file, one at a time, however it was saved."""
+"""The lines of a user's text file, one at a time."""
 
+import codecs
 import gzip
-import logging
-import re
 import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from charset_normalizer import from_bytes
-from charset_normalizer.utils import identify_sig_or_bom
-
 from harness.errors import InputError
 
-log = logging.getLogger(__name__)
-
 MAX_LINE_CHARACTERS = 1_000_000
-SAMPLED_LINES = 1000  # Non-ASCII lines that decide the encoding. A whole file may not fit memory.
-ADVICE = "Give a table saved as UTF-8, or name its encoding, such as data.encoding=cp1251."
+# UTF-32 comes first, because one of its marks begins with one of UTF-16's.
+BYTE_ORDER_MARKS = {
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+    "utf-8-sig": (codecs.BOM_UTF8,),
+}
+NAME_THE_ENCODING = (
+    "If all of the file has another encoding, save it as UTF-8 or name that one: "
+    "data.encoding=cp1252 for Western Europe, cp1250 for Central Europe, cp1251 for Cyrillic, "
+    "gbk for Chinese. It holds for every table of the command."
+)
+HOLDS_NUL = (
+    "holds a NUL byte. Give a table saved as UTF-8. For UTF-16 without a byte-order mark, set "
+    "data.encoding=utf-16-le."
+)
+
+
+def encoding_of(start: bytes, named: str | None) -> str:
+    """A byte-order mark decides, or else `data.encoding`. Nothing is guessed."""
+    marked = (name for name, marks in BYTE_ORDER_MARKS.items() if start.startswith(marks))
+    return next(marked, named or "utf-8")
 
 
 def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
-    """A byte-order mark overrides `encoding`. With neither, the file is UTF-8 or Windows-1252."""
     try:
         with opener(path)(path, "rb") as file:
-            marked, _ = identify_sig_or_bom(file.read(4))
-        encoding = marked or encoding or _detect_encoding(path)
-        for _, line in _numbered_lines(path, encoding, MAX_LINE_CHARACTERS):
-            yield line.lstrip("\ufeff")  # Concatenated files have a mark in the middle too.
+            encoding = encoding_of(file.read(4), encoding)
+        yield from _lines(path, encoding)
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise InputError(f"{path} is damaged ({error}). Copy it again.") from None
     except IsADirectoryError:
@@ -41,42 +51,26 @@ def opener(path: Path) -> Callable[..., Any]:
     return gzip.open if path.suffix.lower() == ".gz" else open
 
 
-def _detect_encoding(path: Path) -> str:
-    sample: dict[int, bytes] = {}
-    # Latin-1 keeps every byte as it is, and a character has up to four.
-    for number, line in _numbered_lines(path, "latin-1", 4 * MAX_LINE_CHARACTERS):
-        if "\0" in line:  # A binary file, or UTF-16 without a byte-order mark.
-            raise InputError(f"{path}, line {number}: holds a NUL byte. {ADVICE}")
-        if not line.isascii():
-            sample[number] = line.encode("latin-1")
-            if len(sample) == SAMPLED_LINES:
-                break
-    # chunk_size=0 turns off the test for natural text, which refuses valid tables such as "ÉTÉ".
-    match = from_bytes(
-        b"".join(sample.values()),
-        cp_isolation=["utf_8", "cp1252"],
-        chunk_size=0,
-        preemptive_behaviour=False,  # Or "coding=cp1252" in a cell would count as a declaration.
-    ).best()
-    if match and match.encoding == "cp1252":
-        message = "%s is read as Windows-1252. If line %d should not say %r, set data.encoding."
-        log.warning(message, path, min(sample), re.findall(r"\w*[^\0-\x7f]\w*", str(match))[0])
-    return match.encoding if match else "utf_8"  # Without a match, reading names the bad line.
-
-
-def _numbered_lines(path: Path, encoding: str, limit: int) -> Iterator[tuple[int, str]]:
+def _lines(path: Path, encoding: str) -> Iterator[str]:
     number = 0
     with opener(path)(path, "rt", encoding=encoding) as file:
-        lines = iter(partial(file.readline, limit + 1), "")
+        lines = iter(partial(file.readline, MAX_LINE_CHARACTERS + 1), "")
         try:
             for number, line in enumerate(lines, 1):
-                if len(line) > limit and not line.endswith("\n"):
+                if "\0" in line:
+                    raise InputError(f"{path}, line {number}: {HOLDS_NUL}")
+                if len(line) > MAX_LINE_CHARACTERS and not line.endswith("\n"):
                     raise InputError(
                         f"{path}, line {number}: longer than {MAX_LINE_CHARACTERS:,} characters. "
                         "Give a manifest or table with one sample on each line."
                     )
-                yield number, line
+                yield line.lstrip("\ufeff")  # Concatenated files have a mark in the middle too.
         except UnicodeError as error:
             if isinstance(error, UnicodeDecodeError):  # Raised for a whole block of lines.
                 number += error.object.count(b"\n", 0, error.start)
-            raise InputError(f"{path}, line {number + 1}: not {encoding} text. {ADVICE}") from None
+                if encoding == "utf-8" and b"\0" in error.object:
+                    raise InputError(f"{path}, line {number + 1}: {HOLDS_NUL}") from None
+            raise InputError(
+                f"{path}, line {number + 1}: not {encoding.removesuffix('-sig')} text. "
+                f"If only some lines are like that, correct them. {NAME_THE_ENCODING}"
+            ) from None

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from harness import nest
 from harness.config import DataConfig
 from harness.data.fetching import fetch_batch
 from harness.data.samples import Batch, Draw, Layout, Samples, flatten, load_sample
 from harness.data.workers import WorkerError, WorkerLost, Workers, default_count
 from harness.errors import BadSample
+from harness.tensors import nest
 
 MAX_WORKER_CRASHES = 2  # A sample that crashes or hangs this many workers, alone, is bad.
 
@@ -46,8 +46,13 @@ class BatchLoader:
             return self.workers.result(layout, upcoming)
         except WorkerError as error:
             failure = error
-        self.load(layout)  # This raises a lasting error with its own type and traceback.
-        raise failure
+        own = self.load(layout)  # This raises a lasting error with its own type and traceback.
+        try:
+            self.workers.result(layout, upcoming)
+        except WorkerError:
+            self.workers.give_up(f"the data loads here, but {failure}")
+            return own
+        raise failure  # It has passed, so the caller may record it and ask again.
 
     def sample(self, draw: Draw) -> Any:
         """One sample. A worker tries it first, in case it crashes or hangs its decoder."""

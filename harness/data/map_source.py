@@ -76,6 +76,9 @@ class MapSource(BatchSource):
             "shuffling": sampler.shuffle,
         }
 
+    def warning(self) -> str | None:
+        return self.loader.workers.warning
+
     def close(self) -> None:
         if self.prefetcher:
             self.prefetcher.drop()

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from harness import nest
 from harness.data.loader import BatchLoader
 from harness.data.samples import Batch, Layout
 from harness.devices.transfers import CopyStream
+from harness.tensors import nest
 
 
 class Prefetcher:

@@ -4,7 +4,7 @@ import numpy as np
 
 from harness.data import order
 from harness.data.samples import Draw, Layout, Samples
-from harness.seeding import derive_seed
+from harness.devices.seeding import derive_seed
 
 # Samples within this factor of each other's size are shuffled together. That keeps padding low,
 # and still changes a sample's batch-mates from one epoch to the next.

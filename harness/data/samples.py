@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch.utils.data import Subset, TensorDataset, default_collate
 
-from harness import nest
 from harness.data import storage
+from harness.devices.seeding import seed_host
 from harness.errors import BadSample
-from harness.seeding import seed_host
+from harness.tensors import nest
 
 
 class Inspection(NamedTuple):

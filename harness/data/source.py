@@ -20,7 +20,7 @@ class BatchSource(ABC):
     steps_per_epoch = 1
     samples_per_step: float
     samples: Samples | None = None  # The data set, if the source has one and can index it.
-    is_open = False  # Whether the user's loop may still add steps. They cannot be read ahead.
+    knows_its_length = True  # If not, steps are added as they come, and cannot be read ahead.
     forgets = False  # Whether it can load only the steps that it has kept.
     knows_its_samples = False  # Whether a batch of one is a sample, even without `samples`.
     has_all_samples = False  # Whether this rank can load the other ranks' parts too.
@@ -94,6 +94,10 @@ class BatchSource(ABC):
     def seek(self, step: int, position: schemas.Stream) -> str:
         """Go on from there. Returns a sentence that says how."""
         raise NotImplementedError
+
+    def warning(self) -> str | None:
+        """For the summary."""
+        return None
 
     def close(self) -> None:
         return

@@ -7,8 +7,8 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from harness.data.storage import is_storage_error
+from harness.devices.seeding import seed_host
 from harness.errors import InputError, describe, is_certain_bug
-from harness.seeding import seed_host
 from harness.state.schemas import StreamMark
 
 _END = object()

@@ -7,18 +7,18 @@ from typing import Any
 from PIL import Image
 from torch.utils.data import default_collate
 
-from harness import nest
 from harness.config import Settings
 from harness.data import storage
 from harness.data.samples import Batch, Draw, Layout
 from harness.data.set_aside import DATA
 from harness.data.source import BatchSource
 from harness.data.stream_reader import StreamReader
+from harness.devices.seeding import seed_host
 from harness.errors import release_frames
-from harness.seeding import seed_host
 from harness.state import schemas
 from harness.state.stash import is_array
-from harness.state.tensors import is_storable
+from harness.state.tensor_files import is_storable
+from harness.tensors import nest
 
 
 class StreamSource(BatchSource):

@@ -17,7 +17,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from harness.errors import describe
+from harness.errors import MORE_SHARED_MEMORY, describe, is_out_of_shared_memory
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -37,8 +37,8 @@ class WorkerLost(OSError):
     """A worker died or hung. Its job may do the same to any other process."""
 
 
-class _CannotStart(Exception):
-    """No worker comes to life here."""
+class _Unusable(Exception):
+    """No worker can do its job here, whatever that job is. The message says why."""
 
 
 def usable_cores() -> int:
@@ -60,6 +60,7 @@ class Workers(Generic[Job, Result]):
         self.function = function
         self.count = count
         self.timeout_s = timeout_s
+        self.warning: str | None = None  # Once it has given up on them.
         self._pool: list[_Worker] = []
 
     @property
@@ -72,8 +73,8 @@ class Workers(Generic[Job, Result]):
         try:
             if self.count:
                 return self._from_a_worker(job, upcoming)
-        except _CannotStart as error:
-            self.give_up(f"they cannot be started ({error})")
+        except _Unusable as error:
+            self.give_up(str(error))
         return self.function(job)
 
     def has_done(self, job: Job) -> bool:
@@ -82,7 +83,8 @@ class Workers(Generic[Job, Result]):
         return bool(worker and worker.started and worker.pipe.poll())
 
     def give_up(self, reason: str) -> None:
-        log.warning("Loading without workers, because %s.", reason)
+        self.warning = f"Loading without workers, because {reason}."
+        log.warning(self.warning)
         self.close()
         self.count = 0
 
@@ -99,6 +101,8 @@ class Workers(Generic[Job, Result]):
         while worker.jobs[0] != job:
             self._receive(worker)
         result, error = self._receive(worker)
+        if is_out_of_shared_memory(error):
+            raise _Unusable(MORE_SHARED_MEMORY)
         if error:
             raise WorkerError(f"in a loader worker, {error}")
         return result
@@ -122,7 +126,7 @@ class Workers(Generic[Job, Result]):
         self._pool.remove(worker)
         worker.end()
         if not worker.started:  # It has not seen a job, so no sample is to blame.
-            raise _CannotStart(f"one {fate} before its first job")
+            raise _Unusable(f"they cannot be started (one {fate} before its first job)")
         raise WorkerLost(f"a loader worker {fate} and was replaced")
 
 
@@ -137,7 +141,7 @@ class _Worker:
         try:
             self.process.start()
         except Exception as error:  # Without fork, `function` and all that it holds are pickled.
-            raise _CannotStart(describe(error)) from None
+            raise _Unusable(f"they cannot be started ({describe(error)})") from None
         finally:
             theirs.close()
 

@@ -26,7 +26,7 @@ class Collectives:
     timeout_s: float = 0.0
     votes: Any = None  # A group, always gloo: a vote must get through when a GPU is dead or full.
     tensors: Any = None  # The group for weights and gradients.
-    machines: list[str] = field(default_factory=list)  # Each rank's host and device.
+    machines: list[str] = field(default_factory=list)  # Each rank's machine and device.
     waited_s: float = 0.0  # For other ranks.
     lost: ProcessLost | None = None  # Once set, every collective raises it at once.
 

@@ -18,8 +18,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.utils._python_dispatch import _disable_current_modes
 
+from harness.devices.private_names import without_dispatch_modes
 from harness.distributed.collectives import Collectives
 from harness.distributed.mailbox import Mailbox
 from harness.distributed.rendezvous import connect
@@ -113,7 +113,7 @@ class DistContext(Collectives):
     def ask(self, service: str, *arguments: Any, own: Any = None) -> Any:
         """Have all ranks call a service. Those that ask alike in one round share one call."""
         request = _Request(service, arguments)
-        with _disable_current_modes():  # A tracer is to see the model's operations alone.
+        with without_dispatch_modes():  # A tracer is to see the model's operations alone.
             if self._asked is not None:
                 self._asked.append(request)
             while self._plan:

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from harness.devices.private_names import foreach
+
 STAGING_BYTES = 16 * 2**20
 
 
@@ -40,6 +42,6 @@ def _pieces(tensor: Tensor) -> list[Tensor]:
 def _through(flat: Tensor, bucket: list[Tensor]) -> Iterator[Tensor]:
     parts = flat.split([tensor.nbytes for tensor in bucket])
     views = [part.view(t.dtype).view(t.shape) for part, t in zip(parts, bucket, strict=True)]
-    torch._foreach_copy_(views, bucket)
+    foreach("copy_", views, bucket)
     yield flat
-    torch._foreach_copy_(bucket, views)
+    foreach("copy_", bucket, views)

@@ -15,9 +15,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from harness.api import fit
 from harness.numerics.self_tests import NotApplicable
 from harness.reporting.summary import Summary
+from harness.trainer.fit import fit
 
 BATCH_SIZE, STEPS = 16, 40
 SPOILT = 300  # The index of the bad sample.
@@ -77,15 +77,20 @@ def _nan_sample(device: torch.device) -> str:
     return "it was set aside"
 
 
-def _rollback(device: torch.device) -> str:
-    calls = itertools.count()
+class _Corruption:
+    """Healing does not look into the harness's own objects, so no rollback rewinds its count."""
 
-    def corrupting(model: nn.Sequential, batch: list[Tensor]) -> Tensor:
-        if next(calls) == STEPS - 10:
+    def __init__(self) -> None:
+        self._calls = itertools.count()
+
+    def __call__(self, model: nn.Sequential, batch: list[Tensor]) -> Tensor:
+        if next(self._calls) == STEPS - 10:
             next(model.parameters()).detach().fill_(math.nan)
         return _loss(model, batch)
 
-    _require(run := _train(str(device), corrupting), {"corrupt_state": 1})
+
+def _rollback(device: torch.device) -> str:
+    _require(run := _train(str(device), _Corruption()), {"corrupt_state": 1})
     if run.weights_sha256 != _train(str(device)).weights_sha256:
         raise RuntimeError("the weights differ from those of a clean run")
     return "the clean run's weights"

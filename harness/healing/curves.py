@@ -49,7 +49,7 @@ def lead(curve: Curve, other: Curve, baseline: Baseline) -> float:
 
 
 def rough_lead(curve: Curve, other: Curve, baseline: Baseline) -> float:
-    """The same from the two levels alone, whatever the noise."""
+    """Like `lead`, but from the two levels alone, whatever the noise."""
     own, theirs = level(curve), level(other)
     learned = abs(baseline.first_loss - min(own, theirs))
     return (theirs - own) / max(abs(theirs), abs(own), 0.1 * learned, 1e-30)

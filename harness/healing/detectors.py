@@ -25,8 +25,8 @@ CLIMB_SHARE = 0.2  # And a climb this share.
 RUNAWAY_STEPS = 50
 RUNAWAY_GAIN = 2.0  # A norm runs away if it gains this many initial norms in those steps.
 SETTLED_STEP = 20  # From here on, no tensor should change abruptly.
-WEIGHT_JOLT = 2.0  # A jolt is a change of a norm by this factor between two readings.
-VARIANCE_JOLT = 100.0
+ABRUPT_WEIGHT_FACTOR = 2.0  # For the change of a norm between two readings.
+ABRUPT_VARIANCE_FACTOR = 100.0
 COLLAPSE_SHARE = 0.01  # Outputs have collapsed below this share of their widest spread.
 # Programs re-initialise, prune and copy layers on purpose. None of that grows a norm this much.
 BLOWN_UP = 10.0
@@ -102,7 +102,9 @@ class SizeDetector:
         self.num_weights = len(weights)
         floors = [*map(natural_norm, weights.values()), *[VARIANCE_FLOOR] * len(layers)]
         self.floors = torch.tensor(floors)
-        self.jolts = torch.tensor([WEIGHT_JOLT] * len(weights) + [VARIANCE_JOLT] * len(layers))
+        self.abrupt_factors = torch.tensor(
+            [ABRUPT_WEIGHT_FACTOR] * len(weights) + [ABRUPT_VARIANCE_FACTOR] * len(layers)
+        )
         self.history: dict[int, Tensor] = {}  # step: norms
         self.initial = torch.empty(0)
         self.spreads: list[float] = []
@@ -122,7 +124,7 @@ class SizeDetector:
         if not readings["weights"]:
             return
         norms = readings["weights"] + readings["variances_before"]
-        yield from self.jolt(step, norms, tolerance)
+        yield from self.abrupt_change(step, norms, tolerance)
         sizes = self.floored(norms)
         self.history = {s: n for s, n in self.history.items() if s >= max(0, step - RUNAWAY_STEPS)}
         self.history[step] = sizes
@@ -160,20 +162,20 @@ class SizeDetector:
         ratio, index = (largest / self.history[since])[: self.num_weights].max(0)
         return float(ratio), self.names[index], max(0, since)
 
-    def jolt(
+    def abrupt_change(
         self, step: int, norms: list[float], tolerance: Mapping[str, float]
     ) -> Iterator[Symptom]:
         """An abrupt change since the last reading, in either direction. This records nothing."""
         last = max(self.history, default=0)
-        if not self.history or (step < SETTLED_STEP and last >= 0):
+        if not (self.history and norms) or (step < SETTLED_STEP and last >= 0):
             return
         change = self.floored(norms) / self.history[last]
         # Within step 0, a layer may initialise itself from the data. That is no blow-up.
-        limits = self.jolts if last >= 0 else self.jolts.clamp(min=BLOWN_UP)
+        limits = self.abrupt_factors if last >= 0 else self.abrupt_factors.clamp(min=BLOWN_UP)
         excess, index = (change.maximum(1 / change) / limits).max(0)
-        if excess > tolerance.get(Kind.JOLT, 1):
+        if excess > tolerance.get(Kind.ABRUPT_CHANGE, 1):
             text = f"abrupt {change[index]:.3g}-fold change in {self.names[index]}"
-            yield Symptom(Kind.JOLT, step, text, onset=max(0, last))
+            yield Symptom(Kind.ABRUPT_CHANGE, step, text, onset=max(0, last))
 
     def state_dict(self) -> schemas.SizeDetector:
         return schemas.to_stored(schemas.SizeDetector, self)

@@ -1,5 +1,6 @@
 """Compare the weights of two states, to tell what changed them outside the optimizer."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
@@ -7,22 +8,31 @@ import torch
 
 from harness.healing.detectors import BLOWN_UP, natural_norm
 from harness.healing.runner import StepRunner
-from harness.sharding import local
+from harness.state.found.program import Saved
 from harness.state.registry import Snapshot
+from harness.tensors.sharding import local
 
 REPEATS = 20  # Of one batch, at an LR of zero.
 WORSE = 0.5  # The share by which its loss then has to rise.
+SAME_LOSS = 1e-3  # Kernels that are not deterministic differ by less.
 
 
 def drifting_layers(names: Iterable[str], before: Snapshot, after: Snapshot) -> dict[str, float]:
     """Each weight that changed between two states, with its norm's ratio, the largest first."""
-    old, new = ({n: local(w) for n, w in s["model"]["weights"].items()} for s in (before, after))
+    old, new = _weights_in(before), _weights_in(after)
     ratios = {
         name: float(new[name].double().norm() / old[name].double().norm())
         for name in names
-        if name in old and not torch.equal(old[name], new[name])
+        if name in old and name in new and not torch.equal(old[name], new[name])
     }
     return dict(sorted(ratios.items(), key=lambda item: -item[1]))
+
+
+def _weights_in(state: Snapshot) -> dict[str, torch.Tensor]:
+    """With the frozen ones that have changed, which the model's own part lacks."""
+    kept = state["found"].tensors if isinstance(state["found"], Saved) else {}
+    frozen = {slot.found.path: value for slot, value in kept.items() if slot.is_own}
+    return frozen | {name: local(weight) for name, weight in state["model"]["weights"].items()}
 
 
 def harmful_writes(runner: StepRunner) -> dict[str, float]:
@@ -40,6 +50,20 @@ def harmful_writes(runner: StepRunner) -> dict[str, float]:
         written = drifting_layers(module.stats.weights, before, state.snapshot())
         module.reject()
     return written if losses[-1] - losses[0] > WORSE * abs(losses[0]) else {}
+
+
+def makes_its_own_targets(runner: StepRunner) -> bool:
+    """Whether the loss depends on a copy of the weights, such as a target network or a teacher.
+
+    Two branches then have different targets, so the lower loss need not be the better model.
+    """
+    state, program = runner.state, runner.module.program
+    with runner.experiment():
+        state.step = min(state.step, runner.source.num_steps - 1)
+        loss = runner.probe().loss
+        if not program.tensors.reset_followers():
+            return False
+        return not math.isclose(runner.probe().loss, loss, rel_tol=SAME_LOSS)
 
 
 def is_blown_up(weights: Mapping[str, torch.Tensor], replayed: Snapshot) -> bool:

@@ -32,6 +32,7 @@ class IncidentRecorded:
 class Quarantined:
     rows: list[dict[str, Any]]  # For quarantine.jsonl.
     samples: list[int]
+    is_whole: bool = False  # Whether these replace all earlier rows.
 
 
 @dataclass
@@ -45,7 +46,8 @@ Event = Committed | RolledBack | IncidentRecorded | Quarantined | Warned
 class EventQueue:
     def __init__(self) -> None:
         self._events: list[Event] = []
-        self._emitted = 0, 0, 0  # How many incidents, quarantined samples and warnings.
+        self._emitted = 0, 0  # How many incidents and quarantined samples.
+        self._warned: set[str] = set()  # By kind.
 
     def add(self, *events: Event) -> None:
         self._events += events
@@ -53,12 +55,19 @@ class EventQueue:
     def add_news(self, runner: StepRunner) -> None:
         """Make events of what the log and the quarantine have gained since the last call."""
         log, quarantine, old = runner.log, runner.overrides.quarantine, self._emitted
-        self._emitted = len(log.incidents), len(quarantine), len(log.warnings)
+        self._emitted = len(log.incidents), len(quarantine)
         if old != self._emitted:
             # From the end, so that the cost does not grow with the quarantine.
             newest = list(itertools.islice(reversed(quarantine), len(quarantine) - old[1]))
             self.add(*_of_the_logs(runner, slice(old[0], None), reversed(newest)))
-            self.add(*map(Warned, list(log.warnings.values())[old[2] :]))
+        self.add(*(Warned(text) for kind, text in log.warnings.items() if kind not in self._warned))
+        self._warned.update(log.warnings)
+
+    def list_the_quarantine_anew(self, runner: StepRunner) -> None:
+        """Samples have left it."""
+        samples = list(runner.overrides.quarantine)
+        self._emitted = self._emitted[0], len(samples)
+        self.add(Quarantined(_rows(runner, samples), samples, is_whole=True))
 
     def so_far(self, runner: StepRunner) -> list[Event]:
         """The incidents and the quarantine, as far as they have been told."""
@@ -71,13 +80,17 @@ class EventQueue:
         )
 
     def take(self) -> list[Event]:
-        taken, self._events = self._events, []
+        taken = self._events
+        self._events = []
         return taken
 
 
 def _of_the_logs(runner: StepRunner, incidents: slice, samples: Iterable[int]) -> Iterator[Event]:
     yield from map(IncidentRecorded, runner.log.incidents[incidents])
-    samples = list(samples)
+    if listed := list(samples):
+        yield Quarantined(_rows(runner, listed), listed)
+
+
+def _rows(runner: StepRunner, samples: list[int]) -> list[dict[str, Any]]:
     entries = ((runner.source.id(s), *runner.overrides.quarantine[s]) for s in samples)
-    if rows := [{"id": name, "reason": why, "step": at} for name, at, why in entries]:
-        yield Quarantined(rows, samples)
+    return [{"id": name, "reason": why, "step": at} for name, at, why in entries]

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from harness.errors import is_dead_device, is_likely_bug
+from harness.healing.diagnosis.variables import runaway_variables
 from harness.healing.drift import describe_drift
 from harness.healing.incidents import Cause, Unhealable
 from harness.healing.mechanisms import mechanisms, trace_update
@@ -15,8 +16,8 @@ from harness.tracing.patterns import AT_AN_EDGE, WEIGHT_WRITE
 
 UNRELATED_TO_THE_LR = FAULTS - NON_FINITE - {Kind.EXCEPTION}
 KEEP_IT_IN_A_BUFFER = (
-    "Look for a hidden state, a cache or a counter in a Python variable, and keep it in a buffer "
-    "of the model."
+    "Look for state that healing cannot find, as in a file or in a library, and keep it in a "
+    "buffer of the model."
 )
 
 
@@ -43,6 +44,10 @@ def failure_after(trial: Trial, result: TrialResult, obstacle: str | None) -> Un
     if symptom.kind == Kind.MEMORY:
         reason = "The optimizer's update does not fit. Use a smaller model, or more memory."
         return replace(failure, reason=reason, cause=Cause.OUT_OF_MEMORY)
+    if names := runner.dist.first(runaway_variables(runner) or None):
+        reason = f"{failure.reason} The step is clean with the first values of {names}."
+        advice = "They have grown without bound, so limit them, or check how they are updated."
+        return replace(failure, reason=reason, cause=Cause.OUTSIDE_STATE, advice=advice)
     before, in_update = trial.last_finite_state()
     if in_update and (finding := runner.dist.first(trace_update(runner, before))):
         reason = (
@@ -67,6 +72,8 @@ def complete(failure: Unhealable, runner: StepRunner, monitor: Monitor) -> None:
     if failure.finding and failure.cause == Cause.OUTSIDE_STATE:  # So no sample is to blame.
         cause = "A value from outside the model is not finite here, or too large."
         failure.finding = replace(failure.finding, samples=[], cause=cause, fix=failure.advice)
+    if failure.finding and failure.cause == Cause.BUG:
+        failure.finding = replace(failure.finding, samples=[])
     if failure.cause or symptom.kind in UNRELATED_TO_THE_LR or is_likely_bug(symptom.error):
         return
     if pattern == WEIGHT_WRITE.pattern:

@@ -6,11 +6,11 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from harness import nest
-from harness.seeding import derive_seed
-from harness.sharding import is_sharded, local, split_like
+from harness.devices.seeding import derive_seed
 from harness.state.snapshots import WEIGHTS, Snapshots
 from harness.step.module import TrainModule
+from harness.tensors import nest
+from harness.tensors.sharding import is_sharded, local, split_like
 
 SHRINK = 0.1  # Of random weights, so that no softmax or sigmoid saturates.
 
@@ -23,6 +23,12 @@ def first_weights(
     parts = {name: module.state.parts[name] for name in WEIGHTS}
     own = nest.host_copy({name: part.state_dict() for name, part in parts.items()})
     first = snapshots.first_weights or own
+    fixed = module.program.search.fixed
+    if fixed:  # A checkpoint has the frozen weights too, which `own` could not put back.
+        trained = {
+            n: w for n, w in first["model"]["weights"].items() if n in own["model"]["weights"]
+        }
+        first = first | {"model": first["model"] | {"weights": trained}}
     # Shards stay in place, since other ranks may ask for them meanwhile.
     shards = {name: w for name, w in own["model"]["weights"].items() if is_sharded(w)}
     if shards:
@@ -32,7 +38,7 @@ def first_weights(
             part.load_state_dict(first[name])
         generator = torch.Generator().manual_seed(0)
         for weight in module.stats.weights.values() if shuffled else ():
-            if weight.ndim > 1 and not is_sharded(weight):
+            if weight.ndim > 1 and not (is_sharded(weight) or weight in fixed):
                 weight.detach().copy_(_shuffled(weight, generator))
         module.sync.weights_in_use = "random" if shuffled else "first"
         yield

@@ -12,6 +12,7 @@ from types import MappingProxyType
 from typing import Any
 
 from harness.config import HealConfig
+from harness.data.set_aside import readable
 from harness.data.source import BatchSource
 from harness.distributed import DistContext
 from harness.healing import events, failures, rollbacks
@@ -19,11 +20,12 @@ from harness.healing.curves import TAIL_STEPS
 from harness.healing.detectors import RUNAWAY_STEPS
 from harness.healing.drift import is_blown_up
 from harness.healing.first_weights import offer_first_weights
-from harness.healing.incidents import NOT_LOOKED_INTO, IncidentLog, Unhealable, incident
+from harness.healing.incidents import NOT_LOOKED_INTO, Cause, IncidentLog, Unhealable, incident
 from harness.healing.machines import Pace
 from harness.healing.monitor import Monitor
 from harness.healing.overrides import Overrides
 from harness.healing.policy import HEALING_IS_OFF, ONLY_NAN, obstacle_to_cut
+from harness.healing.quarantine import name_samples
 from harness.healing.replicas import Mismatch, ReplicaCheck
 from harness.healing.runner import StepRunner
 from harness.healing.transaction import Transaction
@@ -41,7 +43,7 @@ from harness.step.symptoms import NON_FINITE, Kind, Symptom
 
 BUDGET_STEPS = 1000  # `heal.max_rollbacks` counts within this many.
 MIN_TRIAL_BUDGET = 300  # Trials may cost as many steps as the run has, and at least this many.
-MIN_OPEN_TRIAL_BUDGET = 1000  # The same for a user's loop, whose length is not known.
+MIN_OPEN_TRIAL_BUDGET = 1000  # The same for a run whose length is not known.
 HISTORY_STEPS = 300  # The run's own steps that are kept, to compare a replay with.
 OUTSIDE_CHANGE = (
     "A replay does not show it, so something outside the step caused it. Your loop may do that on "
@@ -62,19 +64,23 @@ class Healer:
         poll: Callable[[], None],
     ) -> None:
         """`poll` is called before each step of a trial, and raises to interrupt it."""
-        self.module, self.source, self.state = module, source, module.state
+        self.module = module
+        self.source = source
+        self.state = module.state
         self.config = config
         self.log = IncidentLog()
         self.runner = StepRunner(module, source, dist, self.log, Overrides())
         self.monitor = Monitor(module, len(source.samples or ()), dist, self.log)
-        self.snapshots = Snapshots(config, checkpoints)
-        self.replicas, self._pace = ReplicaCheck(module, dist), Pace(dist)
+        self.snapshots = Snapshots(config, checkpoints, uses_disk=source.knows_its_length)
+        self.replicas = ReplicaCheck(module, dist)
+        self._pace = Pace(dist)
+        module.keeps_harmless_steps = config.enabled
         offer_first_weights(module, self.snapshots)
         self.waiting: PendingTrial | None = None
         self._history: deque[StepResult] = deque(maxlen=HISTORY_STEPS)
-        self._natural_jolts_to = -1  # Up to this step, jolts are known to return on replay.
+        self._natural_changes_to = -1  # Up to this step, abrupt changes return on replay.
         self._poll = poll
-        self._in_user_loop = source.is_open
+        self._may_wait = False  # For the running call.
         self._events = events.EventQueue()
 
     @property
@@ -89,15 +95,19 @@ class Healer:
         waiting = self.waiting
         return self.snapshots.last_good(waiting.symptom.start if waiting else self.state.step)
 
-    def step(self) -> list[events.Event]:
-        """Take the next step. A rollback may leave the run at an earlier one."""
+    def step(self, may_wait: bool = False) -> list[events.Event]:
+        """Take the next step. A rollback may leave the run at an earlier one.
+
+        With `may_wait`, the source will get more steps, and an alarm may wait for those.
+        """
+        self._may_wait = may_wait
         result = self._transaction().run()
         if isinstance(result, Symptom):
             self._heal(result)
         else:
             self._commit([result])
             if slow := self._pace.observe(result):
-                self.warn("slow rank", slow)
+                self.log.warnings.setdefault("slow rank", slow)
             if alarms := self.monitor.observe(result):
                 self._heal(alarms[0])
         if self.waiting and self.state.step >= self.waiting.due:
@@ -106,8 +116,9 @@ class Healer:
             self._forget_before(self.state.step - 1)
         return self.take_events()
 
-    def check(self) -> list[events.Event]:
+    def check(self, may_wait: bool = False) -> list[events.Event]:
         """Afterwards the state is sound, or else the events tell of a rollback."""
+        self._may_wait = may_wait
         rolled_back = False
         if self.waiting and not self._can_wait(self.waiting.symptom):
             rolled_back = self._end_wait(self.waiting)
@@ -125,11 +136,15 @@ class Healer:
         self._forget_before(min(self.snapshots.held))
         return taken
 
-    def forget_the_past(self) -> None:
-        self.snapshots.forget_up_to(self.state.step)
-        pending, self.waiting = self.waiting, None
-        if pending and not pending.is_review:
+    def forget_the_past(self, is_another_model: bool) -> None:
+        """The model was changed on purpose, so no rollback may go back before this step."""
+        self.snapshots.forget_up_to(self.state.step, is_another_model)
+        pending = self.waiting
+        self.waiting = None
+        if pending and not pending.is_review and pending.symptom.kind != Kind.ABRUPT_CHANGE:
             self._go_on(pending.symptom, f"{NOT_LOOKED_INTO}: the model has changed since.")
+        for kind in () if is_another_model else (Kind.SPIKE, Kind.CLIMB, Kind.ABRUPT_CHANGE):
+            self.log.mute(kind, self.state.step + RUNAWAY_STEPS)  # Pruning causes these.
 
     def needs_snapshot(self) -> bool:
         """Records go back to the oldest snapshot. Large ones need early snapshots, to drop some."""
@@ -138,6 +153,8 @@ class Healer:
         return recorded * self.config.keep_snapshots > self.config.max_recorded_mb * 2**20
 
     def take_events(self) -> list[events.Event]:
+        for rung, reason in self.module.program.ladder.reasons.items():
+            self.log.warnings.setdefault(rung.name.lower(), reason)
         self._events.add_news(self.runner)
         return self._events.take()
 
@@ -148,6 +165,23 @@ class Healer:
     def readmit(self, samples: list[int]) -> None:
         self.runner.overrides.readmit(samples, self.state.step)
 
+    def retry_unreadable(self) -> list[events.Event]:
+        """A sample that did not load may have met an outage. If it loads now, it comes back."""
+        runner, step = self.runner, self.state.step
+        if not (due := runner.overrides.take_retries(step)):
+            return []
+        self._events.add_news(runner)
+        readable_on = runner.dist.all_gather(set(readable(self.source, step, due)))
+        sound = set.intersection(*readable_on)
+        runner.overrides.retry_later((sample for sample in due if sample not in sound), step)
+        if sound:
+            self.readmit(sorted(sound))
+            self._events.list_the_quarantine_anew(runner)
+            symptom = Symptom(Kind.LOAD, step, "the end of an outage")
+            blame = f" for {name_samples(self.source, sorted(sound))}"
+            self.log.record(incident(symptom, Cause.STORAGE, blame, "Back in training.", {}))
+        return self.take_events()
+
     def exclude(self, samples: dict[int, tuple[int, str]]) -> None:
         self.runner.overrides.exclude(samples, self.state.step)
 
@@ -157,9 +191,12 @@ class Healer:
         self.runner = replace(self.runner, overrides=overrides)
         self.log.failed_lr_scales.clear()
 
-    def warn(self, kind: str, text: str) -> None:
-        """Once for each kind: on the console, and in the summary."""
-        self.log.warnings.setdefault(kind, text)
+    def withdraw_refuted_alarms(self) -> None:
+        """At the end. Some alarms could get no trial, and the loss has fallen since."""
+        if self.config.diagnoses and self.monitor.is_learning():
+            for kind in Kind.SPIKE, Kind.CLIMB, Kind.UNTRAINED:
+                if NOT_LOOKED_INTO in self.log.warnings.get(kind, ""):
+                    del self.log.warnings[kind]
 
     def state_dict(self) -> schemas.Healing:
         return {
@@ -178,21 +215,22 @@ class Healer:
             return self.snapshots.on_all_ranks(self.state.step)
 
         return Transaction(
-            self.runner, self.monitor, self.replicas, self.snapshots, self.config, base
+            self.runner, self.monitor, self.replicas, self.snapshots, self.config, base, self._poll
         )
 
     def _trial(self, symptom: Symptom) -> Trial:
-        return Trial(self._transaction(), self._poll, symptom, self._history)
+        return Trial(self._transaction(), symptom, self._history)
 
     def _commit(self, results: list[StepResult]) -> None:
         self._history += results
         self._events.add(*(events.Committed(r, self.log.steps_computed) for r in results))
 
     def _forget_before(self, step: int) -> None:
-        if self.source.is_open or self.source.forgets:
+        if self.source.forgets or not self.snapshots.uses_disk:
             self.snapshots.earliest = step
             self.source.forget_before(step)
             self.module.settings.forget_before(step)
+            self.module.program.forget_before(step)
 
     def _compare_replicas(self) -> None:
         if not (found := self.replicas.mismatch()):
@@ -205,7 +243,7 @@ class Healer:
         """Go on from a replay in which the replicas stay equal. Returns why not, if it does not."""
         if obstacle := self._obstacle_to_trial():
             return f"{NOT_LOOKED_INTO}: {obstacle}."
-        corruption = replay_mismatch(self._transaction(), self._poll, found, self._history)
+        corruption = replay_mismatch(self._transaction(), found, self._history)
         if isinstance(corruption, str):
             return corruption
         symptom = self.replicas.symptom(found, corruption.rank)
@@ -214,24 +252,25 @@ class Healer:
         return None
 
     def _wait(self, alarm: Symptom) -> bool:
-        """A jolt may be corruption, which a short replay shows at once. Returns whether it was."""
-        new_jolt = alarm.kind == Kind.JOLT and alarm.step > self._natural_jolts_to
-        if new_jolt and self._may_roll_back(alarm):
+        """A short replay shows at once if an abrupt change is corruption. Returns whether so."""
+        is_new_change = alarm.kind == Kind.ABRUPT_CHANGE and alarm.step > self._natural_changes_to
+        if is_new_change and self._may_roll_back(alarm):
             trial = self._trial(alarm)
-            result = trial.run(may_cut=False, budget=0)
+            result = trial.run(may_cut=False, budget=0, may_wait=True)
             if result.verdict.conclusion == Conclusion.CLEAN_REPLAY:
                 return self._roll_back(trial, result)
-            self._natural_jolts_to = due_step(alarm.step)
+            self._natural_changes_to = due_step(alarm.step)
         if not self.waiting or self.waiting.is_review:
             self.waiting = PendingTrial(alarm, due_step(alarm.step))
         return False
 
     def _can_wait(self, alarm: Symptom) -> bool:
-        return self.source.is_open and self.snapshots.keeps(alarm.start)
+        return self._may_wait and self.snapshots.keeps(alarm.start)
 
     def _end_wait(self, pending: PendingTrial) -> bool:
         """Returns whether it rolled back."""
-        self.waiting, symptom = None, pending.symptom
+        self.waiting = None
+        symptom = pending.symptom
         if pending.is_review:
             return self._review(symptom)
         if self.log.is_muted(symptom):  # Another trial has met it meanwhile, and dismissed it.
@@ -256,20 +295,22 @@ class Healer:
     def _obstacle_to_trial(self) -> str | None:
         if not self.config.diagnoses:
             return "healing is off, or classic"
-        if not self.module.can_replay:
+        if not self.module.can.replay:
             return "this step cannot be replayed"
         if self.log.trial_steps >= self._trial_budget():
             return f"trials have already taken {self.log.trial_steps} steps"
         return None
 
     def _trial_budget(self) -> int:
-        least = MIN_OPEN_TRIAL_BUDGET if self._in_user_loop else MIN_TRIAL_BUDGET
+        least = MIN_TRIAL_BUDGET if self.source.knows_its_length else MIN_OPEN_TRIAL_BUDGET
         return max(self.source.num_steps, least)
 
     def _heal(self, symptom: Symptom, has_waited: bool = False) -> bool:
         """Returns whether it rolled back."""
         config, tried = self.config, list(symptom.tried)
-        if self.source.is_open and symptom.kind in WAITS and self._may_try() and not has_waited:
+        ladder = self.module.program.ladder
+        ladder.join(self.runner.dist.all_gather(ladder))
+        if self._may_wait and symptom.kind in WAITS and self._may_try() and not has_waited:
             return self._wait(symptom)
         mismatch = self.replicas.mismatch() if symptom.kind == Kind.REPLICAS else None
         if mismatch and not self._heal_replica(mismatch):
@@ -281,7 +322,12 @@ class Healer:
             raise Unhealable(symptom, HEALING_IS_OFF, tried)
         self._require_a_rollback_left(symptom, tried)
         lowest = min(self.runner.overrides.lr_scales.values(), default=1.0)
-        obstacle = obstacle_to_cut(symptom, self.module.has_objective, lowest, self.log, config)
+        obstacle = obstacle_to_cut(symptom, self.module, lowest, self.log, config)
+        if not self.module.can.replay:
+            lower = None if obstacle else lowest * config.lr_factor
+            rollbacks.rewind(self._transaction(), symptom, lower)
+            self.waiting = None
+            return False
         trial = self._trial(symptom)
         if not config.diagnoses:  # The classic policy.
             if symptom.kind not in NON_FINITE:
@@ -290,7 +336,8 @@ class Healer:
                 raise Unhealable(symptom, f"It keeps coming back, and {obstacle}.", tried)
             self._adopt(symptom, rollbacks.without_a_trial(trial, lowest * config.lr_factor))
             return True
-        return self._act(trial, trial.run(not obstacle, self._trial_budget()), obstacle)
+        result = trial.run(not obstacle, self._trial_budget(), self._may_wait)
+        return self._act(trial, result, obstacle)
 
     def _act(self, trial: Trial, result: TrialResult, obstacle: str | None) -> bool:
         symptom, verdict = trial.symptom, result.verdict
@@ -312,14 +359,18 @@ class Healer:
                 self._dismiss(symptom, result, f"{verdict.note} Nothing was changed.")
             case Conclusion.RECOVERS:
                 self._dismiss(symptom, result, None)
+            case _ if symptom.kind == Kind.RUNAWAY and self._is_harmless_growth(result):
+                self._dismiss(symptom, result, None)
             case _:
                 self._dismiss(symptom, result, failures.why_nothing_helps(result, obstacle))
         return False
 
+    def _is_harmless_growth(self, result: TrialResult) -> bool:
+        return self.module.can.compare_losses and result.grows_to_its_optimum(self.monitor.baseline)
+
     def _roll_back(self, trial: Trial, result: TrialResult) -> bool:
         """The symptom is gone on replay. Returns whether that shows the state to be corrupt."""
-        # A replay also lacks whatever a user's loop did on purpose, such as pruning a layer.
-        doubtful = self._in_user_loop and not trial.symptom.is_fault
+        doubtful = not (self.module.can.undo_any_change or trial.symptom.is_fault)
         if doubtful and not is_blown_up(self.module.stats.weights, result.branch.state):
             self._dismiss(trial.symptom, result, OUTSIDE_CHANGE)
             return False
@@ -329,7 +380,7 @@ class Healer:
     def _back_off(self, trial: Trial, result: TrialResult) -> None:
         self._adopt(trial.symptom, rollbacks.to_a_lower_rate(trial, result))
         known = self.source.num_steps
-        if self.source.is_open and known < MIN_BRANCH_STEPS and self.module.has_objective:
+        if self._may_wait and known < MIN_BRANCH_STEPS and self.module.can.compare_losses:
             from_the_start = replace(trial.symptom, onset=0)
             self.waiting = PendingTrial(from_the_start, due_step(known), is_review=True)
 
@@ -338,7 +389,8 @@ class Healer:
         if self.state.step < MIN_BRANCH_STEPS or self.snapshots.earliest or not self._may_try():
             return False
         trial = self._trial(symptom)
-        result = trial.run(True, self._trial_budget(), min(self.log.failed_lr_scales))
+        failed = min(self.log.failed_lr_scales)
+        result = trial.run(True, self._trial_budget(), self._may_wait, failed)
         if changes := result.verdict.conclusion == Conclusion.LOWER_LR_HELPS:
             self._adopt(symptom, rollbacks.to_a_better_rate(trial, result))
         return changes
@@ -352,8 +404,9 @@ class Healer:
         for each in (incident(symptom, cause, blame, action, evidence), *branch.incidents):
             self.log.record(each)
         self.log.trial_steps += self.state.step - branch.state["step"]
-        self.runner, self.waiting = replace(self.runner, overrides=branch.overrides), None
-        self._natural_jolts_to = -1
+        self.runner = replace(self.runner, overrides=branch.overrides)
+        self.waiting = None
+        self._natural_changes_to = -1
         self.replicas.equal_at = min(self.replicas.equal_at, branch.start)
         self.state.restore(branch.state)
         self.snapshots.forget_after(branch.start)

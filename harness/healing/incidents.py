@@ -31,10 +31,12 @@ class Cause(StrEnum):
     DEVICE_LOST = "device_lost"
     PROCESS_LOST = "process_lost"
     BAD_MACHINE = "bad_machine"
+    OUTSIDE_STATE = "outside_state"
+    UNKNOWN = "unknown"  # The step cannot be run again, so no experiment could tell.
     UNHEALABLE = "unhealable"
     # These have no remedy. They stand only in the evidence of an `unhealable` incident.
+    BUG = "bug"
     EVALUATION = "evaluation"
-    OUTSIDE_STATE = "outside_state"
     WEIGHT_WRITES = "weight_writes"
 
 

@@ -4,6 +4,7 @@ At its end this gathers the evidence for a warning. It takes no extra pass in a 
 """
 
 import math
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from statistics import fmean, median
@@ -19,12 +20,13 @@ from harness.healing.mechanisms import of_the_optimizer
 from harness.healing.monitor import Monitor
 from harness.healing.runner import StepRunner
 from harness.numerics.precision import autocast
-from harness.recipe import Task
-from harness.sharding import is_sharded, local
 from harness.state.registry import Snapshot
 from harness.state.snapshots import Snapshots
 from harness.step.module import TrainModule
+from harness.step.result import StepResult
 from harness.step.scoring import evaluating
+from harness.tasks.recipe import Task
+from harness.tensors.sharding import is_sharded, local
 
 BRISK_GAIN = 1.5  # Initial norms in 50 steps. No tuned rate of the LR sweep gains so much.
 BRISK_OUTPUT_GAIN = 1.9  # The last layer has to grow more, to become sure of its answers.
@@ -36,16 +38,45 @@ DEAD_SAMPLES = 64  # A unit is dead if it is off for this many samples.
 
 
 def learning_warning(
-    runner: StepRunner, monitor: Monitor, snapshots: Snapshots, logged_loss: float | None
+    runner: StepRunner,
+    monitor: Monitor,
+    snapshots: Snapshots,
+    logged_loss: float | None,
+    latest: Sequence[StepResult],
 ) -> str | None:
-    """`logged_loss` is the last that the log has."""
+    """`logged_loss` is the last that the log has, and `latest` are the last steps."""
     losses = monitor.loss
-    if len(losses.losses) < LEVEL_STEPS or not runner.module.has_objective:
+    if len(losses.losses) < LEVEL_STEPS or not runner.module.can.compare_losses:
         return None
     last = fmean(losses.losses[-LEVEL_STEPS:]) if logged_loss is None else logged_loss
     course = f"the loss went from {losses.start:.3g} in the first step to {last:.3g} at the end"
-    warning = _never_learned(runner, losses, snapshots, course)
+    warning = _held_back_by_clipping(runner.module, losses, latest, course)
+    warning = warning or _never_learned(runner, losses, snapshots, course + _clipping(latest))
     return warning or _rate_looks_high(runner, monitor, course)
+
+
+def _clipping(latest: Sequence[StepResult]) -> str:
+    if len(latest) < LEVEL_STEPS or not all(result.clipped for result in latest):
+        return ""
+    norm = median(result.grad_norm for result in latest)
+    return (
+        f"; each of the last {len(latest)} steps was clipped, from a gradient norm near {norm:.3g}"
+    )
+
+
+def _held_back_by_clipping(
+    module: TrainModule, losses: LossDetector, latest: Sequence[StepResult], course: str
+) -> str | None:
+    """Only SGD's updates shrink with its gradients. Adam and Muon normalise theirs."""
+    lowest = module.task.lowest_loss() if module.task else 0.0
+    left = median(losses.losses[-LEVEL_STEPS:]) - lowest
+    is_sgd = all(isinstance(each, torch.optim.SGD) for each in module.optimizers)
+    if not (is_sgd and _clipping(latest) and left > (losses.start - lowest) / 2):
+        return None
+    return (
+        f"The model has learned little: {course}{_clipping(latest)}. That shrinks every update of "
+        "SGD. Compare a run with a higher limit, or without clipping."
+    )
 
 
 def _never_learned(
@@ -68,8 +99,8 @@ def _never_learned(
     facts = [course, *signs]
     if dead is not None:
         facts.append(f"{dead:.0%} of ReLU units are dead")
-    if (earlier := snapshots.at_or_before(step - 1)) and earlier["step"] < step:
-        size = _update_size(module, earlier)
+    earlier = snapshots.at_or_before(step - 1)
+    if earlier and (size := _update_size(module, earlier)) is not None:
         facts.append(f"an update moves the weights by {size:.1e} of their size")
     causes = " ".join(of_the_optimizer(module, runner.overrides.lr_scale(step - 1)))
     advice = causes or "Check the LR, the labels and the length of the run."
@@ -80,12 +111,11 @@ def _beats_the_first_weights(
     runner: StepRunner, losses: LossDetector, snapshots: Snapshots
 ) -> bool:
     """In the last step. A user's step may raise its own loss over time, as KL annealing does."""
-    if not runner.module.can_replay:
+    if not runner.module.can.replay:
         return False
     with runner.state.preserved(), first_weights(runner.module, snapshots):
         runner.state.step -= 1
-        untrained = runner.compute().loss
-        runner.module.reject()
+        untrained = runner.probe().loss
     trained = max(losses.losses[-1], median(losses.losses[-LEVEL_STEPS:]))
     return curves.has_fallen(untrained, trained)
 
@@ -93,7 +123,8 @@ def _beats_the_first_weights(
 def _rate_looks_high(runner: StepRunner, monitor: Monitor, course: str) -> str | None:
     """A rate that is a few times too high does no damage that a short trial could show."""
     module, losses, sizes = runner.module, monitor.loss, monitor.sizes
-    if len(module.stats.layers) < 2:  # A single layer has nothing that a high rate could break.
+    # A single layer has nothing that a high rate could break.
+    if len(module.stats.layers) < 2 or not module.can.lower_lr:
         return None
     level, facts = median(losses.losses[-LEVEL_STEPS:]), []
     lowest = module.task.lowest_loss() if module.task else 0.0
@@ -173,10 +204,12 @@ def _dead_share(module: TrainModule, task: Task, batch: Any) -> float | None:
     return float(torch.cat(dead).float().mean()) if dead else None
 
 
-def _update_size(module: TrainModule, earlier: Snapshot) -> float:
+def _update_size(module: TrainModule, earlier: Snapshot) -> float | None:
     old = {name: local(weight) for name, weight in earlier["model"]["weights"].items()}
     weights = module.stats.weights.items()
     now = {name: local(w).detach().cpu().float() for name, w in weights if name in old}
+    if not now:
+        return None
     moved = torch.stack([(w - old[name]).norm() for name, w in now.items()]).norm()
     size = torch.stack([w.norm() for w in now.values()]).norm()
     return float(moved / size) / (module.state.step - earlier["step"])

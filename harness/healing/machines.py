@@ -1,7 +1,6 @@
 """Is it one machine? Then the fault stays with its rank, and the samples are clean on another."""
 
 from collections import deque
-from dataclasses import replace
 from statistics import median
 
 from harness.distributed import DistContext
@@ -35,7 +34,7 @@ def deserves_a_second_opinion(remedy: Remedy, evidence: Evidence) -> bool:
     return remedy.action in COSTLY and not (is_settled or is_likely_bug(symptom.error))
 
 
-def cross_examine(
+def try_on_other_ranks(
     proposals: list[Proposal], runner: StepRunner, replicas: ReplicaCheck
 ) -> list[Proposal]:
     """All ranks call this. The proposals, with others for faults that do not follow the samples."""
@@ -44,7 +43,7 @@ def cross_examine(
     able = [r for r in range(size) if r not in runner.overrides.stand_ins.get(step, ())]
     witnesses = {}
     for rank in (each.evidence.symptom.rank or 0 for each in proposals if each.is_doubtful):
-        # The furthest rank is the likeliest to be on another host.
+        # The furthest rank is the likeliest to be on another machine.
         order = {r: (r in faulty, abs((r - rank) % size - size / 2)) for r in able if r != rank}
         if order:
             witnesses[rank] = min(order, key=order.__getitem__)
@@ -75,14 +74,9 @@ def cross_examine(
 
 
 def _is_clean(runner: StepRunner, rank: int) -> bool:
-    """That rank's part of the step, with its random numbers, on this one."""
+    """Whether this rank can compute another rank's part, with the other's random numbers."""
     layout = runner.layout(runner.state.step, rank)
-    for _ in range(CLEAN_PASSES):
-        result = runner.compute(layout, replace(runner.conditions(), rank=rank))
-        runner.module.reject()
-        if result.symptom:
-            return False
-    return True
+    return not any(runner.probe(layout, rank=rank).symptom for _ in range(CLEAN_PASSES))
 
 
 class Pace:
@@ -99,7 +93,8 @@ class Pace:
         self._steps.append(result.seconds)
         if len(self._steps) < PACE_STEPS:
             return None
-        steps, self._steps = self._steps, deque(maxlen=PACE_STEPS)
+        steps = self._steps
+        self._steps = deque(maxlen=PACE_STEPS)
         slowest = [seconds.index(max(seconds)) for seconds in steps]
         rank = max(set(slowest), key=slowest.count)
         own = median(seconds[rank] for seconds in steps)

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from harness.healing.runner import StepRunner
 from harness.numerics.compiling import uncompiled
-from harness.sharding import local
 from harness.state.registry import Snapshot
 from harness.step.module import TrainModule
 from harness.step.result import StepResult
+from harness.tensors.sharding import local
 from harness.tracing.finding import Finding, conclude
 from harness.tracing.logits import LogitMeter
 from harness.tracing.tracer import Tracer
@@ -40,10 +40,8 @@ def mechanisms(runner: StepRunner, sick: Snapshot, healthy: Snapshot | None) -> 
         state.restore(sick)
         found = list(of_the_optimizer(runner.module, runner.conditions().lr_scale))
         conditions = runner.conditions()
-        if (
-            conditions.precision == "fp16"
-            and conditions.loss_scale <= runner.module.loss_scale.floor
-        ):
+        is_at_the_floor = conditions.loss_scale <= runner.module.loss_scale.floor
+        if conditions.precision == "fp16" and is_at_the_floor:
             found.append(
                 "The loss scale is at its floor, so small gradients round to zero. Train in bf16."
             )
@@ -133,13 +131,13 @@ def _joint_gradients(runner: StepRunner) -> StepResult:
 
 
 def _logits(runner: StepRunner) -> LogitMeter:
-    """Of the last step's batch: a user's loop may not have given the next one yet."""
-    meter, step = LogitMeter(), min(runner.state.step, runner.source.num_steps - 1)
-    with suppress(Exception):  # The step may raise, after the meter has seen enough.
-        batch = runner.source.load(step, runner.layout(step))
-        runner.module.settings.prepare(step, batch)
+    """Measure them on the next batch, or on the last if a user's loop has given no next one."""
+    meter = LogitMeter()
+    with runner.experiment(), suppress(Exception):  # It may raise, after the meter has seen enough.
+        runner.state.step = min(runner.state.step, runner.source.num_steps - 1)
+        run = runner.bare_passes(runner.layout(runner.state.step))
         with uncompiled(), meter:
-            runner.module.run_passes(batch, replace(runner.conditions(), step=step), lambda _: None)
+            run(lambda part: None)
     return meter
 
 

@@ -41,17 +41,21 @@ class Monitor:
             return []
         self.sample_losses.observe(result)
         alarms = list(self.sizes.observe(result, self.log.tolerance))
-        if self.module.has_objective and result.has_loss:
+        if self.module.can.compare_losses and result.has_loss:
             alarms += self.loss.observe(result.step, result.loss, self.log.tolerance)
         # If the labels are noise, a constant output is the best one, and so no collapse.
         if result.step >= EARLY_STEPS and not has_fallen(self.loss.start, self.loss.best):
             alarms = [alarm for alarm in alarms if alarm.kind != Kind.COLLAPSE]
         return [alarm for alarm in alarms if not self.log.is_muted(alarm)]
 
+    @property
+    def baseline(self) -> Baseline:
+        return Baseline(self.loss.start, self.loss.best)
+
     def is_learning(self) -> bool:
         """Whether the loss has fallen, and still is about as low as it has been."""
-        recent, loss = dict(enumerate(self.loss.losses[-SPIKE_STEPS:])), self.loss
-        return bool(recent) and not is_hurt(recent, Baseline(loss.start, loss.best))
+        recent = dict(enumerate(self.loss.losses[-SPIKE_STEPS:]))
+        return bool(recent) and not is_hurt(recent, self.baseline)
 
     def is_ordinary(self, loss: float) -> bool:
         """Whether this loss fits a healthy run. A pretrained model's need not have fallen."""
@@ -69,9 +73,11 @@ class Monitor:
         return None
 
     def is_unsound(self) -> bool:
-        """Whether the state has exploded or jolted. Then no sample's fault is its own."""
-        jolts = self.sizes.jolt(self.module.state.step, self._sizes(), self.log.tolerance)
-        return any(jolts) or self.runaway() is not None
+        """Whether the state has exploded or changed abruptly. Then no sample is to blame."""
+        changes = self.sizes.abrupt_change(
+            self.module.state.step, self._sizes(), self.log.tolerance
+        )
+        return any(changes) or self.runaway() is not None
 
     def non_finite(self) -> list[str]:
         """The broken tensors that this rank's passes depend on. Of shards, that is every rank's."""
@@ -106,8 +112,8 @@ class Monitor:
         sizes = norms[0]["weights"] + norms[0]["variances"]
         if step == 0:
             self.sizes.begin(sizes)
-        jolts = self.sizes.jolt(step, sizes, self.log.tolerance)
-        return next((jolt for jolt in jolts if not self.log.is_muted(jolt)), None)
+        changes = self.sizes.abrupt_change(step, sizes, self.log.tolerance)
+        return next((change for change in changes if not self.log.is_muted(change)), None)
 
     def _sizes(self) -> list[float]:
         norms = self._norms()

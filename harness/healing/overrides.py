@@ -16,6 +16,8 @@ import numpy as np
 from harness.data.sampler import split_to_fit
 from harness.data.samples import Draw, Layout
 
+FIRST_RETRY_STEPS = 50
+
 
 @dataclass
 class Overrides:
@@ -24,6 +26,8 @@ class Overrides:
     screened: set[int] = field(default_factory=set)  # Those of them that were excluded up front.
     # Of samples that have come back: the steps from which and until which they were out.
     absences: dict[int, list[tuple[int, int]]] = field(default_factory=dict)
+    # By step: quarantined samples to load again from then on. Not stored: a resume has `readmit`.
+    retries: dict[int, list[int]] = field(default_factory=dict)
     size_limits: dict[int, int] = field(default_factory=dict)  # from step: padded micro-batch size
     # step: {rank: the one that computes its part}. Not stored: a resume may bring other machines.
     stand_ins: dict[int, dict[int, int]] = field(default_factory=dict)
@@ -68,6 +72,18 @@ class Overrides:
             self.screened.discard(sample)
             self.absences.setdefault(sample, []).append((start, now))
 
+    def retry_later(self, samples: Iterable[int], now: int) -> None:
+        """Each waits as long again as it has been out."""
+        for sample in samples:
+            due = now + max(FIRST_RETRY_STEPS, now - self.quarantine[sample][0])
+            self.retries.setdefault(due - due % FIRST_RETRY_STEPS, []).append(sample)
+
+    def take_retries(self, now: int) -> list[int]:
+        due = [
+            sample for at in sorted(self.retries) if at <= now for sample in self.retries.pop(at)
+        ]
+        return [sample for sample in dict.fromkeys(due) if sample in self.quarantine]
+
     def parts_for(self, rank: int, step: int) -> list[int]:
         """The ranks whose parts of the step this one computes."""
         stand_ins = self.stand_ins.get(step, {})
@@ -105,7 +121,8 @@ class Overrides:
         It shares the facts about data and machine, so that none has to be found twice. `lr_scale`
         holds from `lr_from`, or else from `start`.
         """
-        facts = self.quarantine, self.screened, self.absences, self.size_limits, self.stand_ins
+        facts: list[Any] = [self.quarantine, self.screened, self.absences, self.retries]
+        facts += self.size_limits, self.stand_ins
         shared: dict[int, Any] = {id(fact): fact for fact in facts}
         fork = copy.deepcopy(self, shared)
         fork.left_out = {step: out for step, out in fork.left_out.items() if step < start}

@@ -7,6 +7,7 @@ from harness.config import HealConfig
 from harness.errors import is_likely_bug
 from harness.healing.diagnosis.case import Evidence
 from harness.healing.incidents import Cause, IncidentLog
+from harness.step.module import TrainModule
 from harness.step.symptoms import NON_FINITE, Kind, Symptom
 
 RECENT_STEPS = 100
@@ -40,6 +41,7 @@ class Action(Enum):
     TOLERATE = auto()
     HAND_OVER = auto()  # To another rank.
     REPLAY = auto()  # The cause lies in earlier steps, so a trial has to find it.
+    REWIND = auto()  # The same, for a step that has had its only attempt.
     STOP = auto()
 
 
@@ -92,11 +94,21 @@ def choose_remedy(
                 " Other samples load, so if these are lost for good, list them in data.exclude."
             )
         return stop(f"Reading has failed for {limit}. {advice}", Cause.STORAGE)
+    if evidence.bug:
+        return stop(evidence.bug, Cause.BUG)
     if evidence.guilty:
         return Remedy(Action.QUARANTINE, Cause.OUT_OF_MEMORY if memory else Cause.BAD_SAMPLE)
+    if evidence.has_run_once:
+        if evidence.state_at_fault and not (memory or is_likely_bug(symptom.error)):
+            return Remedy(Action.REWIND)
+        if symptom.error:
+            return stop("This step cannot be run again, so no experiment could find the cause.")
+        return affordable(Remedy(Action.PASS_OVER, Cause.UNKNOWN), "max_fragile_steps")
     if evidence.clean_redo:
         if memory or evidence.storage_wait_s is not None:
             return Remedy(Action.KEEP_REDO, Cause.OUT_OF_MEMORY if memory else Cause.STORAGE)
+        if evidence.left_a_trace:  # The redo may have drawn other data.
+            return affordable(Remedy(Action.KEEP_REDO, Cause.UNKNOWN), "max_fragile_steps")
         recurs = log.count(Cause.TRANSIENT) and symptom.kind in NON_FINITE
         falls_back = evidence.kernel_fallback and recurs
         action = Action.KEEP_REDO_AND_FALL_BACK if falls_back else Action.KEEP_REDO
@@ -120,7 +132,8 @@ def choose_remedy(
     if not is_likely_bug(symptom.error):
         if evidence.bad_batch:
             action = Action.TRAIN_ON_A_PART if evidence.surplus else Action.PASS_OVER
-            return affordable(Remedy(action, Cause.BAD_BATCH), "max_fragile_steps")
+            cause = Cause.OUTSIDE_STATE if evidence.of_the_variables else Cause.BAD_BATCH
+            return affordable(Remedy(action, cause), "max_fragile_steps")
         if evidence.fragile or evidence.fragile_step:
             action = Action.LEAVE_OUT if evidence.fragile else Action.PASS_OVER
             return affordable(Remedy(action, Cause.FRAGILE_OP), "max_fragile_steps")
@@ -151,16 +164,18 @@ def remedy_for_a_machine(symptom: Symptom, name: str, log: IncidentLog) -> Remed
 
 
 def obstacle_to_cut(
-    symptom: Symptom, has_objective: bool, lowest: float, log: IncidentLog, config: HealConfig
+    symptom: Symptom, module: TrainModule, lowest: float, log: IncidentLog, config: HealConfig
 ) -> str | None:
     """Why the LR may not be cut, if it may not. `lowest` is the lowest backoff so far."""
+    if not module.can.lower_lr:
+        return "the step has no optimizer whose LR could be lowered"
     if config.policy == "keep_lr":
         return "heal.policy=keep_lr rules out a lower LR"
     if log.count(Cause.DIVERGENCE) >= config.max_lr_cuts:
         return f"heal.max_lr_cuts={config.max_lr_cuts} is spent"
     if lowest * config.lr_factor < config.min_lr_scale:
         return f"the LR has reached heal.min_lr_scale={config.min_lr_scale}"
-    if not (symptom.is_fault or has_objective):
+    if not (symptom.is_fault or module.can.compare_losses):
         return "this step has no single loss that could show whether a lower LR is better"
     return None
 

@@ -12,10 +12,15 @@ from harness.data.tables import read_table
 from harness.errors import InputError
 
 
-def read_exclusions(path: Path, samples: Samples) -> dict[int, tuple[int, str]]:
+def read_exclusions(
+    path: Path, samples: Samples, encoding: str | None
+) -> dict[int, tuple[int, str]]:
     """Each sample that a table lists by `id`, with its `step` (or 0) and its `reason`."""
     excluded: dict[int, tuple[int, str]] = {}
-    records = list(read_table(path, ("id",)))
+    is_ours = (
+        path.suffix == ".jsonl"
+    )  # A quarantine.jsonl is UTF-8, whatever the data's tables are.
+    records = list(read_table(path, ("id",), None if is_ours else encoding))
     listed = {(record.text(("id",)) or "").removeprefix("'") for record in records}
     indices: dict[str, list[int]] = {}
     for index in range(len(samples)):

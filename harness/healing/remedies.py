@@ -74,7 +74,7 @@ def apply_remedy(proposal: Proposal, runner: StepRunner, config: HealConfig) -> 
     if blame and symptom.kind in (Kind.EXCEPTION, Kind.LOAD, Kind.MEMORY):
         blame = f",{blame}"  # It follows an error's own text.
     thins_the_batch = culprits or evidence.surplus
-    if remedy.action == Action.REFILL or (thins_the_batch and module.needs_full_batches):
+    if remedy.action == Action.REFILL or (thins_the_batch and not module.can.shrink_batches):
         overrides.refill_from = (
             step if overrides.refill_from is None else min(step, overrides.refill_from)
         )
@@ -84,8 +84,8 @@ def apply_remedy(proposal: Proposal, runner: StepRunner, config: HealConfig) -> 
         )
     match remedy.action:
         case Action.STOP:
-            # Samples that fail only with these weights are healthy, so the report lists none.
-            blamed = [] if remedy.cause == Cause.FRAGILE_OP else culprits or evidence.unreadable
+            are_healthy = remedy.cause in (Cause.FRAGILE_OP, Cause.BUG)  # So the report lists none.
+            blamed = [] if are_healthy else culprits or evidence.unreadable
             raise Unhealable(symptom, remedy.reason, evidence.tried, blamed, cause=remedy.cause)
         case Action.FILTER:
             _quarantine(evidence.infeasible, evidence, runner, config)
@@ -105,6 +105,7 @@ def apply_remedy(proposal: Proposal, runner: StepRunner, config: HealConfig) -> 
             action = f"{evidence.kernel_fallback} from now on"
         case Action.QUARANTINE:
             _quarantine(evidence.guilty, evidence, runner, config)
+            overrides.retry_later(evidence.may_load_later, step)
             action = "Set aside"
         case Action.LEAVE_OUT:
             overrides.left_out.setdefault(step, []).extend(culprits)
@@ -113,10 +114,12 @@ def apply_remedy(proposal: Proposal, runner: StepRunner, config: HealConfig) -> 
         case Action.TRAIN_ON_A_PART:
             overrides.left_out.setdefault(step, []).extend(evidence.surplus)
             blame, action = evidence.bad_batch, f"Trained on all but {len(evidence.surplus)}"
-        case Action.PASS_OVER:
+        case Action.PASS_OVER | Action.REWIND:
             everything = flatten(runner.source.global_layout(step))
             overrides.left_out[step] = [draw.sample for draw in everything]
             blame, action = evidence.bad_batch or " with these weights only", PASSED_OVER
+            if evidence.has_run_once:
+                blame = ", in a step that cannot be run again"
         case Action.REDO_IN_FP32:
             overrides.fp32_steps.add(step)
             blame, action = f" in {module.precision} only", "Redone in fp32"
@@ -134,6 +137,8 @@ def apply_remedy(proposal: Proposal, runner: StepRunner, config: HealConfig) -> 
             overrides.size_limits[step] = min(limit, overrides.size_limits.get(step, limit))
             action = f"Split into {evidence.fitting_parts} micro-batches, as later ones will be"
             action += f" ({'; '.join(notes)})" if (notes := module.split_notes()) else ""
+    if evidence.left_a_trace:
+        action += f" (further calls, which could not be wholly undone: {evidence.passes})"
     if remedy.cause:  # The others are routine, and no incident.
         recorded = incident(symptom, remedy.cause, blame, f"{action}; LR unchanged.", facts)
         if remedy.cause in (Cause.BAD_BATCH, Cause.FRAGILE_OP) and "operation" in facts:

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 import torch
 
-from harness import nest
 from harness.distributed import DistContext
-from harness.sharding import is_sharded
 from harness.step import stats
 from harness.step.module import TrainModule
 from harness.step.parallel.replicas import differs
 from harness.step.result import StepResult
 from harness.step.symptoms import Kind, Symptom
+from harness.tensors import nest
+from harness.tensors.sharding import is_sharded
 
 Checksums = list[dict[str, int]]  # By rank, and by the tensor's name.
 
@@ -36,7 +36,8 @@ class ReplicaCheck:
     """All ranks call its methods together."""
 
     def __init__(self, module: TrainModule, dist: DistContext) -> None:
-        self.module, self.dist = module, dist
+        self.module = module
+        self.dist = dist
         self.is_on = dist.world_size > 1  # Off once the replicas are known to differ by design.
         self.equal_at = 0  # The last step at which they were equal.
 

@@ -4,15 +4,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from harness.data.samples import flatten
-from harness.healing.incidents import Cause
+from harness.healing.incidents import Cause, incident
 from harness.healing.mechanisms import mechanisms
+from harness.healing.policy import RECENT_STEPS
 from harness.healing.remedies import traced
+from harness.healing.transaction import Transaction
 from harness.healing.trials.branches import Branch
 from harness.healing.trials.mismatches import Corruption
 from harness.healing.trials.rates import scale_for_the_peak, step_to_climb_back
 from harness.healing.trials.replays import Conclusion
 from harness.healing.trials.run import Trial, TrialResult
-from harness.step.symptoms import Kind
+from harness.step.symptoms import Kind, Symptom
 
 CORRUPT = ", gone on replay, so the state was corrupt"
 
@@ -64,7 +66,7 @@ def to_a_lower_rate(trial: Trial, result: TrialResult) -> Rollback:
     if (safe := scale_for_the_peak(scale, lr, start, compared_to, last)) < scale:
         scale, base = max(safe, trial.main.config.min_lr_scale), trial.snapshots.on_all_ranks(start)
         assert base is not None  # The trial came from it.
-        branch = Branch(runner.overrides.fork(start, scale), base)
+        branch = Branch(trial.main, base, runner.overrides.fork(start, scale))
         why = ", so that the warm-up ends at the rate that the trial reached"
     remedy = f"LR x{scale:.3g}"
     failed_before = any(s <= failed * 1.001 for s in runner.log.failed_lr_scales)
@@ -89,9 +91,25 @@ def to_a_better_rate(trial: Trial, result: TrialResult) -> Rollback:
 def without_a_trial(trial: Trial, scale: float) -> Rollback:
     """The classic policy."""
     base = trial.state_before_onset()
-    branch = Branch(trial.runner.overrides.fork(base["step"], scale), base)
+    branch = Branch(trial.main, base, trial.runner.overrides.fork(base["step"], scale))
     evidence = {"tried": list(trial.symptom.tried), "lr_scale": scale}
     return Rollback(branch, Cause.DIVERGENCE, ", not diagnosed", f"LR x{scale:.3g}", evidence)
+
+
+def rewind(main: Transaction, symptom: Symptom, lower_scale: float | None) -> None:
+    """Go on from earlier weights. If they break again soon, from earlier ones at a lower LR."""
+    runner, snapshots, step = main.runner, main.snapshots, main.runner.state.step
+    held, recent = sorted(snapshots.held), runner.log.rollbacks(since=step - RECENT_STEPS)
+    start = held[max(0, len(held) - 1 - recent)]
+    runner.module.rewind(snapshots.held[start])
+    snapshots.forget_after(start)
+    cause, remedy = Cause.UNKNOWN, "LR unchanged"
+    if recent and lower_scale:
+        runner.overrides.lr_scales[step] = lower_scale
+        cause, remedy = Cause.DIVERGENCE, f"LR x{lower_scale:.3g}"
+    action = f"Went on from the weights of step {start}, which loses {step - start} steps"
+    evidence = {"tried": list(symptom.tried), "rolled_back_to": start, "lost": step - start}
+    runner.log.record(incident(symptom, cause, ", not diagnosed", f"{action}; {remedy}.", evidence))
 
 
 def _choice(trial: Trial, tried: list[str], scale: float, why: str = "") -> dict[str, Any]:

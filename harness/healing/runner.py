@@ -1,9 +1,11 @@
 """Run the next step under a set of overrides: where a source and a module meet."""
 
 import itertools
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from harness.data.samples import Layout
 from harness.data.source import BatchSource
@@ -11,7 +13,7 @@ from harness.distributed import DistContext
 from harness.errors import ProcessLost, describe, is_dead_device
 from harness.healing.incidents import IncidentLog
 from harness.healing.overrides import Overrides
-from harness.state.registry import StateRegistry
+from harness.state.registry import Snapshot, StateRegistry
 from harness.step.module import Conditions, OnPart, TrainModule
 from harness.step.result import StepResult
 from harness.step.symptoms import Kind, Symptom
@@ -78,6 +80,26 @@ class StepRunner:
             return StepResult(step, Symptom(Kind.LOAD, step, describe(error), error))
         return self.module.compute(batch, conditions or self.conditions())
 
+    def probe(
+        self, layout: Layout | None = None, batch_of: int | None = None, **changes: Any
+    ) -> StepResult:
+        """Compute the next step by this rank alone, with changed conditions, and undo it."""
+        result = self.compute(layout, replace(self.conditions(), **changes), batch_of)
+        self.module.reject()
+        return result
+
+    @contextmanager
+    def experiment(self) -> Iterator[Snapshot]:
+        """Whatever runs in this block leaves no trace, in the state or in the output."""
+        with self.state.preserved() as before, self.module.program.hidden():
+            yield before
+
+    def bare_passes(self, layout: Layout) -> Callable[[OnPart], Any]:
+        """For an `experiment`: the function that runs the next step, with no check and no undo."""
+        batch, conditions = self.source.load(self.state.step, layout), self.conditions()
+        self.module.prepare(batch, conditions)
+        return partial(self.module.run_passes, batch, conditions)
+
     def trace(self) -> Finding | None:
         """Find the next step's first bad operation, and leave the state as it was."""
         tracer = self.run_traced(self.layout(self.state.step))
@@ -85,18 +107,15 @@ class StepRunner:
 
     def run_traced(self, layout: Layout) -> Tracer | None:
         """None if it could not be traced, which is better than a failure of the diagnosis."""
-        module, step, conditions = self.module, self.state.step, self.conditions()
 
         def prepare() -> Callable[[OnPart], object]:
             self.state.restore(before)
-            batch = self.source.load(step, layout)
-            module.settings.prepare(step, batch)
-            return partial(module.run_passes, batch, conditions)
+            return self.bare_passes(layout)
 
         try:
             ids = [[self.source.id(draw.sample) for draw in part] for part in layout]
-            with self.state.preserved() as before:
-                return trace_passes(module.model, prepare, ids)
+            with self.experiment() as before:
+                return trace_passes(self.module.model, prepare, ids)
         except Exception as error:
             if is_dead_device(error) or isinstance(error, ProcessLost):
                 raise

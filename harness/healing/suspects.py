@@ -21,7 +21,9 @@ class SampleLosses:
     def __init__(self, num_samples: int) -> None:
         self.num_samples = num_samples
         self.table = np.zeros((3, 0), np.float32)  # Each sample's visits, excess and last loss.
-        self.level, self.spread, self.steps = 0.0, 0.0, 0
+        self.level = 0.0
+        self.spread = 0.0
+        self.steps = 0
 
     def observe(self, result: StepResult) -> None:
         if len(result.sample_losses) != result.num_samples or self.num_samples < 2:
@@ -58,7 +60,9 @@ class SampleLosses:
         return running | {"table": torch.from_numpy(self.table)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.level, self.spread, self.steps = state["level"], state["spread"], state["steps"]
+        self.level = state["level"]
+        self.spread = state["spread"]
+        self.steps = state["steps"]
         self.table = state["table"].numpy().copy()
 
 

@@ -6,7 +6,8 @@ from harness.step.symptoms import FAULTS, Kind, Symptom
 
 ALARM_WAIT_STEPS = 40
 FIRST_TRIAL_STEP = 120
-WAITS = set(Kind) - FAULTS - {Kind.STATISTICS}  # That one holds up its step, so it cannot wait.
+# A jump in the statistics keeps its step from being committed, so its trial cannot wait.
+WAITS = set(Kind) - FAULTS - {Kind.STATISTICS}
 
 
 @dataclass(frozen=True)

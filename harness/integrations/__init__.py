@@ -1,1 +1,1 @@
-"""Healing for a loop that the user keeps. These adapt it to the core, and heal nothing."""
+"""The public names of the trainers that heal. Their code is in `loops/`."""

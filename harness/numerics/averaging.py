@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
 from torch import Tensor, nn
 
-from harness.nest import host_copy, non_finite
-from harness.sharding import local, split_like
+from harness.devices.private_names import foreach
+from harness.tensors.nest import host_copy, non_finite
+from harness.tensors.sharding import local, split_like
 
 
 class WeightAverage:
@@ -29,7 +29,7 @@ class WeightAverage:
             decay = min(self.decay, (1 + step) / (10 + step))  # Forget the random start quickly.
             live = self._live()
             means = list(map(local, self.average.values()))
-            torch._foreach_lerp_(means, [local(live[name]) for name in self.average], 1 - decay)
+            foreach("lerp_", means, [local(live[name]) for name in self.average], 1 - decay)
 
     def apply(self) -> None:
         self.model.load_state_dict(self.average, strict=False)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from harness.config import ClipConfig
+from harness.devices.private_names import foreach
 
 ADAPTIVE_WINDOW_STEPS = 100
 ADAPTIVE_MIN_STEPS = 10  # A quantile of fewer norms means little, so these go unclipped.
@@ -55,6 +56,6 @@ class Clipper:
 def _scale(grads: list[Tensor], factor: float) -> None:
     if all(grad.is_cpu and grad.dtype == torch.float32 for grad in grads):
         # Given a number, the CPU's kernel would make this tensor anew for each gradient.
-        torch._foreach_mul_(grads, torch.tensor(factor, dtype=torch.float32, device="cpu"))
+        foreach("mul_", grads, torch.tensor(factor, dtype=torch.float32, device="cpu"))
     else:
-        torch._foreach_mul_(grads, factor)
+        foreach("mul_", grads, factor)

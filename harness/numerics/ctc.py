@@ -188,9 +188,8 @@ def _run_kernel(
         obstacle = "cuDNN has been ruled out for this run"
     else:
         obstacle = cudnn_obstacle(log_probs, labels, blank)
-        if not obstacle and not torch._use_cudnn_ctc_loss(
-            log_probs, *arguments(torch.int32), blank
-        ):
+        routes_to_cudnn = getattr(torch, "_use_cudnn_ctc_loss", lambda *arguments: False)
+        if not obstacle and not routes_to_cudnn(log_probs, *arguments(torch.int32), blank):
             obstacle = "torch does not route this batch to cuDNN"
         if obstacle and backend == "cudnn":
             raise InputError(f"The cuDNN CTC kernel cannot run: {obstacle}. Use auto or native.")

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from harness import nest
+from harness.tensors import nest
 
 _suspended: list[bool] = []  # For each running layer: whether autocast was turned off for it.
 

@@ -8,14 +8,14 @@ from pathlib import Path
 from PIL import Image
 from torch import Tensor
 
-from harness import nest
 from harness.data.samples import Draw
 from harness.data.source import BatchSource
 from harness.errors import describe
 from harness.state import files
 from harness.state.packing import pack
-from harness.state.tensors import save_tensors
+from harness.state.tensor_files import save_tensors
 from harness.step.result import StepResult
+from harness.tensors import nest
 from harness.tracing.finding import statistics
 
 MAX_SAMPLES = 8

@@ -12,14 +12,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from harness import __version__, nest
+from harness import __version__
 from harness.data.samples import Batch, Draw
 from harness.errors import InputError
 from harness.state import files
 from harness.state.migrations import upgrade
 from harness.state.packing import pack, unpack
 from harness.state.registry import Snapshot
-from harness.state.tensors import load_tensors, save_tensors
+from harness.state.tensor_files import load_tensors, save_tensors
+from harness.tensors import nest
 
 HAS_LOSS_FN = ("fit", "Guard")  # The ways in whose bundles `harness.replay` takes.
 

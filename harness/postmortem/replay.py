@@ -11,13 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from harness import nest
 from harness.devices.choice import choose_device
 from harness.errors import InputError, describe
 from harness.healing.incidents import Cause
 from harness.numerics.kernels import KernelLog
 from harness.postmortem.bundle import HAS_LOSS_FN, Bundle, source_hashes
-from harness.recipe import FunctionTask, Task
 from harness.state.generators import RandomState
 from harness.state.parts import ModelState
 from harness.state.registry import Snapshot
@@ -25,6 +23,8 @@ from harness.step.module import Conditions, OnPart
 from harness.step.passes import Pass, run_passes
 from harness.step.scoring import evaluating
 from harness.step.symptoms import Kind, overflowing_gradient
+from harness.tasks.recipe import FunctionTask, Task
+from harness.tensors import nest
 from harness.tracing.explain import trace_passes
 from harness.tracing.finding import Finding, conclude
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from harness.output import printable
 from harness.postmortem.bundle import HAS_LOSS_FN
+from harness.process.output import printable
 from harness.state import schemas
 from harness.tracing.finding import Finding
 

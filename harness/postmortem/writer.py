@@ -12,19 +12,19 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from harness import nest
 from harness.data.samples import Batch, flatten
 from harness.errors import InputError, describe, is_dead_device
 from harness.healing.incidents import Cause, Unhealable
 from harness.healing.runner import StepRunner
 from harness.postmortem import attachments, bundle, report
-from harness.sharding import is_sharded
 from harness.state import files, schemas
 from harness.state.registry import Snapshot
 from harness.state.run_folder import RunInfo
 from harness.step.passes import run_passes
 from harness.step.result import StepResult
 from harness.step.symptoms import Kind
+from harness.tensors import nest
+from harness.tensors.sharding import is_sharded
 from harness.tracing.sites import raised_at
 
 T = TypeVar("T")
@@ -69,6 +69,8 @@ def write_postmortem(
     if failure.cause == Cause.OUTSIDE_STATE:
         missing.append("The state outside the model is not here, so a replay may be clean.")
     state = attempt("The state", runner.state.snapshot) if alive else held
+    if state:
+        state = attempt("The state", partial(runner.state.for_disk, state, alive))
     if state and module.sync.is_sharded:
         missing.append("The run is sharded, so the optimizer's state is only in its checkpoints.")
         state = attempt("The weights", partial(_whole_weights, runner, state, alive, limit_mb))
@@ -99,6 +101,7 @@ def write_postmortem(
             "The plot", lambda: attachments.plot_lead_up(folder / "lead-up.png", history, growth)
         )
 
+    conditions = schemas.to_stored(schemas.Conditions, runner.conditions())
     manifest: schemas.Bundle = {
         "format": schemas.FORMATS["bundle"],
         "entry": info.entry,
@@ -120,7 +123,7 @@ def write_postmortem(
         else [[source.id(d.sample) for d in part] for part in layout],
         "suspects": [source.id(d.sample) for d in (draws if crashes else suspects)],
         "sample_files": exported or [],
-        "conditions": schemas.to_stored(schemas.Conditions, runner.conditions()),
+        "conditions": conditions if module.task else None,
         "device": str(module.device),
         "eval_modules": [name for name, m in module.model.named_modules() if not m.training],
         "frozen": [name for name, p in module.model.named_parameters() if not p.requires_grad],

@@ -1,6 +1,7 @@
 """A progress bar on a terminal, and plain lines anywhere else."""
 
 import logging
+import math
 import sys
 import time
 from collections import Counter
@@ -11,7 +12,7 @@ from datetime import timedelta
 from rich.console import Console as RichConsole
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from harness.output import Forgiving, forgiving, printable
+from harness.process.output import Forgiving, forgiving, printable
 from harness.state.schemas import Incident
 
 PLAIN_LINE_EVERY_S = 15
@@ -61,7 +62,7 @@ class Console(logging.Handler):
         left = timedelta(seconds=round((self.total_steps - step) * step_s))
         rate = values["samples_per_s"]
         text = (
-            f"loss {values['loss']:.4g}  lr {values['lr']:.2e}  "
+            f"loss {values.get('loss', math.nan):.4g}  lr {values['lr']:.2e}  "
             f"{rate:.{int(rate < 10)}f} samples/s  {left} left"
         )
         if self.out.is_terminal:

@@ -113,9 +113,10 @@ class Reporter:
                 self.flush()
             case events.IncidentRecorded(incident) if self.is_main:
                 self._incident(incident)
-            case events.Quarantined(rows) if self.is_main:
+            case events.Quarantined(rows, _, is_whole) if self.is_main:
+                write = files.write_jsonl if is_whole else files.append_jsonl
                 with self._or_warn("quarantine.jsonl"):
-                    files.append_jsonl(self.folder.quarantine, rows)
+                    write(self.folder.quarantine, rows)
             case events.Warned(text):
                 self.console.say(text, "yellow")
 
@@ -142,8 +143,12 @@ class Reporter:
             "lr": last.lr,
             "lr_scale": last.lr_scale,
             "grad_norm": fmean(o.grad_norm for o in window),
-            "clip_rate": fmean(o.clipped for o in window),
-            "loss_scale": last.loss_scale,
+            **(
+                {}
+                if last.clipped is None
+                else {"clip_rate": fmean(bool(o.clipped) for o in window)}
+            ),
+            **({} if last.loss_scale is None else {"loss_scale": last.loss_scale}),
             "samples_per_s": fmean(o.num_samples for o in window) / self._step_s,
         }
         self._log("train", last.step + 1, values)

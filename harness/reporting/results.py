@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 
 from harness.errors import EXIT_INTERRUPTED, InputError
-from harness.output import printable
+from harness.process.output import printable
 from harness.state import files
 from harness.state.run_folder import FORMAT, RunFolder
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from harness.transcriber import Word, text_of
+from harness.step.transcriber import Word, text_of
 
 # A cue ends at any of these limits.
 MAX_CHARACTERS = 42

@@ -13,7 +13,7 @@ from harness.state.files import Damaged
 from harness.state.migrations import upgrade
 from harness.state.registry import Snapshot
 from harness.state.schemas import FORMATS
-from harness.state.tensors import load_tensors, save_tensors
+from harness.state.tensor_files import load_tensors, save_tensors
 
 log = logging.getLogger(__name__)
 

@@ -23,7 +23,9 @@ class RandomState:
 
     def state_dict(self) -> dict[str, Any]:
         state = {
-            "host": [self._numpy_state() if g is np.random else _get(g) for g in self.generators]
+            "host": [
+                self._numpy_state() if g is np.random else get_state(g) for g in self.generators
+            ]
         }
         if self.device.type != "cpu":
             state["device"] = torch.get_device_module(self.device).get_rng_state(self.device)
@@ -32,7 +34,7 @@ class RandomState:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._numpy = b"", None
         for generator, saved in zip(self.generators, state["host"], strict=False):
-            _set(generator, saved)
+            set_state(generator, saved)
         if self.device.type != "cpu" and "device" in state:
             torch.get_device_module(self.device).set_rng_state(state["device"], self.device)
 
@@ -56,13 +58,13 @@ class RandomState:
         return self._numpy[1]
 
 
-def _get(generator: Any) -> Any:
+def get_state(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
 
 
-def _set(generator: Any, state: Any) -> None:
+def set_state(generator: Any, state: Any) -> None:
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     elif hasattr(generator, "setstate"):

@@ -18,7 +18,7 @@ from harness.errors import ProcessLost, describe
 from harness.state.checkpoints import CheckpointStore, Find, load_checkpoint
 from harness.state.registry import Snapshot
 
-OWN_PARTS = "loop", "objects", "gradients", "outputs"  # Of the state of a user's loop.
+OWN_PARTS = "loop", "objects", "gradients", "outputs", "found"  # Of the state of a user's loop.
 
 
 class JointStore(CheckpointStore):

@@ -1,5 +1,6 @@
 """Bring what an earlier release stored up to today's schemas. Every reader calls `upgrade`."""
 
+import copy
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -7,8 +8,30 @@ from typing import Any
 from harness.errors import InputError
 from harness.state.files import Damaged
 from harness.state.schemas import FORMATS
+from harness.state.stored_config import OPTIONAL
 
 Content = dict[str, Any]
+
+# By `_target_`: the settings that a config of version 1 may lack, and what its run then had.
+_SPEECH: Content = {
+    "consistency": 0.0,
+    "text": {"subwords": None},
+    "features": {"normalise": "clip"},
+    "augment": {"silence_s": 0.0, "by_length": False, "noise": None, "reverb": None}
+    | {"share": 0.5, "snr_db": [5, 20]},
+}
+_IMAGES: Content = {
+    "cutmix": 0.0,
+    "images": {"max_zoom": None, "fit": "crop", "range": None, "alternate_flip": False}
+    | {"min_area": 1.0, "policy": None, "erase": 0.0},
+}
+_UNSTATED: dict[str, Content] = {
+    "harness.recipes.ctc_speech.SpeechRecipe": _SPEECH,
+    "harness.recipes.ctc_speech.models.ConvBiLSTM": {"conv_layers": 0},
+    "harness.recipes.vision.VisionRecipe": _IMAGES,
+    "harness.recipes.vision.MultilabelRecipe": _IMAGES,
+    "harness.recipes.vision.models.SmallResNet": {"activation": "relu"},
+}
 
 
 def upgrade(name: str, path: Path, content: Content) -> Content:
@@ -26,6 +49,25 @@ def upgrade(name: str, path: Path, content: Content) -> Content:
     except KeyError as missing:
         raise Damaged(f"{path} is not a whole {name}: it lacks {missing}.") from None
     return content | {"format": current}
+
+
+def _config_1_to_2(config: Content) -> None:
+    for node in (config.get("recipe"), config.get("model")):
+        if isinstance(node, dict):
+            _fill(node, _UNSTATED.get(str(node.get("_target_")), {}))
+    # A user's class in the place of a default model got these two only if it took them.
+    model = config.get("model")
+    if isinstance(model, dict) and not str(model.get("_target_")).startswith("harness."):
+        optional = [name for name in ("conv_layers", "activation") if name in model]
+        model |= {OPTIONAL: optional} if optional else {}
+
+
+def _fill(section: Content, values: Content) -> None:
+    for key, value in values.items():
+        if isinstance(value, dict) and isinstance(section.get(key), dict):
+            _fill(section[key], value)
+        elif not isinstance(value, dict):
+            section.setdefault(key, copy.copy(value))
 
 
 def _checkpoint_1_to_2(content: Content) -> None:
@@ -47,13 +89,32 @@ def _checkpoint_1_to_2(content: Content) -> None:
     content["identity"] |= {"the loop": loop, "shuffling": True}
 
 
+def _checkpoint_2_to_3(content: Content) -> None:
+    _config_1_to_2(content["config"])
+    for own in (content, *content.get("ranks", ())) if "state" in content else ():
+        # A guard stored other modules by their number, so only the ends of their names are known.
+        others = own["state"].pop("other_modules", {"written": ()})
+        tensors = {f".{name}": others["tensors"][name] for name in sorted(others["written"])}
+        own["state"]["found"] = {"roots": [], "places": {}, "tensors": tensors}
+        if own["user_loop"]:
+            own["user_loop"]["settings"]["epoch_steps"] = None
+
+
 def _bundle_1_to_2(content: Content) -> None:
     content["entry"] = "train" if content["code"] else "fit"
     content |= {"cause": None, "advice": "", "loss": None}
 
 
+def _bundle_2_to_3(content: Content) -> None:
+    _config_1_to_2(content["config"])
+    _config_1_to_2(content["code"] or {})
+
+
 # (format, version): the function that turns that version into the next one, in place.
 MIGRATIONS: dict[tuple[str, int], Callable[[Content], None]] = {
+    ("config", 1): _config_1_to_2,
     ("checkpoint", 1): _checkpoint_1_to_2,
+    ("checkpoint", 2): _checkpoint_2_to_3,
     ("bundle", 1): _bundle_1_to_2,
+    ("bundle", 2): _bundle_2_to_3,
 }

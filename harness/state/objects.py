@@ -2,7 +2,7 @@
 
 import copy
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from harness import nest
+from harness.state.parts import can_fill
 from harness.state.stash import Stash, stash, unstash
+from harness.tensors import nest
 
 
 def version(tensor: Tensor) -> int:
@@ -36,6 +37,7 @@ class ExtraState:
 
     def __init__(self, objects: Sequence[Any] = ()) -> None:
         self.objects = objects
+        self.unwatched: set[int] = set()  # By their places in `objects`. They never seem to change.
         self.mark()
 
     def state_dict(self) -> list[Stash]:
@@ -49,8 +51,16 @@ class ExtraState:
                 each.load_state_dict(unstash(state))
         self.mark()
 
+    def leave_out(self, is_watched_elsewhere: Callable[[Tensor], bool]) -> None:
+        """Stop watching the objects that hold such a tensor."""
+        for place, each in enumerate(self.objects):
+            if any(is_watched_elsewhere(tensor) for _, tensor in nest.tensors(_state_of(each))):
+                self.unwatched.add(place)
+        self.mark()
+
     def mark(self) -> None:
-        self._marks = [_leaves(each) for each in self.objects]
+        pairs = enumerate(self.objects)
+        self._marks = [[] if place in self.unwatched else _leaves(each) for place, each in pairs]
 
     def changes(self) -> list[Stash | None]:
         """The state of each object that has changed since `mark`, and None for the others."""
@@ -95,7 +105,10 @@ class Gradients:
 
     def load_state_dict(self, grads: list[Tensor | None]) -> None:
         for param, grad in zip(self.params, grads, strict=True):
-            param.grad = None if grad is None else grad.to(param.device, copy=True)
+            if param.grad is not None and grad is not None and can_fill(param.grad, grad):
+                param.grad.detach().copy_(grad)
+            else:
+                param.grad = None if grad is None else grad.to(param.device, copy=True)
 
     def mark(self) -> None:
         # Weak references: `zero_grad` must still be able to free the memory.

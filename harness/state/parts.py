@@ -9,9 +9,17 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from harness import nest
 from harness.errors import InputError
-from harness.sharding import is_sharded, split_like
+from harness.tensors import nest
+from harness.tensors.sharding import is_sharded, split_like
+
+
+def can_fill(own: Any, saved: Any) -> bool:
+    """Whether a tensor can take these values in place, so that its address stays."""
+    if not (type(own) is type(saved) is Tensor and own.layout == saved.layout == torch.strided):
+        return False
+    is_writable = not own.is_inference() and 0 not in own.stride()
+    return is_writable and (own.shape, own.dtype) == (saved.shape, saved.dtype)
 
 
 def optimized_parameters(*optimizers: Optimizer) -> list[Tensor]:
@@ -59,7 +67,7 @@ class ModelState:
     """A model's state_dict, with the non-persistent buffers that it leaves out."""
 
     def __init__(self, model: nn.Module, fixed: Collection[Tensor] = ()) -> None:
-        """The `fixed` weights never change, so they are checked but not saved."""
+        """The `fixed` weights are checked, but not saved."""
         self.model = model
         named = list(model.named_parameters(remove_duplicate=False))
         self._fixed = {name for name, weight in named if weight in fixed}
@@ -130,17 +138,40 @@ class OptimizerState:
         return self.optimizer.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        # Copy: the optimizer would keep the snapshot's tensors, and update them in place.
-        groups, state = self.optimizer.param_groups, copy.deepcopy(state)
-        params = optimized_parameters(self.optimizer)
-        for index, moments in state["state"].items() if any(map(is_sharded, params)) else ():
-            moments.update({key: split_like(params[index], t) for key, t in moments.items()})
-        self.optimizer.state.clear()  # Or the device would hold the old moments and the new.
-        self.optimizer.load_state_dict(state)
+        optimizer = self.optimizer
+        groups, held, params = (
+            optimizer.param_groups,
+            optimizer.state,
+            optimized_parameters(optimizer),
+        )
+        if any(map(is_sharded, params)):
+            state = copy.deepcopy(state)
+            for index, moments in state["state"].items():
+                moments.update({key: split_like(params[index], t) for key, t in moments.items()})
+        else:
+            state = copy.deepcopy(state, self._filled_in_place(state, params))
+        held.clear()  # Or the device would hold the old moments and the new.
+        optimizer.load_state_dict(state)
         # Loading makes new dicts, but the user's code may hold on to the old ones.
-        for group, loaded in zip(groups, self.optimizer.param_groups, strict=True):
+        for group, loaded in zip(groups, optimizer.param_groups, strict=True):
             group.update(loaded)
-        self.optimizer.param_groups = groups
+        optimizer.param_groups = groups
+        if optimizer.state is not held:
+            held.update(optimizer.state)
+            optimizer.state = held
+
+    def _filled_in_place(self, state: dict[str, Any], params: list[Tensor]) -> dict[int, Any]:
+        """By the id of each saved tensor: the optimizer's own, which has its values now.
+
+        The optimizer keeps the tensors that it loads. A captured graph needs their addresses.
+        """
+        filled = {}
+        for index, param in enumerate(params):
+            own = self.optimizer.state.get(param, {})
+            for key, saved in state.get("state", {}).get(index, {}).items():
+                if can_fill(own.get(key), saved):
+                    filled[id(saved)] = own[key].detach().copy_(saved)
+        return filled
 
 
 def weights_sha256(model: nn.Module) -> str:

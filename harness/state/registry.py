@@ -6,13 +6,16 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from harness import nest
+from harness.tensors import nest
 
 Snapshot = dict[str, Any]  # `schemas.State` lists its keys.
 
 
 class Stateful(Protocol):
-    """A part may also have `checked_tensors()`: a dict of the tensors that must stay finite."""
+    """A part may also have `checked_tensors()`: a dict of the tensors that must stay finite.
+
+    One whose state is no plain data has a `for_disk`, like the registry's.
+    """
 
     def state_dict(self) -> Any: ...
 
@@ -27,7 +30,8 @@ class StateRegistry:
         self.failed_update: Any = None  # Its symptom, until the other ranks are told or a restore.
 
     def register(self, **parts: Stateful) -> None:
-        self.parts.update(parts)
+        """They are restored last, also if they have been registered before."""
+        self.parts = {name: part for name, part in self.parts.items() if name not in parts} | parts
 
     def snapshot(self) -> Snapshot:
         # Copy: `state_dict()` returns the live tensors.
@@ -38,6 +42,12 @@ class StateRegistry:
         self.step, self.intact, self.failed_update = snapshot["step"], True, None
         for name, part in self.parts.items():
             part.load_state_dict(snapshot[name])
+
+    def for_disk(self, snapshot: Snapshot, with_frozen_weights: bool) -> Snapshot:
+        for part in self.parts.values():
+            if hasattr(part, "for_disk"):
+                snapshot = part.for_disk(snapshot, with_frozen_weights)
+        return snapshot
 
     @contextmanager
     def preserved(self) -> Iterator[Snapshot]:

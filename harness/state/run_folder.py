@@ -98,6 +98,8 @@ class RunFolder:
         """That of config.yaml if the file is whole, and otherwise the newest checkpoint's."""
         self.require_a_run()
         config, is_sealed = stored_config.read(self.config)
+        if config:
+            config = upgrade("config", self.config, config)
         saved = None if is_sealed else self.newest_description()
         # Without a checksum, someone has removed it to edit the file, or release 1 wrote that.
         if saved and not stored_config.has_the_keys(config, saved["config"]):
@@ -108,13 +110,12 @@ class RunFolder:
             return saved["config"]
         if not config:
             raise self._nothing_left()
-        config = upgrade("run folder", self.config, config)
         del config["format"]
         return config
 
     def newest_description(self) -> dict[str, Any] | None:
         """The newest checkpoint that says what run it is of. Its tensors are not read."""
-        from harness.state.tensors import peek  # This module must not import torch.
+        from harness.state.tensor_files import peek  # This module must not import torch.
 
         for path in sorted(self.checkpoints.glob("*.pt"), reverse=True):
             with suppress(files.Damaged):
@@ -142,7 +143,7 @@ class RunFolder:
             raise files.Damaged(str(error)) from None
 
     def write_config(self, config: dict[str, Any]) -> None:
-        stored_config.write(self.config, {"format": FORMAT} | config)
+        stored_config.write(self.config, {"format": FORMATS["config"]} | config)
 
     def _nothing_left(self) -> InputError:
         return InputError(

@@ -1,13 +1,14 @@
 """Undo a forward pass without a snapshot, by copying only what it can change."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from harness import nest
-from harness.sharding import is_sharded
+from harness.state.parts import can_fill
+from harness.tensors import nest
+from harness.tensors.sharding import is_sharded
 
 
 class Savepoint:
@@ -22,17 +23,21 @@ class Savepoint:
         self._weights: dict[Tensor, Tensor] = {}
         self._watched: list[tuple[Tensor, Tensor]] = []
 
-    def take(self, watch: bool) -> None:
-        """With `watch`, also copy all other weights to the host, for `finds_new_writes`."""
+    def hold(self, weights: Iterable[Tensor]) -> None:
+        """From now on, for a step that updates them by itself."""
+        self._written.update(weights)
+
+    def take(self, watch: bool, others: Iterable[Tensor] = ()) -> None:
+        """Of the `others` too. With `watch`, also copy all weights, for `finds_new_writes`."""
         with torch.no_grad():
             self._buffers = [
                 (module, name, buffer, None if buffer is None else buffer.clone())
                 for module in self._modules
                 for name, buffer in module._buffers.items()
             ]
-            self._weights = {weight: weight.clone() for weight in self._written}
-        others = [p for p in self._params if p not in self._written] if watch else []
-        self._watched = [(weight, nest.host_copy(weight)) for weight in others]
+            self._weights = {weight: weight.clone() for weight in (*self._written, *others)}
+        rest = [p for p in self._params if p not in self._written] if watch else []
+        self._watched = [(weight, nest.host_copy(weight)) for weight in rest]
 
     def finds_new_writes(self) -> bool:
         """Whether a watched weight has changed. From now on, each savepoint holds it.
@@ -47,8 +52,11 @@ class Savepoint:
 
     def restore(self) -> None:
         for module, name, buffer, values in self._buffers:
-            if buffer is not None:
+            if can_fill(buffer, values):
+                buffer.data.copy_(values)
+            elif buffer is not None:
                 buffer.data = values.clone()
             module._buffers[name] = buffer  # The module may have replaced it.
         for weight, values in self._weights.items():
-            weight.detach().copy_(values)
+            with torch.inference_mode(weight.is_inference()):
+                weight.detach().copy_(values)

@@ -7,7 +7,7 @@ the files that people read: the logs, summary.json and config.yaml.
 import copy
 from typing import Any, NotRequired, TypedDict
 
-FORMATS = {"run folder": 1, "checkpoint": 2, "bundle": 2, "healing state": 1}
+FORMATS = {"run folder": 1, "config": 2, "checkpoint": 3, "bundle": 3, "healing state": 1}
 
 
 def to_stored(schema: Any, source: object) -> Any:
@@ -92,13 +92,21 @@ class State(TypedDict):
     loss_detector: LossDetector
     size_detector: SizeDetector
     sample_losses: dict[str, Any]  # level, spread, steps, table
+    found: "FoundState"
     clipper: NotRequired[dict[str, Any]]  # recent_norms
     # From a user's own loop:
     loop: NotRequired[dict[str, Any]]  # random, groups, training, trainable
-    other_modules: NotRequired[dict[str, Any]]  # written, tensors
     objects: NotRequired[list[Any]]
     gradients: NotRequired[list[Any]]
     outputs: NotRequired[dict[str, Any]]
+
+
+class FoundState(TypedDict):
+    """What a user's program has changed besides the objects that it gave, by the names it uses."""
+
+    roots: list[str]  # The loop's own objects that count too, such as a scheduler.
+    places: dict[str, Any]  # Python values.
+    tensors: dict[str, Any]  # Large ones, and weight averages.
 
 
 class Description(TypedDict):
@@ -144,7 +152,7 @@ class BestCheckpoint(Description):
 class UserLoop(TypedDict):
     losses: list[float]  # By step.
     lrs: list[float]
-    settings: dict[str, Any]  # `State.loop`, and objects, zeroed, wrote_weights, epoch
+    settings: dict[str, Any]  # `State.loop`, and objects, zeroed, epoch, epoch_steps
     arrays: Any  # The tensors of the next step's batch. None if that step had not begun.
     refs: Any  # The next call's arguments that hold outputs of the last one, packed.
 
@@ -203,7 +211,7 @@ class Bundle(TypedDict):
     batch: list[list[int | str]]
     suspects: list[int | str]
     sample_files: list[str]
-    conditions: Conditions
+    conditions: Conditions | None  # None: the step chooses its own precision and seeds.
     device: str
     eval_modules: list[str]
     frozen: list[str]

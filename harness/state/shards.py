@@ -16,10 +16,10 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
 
-from harness import nest
-from harness.sharding import from_rows, is_sharded, own_rows
 from harness.state.files import Damaged
-from harness.state.tensors import reading
+from harness.state.tensor_files import reading
+from harness.tensors import nest
+from harness.tensors.sharding import from_rows, is_sharded, own_rows
 
 SHARD = "__shard__"  # The only key of a dict that stands for a sharded tensor. It holds its name.
 INDEX = ".metadata"

@@ -16,8 +16,10 @@ AGE_STEPS = 20  # Healthy steps beyond a snapshot before it is trusted.
 
 
 class Snapshots:
-    def __init__(self, config: HealConfig, checkpoints: CheckpointStore) -> None:
+    def __init__(self, config: HealConfig, checkpoints: CheckpointStore, uses_disk: bool) -> None:
+        """With `uses_disk`, the checkpoints count as earlier states too."""
         self.config = config
+        self.uses_disk = uses_disk
         self.checkpoints = checkpoints
         self.held: dict[int, Snapshot] = {}
         self.earliest = 0  # The first step whose batch can still be loaded.
@@ -40,9 +42,12 @@ class Snapshots:
         self.held = {s: snapshot for s, snapshot in self.held.items() if s <= step}
         self.checkpoints.abandon_after(step)
 
-    def forget_up_to(self, step: int) -> None:
-        self.held, self.earliest, self._changed_at = {}, step, step
-        vars(self).pop("first_weights", None)
+    def forget_up_to(self, step: int, is_another_model: bool) -> None:
+        self.held, self.earliest = {}, step
+        self.uses_disk = False  # The first checkpoint could no longer stand in for any other.
+        if is_another_model:
+            self._changed_at = step
+            vars(self).pop("first_weights", None)
 
     def target(self, onset: int, depth: int = 0) -> int:
         """The last snapshot step that was trusted by `onset`. Each depth goes four times as far."""
@@ -52,11 +57,22 @@ class Snapshots:
 
     def on_all_ranks(self, step: int) -> Snapshot | None:
         """`at_or_before`, where every process asks and all must get the same state."""
-        return self.checkpoints.on_all_ranks(self.at_or_before, step)
+        if not self.uses_disk:
+            return self.at_or_before(step)
+        shared = self.checkpoints.on_all_ranks(self._sendable, step)
+        own = shared and self.held.get(shared["step"])
+        return shared | {"found": own["found"]} if own else shared
+
+    def _sendable(self, step: int) -> Snapshot | None:
+        """What was found in this process refers to its own objects, so each rank keeps its own."""
+        state = self.at_or_before(step)
+        return state | {"found": None} if state and state["step"] in self.held else state
 
     def at_or_before(self, step: int) -> Snapshot | None:
         step = max(step, self.earliest)
         in_memory = max((s for s in self.held if s <= step), default=-1)
+        if not self.uses_disk:
+            return self.held.get(in_memory)
         on_disk = self.checkpoints.newest(after=max(in_memory, self._changed_at), up_to=step)
         return on_disk["state"] if on_disk else self.held.get(in_memory)
 

@@ -6,7 +6,7 @@ from typing import Any, TypedDict
 import numpy as np
 from torch import Tensor
 
-from harness import nest
+from harness.tensors import nest
 
 
 class Stash(TypedDict):

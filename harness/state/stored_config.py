@@ -10,6 +10,7 @@ import yaml
 from harness.state import files
 
 SEAL = "# Checksum {:08x}. If you edit this file, remove this line.\n"
+OPTIONAL = "_optional_"  # In `model`: the settings that are passed on only if the model takes them.
 
 
 def write(path: Path, config: dict[str, Any]) -> None:
@@ -27,8 +28,8 @@ def read(path: Path) -> tuple[dict[str, Any] | None, bool]:
     first, _, rest = content.partition(b"\n")
     seal = re.match(rb"# Checksum (\w+)", first)
     is_altered = seal and seal[1] != b"%08x" % zlib.crc32(rest)
-    is_usable = isinstance(config, dict) and "format" in config and not is_altered
-    return (config, bool(seal)) if is_usable else (None, False)
+    is_usable = isinstance(config, dict) and isinstance(config.get("format"), int)
+    return (config, bool(seal)) if is_usable and not is_altered else (None, False)
 
 
 def has_the_keys(config: Any, of: Any) -> bool:

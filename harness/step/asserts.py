@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from harness import nest
+from harness.devices.private_names import DispatchMode
+from harness.tensors import nest
 
 
 def _within(values: Tensor, low: float, high: float) -> bool:
@@ -64,7 +64,7 @@ CONDITIONS: dict[str, Callable[..., bool]] = {
 }
 
 
-class HostAsserts(TorchDispatchMode):
+class HostAsserts(DispatchMode):
     """Each check waits for the device. So they run only where an assert is to be expected."""
 
     def __init__(self) -> None:

@@ -4,63 +4,93 @@ The function updates the weights itself, so `compute` does the update and `commi
 """
 
 import math
-from collections.abc import Callable, Collection
+from abc import ABC, abstractmethod
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
-from harness import nest
 from harness.data.samples import Batch
-from harness.state.objects import Gradients, finish_scaler_step
-from harness.state.parts import all_parameters, optimized_parameters
+from harness.state.found.ladder import Rung
+from harness.state.found.program import Program
+from harness.state.objects import ExtraState, Gradients, finish_scaler_step
+from harness.state.parts import all_parameters, device_of, optimized_parameters
 from harness.state.registry import Snapshot
+from harness.state.stash import arrays_in
 from harness.step import stats
-from harness.step.function_io import TensorRefs, is_single_loss, losses_in, total_of
-from harness.step.module import Conditions, OnPart, TrainModule
-from harness.step.recorded_settings import RecordedSettings
+from harness.step.module import BY_SAMPLES, THE_END, Conditions, OnPart, TrainModule
+from harness.step.parallel.users_ddp import UsersDdpSync
 from harness.step.result import StepResult
-from harness.step.symptoms import check_gradients, check_loss
+from harness.step.returned_losses import is_single_loss, losses_in, total_of
+from harness.step.settings import StepSettings
+from harness.step.symptoms import check_gradients
 from harness.step.update_hooks import AbandonCall, UpdateHooks
 
 
-class FunctionModule(TrainModule):
-    needs_result = True
-    settings: RecordedSettings
+class StepFunction(ABC):
+    """How the user's function is called: by `protect`, or by another trainer."""
 
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        model: nn.Module,
-        optimizers: list[Optimizer],
-        settings: RecordedSettings,
-        scalers: list[torch.amp.GradScaler],
-        fixed: Collection[Tensor] = (),
-    ) -> None:
-        super().__init__(model, optimizers, settings, fixed=fixed)
+    sync: UsersDdpSync
+    objects: ExtraState  # What it steps besides the optimizers, as far as that was given.
+    scalers: list[torch.amp.GradScaler]
+    precision = "fp32"  # Also if the function chooses its own.
+    needs_result = False  # Whether the caller expects a value from a call that is passed over.
+    updates_by_hand = False  # Then the optimizer never steps, and only says which weights train.
+
+    @abstractmethod
+    def __call__(self, batch: Any, conditions: Conditions) -> Any: ...
+
+    @abstractmethod
+    def committed(self, output: Any) -> Any:
+        """The latest call counts. Returns what its caller is to get."""
+
+
+class FunctionModule(TrainModule):
+    """In several processes, all calls have to make the same backward passes and updates."""
+
+    sync: UsersDdpSync
+
+    def __init__(self, function: StepFunction, program: Program, settings: StepSettings) -> None:
+        optimized = optimized_parameters(*program.search.optimizers)
+        super().__init__(program, settings, function.sync, device_of(optimized))
         self.function = function
-        self.scalers = scalers
-        self.device = settings.random.device
-        self.other_optimizers: set[str] = set()  # The types of those that the run was not given.
-        self.returns_nan = False  # Whether it has returned a non-finite loss that did no harm.
-        params = all_parameters(model, optimizers)
-        self.refs = TensorRefs(params)
-        self._gradients = Gradients(params)
-        self.state.register(objects=settings.objects, gradients=self._gradients, outputs=self.refs)
+        self.precision = function.precision
+        self.only_output: Any = None  # Of a failed call that ran to its end.
+        self.runs_to_the_end = False  # Whether even a call with bad gradients is to do so.
+        self._can = self._can._replace(
+            split=not self.sync.wrappers,
+            lower_lr=not function.updates_by_hand,
+            return_nothing=not function.needs_result,
+        )
+        if function.updates_by_hand:
+            program.savepoint.hold(optimized)
+        self._strangers: WeakSet[Optimizer] = WeakSet()  # They have updated, but were not found.
+        self._updated: set[frozenset[Tensor]] = set()  # The weights of each that has.
+        self._has_updated: set[Optimizer] = set()
+        self._gradients = Gradients(all_parameters(self.model, self.optimizers))
+        self.state.register(objects=function.objects, gradients=self._gradients)
         self._calls: list[UpdateHooks] = []  # Of the running attempt: one for each micro-batch.
         self._before: Snapshot | None = None
         self._has_loss = self._adversarial = False
 
+    def read_parameters(self) -> None:
+        super().read_parameters()
+        self._gradients.params = all_parameters(self.model, self.optimizers)
+
     def split_notes(self) -> list[str]:
         own = "the step runs once for each, and its first update gets their mean gradient"
-        return [own, *super().split_notes()]
+        return [own, BY_SAMPLES]
 
     def identity(self) -> dict[str, Any]:
-        kinds = [type(each).__name__ for each in self.settings.objects.objects]
-        return super().identity() | {"the other objects": ", ".join(kinds) or "none"}
+        kinds = [type(each).__name__ for each in self.function.objects.objects]
+        own: dict[str, Any] = {"the other objects": ", ".join(kinds) or "none"}
+        if self.sync.wrappers:
+            own["the number of processes"] = self.sync.dist.world_size
+        return super().identity() | own
 
     def run_passes(self, batch: Batch, conditions: Conditions, on_part: OnPart) -> Any:
         """Call the function, and return what it returns, or None if it had to be abandoned.
@@ -71,7 +101,8 @@ class FunctionModule(TrainModule):
         step, total = conditions.step, sum(map(len, batch.layout))
         updating = partial(self.settings.updating, step=step, scale=conditions.lr_scale)
         summed: dict[Tensor, Tensor] = {}
-        self._calls, output = [], None
+        self._calls = []
+        output = None
 
         def before_first_update(index: int, optimizer: Optimizer) -> None:
             self._check_savepoint()
@@ -86,33 +117,39 @@ class FunctionModule(TrainModule):
             for index, part in enumerate(batch.parts):
                 on_part(index)
                 if index:
-                    self._finish_scaler_steps()
-                hooks = UpdateHooks(self.optimizers, updating, partial(before_first_update, index))
+                    self.finish_scaler_steps()
+                before = partial(before_first_update, index)
+                reaches = partial(self.program.reaches, step)
+                hooks = UpdateHooks(self.optimizers, updating, before, reaches, self._may_abandon)
                 self._calls.append(hooks)
                 with suppress(AbandonCall), hooks.active():
-                    output = self._call(part)
+                    output = self.function(part, conditions)
+                    reaches(THE_END)
         return output
 
-    def _call(self, part: Any) -> Any:
-        arguments = self.refs.resolve(part)
-        positional = [value for key, value in arguments.items() if isinstance(key, int)]
-        keywords = {key: value for key, value in arguments.items() if isinstance(key, str)}
-        return self.function(*positional, **keywords)
+    def _may_abandon(self) -> bool:
+        return self.can.redo and not self.runs_to_the_end
 
-    def _measure(self, batch: Batch, conditions: Conditions, on_part: OnPart) -> StepResult:
-        step = conditions.step
-        if not batch.parts:
-            return StepResult(step)
+    def _begin(self, step: int) -> None:
+        super()._begin(step)
+        self._calls = []
         # A step that has failed before is likely to be experimented on, so it pays for a copy.
         self._before = self.state.snapshot() if self._rejections[step] else None
         self._gradients.mark()
-        with self.stats.observing(step) as measured:
-            measured["weights"] = self.stats.weight_norms() if stats.is_due(step) else []
-            output = self.run_passes(batch, conditions, on_part)
+
+    def _measure(self, batch: Batch, conditions: Conditions, on_part: OnPart) -> StepResult:
+        step, samples = conditions.step, sum(map(len, batch.layout))
+        with self.sync.attempt(conditions.together, samples, conditions.loss_scale):
+            # A rank without samples could not follow the others' updates, so none makes any.
+            if not all(self.sync.agree(bool(samples))):
+                return StepResult(step)
+            with self.stats.observing(step, self._variances) as measured:
+                measured["weights"] = self.stats.weight_norms() if stats.is_due(step) else []
+                output = self.run_passes(batch, conditions, on_part)
         hooks, losses = self._calls[-1], losses_in(output)
         # A call without an update may be accumulating gradients for a later one. With a scaler
         # it may also have overflowed, which is routine.
-        accumulates = not (hooks.norms or self.scalers)
+        accumulates = not (hooks.norms or self.function.scalers)
         grads = stats.gradient_values(self._gradients.params) if accumulates else []
         on_device = {name: v.to(self.device) for name, v in losses.items() if torch.is_tensor(v)}
         readings = stats.read(
@@ -121,12 +158,12 @@ class FunctionModule(TrainModule):
         values = dict(zip(on_device, readings.pop("losses"), strict=True))
         terms = {name: values[name] if name in values else float(v) for name, v in losses.items()}
         norm, loss = math.hypot(hooks.grad_norm, *readings["gradients"]), total_of(terms)
-        symptom = check_loss(step, loss) or check_gradients(step, norm, self._gradients.params)
+        symptom = self._check_loss(loss, norm, batch, conditions, has_updated=bool(hooks.norms))
+        symptom = symptom or check_gradients(step, norm, self._gradients.params)
         if math.isfinite(norm):
             self._learn_from(output, list(losses), hooks, accumulates)
-            # If a redo also updates with finite gradients, the NaN is only in what gets logged.
-            if symptom and hooks.norms and (self._before or self.returns_nan):
-                self.returns_nan, symptom = True, None
+        if symptom and not self.can.redo:
+            self.only_output = output
         return StepResult(
             step,
             symptom,
@@ -144,39 +181,60 @@ class FunctionModule(TrainModule):
         updated = set(hooks.updated)
         # Several numbers without "loss" in a name may be metrics.
         self._has_loss |= len(names) == 1 or any("loss" in name.lower() for name in names)
-        self.other_optimizers |= {type(each).__name__ for each in updated - {*self.optimizers}}
-        # The loop may hold a returned tensor against its own batch, row by row.
-        self.needs_full_batches |= any(tensor.numel() > 1 for _, tensor in nest.tensors(output))
-        self.can_split &= not (self.needs_full_batches or accumulates)
-        if len(self.optimizers) + len(self.other_optimizers) > 1 and updated:
+        for each in updated - self._has_updated:
+            self._meet(each)
+        if len(self._updated) > 1 and updated:
             # Optimizers that follow different gradients may be adversaries.
-            together = hooks.one_backward and (len(updated) > 1 or bool(self.scalers))
+            together = hooks.one_backward and (len(updated) > 1 or bool(self.function.scalers))
             self._adversarial |= not (together and is_single_loss(output))
-        self.has_objective = self._has_loss and not self._adversarial
+        # The loop may hold a returned tensor against its own batch, row by row.
+        returns_rows = any(math.prod(array.shape) > 1 for array in arrays_in(output))
+        self._can = self._can._replace(
+            shrink_batches=self._can.shrink_batches and not returns_rows,
+            split=self._can.split and not (returns_rows or accumulates),
+            compare_losses=self._has_loss and not self._adversarial,
+        )
+
+    def _meet(self, optimizer: Optimizer) -> None:
+        """An optimizer that a call makes and drops, as for an inner loop, needs no restoring."""
+        if optimizer in self.optimizers:
+            self._has_updated.add(optimizer)
+            self._updated.add(frozenset(optimized_parameters(optimizer)))
+        elif optimizer in self._strangers:
+            self.program.ladder.step_down(
+                Rung.REWIND,
+                f"The step uses an optimizer ({type(optimizer).__name__}) that it did not have at "
+                "the start.",
+                "For full healing, make it first, or give each optimizer a `protect` of its own.",
+            )
+        else:
+            self._strangers.add(optimizer)
 
     def _undo(self) -> None:
         intact = self.state.intact
         if self._before:
             self.state.restore(self._before)
         else:
-            self.savepoint.restore()
-            updated = any(hooks.updated for hooks in self._calls)
-            intact &= self._gradients.undo() and not (
-                updated or any(self.settings.objects.changes())
-            )
-        self.state.intact, self._before = intact, None
-        self._finish_scaler_steps()
+            self.program.savepoint.restore()
+            has_updated = any(hooks.updated for hooks in self._calls)
+            is_exact = self._gradients.undo()
+            if not (is_exact or self.can.replay):
+                self._gradients.load_state_dict([None] * len(self._gradients.params))
+            intact &= is_exact and not (has_updated or any(self.function.objects.changes()))
+        self.state.intact = intact
+        self._before = None
+        self.finish_scaler_steps()
 
     def _update(self, result: StepResult, conditions: Conditions) -> None:
         self._before = None
-        result.lr = self.settings.lrs[result.step] * conditions.lr_scale
+        result.lr = self.settings.relative_lr(result.step) * conditions.lr_scale
         if result.samples:
-            self.refs.computed(result.output)
+            result.output = self.function.committed(result.output)
 
-    def _finish_scaler_steps(self) -> None:
-        for scaler in self.scalers:
+    def finish_scaler_steps(self) -> None:
+        for scaler in self.function.scalers:
             finish_scaler_step(scaler)
-        for optimizer in self.optimizers if self.scalers else ():
+        for optimizer in self.optimizers if self.function.scalers else ():
             for name in ("grad_scale", "found_inf"):  # `scaler.step` removes them only on success.
                 vars(optimizer).pop(name, None)
 

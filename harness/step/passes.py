@@ -1,16 +1,22 @@
-"""The forward and backward passes of one step. Training, probes and replay all run this."""
+"""The forward and backward passes of one step, and the update that follows them."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from harness.data.samples import Batch
-from harness.numerics.precision import autocast
-from harness.recipe import Task, total_loss
-from harness.seeding import seed_all
-from harness.step.module import Conditions
+from harness.devices.seeding import seed_all
+from harness.numerics.averaging import WeightAverage
+from harness.numerics.precision import LossScale, autocast
+from harness.state.registry import Stateful
+from harness.step.module import Conditions, OnPart
+from harness.step.parallel.replicas import ReplicaSync
+from harness.step.result import StepResult
+from harness.tasks.recipe import Task, total_loss
 
 
 class Pass(NamedTuple):
@@ -19,6 +25,45 @@ class Pass(NamedTuple):
     loss: Tensor  # Weighted by the micro-batch's share of the step.
     terms: dict[str, Tensor]  # The same for each named term.
     per_sample: Tensor | None  # If the loss function gives one for each.
+
+
+class Passes(ABC):
+    """How a `LossModule` computes and updates: for a task of ours, or as another trainer does."""
+
+    sync: ReplicaSync
+    device: torch.device
+    precision: str
+    loss_scale: LossScale
+    state: dict[str, Stateful]  # Its own parts of the registry.
+    task: Task | None = None
+    seed: int | None = None
+    average: WeightAverage | None = None
+    splits_exactly = False  # Whether the parts of a batch are known to add up to its loss.
+
+    @abstractmethod
+    def run(self, batch: Batch, conditions: Conditions, on_part: OnPart) -> list[Pass]:
+        """Leave the batch's gradients in the parameters."""
+
+    @abstractmethod
+    def update(self, result: StepResult, conditions: Conditions) -> None:
+        """Clip, step the optimizer, and fill in `result.lr`. An empty step only does the last."""
+
+    def scale(self, conditions: Conditions) -> float:
+        """What the loss was multiplied by."""
+        return conditions.loss_scale
+
+    def read_parameters(self) -> None:
+        return
+
+    def running(self) -> AbstractContextManager:
+        return nullcontext()
+
+    def while_busy(self) -> None:
+        """Called as the device computes."""
+        return
+
+    def warning(self) -> str | None:
+        return None
 
 
 def run_passes(

@@ -1,6 +1,7 @@
 """What one step measured."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,10 +18,11 @@ class StepResult:
     sample_losses: list[float] = field(default_factory=list)  # If the loss gives one for each.
     grad_norm: float = math.nan
     without_gradient: list[int] = field(default_factory=list)  # Indices in the optimizer.
-    loss_scale: float = 1.0
+    loss_scale: float | None = None  # None if the step keeps its own.
     variance_growth: float = 1.0  # Of the normalisation layer whose statistics grew most.
     readings: dict[str, list[float]] = field(default_factory=dict)
     output: Any = None  # What a user's step function returned.
+    held_output: list[Callable[[], Any]] | None = None  # None: it has printed and logged as usual.
     abandoned: bool = False  # Because another rank's attempt failed.
     # With several ranks, these have an entry for each.
     fingerprints: list[tuple[float, ...]] = field(default_factory=list)  # Of its own gradient.
@@ -28,10 +30,10 @@ class StepResult:
     # `commit` fills these in.
     lr: float = 0.0
     lr_scale: float = 1.0
-    clipped: bool = False
+    clipped: bool | None = None  # None if the step may clip by itself.
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"output": None}  # The other ranks have their own.
+        return vars(self) | {"output": None, "held_output": None}  # Other ranks have their own.
 
     @property
     def num_samples(self) -> int:

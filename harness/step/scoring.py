@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
@@ -27,8 +27,8 @@ from harness.errors import (
     release_frames,
 )
 from harness.numerics.precision import autocast
-from harness.recipe import Row, Task
 from harness.state.savepoint import Savepoint
+from harness.tasks.recipe import Row, Task
 
 Method = Callable[[Any, int], list[Row]]
 
@@ -60,6 +60,7 @@ class Scorer:
     storage_wait_s: float = HealConfig.max_storage_wait_s
     fatal: dict[int, str] = field(default_factory=dict)  # Samples that crash a worker.
     errors: list[Exception] = field(default_factory=list)  # Those other than BadSample.
+    warning: str | None = None  # If it has had to go on without workers.
 
     def __post_init__(self) -> None:
         self._buffers = Savepoint(self.task.model)
@@ -97,6 +98,8 @@ class Scorer:
                     break
                 upcoming = map(layouts.__getitem__, range(number, len(layouts)))
                 found |= self._try(loader, layout[0], method, upcoming)
+        if loader.workers.warning:  # Later batches would only find the same.
+            self.warning, self.data = loader.workers.warning, replace(self.data, workers=0)
         rows = {index: row for part in self.dist.all_gather(found) for index, row in part.items()}
         if len(rows) < len(indices):
             raise Interrupted
@@ -118,8 +121,12 @@ class Scorer:
         draws: list[Draw],
         method: Method,
         upcoming: Iterator[Layout] | None = None,
+        has_failed: bool = False,
     ) -> dict[int, Row]:
-        """A batch that fails is halved, so that one bad sample spoils no other's score."""
+        """A batch that fails is halved, so that one bad sample spoils no other's score.
+
+        A sample counts as an error only once it has failed twice by itself.
+        """
         if len(draws) > 1 and any(draw.sample in self.fatal for draw in draws):
             return self._singly(loader, draws, method)
         try:
@@ -139,12 +146,15 @@ class Scorer:
                 loader.close()
                 if len(draws) > 1:
                     return self._singly(loader, draws, method)
-                self.fatal[draws[0].sample] = describe(error)
-            if len(draws) == 1:
+                if has_failed:
+                    self.fatal[draws[0].sample] = describe(error)
+            if len(draws) == 1 and has_failed:
                 if not isinstance(error, BadSample):
                     release_frames(error)
                     self.errors.append(error)
                 return {draws[0].sample: {"problem": describe(error)}}
+        if len(draws) == 1:
+            return self._try(loader, draws, method, has_failed=True)
         half = len(draws) // 2
         return self._try(loader, draws[:half], method) | self._try(loader, draws[half:], method)
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from torch.optim import Optimizer
 
@@ -25,12 +25,23 @@ class StepSettings(ABC):
     def updating(self, optimizer: Optimizer, step: int, scale: float) -> AbstractContextManager:
         """Inside the block the optimizer has the step's LRs, multiplied by `scale`."""
 
+    def read_parameters(self) -> None:
+        """An optimizer has got a further group."""
+        raise NotImplementedError
+
+    def apply(self, step: int) -> None:
+        """Set what this step began with, after a restore or another attempt."""
+        return
+
     def prepare(self, step: int, batch: Batch) -> None:
         """Called before each attempt at a step."""
         return
 
+    def repeating(self, step: int) -> AbstractContextManager:
+        """Surrounds each attempt but the first."""
+        return nullcontext()
+
     def rejected(self, step: int) -> None:
-        """Called after an attempt has been undone."""
         return
 
     def bytes_since(self, step: int) -> int:

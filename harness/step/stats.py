@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from harness import nest
-from harness.sharding import local
+from harness.devices.private_names import SCRIPT_MODULE, foreach
+from harness.tensors import nest
+from harness.tensors.sharding import local
 
 READ_EVERY_STEPS = 5
 READ_EVERY_STEP_UNTIL = 10  # A rate that is far too high shows within the first updates.
@@ -31,7 +32,7 @@ def norms(tensors: list[Tensor]) -> list[Tensor]:
     if not tensors:
         return []
     with torch.no_grad():
-        return list(torch._foreach_norm(list(map(local, tensors))))
+        return list(foreach("norm", list(map(local, tensors))))
 
 
 def checksum(tensor: Tensor) -> Tensor:
@@ -113,7 +114,7 @@ class ModelStats:
         dense = [own[:0] if grad is None else grad for grad, own in zip(grads, rows, strict=True)]
         sizes = norms(dense) + norms(before)
         yield
-        torch._foreach_sub_(before, rows)
+        foreach("sub_", before, rows)
         self._layer_sizes = step + 1, sizes + norms(before)
 
     def layer_sizes(self, step: int) -> list[Tensor]:
@@ -122,6 +123,14 @@ class ModelStats:
 
     def weight_norms(self) -> list[Tensor]:
         return norms(list(self.weights.values()))
+
+    def is_broken(self) -> bool:
+        """Whether a weight that trains holds a NaN or an infinity."""
+        trained = [weight for weight in self.weights.values() if weight.requires_grad]
+        with torch.no_grad():
+            if not trained or math.isfinite(torch.stack([*foreach("norm", trained)]).sum()):
+                return False
+        return bool(nest.non_finite(trained))  # A norm may overflow, too.
 
     def variance_norms(self) -> list[Tensor]:
         return norms([layer.running_var for layer in self._norm_layers.values()])
@@ -134,15 +143,9 @@ class ModelStats:
         return max(named, key=lambda pair: pair[0], default=(1.0, ""))
 
     @contextmanager
-    def observing(
-        self, step: int, variances: list[Tensor] | None = None
-    ) -> Iterator[dict[str, list[Tensor]]]:
-        """Measure around a step's passes. Afterwards the dict is ready for `read`.
-
-        If some of the passes have run already, give the `variances` from before them.
-        """
-        before = variances or self.variance_norms()
-        measured = {"layers": self.layer_sizes(step), "variances_before": before}
+    def observing(self, step: int, variances: list[Tensor]) -> Iterator[dict[str, list[Tensor]]]:
+        """Measure around a step's passes. Afterwards the dict is ready for `read`."""
+        measured = {"layers": self.layer_sizes(step), "variances_before": variances}
         measured["spread"] = []
         hook = self._hook_the_output(measured["spread"]) if is_due(step) else None
         try:
@@ -156,6 +159,6 @@ class ModelStats:
 
     def _hook_the_output(self, spreads: list[Tensor]) -> RemovableHandle | None:
         """Collects how much the model's output differs between samples and positions."""
-        if isinstance(self.network, torch.jit.ScriptModule):  # It takes no hooks.
+        if isinstance(self.network, SCRIPT_MODULE):  # It takes no hooks.
             return None
         return self.network.register_forward_hook(_SpreadHook(spreads))

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness import nest
 from harness.distributed import DistContext
 from harness.errors import describe, release_frames
 from harness.step import stats
+from harness.tensors import nest
 
 
 class Kind(StrEnum):
@@ -33,7 +33,7 @@ class Kind(StrEnum):
     CLIMB = "loss_climb"
     UNTRAINED = "loss_above_untrained"
     RUNAWAY = "runaway_weights"
-    JOLT = "state_jolt"
+    ABRUPT_CHANGE = "state_jolt"
     COLLAPSE = "output_collapse"
 
 

@@ -34,7 +34,12 @@ class UpdateHooks:
         optimizers: list[Optimizer],
         updating: Callable[[Optimizer], AbstractContextManager],
         before_first: Callable[[Optimizer], None],
+        reaches: Callable[[int], None],
+        may_abandon: Callable[[], bool],
     ) -> None:
+        """A call that it may not abandon goes on to its end, with updates that do nothing."""
+        self.may_abandon = may_abandon
+        self.reaches = reaches  # Is told how many gradients have been checked, before each check.
         self.optimizers = optimizers
         self.updating = updating
         self.before_first = before_first
@@ -89,6 +94,7 @@ class UpdateHooks:
                 self._backoff.close()
 
     def _check(self, optimizer: Optimizer) -> None:
+        self.reaches(len(self.norms))
         if not self._first_gradients:
             self.before_first(optimizer)
             self._first_gradients = {each: _a_gradient(each) for each in self.optimizers}
@@ -100,8 +106,12 @@ class UpdateHooks:
         grads = stats.gradient_values(optimized_parameters(optimizer))
         norm = math.hypot(*stats.read({"norms": stats.norms(grads)})["norms"])
         self.norms.append(norm / float(getattr(optimizer, "grad_scale", None) or 1))
-        if not math.isfinite(norm):
+        if math.isfinite(norm):
+            return
+        if self.may_abandon():
             raise AbandonCall
+        for param in optimized_parameters(optimizer):
+            param.grad = None
 
 
 def _a_gradient(optimizer: Optimizer) -> tuple[Tensor, int] | None:

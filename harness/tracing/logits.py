@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from torch.utils._python_dispatch import TorchDispatchMode
+from harness.devices.private_names import DispatchMode
 
 MAX_QUERIES = 256  # A fused kernel never holds all attention logits, so compute only some.
 
 
-class LogitMeter(TorchDispatchMode):
+class LogitMeter(DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.attention = 0.0  # The largest attention logit.

@@ -28,6 +28,7 @@ WEIGHT_WRITE = Advice(
 )
 
 # Patterns that runaway weights can cause, and those that a well-trained model can.
+ENLARGE_THE_LAYER = "Make that layer larger, or check the indices against its size."
 FROM_GROWTH = ("overflow", "exp_overflow", "non_finite_weights", "unknown")
 OF_A_GROUP = ("division_by_zero", "std_of_one_element")
 AT_AN_EDGE = ("domain_edge", "nan_in_unused_branch", *OF_A_GROUP)
@@ -110,7 +111,7 @@ def _raised(origin: Origin, call: Call) -> Advice | None:
             "Give logits to binary_cross_entropy_with_logits, and keep targets within [0, 1].",
         )
     if "out of bounds" in origin.error or "out of range" in origin.error:
-        return Advice(
+        return _just_beyond(origin.call) or Advice(
             "index_out_of_range",
             "A label or an index lies outside the classes or the table that it points into.",
             "Check the labels against the model's number of classes.",
@@ -122,6 +123,20 @@ def _raised(origin: Origin, call: Call) -> Advice | None:
             "Add a small multiple of the identity to it.",
         )
     return UNKNOWN if origin.error else None
+
+
+def _just_beyond(call: Call) -> Advice | None:
+    """An index that continues the range of a layer is more likely meant than one far from it."""
+    if len(call.inputs) < 2 or not call.name.startswith(("embedding", "nll_loss")):
+        return None
+    table, indices = call.inputs[:2]
+    is_embedding = call.name.startswith("embedding")
+    size = len(table) if is_embedding else table.shape[min(1, table.ndim - 1)]
+    if not size <= (largest := int(indices.max())) < 2 * size:
+        return None
+    what = "rows of the embedding" if is_embedding else "outputs of the model"
+    cause = f"The index {largest} lies just beyond the {size} {what}."
+    return Advice("index_out_of_range", cause, ENLARGE_THE_LAYER)
 
 
 def _unused_branch(origin: Origin, call: Call) -> Advice | None:

@@ -10,8 +10,8 @@ from types import FrameType
 
 import torch
 
-from harness.code_owners import owner_of
 from harness.numerics import CHECKED_LOSSES
+from harness.process.code_owners import owner_of
 
 _TORCH = Path(torch.__file__).parent
 _SHARDING = tuple(str(_TORCH / "distributed" / name) for name in ("fsdp", "tensor/_sharding_prop"))

@@ -7,7 +7,7 @@ culprit is the origin that reaches the loss, a gradient, a weight or an exceptio
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -19,13 +19,13 @@ from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from harness import nest
+from harness.devices.private_names import SCRIPT_MODULE, DispatchMode, has
 from harness.numerics import CHECKED_LOSSES
 from harness.numerics.compiling import uncompiled
-from harness.sharding import is_sharded, local
+from harness.tensors import nest
+from harness.tensors.sharding import is_sharded, local
 from harness.tracing.sites import Site, current_site, is_sharding_itself
 
 # Their first argument is only a destination, and may hold uninitialised memory.
@@ -86,7 +86,11 @@ def _debug(operation: str, inputs: list[Any], site: Site) -> None:
     del inputs  # The debugger stops on this line, with them in scope.
 
 
-class Tracer(TorchDispatchMode):
+# Without these, an operator cannot be placed in the graph, and nothing is traced.
+AUTOGRAD_NAMES = "torch._C:_current_autograd_node", "torch.autograd:_get_sequence_nr"
+
+
+class Tracer(DispatchMode):
     def __init__(
         self,
         model: nn.Module,
@@ -135,7 +139,7 @@ class Tracer(TorchDispatchMode):
         with ExitStack() as stack:
             stack.enter_context(uncompiled())
             for name, module in self.model.named_modules():
-                if not isinstance(module, torch.jit.ScriptModule):
+                if not isinstance(module, SCRIPT_MODULE):
                     enter = partial(self._enter_module, name)
                     stack.enter_context(module.register_forward_pre_hook(enter))
                     stack.enter_context(module.register_forward_hook(self._exit, always_call=True))
@@ -146,7 +150,7 @@ class Tracer(TorchDispatchMode):
                 if weight.requires_grad:
                     stack.enter_context(weight.register_hook(self.reaches))
             try:
-                with self:
+                with self if has(*AUTOGRAD_NAMES) else nullcontext():
                     yield
             except Exception:
                 self.raised = True

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from harness import nest
 from harness.checks.finding import FindingLog
 from harness.data import set_aside
 from harness.errors import InputError
@@ -17,6 +16,7 @@ from harness.state import schemas
 from harness.state.checkpoints import CheckpointStore
 from harness.state.registry import Snapshot
 from harness.state.run_folder import RunFolder, RunInfo
+from harness.tensors import nest
 from harness.trainer.validation import Validator
 
 log = logging.getLogger(__name__)
@@ -33,14 +33,17 @@ class Checkpointer:
     info: RunInfo
     user_loop: Callable[[int], schemas.UserLoop | None] = lambda step: None
     # Another trainer saves and resumes the run. Only step 0 is saved here, for the diagnosis.
-    host_saves: bool = False
+    is_saved_elsewhere: bool = False
+    keeps_the_state: bool = False  # The user's script has loaded a checkpoint of its own.
 
     def __post_init__(self) -> None:
-        self.module, self.source = self.healer.module, self.healer.source
+        self.module = self.healer.module
+        self.source = self.healer.source
         self._described: dict[int, str] = {}
 
-    def save(self, state: Snapshot) -> None:
+    def save(self, state: Snapshot, has_device: bool = True) -> None:
         """`state` has been checked: an unchecked one could rotate the good ones away."""
+        state = self.module.state.for_disk(state, has_device and not self.is_saved_elsewhere)
         content: schemas.StepCheckpoint = {
             **self._description(),
             "state": state,
@@ -73,7 +76,7 @@ class Checkpointer:
             state = self.healer.last_good()
             return state if state and state["step"] > max(self.store.steps(), default=-1) else None
 
-        if not self.host_saves and (state := self.store.to_save(unsaved)):
+        if not self.is_saved_elsewhere and (state := self.store.to_save(unsaved)):
             self.save(state)
 
     def require_saved(self) -> None:
@@ -102,12 +105,15 @@ class Checkpointer:
                     f"saved ({_difference(was, value)}). "
                     "Put that back as it was, or start a new run from its weights with init_from."
                 )
-        if step > length and not self.source.is_open:
+        if step > length and self.source.knows_its_length:
             raise InputError(
                 f"The run is at step {step}, beyond a length of {length} steps. "
                 "Raise max_steps, or start a new run."
             )
-        self.module.state.restore(saved["state"])
+        if self.keeps_the_state:
+            self.module.state.step = step
+        else:
+            self.module.state.restore(saved["state"])
         self.healer.load_state_dict(saved["healing"])
         self.findings.load_state_dict(saved["mistakes"])
         self.reporter.tick = saved["tick"]
@@ -131,7 +137,7 @@ class Checkpointer:
 
     def describe(self, quarantined: Collection[int]) -> list[str]:
         """What a resume must know of these samples. Nothing, for a source that has no listing."""
-        if self.source.is_open or not (samples := self.source.samples):
+        if not (self.source.knows_its_length and (samples := self.source.samples)):
             return []
         for index in set(quarantined).difference(self._described):
             self._described[index] = set_aside.describe(samples, index)
@@ -142,12 +148,16 @@ class Checkpointer:
         return {"config": self.info.config, "labels": self.info.labels, "outputs": outputs}
 
     @cached_property
+    def _of_the_data(self) -> dict[str, Any]:
+        return self.source.identity()
+
+    @property
     def _identity(self) -> dict[str, Any]:
         """What a resumed run must share with the one that it continues."""
         entry = self.info.entry
         loop = "the trainer's" if entry in ("train", "fit") else f"one with harness.{entry}"
         about = {"the loop": loop, "the vocabulary or class list": self.info.labels}
-        return about | self.module.identity() | self.source.identity()
+        return about | self.module.identity() | self._of_the_data
 
 
 def _difference(was: Any, now: Any) -> str:

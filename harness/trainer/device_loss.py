@@ -28,7 +28,7 @@ def prepare_restart(failure: Unhealable, healer: Healer, checkpointer: Checkpoin
         return False
     in_a_row = endings.record_device_loss(healer.runner, symptom, failure.samples, start)
     if state:
-        checkpointer.save(state)
+        checkpointer.save(state, has_device=False)
         store.wait()
     if in_a_row >= healer.config.max_crashes:
         failure.reason = (

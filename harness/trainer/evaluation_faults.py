@@ -11,10 +11,10 @@ import torch
 from harness.data.samples import Batch, Draw, Samples, load_batch
 from harness.healing.incidents import Cause, Unhealable
 from harness.numerics.precision import autocast
-from harness.recipe import Row, total_loss
 from harness.state.registry import StateRegistry
 from harness.step.scoring import NAN_LOSS, Scorer, evaluating
 from harness.step.symptoms import Kind, Symptom, error_symptom
+from harness.tasks.recipe import Row, total_loss
 from harness.tracing.explain import trace_passes
 from harness.tracing.finding import Finding, conclude
 

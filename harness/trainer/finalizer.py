@@ -13,6 +13,7 @@ from harness.errors import (
     ProcessLost,
     TrainingFailed,
     describe,
+    is_a_signal,
     is_dead_device,
     is_likely_bug,
 )
@@ -23,7 +24,7 @@ from harness.postmortem.writer import write_postmortem
 from harness.reporting.summary import Summary
 from harness.state.parts import weights_sha256
 from harness.state.run_folder import RunFolder
-from harness.step.symptoms import error_symptom
+from harness.step.symptoms import Kind, error_symptom
 from harness.trainer.device_loss import prepare_restart
 from harness.trainer.loop import Loop
 from harness.trainer.suspect_list import write_suspects
@@ -38,13 +39,18 @@ class Finalizer:
     def __init__(self, loop: Loop, folder: RunFolder) -> None:
         self.loop = loop
         self.folder = folder
-        self.healer, self.module, self.dist = loop.healer, loop.healer.module, loop.dist
-        self.validator, self.checkpointer = loop.validator, loop.checkpointer
-        self.reporter, self.store = loop.reporter, loop.checkpointer.store
+        self.healer = loop.healer
+        self.module = loop.healer.module
+        self.dist = loop.dist
+        self.validator = loop.validator
+        self.checkpointer = loop.checkpointer
+        self.reporter = loop.reporter
+        self.store = loop.checkpointer.store
 
     def complete(self) -> None:
         healer, source, step = self.healer, self.healer.source, self.healer.state.step
         self.loop.inspector.conclude()
+        healer.withdraw_refuted_alarms()
         self.reporter.findings(self.loop.inspector.log.take_news())
         self.dist.from_main(self.checkpointer.require_saved)
         if step < source.num_steps:
@@ -52,15 +58,16 @@ class Finalizer:
                 "Stopped early: no new best in %s validations.", self.validator.config.patience
             )
         self.reporter.flush()
-        logged_loss = self.reporter.last_loss
-        warnings = [learning_warning(healer.runner, healer.monitor, healer.snapshots, logged_loss)]
+        logged = self.reporter.last_loss, self.reporter.history
+        with self.module.program.aside():
+            warnings = [learning_warning(healer.runner, healer.monitor, healer.snapshots, *logged)]
         self.dist.barrier()  # Another rank may still need this one's shards as they are.
         self.module.average.apply()
         try:
             if source.samples and self.module.task:
-                write_suspects(
-                    self.folder.suspects, source.samples, healer, self.validator.scorer()
-                )
+                with self.module.program.aside():
+                    scorer = self.validator.scorer()
+                    write_suspects(self.folder.suspects, source.samples, healer, scorer)
         except OSError as error:
             warnings.append(f"suspects.csv is missing: {describe(error)}")
         self._close("healed" if healer.log.incidents else "completed", warnings=warnings)
@@ -88,7 +95,8 @@ class Finalizer:
         _try(lambda: self._close("failed", str(failure)))
         failed = (DeviceLost if restarts else TrainingFailed)(str(failure))
         failed.__cause__, failed.postmortem = cause, self.folder.postmortem
-        return cause if cause and is_likely_bug(cause) else failed
+        steers = failure.symptom.kind == Kind.EXCEPTION and is_a_signal(cause)
+        return cause if cause and (steers or is_likely_bug(cause)) else failed
 
     def _save_last_good(self) -> None:
         """With several ranks the folder stays as it is, since they may be unable to talk."""
@@ -175,7 +183,8 @@ class Finalizer:
                 *(record.warnings | self.store.problems).values(),
                 *self.reporter.warnings(),
                 *filter(None, [*self.module.warnings(), self.loop.asserts.warning()]),
-                *filter(None, [*self.validator.warnings(), *warnings]),
+                *dict.fromkeys(filter(None, [healer.source.warning(), *self.validator.warnings()])),
+                *filter(None, warnings),
             ],
             run_dir=str(self.folder.path),
             notes=found.texts(mistakes=False),

@@ -35,10 +35,12 @@ class FolderKeeper:
     dist: DistContext
 
     def __post_init__(self) -> None:
-        self.store, self.reporter = self.checkpointer.store, self.checkpointer.reporter
+        self.store = self.checkpointer.store
+        self.reporter = self.checkpointer.reporter
         self._lock: filelock.BaseFileLock | None = None
         self._locked: os.stat_result | None = None  # The lock's file.
-        self._looked_at, self._was_lost = time.monotonic(), False
+        self._looked_at = time.monotonic()
+        self._was_lost = False
 
     @contextmanager
     def claimed(self, resume: bool) -> Iterator[None]:

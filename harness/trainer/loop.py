@@ -9,15 +9,18 @@ from dataclasses import dataclass, field
 from enum import Flag, auto
 from functools import partial
 
+import torch
+
 from harness.checks.inspector import Inspector
 from harness.config import Settings
 from harness.distributed import DistContext
 from harness.errors import Interrupted
-from harness.healing.events import Event, RolledBack
+from harness.healing.events import Committed, Event, RolledBack
 from harness.healing.healer import Healer
-from harness.interrupts import Interrupts
+from harness.process.interrupts import Interrupts
 from harness.reporting.reporter import Reporter
 from harness.state.crashes import CrashLog
+from harness.state.generators import RandomState
 from harness.state.structure import Structure
 from harness.step.asserts import HostAsserts
 from harness.trainer.checkpointer import Checkpointer
@@ -33,6 +36,7 @@ class Due(Flag):
     SAVE = auto()
     STOP = auto()
     MEND = auto()  # The run folder is gone.
+    FORGET = auto()  # A user's loop has edited the model, and no rollback may undo that.
 
 
 @dataclass
@@ -51,22 +55,29 @@ class Loop:
     observers: list[Callable[[Event], object]] = field(default_factory=list)  # And the reporter.
 
     def __post_init__(self) -> None:
-        self.state, self.source = self.healer.state, self.healer.source
+        self.state = self.healer.state
+        self.source = self.healer.source
         self._begun = False  # Whether this attempt has taken its first snapshot.
+        self._validated: list[int] = []  # The steps of this attempt's validations.
         self._done_to = 0  # The step up to which periodic work is done.
-        self._saved_step, self._saved_at = 0, time.monotonic()
+        self._saved_step = 0
+        self._saved_at = time.monotonic()
         self._rolled_back = False  # Since the last save.
-        self._structure = Structure(self.healer.module.model) if self.source.is_open else None
+        self.program = self.healer.module.program
+        self._structure = Structure(self.healer.module.model)
+        self._is_final = False  # Whether the source has all the steps that it will ever have.
         self.asserts = HostAsserts()
         self.is_in_a_step = False  # It stays set if the step raises.
         self.dist.tell(self._status)
 
     def run(self) -> None:
-        """To the run's end, or through the step that a user's loop has just added.
+        """To the run's end. Raises Interrupted, with the run saved, when it is asked to stop."""
+        self._is_final = True
+        self.catch_up()
 
-        Raises Interrupted, with the run saved, when it is asked to stop.
-        """
-        while self.state.step < self.source.num_steps or not self.source.is_open:
+    def catch_up(self) -> None:
+        """Take the steps that the source has so far."""
+        while self.state.step < self.source.num_steps or self._is_final:
             if not self.prepare():
                 continue
             if self.finished():
@@ -78,43 +89,72 @@ class Loop:
         with self.watchdog.watching(is_slow=True), self.asserts.at(self.state.step):
             self.follow_the_model()
             due = self._due()
+            if due and self._must_step_first():
+                return True
             # No state is scored, snapshotted or saved before it has been checked.
-            if due and self.dispatch(self.healer.check()):
+            if due and self.dispatch(self.healer.check(may_wait=not self._is_final)):
                 return False
+            if due:
+                self.program.arrive(self.state.step)
+            if Due.SNAPSHOT in due:
+                self._retry_unreadable()
+            if Due.FORGET in due:
+                self.program.obstacles.is_edited = False
+                self.healer.forget_the_past(is_another_model=False)
             self._periodic_work(due)
         return True
 
     def follow_the_model(self) -> None:
         """Between steps, a user's loop or callback may prune the model, or add a module to it."""
-        if self._structure and self._structure.has_changed():
+        if self.program.search.has_a_loop and self._structure.has_changed():
             self.forget_the_past()
 
     def forget_the_past(self) -> None:
         """No earlier state fits the model any longer. The next step gets a snapshot."""
-        self.healer.forget_the_past()
+        self.healer.forget_the_past(is_another_model=True)
         self._begun = False
 
     def step(self) -> None:
         self.crashes.mark(self.state.step)
         self.is_in_a_step = True
         with self.watchdog.watching(), self.inspector.stepping(), self.asserts.at(self.state.step):
-            self.dispatch(self.healer.step())
+            with self.program.own_step(self.state.step):
+                events = self.healer.step(may_wait=not self._is_final)
+            self.dispatch(events)
         self.is_in_a_step = False
         self.reporter.findings(self.inspector.log.take_news())
 
     def dispatch(self, events: list[Event]) -> bool:
         """Pass on what the healer did. Returns whether it rolled back."""
         for event in events:
+            if isinstance(event, Committed):
+                self.program.tell(event.result.step, event.result.held_output)
+                event.result.held_output = None
             for observe in (self.reporter.observe, *self.observers):
                 observe(event)
             if isinstance(event, RolledBack):
                 self.validator.forget_after(event.step)
-                self._done_to, self._rolled_back = event.step, True
+                self._done_to = event.step
+                self._rolled_back = True
+        while self._validated and self._validated[-1] > self.state.step:
+            self._validated.pop()
         return any(isinstance(event, RolledBack) for event in events)
+
+    def _retry_unreadable(self) -> None:
+        # Loading seeds the generators, which a user's loop must not notice.
+        with RandomState(torch.device("cpu")).preserved():
+            self.dispatch(self.healer.retry_unreadable())
+
+    def _must_step_first(self) -> bool:
+        """A loop may have built this step's graph already, and other weights would spoil it."""
+        if self._is_final:
+            return False
+        is_at_risk = not self.healer.module.can.redo and bool(self.state.non_finite())
+        return any(self.dist.all_gather(is_at_risk)) and self._begun
 
     def _periodic_work(self, due: Due) -> None:
         writes = due & (Due.MEND | Due.VALIDATE | Due.SAVE | Due.STOP) or self.finished()
-        can_save = not (self.checkpointer.host_saves or self.healer.waiting)
+        can_save = not (self.checkpointer.is_saved_elsewhere or self.healer.waiting)
         if writes and self.keeper.mend():
             self.watchdog.follow_the_folder()
             if can_save:
@@ -129,26 +169,33 @@ class Loop:
         # With healing off, the first snapshot alone is kept, for a post-mortem.
         keeps = Due.SNAPSHOT in due and (self.settings.heal.enabled or not self._begun)
         snapshot = self.healer.snapshot() if keeps else None
-        if Due.SAVE in due or ((stop or finished) and not self.checkpointer.host_saves):
+        if Due.SAVE in due or ((stop or finished) and not self.checkpointer.is_saved_elsewhere):
             save = partial(self.checkpointer.save, snapshot or self.state.snapshot())
             if stop or finished:
                 self.keeper.save_at_last(save)
             else:
                 save()
-            self._saved_step, self._saved_at = self.state.step, time.monotonic()
+            self._saved_step = self.state.step
+            self._saved_at = time.monotonic()
             self._rolled_back = False
-        self._begun, self._done_to = True, self.state.step
+        self._begun = True
+        self._done_to = self.state.step
         self.dist.tell(self._status)  # What the ranks have told so far is out of date.
         if stop:
             raise Interrupted
 
     def finished(self) -> bool:
-        at_the_end = self.state.step >= self.source.num_steps and not self.source.is_open
+        at_the_end = self.state.step >= self.source.num_steps and self._is_final
         return at_the_end or self.validator.out_of_patience()
 
     def _validate(self) -> None:
         self.reporter.flush()
-        metrics = self.validator.run()
+        step, program = self.state.step, self.program
+        # A rollback's replay has already repeated what the validation that it replaces changed.
+        is_repeated = bool(self._validated) and self._validated[-1] not in self.validator.results
+        with program.aside() if is_repeated else program.own_gap(step):
+            metrics = self.validator.run()
+        self._validated.append(step)
         self.reporter.validation(self.state.step, metrics, self.validator.show, self.finished())
         if self.validator.is_best(metrics):
             self.checkpointer.save_best(metrics)
@@ -158,7 +205,8 @@ class Loop:
         every_s = 60 * self.settings.trainer.checkpoint_every_minutes
         overdue = time.monotonic() - self._saved_at >= every_s
         records_are_full, is_lost = self.healer.needs_snapshot(), self.keeper.seems_lost()
-        return overdue, self.interrupts.requested(), records_are_full, is_lost
+        is_edited = self.program.obstacles.is_edited
+        return overdue, self.interrupts.requested(), records_are_full, is_lost, is_edited
 
     def _due(self) -> Due:
         config, heal, step = self.settings.trainer, self.settings.heal, self.state.step
@@ -169,20 +217,22 @@ class Loop:
             return every is not None and step // every > self._done_to // every
 
         statuses = zip(*self.dist.statuses(), strict=True)
-        overdue, asked_to_stop, records_are_full, folder_is_lost = map(any, statuses)
+        overdue, asked_to_stop, records_are_full, folder_is_lost, is_edited = map(any, statuses)
         periodic = passed(heal.snapshot_every_steps)
         # `Guard` and `protect` have no checkpoint interval, so save when the steps have doubled.
-        doubled = self.source.is_open and periodic and step >= 2 * self._saved_step
+        doubled = not self.source.knows_its_length and periodic and step >= 2 * self._saved_step
         save = overdue or doubled or self._rolled_back or passed(config.checkpoint_every_steps)
         due = Due(0)
         if first or periodic or records_are_full:
             due |= Due.SNAPSHOT
+        if is_edited:
+            due |= Due.FORGET | Due.SNAPSHOT
         if self.finished():
             due |= Due.CHECK
         if self.validator.is_due():
             due |= Due.VALIDATE
         wanted = (save and not self.healer.waiting) or self.finished()
-        if (wanted and not self.checkpointer.host_saves) or (first and step == 0):
+        if (wanted and not self.checkpointer.is_saved_elsewhere) or (first and step == 0):
             due |= Due.SAVE
         if asked_to_stop:
             due |= Due.STOP

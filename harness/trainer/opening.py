@@ -15,10 +15,15 @@ from harness.devices.choice import choose_device
 from harness.devices.transfers import is_asynchronous
 from harness.distributed import DistContext
 from harness.numerics.schedule import Schedule, make_schedule
-from harness.recipe import Task
+from harness.state.found.program import Program
+from harness.state.found.search import Search
+from harness.state.found.walk import STEP, Found
 from harness.state.run_folder import RunFolder
 from harness.step.loss_module import LossModule
+from harness.step.parallel.engines import distribute
 from harness.step.settings import ScheduledSettings
+from harness.step.task_passes import TaskPasses
+from harness.tasks.recipe import FunctionTask, Task
 
 
 def open_run(
@@ -52,7 +57,8 @@ def module_and_source(
         source.prefetcher = Prefetcher(
             source.loader, device, partial(task.to_device, device=device)
         )
-        module.while_busy = source.prefetcher.fetch
+        assert isinstance(module.passes, TaskPasses)
+        module.passes.prefetch = source.prefetcher.fetch
     return module, source
 
 
@@ -65,4 +71,11 @@ def make_module(
     schedule: Schedule | None,
 ) -> LossModule:
     schedule = schedule or make_schedule(settings.schedule, source.num_steps)
-    return LossModule(task, optimizer, ScheduledSettings(optimizer, schedule), settings, dist)
+    distribute(
+        task.model, optimizer, choose_device(settings.trainer.device), settings.trainer, dist
+    )
+    loss = task.loss_fn if isinstance(task, FunctionTask) else task.loss
+    roots = [Found(STEP, loss), Found("model", task.model), Found("optimizer", optimizer)]
+    program = Program(Search(task.model, [optimizer], roots))
+    scheduled = ScheduledSettings(optimizer, schedule)
+    return LossModule(TaskPasses(task, program, scheduled, settings, dist), program, scheduled)

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,14 +25,12 @@ from harness.healing import endings, quarantine
 from harness.healing.healer import Healer
 from harness.healing.incidents import Cause, Unhealable
 from harness.healing.policy import is_systematic
-from harness.interrupts import Interrupts, handling
-from harness.metric_names import require_mode
-from harness.output import forgiving_output
+from harness.process.interrupts import Interrupts, handling
+from harness.process.output import forgiving_output
+from harness.process.restart import continues_a_launch, restart_if_uncaught
 from harness.reporting.console import Console
 from harness.reporting.reporter import Callback, Reporter
 from harness.reporting.summary import Summary
-from harness.restart import continues_a_launch, restart_if_uncaught
-from harness.sharding import is_sharded
 from harness.state import departures
 from harness.state.checkpoints import CheckpointStore
 from harness.state.crashes import CrashLog
@@ -40,6 +38,8 @@ from harness.state.joint_checkpoints import JointStore
 from harness.state.run_folder import RunFolder, RunInfo
 from harness.step.module import TrainModule
 from harness.step.symptoms import Kind, Symptom, error_symptom
+from harness.tasks.metric_names import require_mode
+from harness.tensors.sharding import is_sharded
 from harness.trainer.checkpointer import Checkpointer
 from harness.trainer.finalizer import Finalizer
 from harness.trainer.folder_keeper import FolderKeeper
@@ -63,15 +63,23 @@ class Run:
         valid: Mapping[str, Samples] | None = None,
         quiet: bool = False,
         callback: Callback | None = None,
+        is_saved_elsewhere: bool = False,
     ) -> None:
-        self.module, self.source, self.settings = module, source, settings
-        self.folder, self.info, self.dist = folder, info, dist
+        self.module = module
+        self.source = source
+        self.settings = settings
+        self.folder = folder
+        self.info = info
+        self.dist = dist
         config, digest = settings.trainer, hashlib.sha256(ascii(settings).encode()).hexdigest()
         self.interrupts = Interrupts(config)
         self.crashes = CrashLog(digest)
-        store = _open_store(folder, config.keep_checkpoints, module, info, dist)
+        saves_a_loop = not (source.knows_its_length or is_saved_elsewhere)
+        store = _open_store(folder, config.keep_checkpoints, module, saves_a_loop, dist)
         self.healer = healer = Healer(module, source, settings.heal, store, dist, self._poll)
         console = Console(source.num_steps, quiet or not dist.is_main)
+        self._callback = callback
+        callback = self._call_back if callback else None
         reporter = Reporter(folder, config, console, module.stats.layers, callback, dist.is_main)
         # The checks for mistakes follow whole weights through the graph.
         skipped = ["all"] if module.sync.is_sharded else settings.heal.skip_checks
@@ -83,6 +91,7 @@ class Run:
         self.checkpointer = Checkpointer(
             folder, store, healer, validator, reporter, inspector.log, info
         )
+        self.checkpointer.is_saved_elsewhere = is_saved_elsewhere
         self.keeper = FolderKeeper(folder, self.checkpointer, self.crashes, dist)
         self.loop = Loop(
             *(settings, healer, inspector, self.watchdog, validator, self.checkpointer),
@@ -125,7 +134,7 @@ class Run:
             self.dist.from_main(lambda: stack.enter_context(self.keeper.claimed(bool(resume))))
             stack.enter_context(reporter.console.live())
             stack.callback(self.checkpointer.store.wait)
-            is_ours = resume and not self.checkpointer.host_saves
+            is_ours = resume and not self.checkpointer.is_saved_elsewhere
             resumed = self.checkpointer.resume() if is_ours else None
             if resumed and readmit:
                 self._readmit(excluded)
@@ -184,6 +193,13 @@ class Run:
             note = step, self.dist.rank, kind.value, cause.value, str(self.dist.lost)
             departures.write(self.folder.departures, *note)
 
+    def _call_back(self, event: str, record: dict[str, Any]) -> None:
+        """If the user's callback changes what their loss reads, a replay has to do so too."""
+        assert self._callback is not None
+        program, step = self.module.program, self.module.state.step
+        with nullcontext() if event == "end" else program.own_gap(step):
+            self._callback(event, record)
+
     def _poll(self) -> None:
         """Before each step of a trial."""
         self.crashes.mark(self.module.state.step)
@@ -218,9 +234,11 @@ class Run:
 
     def _screen(self, unfit: dict[int, str]) -> dict[int, tuple[int, str]]:
         """The samples that stay out, each with its first step and reason. This writes nothing."""
-        source, state, table = self.source, self.module.state, self.settings.data.exclude
+        source, state, data = self.source, self.module.state, self.settings.data
         samples, total = source.samples, len(source.samples or ())
-        excluded = quarantine.read_exclusions(Path(table), samples) if table and samples else {}
+        excluded: dict[int, tuple[int, str]] = {}
+        if data.exclude and samples:
+            excluded = quarantine.read_exclusions(Path(data.exclude), samples, data.encoding)
         unfit = {s: why for s, why in unfit.items() if s not in excluded or excluded[s][0] > 0}
         if unfit and is_systematic(len(unfit), total, total, self.settings.heal):
             common = quarantine.in_common(source, unfit)
@@ -231,7 +249,10 @@ class Run:
             if any(view != views[0] for view in views):
                 raise InputError("The processes see different data or settings. Give all the same.")
             if not self.module.sync.is_sharded:
-                state.restore(self.dist.from_main(state.snapshot))
+                own = state.snapshot()  # What was found in this process cannot be sent.
+                state.restore(
+                    self.dist.from_main(lambda: own | {"found": None}) | {"found": own["found"]}
+                )
         return excluded
 
     def _begin(self, excluded: list[int]) -> None:
@@ -239,7 +260,7 @@ class Run:
         if self.info.description:
             log.info(self.info.description)
         size = sum(p.numel() for p in module.model.parameters() if p.requires_grad)
-        length = "" if source.is_open else f" for {source.num_steps} steps"
+        length = f" for {source.num_steps} steps" if source.knows_its_length else ""
         precision = f" in {module.precision}" if module.task else ""
         processes = f", in {ranks} processes" if ranks > 1 else ""
         log.info(
@@ -286,9 +307,10 @@ class Run:
 
 
 def _open_store(
-    folder: RunFolder, keep: int, module: TrainModule, info: RunInfo, dist: DistContext
+    folder: RunFolder, keep: int, module: TrainModule, saves_a_loop: bool, dist: DistContext
 ) -> CheckpointStore:
+    """Each rank has its own shards, and its own record of a user's loop."""
     shard: Any = next(filter(is_sharded, module.model.parameters()), None)
-    if shard is not None or (info.entry == "protect" and dist.world_size > 1):
+    if shard is not None or (saves_a_loop and dist.world_size > 1):
         return JointStore(folder.checkpoints, keep, dist, getattr(shard, "device_mesh", None))
     return CheckpointStore(folder.checkpoints, keep, dist.is_main, dist)

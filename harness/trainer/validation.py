@@ -12,10 +12,10 @@ from harness.data.names import by_set
 from harness.data.samples import Samples, checksums
 from harness.errors import InputError
 from harness.healing.healer import Healer
-from harness.metric_names import minimises
-from harness.recipe import Row
 from harness.state.registry import StateRegistry
 from harness.step.scoring import Scorer
+from harness.tasks.metric_names import minimises
+from harness.tasks.recipe import Row
 from harness.trainer.evaluation_faults import EvaluationFaults, all_raised
 
 
@@ -35,7 +35,8 @@ class ValidationSet:
             raise all_raised(scorer.errors[0], state.step, len(rows))
         metrics = scorer.task.metrics(rows)
         faults = EvaluationFaults(scorer, state, self.samples, rows)
-        self.model_fault, self.metric_fault = faults.of_the_model(), faults.of_a_metric(metrics)
+        self.model_fault = faults.of_the_model()
+        self.metric_fault = faults.of_a_metric(metrics)
         self.rows = rows
         return metrics
 
@@ -60,11 +61,14 @@ class Validator:
         settings: Settings,
         should_stop: Callable[[], bool],
     ) -> None:
-        self.healer, self.module, self.source = healer, healer.module, healer.source
+        self.healer = healer
+        self.module = healer.module
+        self.source = healer.source
         self.sets = {name: ValidationSet(samples) for name, samples in sets.items()}
         self.data = settings.data
         self.config = config = settings.trainer
         self.should_stop = should_stop
+        self._without_workers: str | None = None  # The warning, once it has given up on them.
         self.results: dict[int, dict[str, float]] = {}  # By step.
         self.best: dict[str, Any] | None = None  # The step and metrics of best.pt.
         epochs = config.validate_every_epochs * self.source.steps_per_epoch
@@ -92,7 +96,7 @@ class Validator:
     def run(self) -> dict[str, float]:
         state, sets = self.module.state, self.sets.items()
         with self.module.average.applied():
-            metrics = by_set({name: each.score(self.scorer(), state) for name, each in sets})
+            metrics = by_set({name: self._score(each, state) for name, each in sets})
             self.healer.runner.dist.barrier()  # Another rank may still need these shards.
         if metrics and (wanted := self.config.best_metric) not in metrics:
             names = [*dict.fromkeys([*difflib.get_close_matches(wanted, metrics, 1), *metrics])]
@@ -103,16 +107,24 @@ class Validator:
         self.results[self.module.state.step] = metrics
         return metrics
 
+    def _score(self, valid: ValidationSet, state: StateRegistry) -> dict[str, float]:
+        metrics = valid.score(scorer := self.scorer(), state)
+        if scorer.warning:
+            self.data = scorer.data
+            self._without_workers = scorer.warning
+        return metrics
+
     def show(self, writer: Any, tick: int) -> None:
         first = next(iter(self.sets.values()))
         self.scorer().task.show(writer, tick, first.samples, first.rows)
 
     def warnings(self) -> list[str]:
-        return [
+        of_the_sets = [
             f"{name}: {text}" if len(self.sets) > 1 else text
             for name, each in self.sets.items()
             for text in filter(None, (each.unscored(), each.metric_fault))
         ]
+        return [*of_the_sets, *filter(None, [self._without_workers])]
 
     def forget_after(self, step: int) -> None:
         self.results = {s: metrics for s, metrics in self.results.items() if s <= step}

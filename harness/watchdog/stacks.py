@@ -4,7 +4,7 @@ import linecache
 import re
 from dataclasses import dataclass
 
-from harness.code_owners import owner_of
+from harness.process.code_owners import owner_of
 
 ESCAPE = re.compile(r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})")  # The dump is ASCII.
 # Each of these is matched against "file:function".

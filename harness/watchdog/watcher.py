@@ -16,7 +16,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from harness.output import printable
+from harness.process.output import printable
 from harness.watchdog import processes, reports, stacks
 from harness.watchdog.pulse import DUMP, EXIT, IDLE, PULSE, SLOW, Orders
 

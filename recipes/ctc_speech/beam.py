@@ -17,7 +17,7 @@ from torch import Tensor
 
 from harness.data.lines import opener
 from harness.errors import InputError, describe, import_extra
-from harness.transcriber import Search
+from harness.step.transcriber import Search
 
 from .text import EDITS, count_errors, is_unspaced
 from .vocabulary import BLANK, Vocabulary

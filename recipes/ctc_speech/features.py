@@ -31,7 +31,7 @@ class FeatureConfig:
     # `speech`: one level for all bands, from the loud frames, so that silence changes nothing.
     # `clip`: each band's mean over all frames. That cancels a microphone's colour, and in a short
     # clip some of the word's too.
-    normalise: str = "clip"
+    normalise: str
 
     def __post_init__(self) -> None:
         require_choice("recipe.features.normalise", self.normalise, ("speech", "clip"))
@@ -48,10 +48,10 @@ class AugmentConfig:
     frequency_mask_share: float  # Widest mask, as a share of the bands.
     time_masks_per_s: float
     time_mask_frames: int  # Widest mask; never more than a fifth of the clip.
-    silence_s: float = 0.0  # Some clips are trimmed, and get up to this much silence at an end.
+    silence_s: float  # Some clips are trimmed, and get up to this much silence at an end.
     # In each epoch, stretch and pad clips of a similar length alike. Their batch then needs a
     # fifth less padding.
-    by_length: bool = False
+    by_length: bool
     noise: str | None = None  # A folder of recordings to add.
     reverb: str | None = None  # A folder of room impulse responses.
     share: float = 0.5  # Of the clips, for each of those two.
@@ -135,7 +135,7 @@ def _pad_to(waveform: Tensor, length: int) -> Tensor:
 
 def spectrogram_image(waveform: Tensor, sample_rate: int) -> Tensor:
     """[1, bands, frames] between 0 and 1, with low frequencies at the bottom."""
-    bands = LogMel(FeatureConfig(sample_rate, 64, 32, 10))(waveform).T.flip(0)
+    bands = LogMel(FeatureConfig(sample_rate, 64, 32, 10, "clip"))(waveform).T.flip(0)
     return (bands[None] / 5 + 0.5).clamp(0, 1)
 
 

@@ -108,7 +108,7 @@ class ConvBiLSTM(nn.Module):
         layers: int,
         stride: int,
         dropout: float,
-        conv_layers: int = 0,
+        conv_layers: int,
     ) -> None:
         super().__init__()
         require(width > 0 and width % 2 == 0, "model.width", width, "a positive even number")

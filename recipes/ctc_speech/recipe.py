@@ -14,7 +14,7 @@ from harness.data.packed import Packed, Rows
 from harness.data.splits import hold_out
 from harness.errors import InputError, require, require_choice
 from harness.numerics.ctc import BACKENDS
-from harness.recipe import Corpus, Labels, Recipe, Task
+from harness.tasks.recipe import Corpus, Labels, Recipe, Task
 
 from .. import mixing
 from ..deleted import with_deleted
@@ -41,9 +41,9 @@ class SpeechRecipe(Recipe):
     ctc_backend: str
     features: FeatureConfig
     augment: AugmentConfig
+    consistency: float  # The weight of CR-CTC's loss between two views. 0: one view.
     text: TextConfig = field(default_factory=TextConfig)
     max_seconds: float = 600.0  # A longer clip is refused by its header.
-    consistency: float = 0.0  # The weight of CR-CTC's loss between two views. 0: one view.
 
     def __post_init__(self) -> None:
         require_choice("recipe.ctc_backend", self.ctc_backend, BACKENDS)

@@ -17,8 +17,8 @@ from harness.config import DataConfig
 from harness.data.packed import Packed, Rows
 from harness.data.sampler import bucket_of
 from harness.data.samples import Inspection, digest_of
+from harness.devices.seeding import derive_seed
 from harness.errors import BadSample, Infeasible, InputError
-from harness.seeding import derive_seed
 
 from ..samples import ManifestSamples
 from . import audio
@@ -62,9 +62,13 @@ def _shortest_inputs(output_lengths: Callable[[Tensor], Tensor], up_to: int) -> 
     return enough.numpy()
 
 
+def padded_length(frames: int) -> int:
+    return frames + -frames % PAD_FRAMES_TO
+
+
 def _padded(clips: list[np.ndarray]) -> Tensor:
     longest, width = max(map(len, clips)), clips[0].shape[1]
-    batch = np.zeros((len(clips), longest + -longest % PAD_FRAMES_TO, width), np.float32)
+    batch = np.zeros((len(clips), padded_length(longest), width), np.float32)
     for row, clip in zip(batch, clips, strict=True):
         row[: len(clip)] = clip
     return torch.from_numpy(batch)

@@ -10,19 +10,20 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from harness.devices.transfers import send
 from harness.numerics.ctc import ctc_loss
-from harness.recipe import Row, mean_of
 from harness.step.scoring import Scorer
-from harness.transcriber import Search, Transcriber
+from harness.step.transcriber import Search, Transcriber
+from harness.tasks.recipe import Row, mean_of
 
 from ..export import Deployable
 from ..listing import evenly_spaced
 from .beam import BeamSearch
 from .features import Frontend, spectrogram_image
 from .models import valid_frames
-from .samples import PAD_FRAMES_TO, VIEWS, SpeechSamples
+from .samples import PAD_FRAMES_TO, VIEWS, SpeechSamples, padded_length
 from .text import EDITS, TextConfig, count_errors
 from .transcription import transcribe
 from .vocabulary import BLANK, Subwords, Vocabulary
@@ -71,7 +72,7 @@ class SpeechTask(Transcriber):
         return (self._losses(both, logits, lengths) + self.consistency * gaps).view(2, -1).mean(0)
 
     def score(self, batch: dict[str, Any], size: int) -> list[Row]:
-        logits, lengths = self._forward(batch)
+        logits, lengths = self._forward_as_if_alone(batch)
         losses = self._losses(batch, logits, lengths).tolist()
         hypotheses = map(self.vocabulary.decode, self._paths(logits, lengths))
         return [
@@ -98,7 +99,7 @@ class SpeechTask(Transcriber):
         return metrics | ({"infeasible": total("infeasible")} if total("infeasible") else {})
 
     def predict(self, batch: dict[str, Any], size: int) -> list[Row]:
-        logits, lengths = self._forward(batch)
+        logits, lengths = self._forward_as_if_alone(batch)
         each = zip(logits.float().log_softmax(-1).cpu(), self._paths(logits, lengths), strict=True)
         return [
             {"prediction": self.vocabulary.decode(path), "log_probs": p[: len(path)], "path": path}
@@ -166,13 +167,32 @@ class SpeechTask(Transcriber):
         logits = self.model(batch["features"], batch["lengths"])
         return logits, self.model.output_lengths(batch["lengths"])
 
+    def _forward_as_if_alone(self, batch: dict[str, Any]) -> tuple[Tensor, Tensor]:
+        """Each clip has the padding that it would have alone, since many models hear padding.
+
+        wav2vec2's group norm and the Conformer's convolutions do, and so may a user's own model.
+        """
+        features, lengths = batch["features"], batch["lengths"]
+        groups: dict[int, list[int]] = {}
+        for row, length in enumerate(lengths.tolist()):
+            groups.setdefault(padded_length(length), []).append(row)
+        logits: dict[int, Tensor] = {}
+        for frames, rows in groups.items():
+            own = torch.stack([features[row, :frames] for row in rows])
+            logits.update(zip(rows, self.model(own, lengths[rows]), strict=True))
+        in_order = [logits[row] for row in range(len(lengths))]
+        return pad_sequence(in_order, batch_first=True), self.model.output_lengths(lengths)
+
     def _paths(self, logits: Tensor, lengths: Tensor) -> list[list[int]]:
         """The label at each frame of each clip's best hypothesis."""
-        if self.beam_search and logits.isfinite().all():
-            each = zip(logits.float().log_softmax(-1).cpu(), lengths.tolist(), strict=True)
-            return [self.beam_search(log_probs[:n]) for log_probs, n in each]
         greedy = zip(logits.argmax(-1).tolist(), lengths.tolist(), strict=True)
-        return [best[:n] for best, n in greedy]
+        paths = [best[:n] for best, n in greedy]
+        if self.beam_search:
+            for row, padded in enumerate(logits.float().log_softmax(-1).cpu()):
+                log_probs = padded[: len(paths[row])]
+                if not log_probs.isnan().any():
+                    paths[row] = self.beam_search(log_probs)
+        return paths
 
     def _losses(self, batch: dict[str, Any], logits: Tensor, lengths: Tensor) -> Tensor:
         """Each clip's loss per token, so that long clips do not outweigh short ones."""

@@ -4,7 +4,7 @@ from itertools import groupby
 
 from torch import Tensor
 
-from harness.transcriber import Word
+from harness.step.transcriber import Word
 
 from .text import UNSPACED
 

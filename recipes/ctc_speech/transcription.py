@@ -10,9 +10,9 @@ import torch
 
 from harness.data.storage import is_storage_error
 from harness.errors import BadSample, InputError, describe
-from harness.recipe import Row
 from harness.step.scoring import Scorer
-from harness.transcriber import Word, text_of
+from harness.step.transcriber import Word, text_of
+from harness.tasks.recipe import Row
 
 from .clip import Clip
 from .samples import SpeechSamples

@@ -10,7 +10,7 @@ from sentencepiece import sentencepiece_model_pb2
 
 from harness.errors import InputError
 from harness.numerics.ctc import frames_needed
-from harness.recipe import Labels
+from harness.tasks.recipe import Labels
 
 from .text import UNSPACED
 

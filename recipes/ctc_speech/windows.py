@@ -65,8 +65,19 @@ def windows_of(clip: Clip, copy: Path) -> list[Window]:
         )
         part = Clip(clip.id, str(copy), duration_s=end - start, offset_s=start)
         own = levels[round(start * LEVELS_PER_S) : round(end * LEVELS_PER_S)]
-        windows.append(Window(part, start, first.at_s, last.at_s, np.ptp(own) < STEADY_RANGE))
+        is_steady = np.ptp(own) < STEADY_RANGE and _is_steady_in_every_band(copy, start, end, rate)
+        windows.append(Window(part, start, first.at_s, last.at_s, is_steady))
     return windows
+
+
+def _is_steady_in_every_band(copy: Path, start_s: float, end_s: float, rate: int) -> bool:
+    """A hum or an engine can drown the changes in loudness, but not those at other frequencies."""
+    samples, _ = soundfile.read(copy, start=round(start_s * rate), stop=round(end_s * rate))
+    size = rate // LEVELS_PER_S
+    stretches = samples[: len(samples) // size * size].reshape(-1, size) * np.hanning(size)
+    power = np.abs(np.fft.rfft(stretches)) ** 2 + 1e-12
+    whitened = (power / np.median(power, 0)).mean(1)
+    return bool(np.ptp(np.convolve(np.log(whitened), np.ones(3) / 3, "valid")) < STEADY_RANGE)
 
 
 def _cuts(levels: np.ndarray) -> Iterator[Cut]:

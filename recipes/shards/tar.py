@@ -11,6 +11,7 @@ import numpy as np
 from harness.config import DataConfig
 from harness.data.cache import fingerprint
 from harness.data.index import IndexCache
+from harness.data.lines import encoding_of
 from harness.errors import InputError
 
 from .. import listing
@@ -94,8 +95,9 @@ def _text(file: IO[bytes], info: tarfile.TarInfo, encoding: str | None) -> str |
     if info.size > MAX_TEXT_BYTES or info.name.lower().endswith(NOT_TEXT):
         return None
     file.seek(info.offset_data)
+    content = file.read(info.size)
     try:
-        text = file.read(info.size).decode(encoding or "utf-8-sig")
+        text = content.decode(encoding_of(content, encoding))
     except UnicodeError:
         return None
     return None if "\0" in text else text.strip()

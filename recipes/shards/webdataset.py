@@ -9,11 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from harness.config import DataConfig
+from harness.data.lines import NAME_THE_ENCODING
 from harness.errors import InputError
 
 from ..listing import Entry
 from . import parts, tar
 from .records import entry_of, lost_samples
+
+LABELS = (".txt", ".cls", ".json")
 
 _decode = json.JSONDecoder(parse_float=str, strict=False).decode  # As in a table.
 
@@ -22,7 +25,8 @@ def entries(shards: dict[Path, str], suffixes: Sequence[str], data: DataConfig) 
     """`shards` has each one's name."""
     for shard, name in shards.items():
         members, damage = tar.contents(shard, data)
-        if len(members) > 2 and not damage and all(member.text is None for member in members):
+        has_labels = any(m.text is not None or m.name.lower().endswith(LABELS) for m in members)
+        if len(members) > 2 and not (damage or has_labels):
             raise InputError(
                 f"{shard} has no .cls, .txt or .json beside its files, as a WebDataset shard has. "
                 "Unpack it, and give the folder."
@@ -71,6 +75,9 @@ def _media(
 def _values(files: dict[str, tar.Member]) -> tuple[dict[str, Any], str]:
     """A column for each text file's ending, and for each field of a JSON file."""
     values: dict[str, Any] = {e: file.text for e, file in files.items() if file.text is not None}
+    for ending, file in files.items():
+        if f".{ending}" in LABELS and file.text is None and file.size <= tar.MAX_TEXT_BYTES:
+            return values, f"its .{ending} file is not text in this encoding. {NAME_THE_ENCODING}"
     for ending in [ending for ending in values if ending.endswith("json")]:
         try:
             content = _decode(values.pop(ending))

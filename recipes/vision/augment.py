@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from harness.seeding import derive_seed
+from harness.devices.seeding import derive_seed
 
 from .config import POLICIES, ImageConfig, InputSpec
 

@@ -1,29 +1,30 @@
 """The settings under `recipe.images`, and the input that a model expects."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from harness.errors import require, require_choice
+from harness.tasks.recipe import Labels
 
 POLICIES = {"trivial": "TrivialAugmentWide", "rand": "RandAugment"}  # torchvision's names.
 
 
 @dataclass
 class ImageConfig:
-    """The defaults here are what a stored run without the key was trained with."""
-
     size: int | None  # The side of the square that the model sees. None: the model's own.
+    fit: str  # How an oblong image gets square: `squash` it whole, or `crop` its middle.
     shift: float  # Largest random shift, as a share of the side.
-    flip: bool  # Mirror half of the training images, and score the mean of both views.
-    jitter: float = 0.0  # Largest random change of brightness and of contrast, as a share.
+    # Mirror half of the training images, and score the mean of both views. None: unless the
+    # training images show that a mirror changes their labels.
+    flip: bool | None
+    alternate_flip: bool  # Mirror each image in every other epoch, and not at random.
+    jitter: float  # Largest random change of brightness and of contrast, as a share.
+    erase: float  # The share of images in which a random rectangle is erased.
     max_megapixels: float = 250.0  # A larger image is refused by its header.
     # The values of black and of white, in float and 16- or 32-bit images. None: the usual ones.
     range: list[float] | None = None
-    fit: str = "crop"  # How an oblong image gets square: `squash` it whole, or `crop` its middle.
     max_zoom: float | None = None  # Without `size`: small images are enlarged this much at most.
-    alternate_flip: bool = False  # Mirror each image in every other epoch, and not at random.
     min_area: float = 1.0  # Random resized crops keep at least this share of the image.
     policy: str | None = None  # `trivial` for TrivialAugment, or `rand` for RandAugment.
-    erase: float = 0.0  # The share of images in which a random rectangle is erased.
 
     def __post_init__(self) -> None:
         def check(key: str, holds: bool, expected: str) -> None:
@@ -40,6 +41,10 @@ class ImageConfig:
         check("erase", 0 <= self.erase <= 1, "0 to 1")
         require_choice("recipe.images.fit", self.fit, ("squash", "crop"))
         require_choice("recipe.images.policy", self.policy or "rand", POLICIES)
+
+    def settled(self, labels: Labels) -> "ImageConfig":
+        """With the `flip` that the run's training images have decided, unless one was given."""
+        return replace(self, flip=labels.get("flip", True)) if self.flip is None else self
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from harness.recipe import Row
+from harness.tasks.recipe import Row
 
 from .images import ImageSamples
 

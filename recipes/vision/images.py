@@ -122,11 +122,9 @@ class ImageSamples(ManifestSamples):
     def pixels(self, index: int, spec: InputSpec | None = None) -> np.ndarray:
         """[3, size, size] bytes."""
         spec = spec or self.input_spec
-        return self._memory.get(
-            (index, spec is self.input_spec), partial(self._decode, index, spec)
-        )
+        return self._memory.get((index, spec is self.input_spec), partial(self.decode, index, spec))
 
-    def _decode(self, index: int, spec: InputSpec) -> np.ndarray:
+    def decode(self, index: int, spec: InputSpec) -> np.ndarray:
         corpus, own = self.rows.locate(index)
         row = corpus[own]
         if isinstance(corpus, InMemoryImages):

@@ -68,7 +68,7 @@ class SmallResNet(nn.Module):
         *,
         widths: Sequence[int],
         depths: Sequence[int],
-        activation: str = "relu",
+        activation: str,
     ) -> None:
         super().__init__()
         require(min(widths, default=0) > 0, "model.widths", widths, "a list of positive numbers")

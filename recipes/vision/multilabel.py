@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from harness.devices.transfers import send
-from harness.recipe import Row, mean_of
 from harness.state import files
+from harness.tasks.recipe import Row, mean_of
 
 from .images import ImageSamples
 from .task import ImageTask

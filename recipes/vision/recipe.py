@@ -16,7 +16,7 @@ from harness.data import packed
 from harness.data.packed import Packed
 from harness.data.splits import hold_out
 from harness.errors import InputError, require, require_choice
-from harness.recipe import Corpus, Labels, Recipe, Task
+from harness.tasks.recipe import Corpus, Labels, Recipe, Task
 
 from .. import listing, mixing
 from ..deleted import with_deleted
@@ -35,6 +35,7 @@ from .manifest import (
     read_image_table,
     read_unlabelled,
 )
+from .mirroring import harm_of_mirrors
 from .multilabel import MultilabelTask
 from .single_label import VisionTask
 
@@ -105,6 +106,14 @@ class ImageRecipe(Recipe):
             side = max(filter(None, map(train.longer_side, looked_at)), default=math.inf)
             if side <= SMALL_SIDE:
                 labels["largest_size"] = SIZE_STEP * math.ceil(zoom * side / SIZE_STEP)
+        is_undecided = self.images.flip is None and not self.resumed_labels
+        if is_undecided and (harm := harm_of_mirrors(train)):
+            labels["flip"] = False
+            description += (
+                f"\nThe images are not mirrored, since that changes their labels: {harm}. "
+                "recipe.images.flip=true overrides this."
+            )
+        train.config = self.images.settled(labels)
         return Corpus(train, valid, labels, description)
 
     def read_test(self, data: DataConfig, labels: Labels) -> ImageSamples:

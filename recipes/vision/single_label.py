@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from harness.devices.transfers import send
-from harness.recipe import Row, mean_of
 from harness.state import files
+from harness.tasks.recipe import Row, mean_of
 
 from . import figures
 from .images import ImageSamples

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from harness.devices.transfers import send
 from harness.errors import require
-from harness.recipe import Labels, Row, Task
+from harness.tasks.recipe import Labels, Row, Task
 
 from ..export import Deployable
 from . import figures
@@ -32,6 +32,7 @@ class ImageTask(Task):
     exclusive: int  # This many outputs share a softmax. Each one after them is a sigmoid.
 
     def __post_init__(self) -> None:
+        self.images = self.images.settled(self.labels)
         if hasattr(self.model, "resize_input"):
             own = self.model.input_spec.size
             size = self.images.size

@@ -1,6 +1,7 @@
 import ast
 import inspect
 import time
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -98,10 +99,31 @@ def test_only_functional_drops_arguments_on_the_way_to_a_function_mode():
             for call in (node for node in ast.walk(function) if isinstance(node, ast.Call)):
                 if ast.unparse(call.func) == "handle_torch_function" and function.name[0] != "_":
                     passed = {node.id for node in ast.walk(call) if isinstance(node, ast.Name)}
+                    for each in ast.walk(function):  # Some travel in a dict that is built first.
+                        if isinstance(each, ast.Assign) and ast.unparse(each.targets[0]) in passed:
+                            passed |= {n.id for n in ast.walk(each) if isinstance(n, ast.Name)}
                     own = {arg.arg for arg in function.args.args + function.args.kwonlyargs}
                     dropped |= {(function.name, name) for name in own - passed}
     dropped.discard(("wrapped", "self"))  # torch 2.11 passes it on, inside a tuple.
     assert dropped <= {("chain_matmul", "out"), ("dim_order", "ambiguity_check")}
+
+
+@pytest.mark.parametrize("backward", [torch.Tensor.backward, torch.autograd.backward])
+def test_each_flag_of_backward_reaches_the_engine_as_it_does_without_the_recorder(
+    backward, monkeypatch
+):
+    calls = []
+    monkeypatch.setattr(
+        torch.autograd, "_engine_run_backward", lambda *a, **k: calls.append((a, k))
+    )
+    parameters = inspect.signature(backward).parameters.values()
+    for flag in (each.name for each in parameters if each.default is False):
+        for context in (nullcontext(), Recorder(Net(), None).recording()):
+            with context:
+                backward(torch.ones((), requires_grad=True) * 2, **{flag: True})
+        (plain, plain_keywords), (recorded, keywords) = calls[-2:]
+        assert (recorded[2:], keywords) == (plain[2:], plain_keywords)
+    assert calls
 
 
 def test_a_compiled_step_is_not_compiled_again_and_its_updates_are_checked():

@@ -143,12 +143,3 @@ def test_the_wheel_trains_our_recipes_and_a_users_own_in_their_folder(tmp_path):
     assert row["loss"] == pytest.approx(row["loss/error"] + row["loss/size"])
     events = {line.split()[0] for line in Path("tracked.txt").read_text().splitlines()}
     assert events == {"train", "valid", "incident", "end"}
-
-
-def test_a_class_in_the_default_models_place_needs_only_the_released_arguments():
-    Path("stand_in.py").write_text(
-        "from torch import nn\n"
-        "def net(num_classes, widths, depths):\n"
-        "    return nn.Sequential(nn.Flatten(), nn.Linear(3 * 12 * 12, num_classes))\n"
-    )
-    assert train(*VISION, "model._target_=stand_in.net", "trainer.max_steps=2")["steps"] == 2

@@ -77,6 +77,16 @@ def test_speech_without_a_pause_is_cut_all_the_same_and_mere_noise_gets_no_words
     assert 27 < starts[0] < 31 < 70 < starts[-1]
 
 
+@pytest.mark.parametrize("speaks", [True, False])
+def test_speech_under_a_loud_hum_is_not_taken_for_mere_noise(speaks):
+    speech = spoken(" ".join(random.Random(0).choices(WORDS, k=120)), random.Random(0))[0]
+    hum = np.sin(2 * np.pi * 100 * np.arange(len(speech)) / RATE)
+    hiss = np.random.default_rng(0).normal(0, 2e-3, len(speech))
+    soundfile.write("long.wav", 0.1 * speaks * speech + 0.5 * hum + hiss, RATE)
+    found = windows.windows_of(Clip("long", "long.wav"), Path("copy"))
+    assert len(found) > 1 and {each.is_steady for each in found} == {not speaks}
+
+
 def test_silence_around_a_clip_changes_no_word(run, capsys):
     ((text, waveform, _),) = sentences(1, seed=3)
     soundfile.write("padded.wav", np.pad(waveform, RATE // 2), RATE)

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import Subset, TensorDataset, default_collate
 
-from harness import nest
 from harness.data.fetching import fetch_batch
 from harness.data.samples import DatasetSamples, Draw, load_batch
+from harness.tensors import nest
 
 
 def putting_the_state_back():

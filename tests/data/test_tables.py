@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from harness import InputError
-from harness.data.lines import MAX_LINE_CHARACTERS, SAMPLED_LINES, read_lines
+from harness.data.lines import MAX_LINE_CHARACTERS, read_lines
 from harness.data.numbers import decimal_mark, to_number
 from harness.data.tables import read_table
 
@@ -31,7 +31,6 @@ def read(content, name="table.csv", encoding=None):
     [
         CLEAN,
         CLEAN.encode("utf-8-sig"),
-        CLEAN.encode("cp1252"),
         "sep=;\n" + CLEAN.replace(",", ";"),
         CLEAN.replace(",", "\t").encode("utf-16"),
         CLEAN.replace("\n", "\r\n"),
@@ -59,37 +58,32 @@ def test_a_byte_order_mark_overrides_the_named_encoding(encoding):
 
 @pytest.mark.one_in(3)
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
-def test_valid_text_in_any_script_is_never_misread_or_refused(encoding, caplog):
+def test_valid_text_in_any_script_is_never_misread_or_refused(encoding):
     rng, path = random.Random(0), Path("table")
     for text in WESTERN + OTHER_SCRIPTS * (encoding != "cp1252"):
-        for rows in (1, 3, 40, 2 * SAMPLED_LINES):
+        for rows in (1, 3, 40, 2000):
             form = rng.choice(["{0}.png,{1}", "{1}\t{0}.wav", '{{"audio": "{0}", "text": "{1}"}}'])
             cells = (" ".join(rng.choices(text.split(), k=rng.randint(1, 3))) for _ in range(rows))
             table = "\n".join(form.format(*row) for row in enumerate(cells))
             path.write_text(table, encoding, newline=rng.choice(["\n", "\r\n", "\r"]))
-            assert "".join(read_lines(path)) == table
-    assert bool(caplog.text) == (encoding == "cp1252")
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
-def test_one_accented_letter_at_the_end_of_a_big_file(encoding):
-    Path("table").write_text("a.png,plain\n" * 200_000 + "b.png,café", encoding)
-    assert list(read_lines(Path("table")))[-1] == "b.png,café"
+            assert "".join(read_lines(path, "cp1252" if encoding == "cp1252" else None)) == table
 
 
 @pytest.mark.parametrize(
-    ("text", "encoding", "word"),
-    [("un café", "cp1252", "café"), ("привет", "cp1251", "ïðèâåò"), ("był żółty", "cp1250", "by³")],
+    ("text", "encoding"),
+    [("un café", "cp1252"), ("привет", "cp1251"), ("był żółty", "cp1250"), ("你好", "gbk")],
 )
-def test_a_table_read_as_windows_1252_warns_with_a_word_to_check(text, encoding, word, caplog):
-    read(f"path,labels\na.png,{text}\nb.png,{text}\n".encode(encoding))
-    (warning,) = caplog.messages
-    assert f"If line 2 should not say {word!r}, set data.encoding" in warning
+def test_no_code_page_is_guessed_and_the_error_has_the_setting(text, encoding):
+    table = f"path,labels\na.png,plain\nb.png,{text}\n".encode(encoding)
+    with pytest.raises(InputError, match=rf"line 3: not utf-8 text.*data.encoding=.*{encoding}"):
+        read(table)
+    assert read(table, encoding=encoding)[1] == ("b.png", text)
 
 
-def test_a_late_line_in_another_encoding_is_refused_with_its_number():
-    table = ("path,labels\n" + "a.png,café\n" * 5000).encode() + "b.png,café\n".encode("cp1252")
-    with pytest.raises(InputError, match="line 5002: not utf_8 text"):
+@pytest.mark.parametrize("rows", [1, 5000])
+def test_one_line_in_another_encoding_is_refused_with_its_number(rows):
+    table = ("path,labels\n" + "a.png,café\n" * rows).encode() + "b.png,café\n".encode("cp1252")
+    with pytest.raises(InputError, match=f"line {rows + 2}: not utf-8 text"):
         read(table)
 
 
@@ -124,7 +118,7 @@ def test_a_broken_row_carries_its_problem_and_spoils_no_other(name, content):
     [
         ("path,labels\na.png,こんにちは、\n".encode("shift_jis"), "line 2: .*data.encoding"),
         (random.Random(0).randbytes(10**5), r"line \d+: .*data.encoding"),
-        (CLEAN.encode("utf-16-le"), "line 1: .*data.encoding"),
+        (CLEAN.encode("utf-16-le"), "line .: .*data.encoding=utf-16-le"),
         ("a.png,cat\n", "has no header"),
         ("path,Path\na,b\n", "same name"),
         ("path,labels\na.png," + "x" * 10**6, "line 2: longer than"),

@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import signal
 import time
@@ -50,14 +51,38 @@ def test_a_sample_that_takes_down_every_worker_is_set_aside(fault):
     assert [row["id"] for row in log_of(run, "quarantine")] == [7]
 
 
-def test_a_validation_sample_that_takes_down_its_worker_is_tried_only_twice():
+def flake(x, y):
+    raise OSError("a passing fault")
+
+
+@pytest.mark.parametrize(("fault", "workers"), [(die, 1), (flake, 1), (flake, 0)])
+def test_a_validation_sample_that_fails_once_is_scored(fault, workers):
+    def run(**options):
+        return fit(batch_size=2, max_steps=2, **options)
+
+    struck = run(valid=Blobs(3, spoil={2: once(fault)}), workers=workers)
+    assert Path("struck").exists()
+    assert (struck.metrics, struck.warnings) == (run(valid=Blobs(3)).metrics, [])
+
+
+def test_data_that_loads_only_outside_the_workers_blames_no_sample_or_device():
+    def only_here(x, y):
+        return flake(x, y) if multiprocessing.parent_process() else (x, y)
+
+    data = Blobs(spoil=dict.fromkeys(range(320), only_here))
+    run, clean = fit(data=data, valid=data, workers=1, max_steps=9), fit(valid=data, max_steps=9)
+    assert (run.status, run.metrics) == ("completed", clean.metrics)
+    assert "Loading without workers" in run.warnings[0]
+
+
+def test_a_validation_sample_that_takes_down_its_worker_is_tried_in_one_validation_only():
     def count_and_die(x, y):
         with open("deaths", "a") as file:
             file.write("x")
         die(x, y)
 
     run = fit(valid=Blobs(16, spoil={7: count_and_die}), workers=1, max_steps=60)
-    assert Path("deaths").read_text() == "xx"
+    assert Path("deaths").read_text() == "xxx"  # In its batch, and twice alone.
     assert "1 validation sample" in run.warnings[0]
 
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import harness
-from harness import nest
+from harness.tensors import nest
 from tests import helpers
 from tests.device.simulated import sim
 from tests.helpers import Blobs, log_of, loss_fn, make_model, on_calls
@@ -51,7 +51,7 @@ def own_loop(entry, device, loss=loss_fn, spoilt=(), steps=40, **options):
 
     if entry == "Guard":
         with harness.Guard(model, optimizer, loss, loader, clip=None, **options) as run:
-            for _ in range(steps // len(loader)):
+            for _ in range(run.epoch, steps // len(loader)):
                 list(run)
     elif entry == "protect":
         with harness.protect(step, model, optimizer, **options) as run:

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from harness import nest
 from harness.devices import transfers
+from harness.tensors import nest
 from tests import helpers
 from tests.device.simulated import sim
 from tests.device.test_recipes import RECIPES

@@ -67,14 +67,14 @@ def gan(name, fails_at=None):
     torch.manual_seed(0)
     generator, critic = (DistributedDataParallel(nn.Linear(8, size)) for size in (8, 1))
     optimizers = [torch.optim.Adam(each.parameters(), 1e-2) for each in (generator, critic)]
-    calls = iter(range(10**6))
+    calls = helpers.unseen(iter(range(10**6)))
 
     def step(batch):
         fake = generator(torch.randn(16, 8))
         optimizers[1].zero_grad()
         critic(torch.cat([batch[0], fake.detach()])).square().mean().backward()
         optimizers[1].step()
-        if next(calls) == fails_at and RANK == 1:  # The critic has been updated by now.
+        if next(calls()) == fails_at and RANK == 1:  # The critic has been updated by now.
             raise RuntimeError("a kernel failed")
         optimizers[0].zero_grad()
         (loss := (critic(fake) - 1).square().mean()).backward()

@@ -54,11 +54,11 @@ def in_a_layer(kind):
 
 def failing_update(error):
     """Rank 1's update raises once, after it has changed the weights."""
-    model, steps = helpers.make_model(), iter(range(10**6))
+    model, steps = helpers.make_model(), helpers.unseen(iter(range(10**6)))
     optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
 
     def fail(*arguments):
-        if RANK == 1 and next(steps) == 30:
+        if RANK == 1 and next(steps()) == 30:
             raise error
 
     optimizer.register_step_post_hook(fail)
@@ -95,7 +95,7 @@ def bug_in_validation(model, batch):
 def negative_logarithm(model, batch):
     """From some step on, on every rank, and whatever the LR."""
     model.calls += 1
-    return helpers.loss_fn(model, batch) + 0 * (20.5 - model.calls).log()
+    return helpers.loss_fn(model, batch) * (1 + 0 * (20.5 - model.calls).log())
 
 
 def counting_model():

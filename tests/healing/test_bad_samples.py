@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import pytest
@@ -100,10 +101,10 @@ def test_the_cost_of_bad_samples_does_not_use_up_the_trials():
     data = Blobs(640, dict.fromkeys(range(0, 640, 12), helpers.outlier))
     model = make_model()
     clock = model[1].num_batches_tracked
-    struck = iter([True])
+    struck = helpers.unseen(iter([True]))
 
     def loss(model, batch):
-        return (blow_up if clock == 200 and next(struck, False) else loss_fn)(model, batch)
+        return (blow_up if clock == 200 and next(struck(), False) else loss_fn)(model, batch)
 
     run = fit(loss, data, model, max_steps=300)
     assert run.extra_steps > 300
@@ -183,13 +184,14 @@ def test_a_systematic_fault_stops_the_run_and_says_what_the_samples_share(fault)
 
 def kinked_at(calls):
     """sqrt(0) for the batch's first sample, at the weights of the given calls."""
-    count, kink = iter(range(10**6)), math.inf
+    count, kink = helpers.unseen(itertools.count()), helpers.unseen([math.inf])
 
     def loss(model, batch):
-        nonlocal kink
         values = batch[0].sum(1) + model[0].weight.sum()
-        kink = values[0].item() if next(count) in calls else kink
-        return loss_fn(model, batch) + 0 * (values - kink).clamp(-1, 1).square().sqrt().sum()
+        if next(count()) in calls:
+            kink()[0] = values[0].item()
+        distances = (values - kink()[0]).clamp(-1, 1)
+        return loss_fn(model, batch) + 0 * distances.square().sqrt().sum()
 
     return loss
 

@@ -1,5 +1,7 @@
 """Runs that die without a NaN."""
 
+import copy
+import itertools
 import math
 import os
 import signal
@@ -9,6 +11,7 @@ import torch
 from torch import nn
 
 import harness
+from tests import helpers
 from tests.helpers import (
     Blobs,
     accuracy,
@@ -21,6 +24,7 @@ from tests.helpers import (
     plain_mlp,
     summary_of,
 )
+from tests.integrations.patterns import descend
 
 SCORED = {"valid": Blobs(400, seed=1), "metrics_fn": accuracy, "max_steps": 300}
 
@@ -83,7 +87,7 @@ def test_after_a_late_instability_the_lr_returns_unless_it_has_failed_twice(unst
 
 @pytest.mark.further
 def test_a_rate_that_a_long_warm_up_hides_is_judged_by_its_peak():
-    run = fit(lr=3.0, schedule={"warmup_steps": 400}, max_steps=1000)
+    run = fit(lr=3.0, clip=1.0, schedule={"warmup_steps": 400}, max_steps=1000)
     (incident,) = log_of(run, "incidents")
     assert incident["evidence"]["rolled_back_to"] == 0
     assert run.lr < 0.1
@@ -131,7 +135,7 @@ def test_a_loss_that_stays_above_the_untrained_models_starts_a_trial():
     def steep(model, batch):  # Small updates already overshoot, so no weight runs away.
         return nn.functional.cross_entropy(30 * model(batch[0]), batch[1])
 
-    run = fit(steep, None, model, torch.optim.SGD(model.parameters(), 0.4))
+    run = fit(steep, None, model, torch.optim.SGD(model.parameters(), 0.4), clip=1.0)
     assert log_of(run, "incidents")[0]["kind"] == "loss_above_untrained"
     assert log_of(run, "metrics")[-1]["loss"] < 1
 
@@ -175,3 +179,54 @@ def test_dead_units_are_evidence_of_a_high_rate():
     nn.init.constant_(model[0].bias[:28], -100)
     (warning,) = fit(model=model).warnings
     assert "88% of the units of layer 0 are dead" in warning
+
+
+@pytest.mark.further
+def test_weights_that_grow_towards_large_targets_get_no_warning():
+    torch.manual_seed(0)
+    x, model = torch.randn(1024, 8), nn.Linear(8, 1)
+    data = list(zip(x, 30 * x[:, :1] + 150 + 20 * torch.randn(1024, 1), strict=True))
+
+    def error(model, batch):
+        return (model(batch[0]) - batch[1]).square().mean()
+
+    run = fit(error, data, model, torch.optim.SGD(model.parameters(), 0.01), max_steps=1000)
+    assert (run.status, run.warnings) == ("completed", [])
+
+
+def test_a_fault_that_strikes_the_control_of_a_false_alarm_is_no_divergence():
+    def run(struck):
+        model, calls = helpers.plain_mlp(), helpers.unseen(itertools.count())
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+
+        def train_step(x):
+            loss = descend(optimizer, helpers.loss_fn(model, (x, x[:, :4].argmax(1))))
+            model[0].weight.data[0, 0] *= torch.nan if next(calls()) == struck else 1
+            return loss
+
+        with harness.protect(train_step, quiet=True) as step:
+            for _ in range(150):
+                step(torch.randn(16, 8))
+        return step.summary
+
+    clean, struck = run(None), run(132)  # The alarm's trial begins after step 120.
+    assert clean.false_alarms and clean.extra_steps < struck.extra_steps
+    assert (struck.weights_sha256, struck.lr_scale) == (clean.weights_sha256, 1)
+
+
+def test_a_learner_that_makes_its_own_targets_keeps_its_rate():
+    """At a lower rate its targets grow more slowly, so its loss is lower and its values wrong."""
+    torch.manual_seed(3)
+    values = torch.nn.Sequential(torch.nn.Linear(4, 128), torch.nn.ReLU(), torch.nn.Linear(128, 1))
+    target, optimizer = copy.deepcopy(values), torch.optim.Adam(values.parameters(), 1e-2)
+
+    def train_step(state, following, goes_on):
+        wanted = 1 + 0.98 * goes_on * target(following).detach()
+        return descend(optimizer, (values(state) - wanted).square().mean())
+
+    with harness.protect(train_step, quiet=True) as step:
+        for number in range(400):
+            step(torch.randn(16, 4) / 4, torch.randn(16, 4) / 4, (torch.rand(16, 1) > 0.05).float())
+            if number % 10 == 0:
+                target.load_state_dict(values.state_dict())
+    assert (step.summary.incidents, bool(step.summary.false_alarms)) == ({}, True)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import harness
-from harness import nest
+from harness.tensors import nest
 from tests import helpers
 from tests.helpers import Blobs, fit, log_of, loss_fn, make_model, on_calls, raising, summary_of
 
@@ -117,11 +117,11 @@ def test_damage_that_is_older_than_the_snapshots_in_memory_is_undone_from_disk()
 
 
 def test_a_failed_update_is_rolled_back():
-    model, calls = make_model(), iter(range(10**6))
+    model, calls = make_model(), helpers.unseen(iter(range(10**6)))
     optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
 
     def fail_once(*arguments):
-        if next(calls) == 80:
+        if next(calls()) == 80:
             raise OOM
 
     optimizer.register_step_post_hook(fail_once)

@@ -14,9 +14,9 @@ from tests.helpers import fit, log_of, loss_fn, make_model, on_calls, plain_mlp
 
 
 def noisy(model, seed=0):
-    generator = torch.Generator().manual_seed(seed)
+    noise = helpers.unseen(torch.Generator().manual_seed(seed))
     for param in model.parameters():
-        param.register_hook(lambda g: g * (1 + 1e-3 * torch.randn(g.shape, generator=generator)))
+        param.register_hook(lambda g: g * (1 + 1e-3 * torch.randn(g.shape, generator=noise())))
     return model
 
 

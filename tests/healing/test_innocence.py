@@ -129,15 +129,15 @@ def test_a_model_too_good_for_its_loss_gets_no_lower_rate_and_stops_once_most_da
     "fault", [helpers.nan_input, helpers.bad_label, relabelled(4), lambda x, y: (x, -y - 1)]
 )
 def test_a_nan_input_or_an_impossible_label_costs_at_most_three_passes(fault, step):
-    calls, bad = [], batch_at(step)[5]
+    calls, bad = helpers.unseen([]), batch_at(step)[5]
 
     def counted(model, batch):
-        calls.append(1)
+        calls().append(1)
         return loss_fn(model, batch)
 
     run = fit(counted, Blobs(spoil={bad: fault}), max_steps=15)
     assert [row["id"] for row in log_of(run, "quarantine")] == [bad]
-    assert len(calls) - run.steps == run.extra_steps <= 3
+    assert len(calls()) - run.steps == run.extra_steps <= 3
     assert "operation" in log_of(run, "incidents")[0]["evidence"]
 
 
@@ -185,3 +185,31 @@ def test_a_check_that_a_well_trained_model_fails_is_no_divergence():
     report, manifest = failure_of(loss, separable(), plain_mlp(), max_steps=200)
     assert {i["cause"] for i in manifest["incidents"]} == {manifest["cause"]} == {"fragile_op"}
     assert "Normal(0" in report
+
+
+def test_a_term_that_is_nan_and_has_no_gradient_costs_no_step():
+    def loss(model, batch):
+        return loss_fn(model, batch) + torch.zeros(0).mean()
+
+    run = fit(loss, quiet=False, max_steps=30)
+    assert (run.incidents, run.weights_sha256) == ({}, fit(max_steps=30).weights_sha256)
+    assert "In 30 of 30 steps" in run.warnings[0]
+
+
+@pytest.mark.parametrize("layer", ["outputs of the model", "rows of the embedding"])
+def test_a_layer_that_is_too_small_for_a_class_is_a_bug_and_no_bad_data(layer):
+    table = torch.nn.Embedding(4, 1)
+
+    def loss(model, batch):
+        looked_up = table(batch[1]).sum() if "embedding" in layer else 0
+        return loss_fn(model, batch) + 0 * looked_up
+
+    fifth_class = dict.fromkeys(range(0, 320, 20), lambda x, y: (x, 0 * y + 4))
+    report, manifest = helpers.failure_of(loss, Blobs(spoil=fifth_class))
+    assert (manifest["cause"], manifest["suspects"]) == ("bug", [])
+    assert f"The index 4 lies just beyond the 4 {layer}" in report
+
+
+def test_a_few_labels_just_beyond_the_classes_still_heal():
+    run = fit(data=Blobs(spoil=dict.fromkeys([5, 99, 200], lambda x, y: (x, 0 * y + 4))))
+    assert (run.status, run.quarantined) == ("healed", 3)

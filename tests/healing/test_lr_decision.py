@@ -94,6 +94,8 @@ def test_given_the_budget_a_rate_with_an_alarm_and_the_best_loss_wins(budget, sc
 @pytest.mark.parametrize(("budget", "scale"), [(400, 0.01), (1000, 0.001)])
 def test_given_the_budget_a_rate_that_only_starts_well_loses(budget, scale):
     def world(scale, until):
+        if scale == 0:
+            return 2.3, ()
         late = {0.01: 1.9, 0.001: 1.5}.get(scale, 2.2)
         return (9.0, (RUNAWAY,)) if scale == 1 else (2.0 if until <= 60 else late, ())
 
@@ -120,3 +122,7 @@ def test_a_lead_that_is_too_small_for_a_cut_is_kept_for_a_warning():
 
     assert noted(1.5) == (Conclusion.RECOVERS, False, True)
     assert noted(0.9) == (Conclusion.RECOVERS, True, False)
+
+
+def test_an_alarm_gets_no_cut_to_a_rate_that_is_no_better_than_standing_still():
+    assert trial(ladder((9.0, (RUNAWAY,)), (2.1, ())))[0] == Conclusion.NOTHING_HELPS

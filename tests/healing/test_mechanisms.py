@@ -7,6 +7,7 @@ from torch import nn
 
 import harness
 from harness.tracing.logits import LogitMeter
+from tests import helpers
 from tests.helpers import (
     Blobs,
     failure_of,
@@ -84,12 +85,26 @@ def test_gradients_whose_norm_alone_overflows_are_not_called_infinite():
     assert (replayed.reproduced, replayed.finding.operation) == (True, "exp")
 
 
-def test_state_in_a_python_variable_is_named():
-    carried = [torch.ones(())]
+def test_a_variable_that_runs_away_is_named():
+    weight = 1.0
 
     def loss(model, batch):
-        carried[0] = carried[0] * 4
-        return loss_fn(model, batch) + 0 * carried[0]
+        nonlocal weight
+        weight *= 4
+        return loss_fn(model, batch) * weight
+
+    _, manifest = failure_of(loss)
+    assert (manifest["cause"], manifest["suspects"]) == ("outside_state", [])
+    assert "clean with the first values of `weight`" in manifest["reason"]
+    assert summary_of("failed")["incidents"] == {"unhealable": 1}
+
+
+def test_state_that_cannot_be_found_is_named():
+    carried = helpers.unseen([torch.ones(())])
+
+    def loss(model, batch):
+        carried()[0] = carried()[0] * 4
+        return loss_fn(model, batch) * (1 + 0 * carried()[0])
 
     report, manifest = failure_of(loss)
     assert (manifest["cause"], manifest["suspects"]) == ("outside_state", [])

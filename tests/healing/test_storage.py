@@ -101,3 +101,31 @@ def test_a_streams_error_is_a_failure_with_a_postmortem_unless_the_loop_catches_
             list(guard)
         assert "the server has gone" in Path("run/postmortem/report.md").read_text()
     assert summary_of("run")["status"] == ("completed" if caught else "failed")
+
+
+class ClientError(Exception):
+    pass
+
+
+@pytest.mark.parametrize(("error", "every"), [(ClientError("slow down"), 1), (MISSING, 4)])
+def test_an_outage_is_waited_out_whatever_it_raises_and_however_few_files_it_takes(error, every):
+    busy = failing(error, range(800 // every, 800 // every + 120 // every))
+    run = fit(data=Blobs(spoil=dict.fromkeys(range(0, 320, every), busy)), max_steps=70)
+    assert (set(run.incidents), run.weights_sha256) == (
+        {"storage"},
+        fit(max_steps=70).weights_sha256,
+    )
+
+
+def test_a_sample_that_did_not_load_comes_back_by_itself():
+    away, reads = failing(ClientError("gone"), range(8)), []
+
+    def read(x, y):
+        reads.append(away(x, y))
+        return x, y
+
+    run = fit(
+        data=Blobs(spoil={9: read, 20: failing(ClientError("gone"), range(10**6))}), max_steps=500
+    )
+    assert (run.incidents, run.quarantined) == ({"bad_sample": 2, "storage": 1}, 1)
+    assert ([row["id"] for row in log_of(run, "quarantine")], len(reads) > 2) == ([20], True)

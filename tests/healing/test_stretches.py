@@ -1,12 +1,16 @@
 """A run of bad batches is passed over. Data that is only new, or harder, stays in."""
 
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 
 import harness
+from harness.state.parts import weights_sha256
 from tests.helpers import Blobs, fit, log_of, loss_fn, plain_mlp
+from tests.integrations.loops import unprotected
+from tests.integrations.patterns import descend
 
 STRETCH = range(90, 110)
 
@@ -85,3 +89,20 @@ def test_a_short_block_of_classes_that_take_time_to_learn_stays_in():
     run = fit(data=data, model=model, shuffle=False, max_steps=240)
     assert run.incidents == {}
     assert "in turn" in str(run.false_alarms)
+
+
+@pytest.mark.one_in(2)
+@pytest.mark.parametrize(("at", "lr"), [(50, 3e-3), (100, 1e-3), (100, 1e-2), (80, 3e-3)])
+def test_a_new_task_early_in_a_run_is_no_reason_for_a_cut(at, lr):
+    def run(protect):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(8, 24), torch.nn.ReLU(), torch.nn.Linear(24, 8))
+        optimizer = torch.optim.AdamW(model.parameters(), lr)
+        with protect(lambda *batch: descend(optimizer, loss_fn(model, batch))) as step:
+            for number in range(200):
+                x = torch.randn(16, 8)
+                x[:, 4:] += number >= at
+                step(x, x[:, :4].argmax(1) + 4 * (number >= at))
+        return weights_sha256(model)
+
+    assert run(partial(harness.protect, quiet=True)) == run(unprotected)

@@ -12,7 +12,7 @@ from torch import nn
 
 import harness
 from harness.state.parts import weights_sha256
-from tests.helpers import Blobs, make_model
+from tests.helpers import Blobs, make_model, unseen
 
 DATA = Blobs()
 
@@ -30,8 +30,8 @@ def unprotected(function, *objects, **options):
 
 def once(*at):
     """True the first time that it is asked about each of these values."""
-    left = set(at)
-    return lambda value: value in left and not left.remove(value)
+    left = unseen(set(at))
+    return lambda value: value in left() and not left().remove(value)
 
 
 def poison(loss):

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, WeightedRandomSampler, default_collate
 import harness
 from harness.state.parts import weights_sha256
 from tests import helpers
-from tests.helpers import Blobs, in_a_process, log_of, make_model, on_calls, summary_of
+from tests.helpers import Blobs, in_a_process, log_of, make_model, on_calls, summary_of, unseen
 from tests.integrations.loops import once
 
 
@@ -170,18 +170,19 @@ def program(
     scheduler, batches = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.995), loader(data)
 
     class Plain(nullcontext):
+        epoch = 0
+
         def __iter__(self):
             for batch in batches:
                 optimizer.zero_grad()
                 loss_fn(model, batch).backward()
-                nn.utils.clip_grad_norm_(model.parameters(), 1.0)
                 optimizer.step()
                 yield
 
     options = {"quiet": True} | options
     loop = harness.Guard(model, optimizer, loss_fn, batches, **options) if guard else Plain()
     with loop:
-        for epoch in range(epochs):
+        for epoch in range(loop.epoch, epochs):
             data.scale = 1 + epoch / 10
             model.train()
             for _ in loop:
@@ -222,10 +223,10 @@ def test_a_killed_or_a_finished_run_resumes_to_the_same_weights(name):
 
     weights, _ = program(LOADERS[name], guard=False)
     assert in_a_process(program, LOADERS[name], after=kill, run_dir="run") == -signal.SIGKILL
-    calls = []
-    counted = on_calls(range(10**6), lambda m, b: calls.append(0) or helpers.loss_fn(m, b))
+    calls = unseen([])
+    counted = on_calls(range(10**6), lambda m, b: calls().append(0) or helpers.loss_fn(m, b))
     program(LOADERS[name], counted, epochs=4, resume="run")
-    assert len(calls) == 80 - 50
+    assert len(calls()) == 80 - 50
     resumed, guard = program(LOADERS[name], resume="run")
     assert (resumed, len(guard.losses), guard.summary.steps) == (weights, 120, 120)
 
@@ -284,7 +285,7 @@ def test_a_data_set_may_grow_between_epochs():
 
 
 def test_a_break_loses_no_batch_and_a_reused_buffer_is_copied():
-    buffer, seen, (model, optimizer, *_) = np.zeros((4, 8), np.float32), [], parts()
+    buffer, seen, (model, optimizer, *_) = np.zeros((4, 8), np.float32), unseen([]), parts()
 
     def stream():
         for number in range(8):
@@ -292,15 +293,15 @@ def test_a_break_loses_no_batch_and_a_reused_buffer_is_copied():
             yield {"x": buffer}
 
     def loss(model, batch):
-        seen.append(int(batch["x"][0, 0]))
+        seen().append(int(batch["x"][0, 0]))
         return model[0](torch.as_tensor(batch["x"])).mean()
 
     with harness.Guard(model, optimizer, loss, stream(), quiet=True) as guard:
         for _ in guard:
             break
-        assert (len(list(guard)), seen) == (7, list(range(8)))
+        assert (len(list(guard)), seen()) == (7, list(range(8)))
         model[0].bias.data[0] = float("nan")
-    assert seen == list(range(8)) * 3  # And in two replays, which show that replay is exact.
+    assert seen() == list(range(8)) * 3  # And in two replays, which show that replay is exact.
 
 
 def test_a_bad_first_batch_of_a_stream_is_passed_over():
@@ -341,7 +342,8 @@ def test_a_momentum_teacher_is_updated_once_when_a_step_is_redone(where):
 
     (clean, _), (healed, summary) = run([]), run([56, 70, 75])
     assert (healed, summary.incidents) == (clean, {"transient": 3})
-    assert summary.extra_steps == 2 + 5 + 1 + 1  # Only the first redo needs a replay.
+    # Our own loop learns of the write in its first redo, which therefore needs a replay.
+    assert summary.extra_steps == (2 + 5 + 1 + 1 if "fit" in where else 3)
 
 
 def test_a_rollback_leaves_a_module_alone_that_only_the_loop_updates():

@@ -22,7 +22,7 @@ from tests.helpers import (
     plain_mlp,
     raising,
 )
-from tests.integrations.hosts import Gan, Job, Module, lightning_trainer
+from tests.integrations.trainers import Gan, Job, Module, lightning_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -12,7 +12,7 @@ import torch
 
 import harness
 from examples import char_lstm, char_transformer, gan
-from harness.integrations.protect import protect
+from harness.loops.protect import protect
 from harness.state.parts import weights_sha256
 from tests.helpers import in_a_process, summary_of
 from tests.integrations.loops import once, unprotected
@@ -32,14 +32,14 @@ def plain(example):
 
 
 def with_fault(fault):
-    """`fault(step, parameter)` is called before each call, with a parameter of the first model."""
+    """`fault(step, parameter)` comes before each call, with a parameter of the last optimizer."""
 
     @contextmanager
-    def stand_in(function, model, *objects, **options):
-        with protect(function, model, *objects, **options) as step:
+    def stand_in(function, **options):
+        with protect(function, **options) as step:
 
             def call(*arguments):
-                fault(step, [*model.parameters()][-1])
+                fault(step, step._run.module.optimizers[-1].param_groups[0]["params"][-1])
                 return step(*arguments)
 
             call.steps = step.steps
@@ -84,14 +84,15 @@ def test_a_kill(example):
 
 
 def test_losses_that_swing_as_adversaries_do_raise_no_alarm():
-    def swinging(function, *objects, **options):
-        def step(real):
-            losses = function(real)
-            return losses | {
-                "g_loss": losses["g_loss"] + 50 * (45 < objects[0][2].num_batches_tracked < 60)
-            }
+    def swinging(function, **options):
+        calls = []
 
-        return protect(step, *objects, **options)
+        def step(real):
+            calls.append(None)
+            losses = function(real)
+            return losses | {"g_loss": losses["g_loss"] + 50 * (45 < len(calls) < 60)}
+
+        return protect(step, **options)
 
     assert weights(gan, swinging) == plain(gan)
     assert (summary_of("run")["extra_steps"], summary_of("run")["warnings"]) == (0, [])

@@ -4,6 +4,7 @@ import math
 import os
 import signal
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import fmean
 
@@ -140,15 +141,6 @@ def test_what_the_loop_does_on_purpose_is_not_undone(kind):
         "completed",
         kind(lr=0.03).run(unprotected).weights,
     )
-    assert kind is AddsALossTerm or "nothing was undone" in run.summary.warnings[0]
-
-
-def test_a_rollback_that_loses_the_loops_writes_says_so():
-    program = Program()
-    program.objects.append(average := torch.optim.swa_utils.AveragedModel(program.model))
-    also_after(program, lambda it: average.update_parameters(program.model))
-    (warning,) = nan_weight_after(program, 88).run().summary.warnings
-    assert "rollback to step 50 could not repeat" in warning
 
 
 def test_a_rising_metric_is_no_climbing_loss():
@@ -167,7 +159,7 @@ def test_a_nan_loss_with_finite_gradients_blames_nothing():
     run = with_batches(Program(), unlabelled).run()
     assert run.weights == with_batches(Program(), unlabelled).run(unprotected).weights
     assert (run.summary.quarantined, run.summary.incidents) == (0, {})
-    assert "although its gradients are" in run.summary.warnings[0]
+    assert "The gradients were finite" in run.summary.warnings[0]
     assert all(map(math.isfinite, run.step.losses))
 
 
@@ -182,14 +174,6 @@ def test_a_rollback_inside_the_loops_own_autocast():
         return program.weights
 
     assert run(6) == run(None)
-
-
-def test_an_iterator_that_the_step_draws_from_is_named():
-    program = Program()
-    batches = (program.batch(it) for it in range(3))
-    with harness.protect(lambda: program.train_step(*next(batches)), *program.objects) as step:
-        step()
-    assert step.summary.warnings[0].startswith("The step changes `batches`")
 
 
 @pytest.mark.one_in(2)
@@ -454,39 +438,18 @@ def test_a_new_lr_on_resume_wins_over_the_saved_one_and_the_backoff():
     assert resumed.step.lr == pytest.approx(unbroken.step.lr)
 
 
-@pytest.mark.parametrize(
-    ("kind", "left_out", "name"),
-    [
-        (loops.SchedulerInside, slice(2, 3), "`self.scheduler`"),
-        (loops.Teacher, slice(2, 3), "`self.teacher`"),
-        (loops.TwoOptimizers, slice(2, 3), "`self.second`"),
-        (loops.StateInAnObject, slice(2, 3), "`self.memory`"),
-        (loops.OwnGenerator, slice(3, 4), "`self.generators[1]`"),
-    ],
-)
-def test_what_the_step_changes_and_was_not_given_is_named(kind, left_out, name):
-    program = kind()
-    del program.objects[left_out]
-    (warning,) = program.run(steps=20).summary.warnings
-    assert f"The step changes {name}," in warning
+@pytest.mark.one_in(5)
+@EVERY_PROGRAM
+def test_nothing_has_to_be_listed(kind):
+    def unlisted(function, *objects, **options):
+        return harness.protect(function, **options)
 
-
-def test_a_state_in_a_closure_is_named_and_a_log_is_not():
-    program, hidden, log, total = Program(), None, [], torch.zeros(())
-    layer, table = program.model[0], torch.ones(5)
-
-    def train_step(x, y, it):
-        nonlocal hidden
-        hidden = layer(x).detach() * table[0]
-        log.append(program.train_step(x, y, it).detach())
-        total.add_(log[-1])
-
-    with harness.protect(train_step, *program.objects, quiet=True) as step:
-        for it in range(5):
-            step(*program.batch(it))
-    assert [warning.split(",")[0] for warning in step.summary.warnings] == [
-        "The step changes `hidden`"
-    ]
+    run = nan_weight_after(kind(strikes=once(0, 77)), 88).run(unlisted)
+    assert (set(run.summary.incidents), run.summary.warnings) == (
+        {"transient", "corrupt_state"},
+        [],
+    )
+    assert (run.weights, run.next_draws) == (plain(kind).weights, plain(kind).next_draws)
 
 
 @pytest.mark.further
@@ -537,16 +500,22 @@ def test_ctrl_c_leaves_a_run_that_resumes_exactly(inside):
     assert kind().run(resume="run").weights == plain(kind).weights
 
 
+def call_with_nothing_around(function, *arguments):
+    with ThreadPoolExecutor() as threads:
+        return threads.submit(function, *arguments).result()
+
+
 def test_bad_arguments():
     program = Program()
     unsafe = loops.Memory(path=Path("a"))
     for arguments, message in {
         (program.model, "text"): r"Object 2 of protect \(str\) has no state_dict",
-        (program.model,): "needs the optimizers",
         (nn.LazyLinear(2), program.optimizer): "lazy layers",
     }.items():
         with pytest.raises(harness.InputError, match=message):
             harness.protect(program.train_step, *arguments)
+    with pytest.raises(harness.InputError, match="neither an optimizer nor a weight"):
+        call_with_nothing_around(harness.protect, print)
     with pytest.raises(harness.InputError, match="without running code"):
         harness.protect(program.train_step, *program.objects, unsafe)
     with pytest.raises(harness.InputError, match="`with` block"):

@@ -11,9 +11,9 @@ import transformers
 from harness.errors import InputError
 from harness.integrations.transformers import Trainer
 from harness.state.parts import weights_sha256
-from harness.state.tensors import load_tensors
-from tests.helpers import Blobs, log_of, loss_fn, nan_input, nan_weight, on_calls
-from tests.integrations.hosts import Sentences, Wrapped, arguments, collate, language_model, pad
+from harness.state.tensor_files import load_tensors
+from tests.helpers import Blobs, log_of, loss_fn, nan_input, nan_weight, on_calls, unseen
+from tests.integrations.trainers import Sentences, Wrapped, arguments, collate, language_model, pad
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -73,11 +73,11 @@ def test_with_lora_a_snapshot_holds_the_adapters_alone():
 
     class Damaged(Trainer):
         def training_step(self, model, *args):
-            if next(calls) == 30:
+            if next(calls()) == 30:
                 next(p for p in model.parameters() if p.requires_grad).data[0] = math.nan
             return super().training_step(model, *args)
 
-    calls, data = iter(range(10**6)), {"data": Sentences()}
+    calls, data = unseen(iter(range(10**6))), {"data": Sentences()}
     stock, healed = train(transformers.Trainer, lora(), **data), train(Damaged, lora(), **data)
     assert healed.summary.incidents == {"corrupt_state": 1}
     assert not any("frozen" in text or "never" in text for text in healed.summary.warnings)

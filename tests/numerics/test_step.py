@@ -131,7 +131,7 @@ def test_a_healthy_step_reads_the_device_once():
 @pytest.mark.further
 def test_a_compiled_model_heals_and_is_traced():
     def rooted(model, batch):
-        return loss_fn(model, batch) + 0 * batch[0].abs().clamp(max=9).neg().add(8).sqrt().sum()
+        return loss_fn(model, batch) * batch[0].abs().clamp(max=9).neg().add(8).sqrt().mean()
 
     data, model = Blobs(spoil={7: outlier}), torch.nn.Sequential(torch.nn.Linear(8, 4))
     start = copy.deepcopy(model)

@@ -12,8 +12,8 @@ import torch
 import harness
 from harness.cli import main
 from harness.postmortem import attachments
-from harness.state import tensors
 from harness.state.packing import pack, unpack
+from harness.state.tensor_files import load_tensors, save_tensors
 from tests import helpers
 from tests.helpers import ROOT, Blobs, fit, make_model, on_calls, raising, strict_json, train
 
@@ -80,8 +80,8 @@ def test_replay_can_stop_in_a_debugger_at_the_operation(monkeypatch):
 
 def test_any_batch_survives_the_bundle():
     batch = [Item(Pair(torch.ones(2), np.arange(3)), {1: ("a", None)}), np.float32(2)]
-    tensors.save_tensors(Path("batch.pt"), {"batch": pack(batch)})
-    item, number = unpack(tensors.load_tensors(Path("batch.pt"))["batch"])
+    save_tensors(Path("batch.pt"), {"batch": pack(batch)})
+    item, number = unpack(load_tensors(Path("batch.pt"))["batch"])
     assert (item.pair.x.tolist(), item.pair.y.tolist()) == ([1, 1], [0, 1, 2])
     assert (item.tags, number) == ({1: ("a", None)}, 2)
     with pytest.raises(harness.InputError, match="Import that class"):

@@ -16,7 +16,7 @@ from harness.recipes.ctc_speech.vocabulary import Subwords, Vocabulary
 
 from harness import InputError
 from harness.reporting.subtitles import to_srt
-from harness.transcriber import Search, Word, text_of
+from harness.step.transcriber import Search, Word, text_of
 from tests.recipes.speaking import write_arpa
 
 LETTERS = Vocabulary(" abc")

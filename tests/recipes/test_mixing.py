@@ -10,7 +10,7 @@ from harness.cli.arguments import quote_paths
 from harness.data.names import short_names
 from harness.data.sampler import BatchSampler
 from harness.data.samples import flatten
-from harness.metric_names import known_mode
+from harness.tasks.metric_names import known_mode
 from tests.helpers import (
     TINY_SPEECH,
     TINY_VISION,

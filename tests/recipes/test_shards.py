@@ -16,7 +16,16 @@ from harness.recipes.shards.finding import find_shards
 from harness import InputError
 from harness.cli import main
 from harness.config import DataConfig
-from tests.helpers import ROOT, TINY_SPEECH, TINY_VISION, log_of, table_of, train, write_manifest
+from tests.helpers import (
+    ROOT,
+    TINY_SPEECH,
+    TINY_VISION,
+    built,
+    log_of,
+    table_of,
+    train,
+    write_manifest,
+)
 from tests.recipes.packing import (
     CLASSES,
     TEXTS,
@@ -113,6 +122,17 @@ def test_fields_come_from_json_and_a_segments_times_are_not_applied_again():
     samples = whole(speech, "a.tar")
     assert heard(samples) == said(range(4))
     assert [clip.speaker for clip in samples.rows] == ["0", "0", "1", "1"]
+
+
+def test_a_shards_text_is_read_by_its_mark_or_the_named_encoding_and_never_guessed():
+    texts = "привет".encode("utf-16"), "мир".encode("cp1251")
+    pairs = (((f"{n}.flac", flac(n)), (f"{n}.txt", text)) for n, text in enumerate(texts))
+    write_tar("a.tar", [member for pair in pairs for member in pair])
+    options = "data.train=a.tar", "data.valid=a.tar"
+    marked, unnamed = built(*options)[0].train.rows
+    assert marked.text == "привет" and "data.encoding=" in unnamed.problem
+    named = built(*options, "data.encoding=cp1251")[0].train.rows
+    assert [clip.text for clip in named] == ["привет", "мир"]
 
 
 def test_speech_in_parquet_also_without_embedded_files():
@@ -352,7 +372,7 @@ class TestTheIndex:
     def test_damage_to_it_changes_nothing(self, damage):
         before = self.read().train
         expected = seen(before), before.digests()
-        for file in Path("cache/index-1").iterdir():
+        for file in Path("cache/index-2").iterdir():
             content = damage(file.read_bytes())
             file.unlink()
             write(file, content)
@@ -390,7 +410,8 @@ def test_an_epoch_reads_each_row_group_once(monkeypatch):
     monkeypatch.setattr(parts, "_row_group", lambda *a: loaded.append(a) or read(*a))
     options = "data.train=set", "data.valid=valid.tar", "data.batch_size=8", "trainer.max_steps=50"
     train("recipe=vision", *TINY_VISION, *options)
-    assert len(set(loaded)) == 100 and len(loaded) < 100 + 20 + 32  # With the probes and suspects.
+    assert len(set(loaded)) == 100
+    assert len(loaded) < 100 + 100 + 20 + 32  # With the test of mirrors, the probes and suspects.
 
 
 @pytest.mark.further

@@ -59,7 +59,7 @@ def test_normalisation(options, text, normal):
 def test_augmentation_fits_any_clip_and_leaves_the_original(frames, seed):
     random.seed(seed)
     features = torch.ones(frames, 8)
-    (changed,) = augment(features, AugmentConfig(0.3, 0.2, 2, 0.5, 20, 100), 10, frames)
+    (changed,) = augment(features, AugmentConfig(0.3, 0.2, 2, 0.5, 20, 100, 0, False), 10, frames)
     assert len(changed) >= frames
     assert changed.shape[1] == 8
     assert features.all()
@@ -67,7 +67,7 @@ def test_augmentation_fits_any_clip_and_leaves_the_original(frames, seed):
 
 @pytest.mark.parametrize("samples", [1, 399, 400, 16000, 16161])
 def test_the_frame_count_is_known_from_the_duration_and_silence_is_finite(samples):
-    log_mel = LogMel(FeatureConfig(16000, 40, 25, 10))
+    log_mel = LogMel(FeatureConfig(16000, 40, 25, 10, "clip"))
     features = log_mel(torch.zeros(samples))
     assert features.shape == (log_mel.num_frames(torch.tensor(samples)), 40)
     assert not features.any()

@@ -21,7 +21,7 @@ LOG_MEL = LogMel(FeatureConfig(RATE, 40, 25, 10, "speech"))
 
 
 def only(**settings):
-    return AugmentConfig(0, 0, 0, 0, 0, 0, **settings)
+    return AugmentConfig(0, 0, 0, 0, 0, 0, **{"silence_s": 0, "by_length": False} | settings)
 
 
 def surrounded(**settings):

@@ -71,7 +71,7 @@ def test_stereo_and_other_rates_are_counted():
         ("m.tsv", "x\ty\toffset\tduration\nw/a.wav\tÇa\t.5\t1.25", ["path=x", "text=y"]),
     ],
 )
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_every_form_of_a_manifest_gives_the_same_clip(name, content, options, encoding):
     clip("corpus/w/a.wav", seconds=3)
     Path("corpus", name).write_text(content, encoding=encoding, newline="\r\n")

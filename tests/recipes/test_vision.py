@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from harness.recipes.vision.config import ImageConfig
 from harness.recipes.vision.multilabel import MultilabelTask, average_precision
 
 from harness.data.sampler import BatchSampler
@@ -25,7 +26,8 @@ def test_class_folders_with_stray_and_broken_files():
 
 def test_the_mixed_head_is_a_softmax_beside_sigmoids_and_takes_extreme_logits():
     logits, targets = torch.tensor([[1.0, 2, 0, 3], [1e4, -1e4, 1e4, 0]]), torch.eye(4)[[1, 1]]
-    losses = MultilabelTask(torch.nn.Identity(), {}, None, 0, 0, 2).loss([logits, targets])
+    images = ImageConfig(None, "squash", 0, False, False, 0, 0)
+    losses = MultilabelTask(torch.nn.Identity(), {}, images, 0, 0, 2).loss([logits, targets])
     group = F.cross_entropy(logits[0, :2], torch.tensor(1))
     assert losses[0].item() == pytest.approx((group + F.softplus(logits[0, 2:]).sum()).item() / 3)
     assert losses.isfinite().all()

@@ -60,9 +60,9 @@ def test_a_finding_is_stored_under_its_released_names():
 def test_every_old_version_has_a_migration_to_todays_schema():
     formats = schemas.FORMATS.items()
     assert set(MIGRATIONS) == {(name, old) for name, now in formats for old in range(1, now)}
-    for folder in (ROOT / "tests/released/v1").rglob("checkpoints"):
+    for folder in (ROOT / "tests/released").rglob("checkpoints"):
         if list(folder.glob("step-*.pt")):
-            assert check_steps(folder.parent, load_checkpoint)["format"] == 2
+            assert check_steps(folder.parent, load_checkpoint)["format"] == 3
 
 
 def test_a_numpy_array_in_a_state_is_stored_as_plain_data():

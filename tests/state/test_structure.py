@@ -22,5 +22,6 @@ def test_only_a_change_that_no_snapshot_would_fit_counts(change, counts):
     assert [structure.has_changed(), structure.has_changed()] == [counts, False]
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="This torch has no TorchScript.")
 def test_a_scripted_model():
     assert not Structure(torch.jit.script(nn.Sequential(nn.Linear(2, 2)))).has_changed()

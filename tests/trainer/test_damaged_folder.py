@@ -63,7 +63,7 @@ def test_a_run_resumes_exactly_whatever_befalls_any_one_file(stopped, capfd, rng
     if damage == "delete":
         file.unlink()
     assert main(["report", "run"]) == 0
-    resumed = train(*([*stopped[0], "resume=auto"] if auto else ["resume=run"]))
+    resumed = train(*([*stopped[0], "resume=auto"] if auto else ["resume=run", "--trust"]))
     assert (resumed["weights_sha256"], resumed["quarantined"]) == (stopped[2], 1), file
     assert "Traceback" not in capfd.readouterr().err
 
@@ -72,7 +72,7 @@ def test_without_an_intact_checkpoint_there_is_one_clear_line(stopped, capsys):
     for file in fresh_copy(stopped):
         if file.suffix == ".pt":
             file.write_bytes(file.read_bytes()[:999])
-    train("resume=run", code=2)
+    train("--trust", "resume=run", code=2)
     assert (
         capsys.readouterr().err
         == f"error: No checkpoint in {Path.cwd()}/run/checkpoints is intact.\n"
@@ -84,7 +84,7 @@ def test_an_edit_of_the_config_counts_only_without_its_checksum(stopped, on_purp
     fresh_copy(stopped)
     lines = Path("run/config.yaml").read_text().replace("max_steps: 8", "max_steps: 9").splitlines()
     Path("run/config.yaml").write_text("\n".join(lines[on_purpose:]))
-    assert train("resume=run")["steps"] == 8 + on_purpose
+    assert train("--trust", "resume=run")["steps"] == 8 + on_purpose
     assert ("damaged or edited" in caplog.text) != on_purpose
 
 
@@ -93,7 +93,7 @@ def test_altered_sizes_are_measured_anew(stopped):
     content = bytearray(Path("run/sizes.npy").read_bytes())
     content[-12] ^= 64
     Path("run/sizes.npy").write_bytes(content)
-    assert train("resume=run")["weights_sha256"] == stopped[2]
+    assert train("--trust", "resume=run")["weights_sha256"] == stopped[2]
 
 
 @pytest.mark.parametrize("change", [lambda s: s.update(new=1), lambda s: s.pop("steps")])

@@ -33,6 +33,8 @@ class Bag(nn.EmbeddingBag):
 
 
 def scripted():
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("This torch has no TorchScript.")
     with warnings.catch_warnings(action="ignore"):
         return torch.jit.script(make_model())
 

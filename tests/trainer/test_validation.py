@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import harness
-from harness.metric_names import known_mode
+from harness.tasks.metric_names import known_mode
 from tests import helpers
 from tests.healing.test_innocence import ranking
 from tests.helpers import Blobs, failure_of, fit, loss_fn, summary_of

@@ -9,15 +9,28 @@ from harness.data.storage import is_storage_error
 from harness.devices.transfers import release_cached_memory
 from harness.errors import is_certain_bug, is_likely_bug
 from harness.healing.diagnosis.batches import examine_batch
+from harness.healing.diagnosis.bugs import blame_the_program
 from harness.healing.diagnosis.case import Case, Evidence
 from harness.healing.diagnosis.inputs import inspect_inputs
 from harness.healing.diagnosis.loading import reload_samples
 from harness.healing.diagnosis.memory import split_batch
 from harness.healing.diagnosis.numbers import check_state, lower_loss_scale, run_in_fp32
 from harness.healing.diagnosis.samples import swap_samples
+from harness.healing.diagnosis.variables import move_variables_on, reset_runaway_variables
+from harness.healing.incidents import Cause
 from harness.step.symptoms import Kind
 
-EXPERIMENTS = split_batch, lower_loss_scale, check_state, run_in_fp32, swap_samples, examine_batch
+STUCK_STEPS = 3  # When this many fail in a row, their batches are unlikely to be the cause.
+EXPERIMENTS = (
+    split_batch,
+    lower_loss_scale,
+    check_state,
+    run_in_fp32,
+    reset_runaway_variables,
+    swap_samples,
+    move_variables_on,
+    examine_batch,
+)
 
 
 def diagnose(case: Case) -> Evidence | None:
@@ -26,6 +39,8 @@ def diagnose(case: Case) -> Evidence | None:
     computed, evidence = log.steps_computed, _experiment(case)
     if evidence is None:
         return None
+    case.evidence = evidence
+    blame_the_program(case)
     if patience.gave_up_on:  # Any experiment may have failed for that reason alone.
         case.module.reject()
         evidence = Evidence(evidence.symptom, evidence.tried, unreadable=evidence.unreadable)
@@ -33,6 +48,17 @@ def diagnose(case: Case) -> Evidence | None:
     if first.kind == Kind.LOAD and (patience.waited_s or is_storage_error(first.error)):
         evidence.storage_wait_s = patience.waited_s
     evidence.passes = log.steps_computed - computed
+    return evidence
+
+
+def diagnose_without_a_redo(case: Case) -> Evidence:
+    """For a step that may not be run again: all that can be seen without running it."""
+    evidence, step = case.evidence, case.symptom.step
+    case.state.intact = True  # What it has changed stays, as it would without the harness.
+    if not reload_samples(case):
+        evidence.has_run_once = True
+        is_stuck = case.runner.log.count(Cause.UNKNOWN, since=step - STUCK_STEPS) >= STUCK_STEPS
+        evidence.state_at_fault = check_state(case) or is_stuck or case.monitor.is_unsound()
     return evidence
 
 

@@ -24,9 +24,12 @@ class Evidence:
     passes: int = 0  # What the experiments cost.
     infeasible: dict[int, str] = field(default_factory=dict)  # sample: reason
     guilty: dict[int, str] = field(default_factory=dict)  # They fail whatever the weights.
+    may_load_later: list[int] = field(default_factory=list)  # Those of them that did not load.
+    bug: str = ""  # If their fault is the program's all the same: what is wrong with that.
     fragile: list[int] = field(default_factory=list)  # They fail only with these weights.
     fragile_step: bool = False  # So many do that no part of the batch is worth training on.
     bad_batch: str = ""  # Why the batch as a whole seems to be at fault, if it does.
+    of_the_variables: bool = False  # It is not the samples, but the program's variables.
     surplus: list[int] = field(default_factory=list)  # The bad batch is clean without these.
     clean_when_refilled: bool = False  # It fails only because samples were taken out.
     clean_redo: StepResult | None = None  # Without the guilty samples, if there are any.
@@ -40,6 +43,8 @@ class Evidence:
     cannot_split: bool = False
     clean_in_fp32: bool = False
     state_at_fault: bool = False
+    has_run_once: bool = False  # The step may not run again, so there were no experiments.
+    left_a_trace: bool = False  # It had raised, so it was run again although it may not be.
     stand_in: int | None = None  # A rank on which the same samples are clean.
 
     @property
@@ -58,7 +63,9 @@ class Case:
     ) -> None:
         assert failed.symptom is not None
         self.runner = runner
-        self.module, self.source, self.state = runner.module, runner.source, runner.state
+        self.module = runner.module
+        self.source = runner.source
+        self.state = runner.state
         self.snapshots = snapshots
         self.monitor = monitor
         self.patience = patience
@@ -74,11 +81,10 @@ class Case:
 
     def probe(self, layout: Layout, batch_of: int | None = None, **changes: Any) -> StepResult:
         """Compute the step with these samples and changed conditions, and undo it."""
-        result = self.runner.compute(layout, replace(self.conditions, **changes), batch_of)
-        self.module.reject()
+        result = self.runner.probe(layout, batch_of, **changes)
         # Other company or fp32 may need more memory than the step, which is no evidence.
         lacks_room = result.symptom and result.symptom.kind == Kind.MEMORY != self.symptom.kind
-        if lacks_room and self.module.can_split and (halves := _halved(layout)) != layout:
+        if lacks_room and self.module.can.split and (halves := _halved(layout)) != layout:
             return self.probe(halves, batch_of, **changes)
         return result
 
@@ -96,7 +102,7 @@ class Case:
         overrides = replace(
             overrides,
             left_out={step: [*overrides.left_out.get(step, ()), *samples]},
-            refill_from=step if self.module.needs_full_batches else overrides.refill_from,
+            refill_from=overrides.refill_from if self.module.can.shrink_batches else step,
         )
         return replace(self.runner, overrides=overrides).layout(step)
 

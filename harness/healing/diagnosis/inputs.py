@@ -10,12 +10,13 @@ from collections.abc import Collection
 
 from torch import Tensor
 
-from harness import nest
 from harness.data.samples import Draw, Layout
+from harness.healing.diagnosis.bugs import samples_beyond_a_layer
 from harness.healing.diagnosis.case import Case
 from harness.healing.diagnosis.search import among, good_samples, recent_layouts
 from harness.healing.incidents import Cause
 from harness.step.symptoms import NON_FINITE, Kind, Symptom
+from harness.tensors import nest
 from harness.tracing.finding import conclude
 
 NOT_FINITE = "the sample holds NaN or infinity"
@@ -100,7 +101,8 @@ def _tensors(case: Case, draw: Draw) -> dict[str, Tensor]:
 def _fails_now(case: Case, layout: Layout, from_nan: bool) -> bool:
     """The first incident of its kind gets traced, so let this pass serve for that too."""
     log = case.runner.log
-    if case.evidence.finding or log.has(Cause.BAD_SAMPLE, case.symptom.kind):
+    is_known = log.has(Cause.BAD_SAMPLE, case.symptom.kind) and not samples_beyond_a_layer(log)
+    if case.evidence.finding or is_known:
         return _is_alike(case.probe(layout).symptom, case.symptom)
     log.steps_computed += 1
     if not (tracer := case.runner.run_traced(layout)):

@@ -3,12 +3,14 @@
 from collections.abc import Iterable
 
 from harness.data.samples import Draw, flatten
+from harness.data.workers import WorkerLost
 from harness.errors import Infeasible, describe
 from harness.healing.diagnosis.case import Case
 from harness.healing.diagnosis.search import recent_layouts
 from harness.step.symptoms import Kind
 
-WITNESSES = 3  # Samples that were read before. If they fail too, the storage is down.
+WITNESSES = 32  # Samples that were read before. If two of them fail now, the storage is down.
+FIRST_ERRORS = 3
 # Shares of the patience, for what may just be missing files: most of a batch, or a few.
 WAIT_FOR_MOST = 0.2
 WAIT_FOR_A_FEW = 0.025
@@ -28,6 +30,7 @@ def reload_samples(case: Case) -> bool:
             evidence.infeasible[draw.sample] = describe(error)
         elif _errors(case, [Draw(draw.sample, None)]):
             evidence.guilty[draw.sample] = describe(error)
+            evidence.may_load_later += [] if isinstance(error, WorkerLost) else [draw.sample]
         else:
             evidence.fragile.append(draw.sample)
     case.note("Loaded each sample again", f"{len(failed)} of {len(case.draws)} failed")
@@ -37,24 +40,28 @@ def reload_samples(case: Case) -> bool:
 def _lasting_errors(case: Case) -> dict[Draw, Exception]:
     """Loading waits by itself if the error shows a fault of the storage.
 
-    A disk that has been unmounted looks like missing files, so that takes an experiment.
+    A disk that has been unmounted looks like missing files, and a busy store may raise anything.
+    So that takes an experiment.
     """
     patience, overrides, size = case.patience, case.runner.overrides, len(case.draws)
     failed = _errors(case, case.draws)
     unreadable = [error for error in failed.values() if isinstance(error, OSError)]
     earlier = [d for layout in recent_layouts(case.runner).values() for d in flatten(layout)]
-    witnesses = earlier[:WITNESSES] if unreadable else []
+    errors = [error for error in failed.values() if not isinstance(error, Infeasible | WorkerLost)]
+    # One sample alone shows little of an outage, and is not worth reading many others for.
+    count = WITNESSES if len(errors) > 1 else 2 * len(errors)
+    witnesses = [draw for draw in earlier if draw not in failed][:count]
 
     def is_down() -> bool:
-        return bool(witnesses) and len(_errors(case, witnesses)) == len(witnesses)
+        return len(_errors(case, witnesses)) >= max(1, min(2, len(witnesses)))
 
     if is_down() and all(is_down() for _ in patience.pauses()):
-        patience.gave_up_on = patience.gave_up_on or unreadable[0]
+        patience.gave_up_on = patience.gave_up_on or errors[0]
     # The witnesses may come from a cache, so the first errors of a run get a wait in any case.
     met, share = len(overrides.quarantine) - len(overrides.screened), 0.0
     if case.symptom.step > 0 and met < size and len(unreadable) > max(2, size / 2):
         share = WAIT_FOR_MOST
-    elif met < WITNESSES and any(error.errno for error in unreadable):
+    elif met < FIRST_ERRORS and any(error.errno for error in unreadable):
         share = WAIT_FOR_A_FEW
     if share and _errors(case, failed):
         all(_errors(case, failed) for _ in patience.pauses(share))

@@ -14,7 +14,7 @@ def split_batch(case: Case) -> bool:
         return False
     evidence, sizes, layout = case.evidence, case.source.sizes, case.layout
     symptom: Symptom | None = case.symptom
-    while symptom and symptom.kind == Kind.MEMORY and case.module.can_split:
+    while symptom and symptom.kind == Kind.MEMORY and case.module.can.split:
         part = layout[symptom.part or 0]
         # Look at the samples before a split into singles, which BatchNorm cannot take.
         if len(part) <= 3 and (_any_too_large(case, part) or len(part) == 1):
@@ -25,7 +25,7 @@ def split_batch(case: Case) -> bool:
         symptom = case.probe(layout).symptom
         case.note(f"Ran it in {len(layout)} parts", symptom)
         evidence.fitting_size, evidence.fitting_parts = limit, len(layout)
-    if not case.module.can_split:  # A step function may show that only once it has run to its end.
+    if not case.module.can.split:  # A step function may show that only once it has run to its end.
         evidence.fitting_size, evidence.cannot_split = None, True
         try_earlier_inputs(case)
     return True

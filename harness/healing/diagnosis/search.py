@@ -10,8 +10,8 @@ from collections import ChainMap
 from collections.abc import Callable, Collection, Iterator
 
 from harness.data.samples import Draw, Layout, flatten
+from harness.devices.seeding import derive_seed
 from harness.healing.runner import StepRunner
-from harness.seeding import derive_seed
 from harness.step.result import StepResult
 
 Probe = Callable[[Layout], StepResult]
@@ -47,7 +47,7 @@ def good_samples(
 
 
 def recent_layouts(runner: StepRunner) -> dict[int, Layout]:
-    """Of the last steps that trained on anything, the latest first."""
+    """The layouts of the last steps that trained on anything, the latest first."""
     step = runner.state.step
     layouts = ((s, runner.layout(s)) for s in reversed(range(max(0, step - LOOK_BACK_STEPS), step)))
     return dict(itertools.islice((pair for pair in layouts if pair[1]), RECENT_STEPS))

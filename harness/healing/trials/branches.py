@@ -1,8 +1,8 @@
 """A branch of a trial: the run replayed from a snapshot, under overrides of its own."""
 
-from collections.abc import Callable, Collection, Iterable
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+import itertools
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 
 from harness.healing.incidents import Cause, Unhealable
 from harness.healing.overrides import Overrides
@@ -17,46 +17,34 @@ from harness.step.symptoms import Kind, Symptom
 SHARED_CAUSES = (Cause.BAD_SAMPLE, Cause.OUT_OF_MEMORY, Cause.STORAGE, Cause.BAD_MACHINE)
 
 
-@dataclass
 class Branch:
-    overrides: Overrides
-    state: Snapshot  # Where it stands now.
-    results: list[StepResult] = field(default_factory=list)
-    incidents: list[Incident] = field(default_factory=list)
-    symptoms: dict[Kind, Symptom] = field(default_factory=dict)  # The first of each kind.
-
-    def __post_init__(self) -> None:
-        self.start: int = self.state["step"]
+    def __init__(
+        self, main: Transaction, state: Snapshot, overrides: Overrides | None = None
+    ) -> None:
+        """`main` is the run's own transaction. By default the branch keeps the run's decisions."""
+        self.main = main
+        self.state = state  # Where it stands now.
+        self.start: int = state["step"]
+        self.overrides = overrides or main.runner.overrides.fork(self.start)
+        self.results: list[StepResult] = []
+        self.incidents: list[Incident] = []
+        self.symptoms: dict[Kind, Symptom] = {}  # The first of each kind.
         self._reached: Measurement | None = None
 
-    def advance(
-        self,
-        main: Transaction,
-        poll: Callable[[], None],
-        until: int,
-        stop_on: Collection[Kind] = (),
-    ) -> Measurement:
-        """Run on to step `until`, or to a fault, or to an alarm in `stop_on`.
-
-        `main` is the run's own transaction. `poll` raises when the run has been asked to stop.
-        """
-        runner = replace(main.runner, overrides=self.overrides)
-        transaction = replace(main, runner=runner, base=lambda: self.state)
-        state, log, known = runner.state, runner.log, len(runner.log.incidents)
-
-        def shows(kinds: Collection[Kind] = ()) -> bool:
-            return any(s.is_fault or s.kind in kinds for s in self.symptoms.values())
-
-        if self._reached and (self.state["step"] >= until or shows(stop_on)):
+    def advance(self, until: int, stop_on: Collection[Kind] = ()) -> Measurement:
+        """Run on to step `until`, or to a fault, or to an alarm in `stop_on`."""
+        main, state, log = self.main, self.main.runner.state, self.main.runner.log
+        if self._reached and (self.state["step"] >= until or self._shows(stop_on)):
             return replace(self._reached, trial_steps=log.trial_steps)
-        state.restore(self.state)
+
+        def steps() -> Iterator[int]:
+            while state.step < until and not self._shows(stop_on):
+                yield state.step
+
+        known = len(log.incidents)
         try:
-            while state.step < until and not shows(stop_on):
-                poll()
-                log.trial_steps += 1
-                for symptom in self._step(transaction):
-                    self.symptoms.setdefault(symptom.kind, symptom)
-            if not shows() and (found := main.monitor.check_state()):
+            self._take(steps())
+            if not self._shows() and (found := main.monitor.check_state()):
                 self.symptoms.setdefault(found.kind, found)
             self.state = state.snapshot()
         finally:
@@ -67,42 +55,48 @@ class Branch:
         self._reached = measure(main, self.overrides, self.start, self.results, symptoms)
         return self._reached
 
-    def rehearse(
-        self, main: Transaction, poll: Callable[[], None], steps: Iterable[int]
-    ) -> Measurement:
+    def rehearse(self, steps: Iterable[int]) -> Measurement:
         """Train on batches out of their order, for their losses. The branch itself stays put."""
-        runner = replace(main.runner, overrides=self.overrides.fork(self.start))
-        transaction = replace(main, runner=runner, config=replace(main.config, enabled=False))
-        results = []
-        runner.state.restore(self.state)
-        with suppress(Unhealable):  # A fault ends it. No replay could lead back to this state.
-            for step in steps:
-                runner.state.step = step
-                poll()
-                runner.log.trial_steps += 1
-                if isinstance(result := transaction.run(heed_alarms=False), Symptom):
-                    break
-                results.append(replace(result, output=None))
-        runner.module.reject()
-        return measure(main, self.overrides, self.start, results, ())
+        # Healing is off, since no replay could lead back to such a state. So a fault ends it.
+        unhealed = replace(self.main, config=replace(self.main.config, enabled=False))
+        rehearsal = Branch(unhealed, self.state, self.overrides.fork(self.start))
+        rehearsal._take(itertools.takewhile(lambda _: not rehearsal._shows(), steps))
+        self.main.runner.module.reject()
+        return measure(self.main, self.overrides, self.start, rehearsal.results, ())
 
-    def _step(self, transaction: Transaction) -> list[Symptom]:
+    def _shows(self, kinds: Collection[Kind] = ()) -> bool:
+        return any(s.is_fault or s.kind in kinds for s in self.symptoms.values())
+
+    def _take(self, steps: Iterable[int]) -> None:
+        runner = replace(self.main.runner, overrides=self.overrides)
+        transaction = replace(self.main, runner=runner, base=lambda: self.state)
+        heed_alarms = Kind.STATISTICS not in self.symptoms
+
+        def counted() -> Iterator[int]:
+            for step in steps:
+                transaction.poll()
+                runner.log.trial_steps += 1
+                yield step
+
         try:
-            result = transaction.run(heed_alarms=Kind.STATISTICS not in self.symptoms)
+            for result, symptoms in transaction.replay(self.state, counted(), heed_alarms):
+                self._note(result, symptoms)
         except Unhealable as failure:
             if failure.cause in (Cause.STORAGE, Cause.BAD_MACHINE):  # No fault of this branch.
                 raise
             symptom = failure.symptom
-            return [
-                symptom if symptom.is_fault else Symptom(Kind.STATE, symptom.step, str(failure))
-            ]
-        if isinstance(result, Symptom):
-            return [result]
+            fault = symptom if symptom.is_fault else Symptom(Kind.STATE, symptom.step, str(failure))
+            self._note(None, [fault])
+
+    def _note(self, result: StepResult | None, symptoms: list[Symptom]) -> None:
+        for symptom in symptoms:
+            self.symptoms.setdefault(symptom.kind, symptom)
+        if result is None:
+            return
         # Only the last output can still be returned to the user, and each may be large.
         if result.samples and (last := next((r for r in self.results[::-1] if r.samples), None)):
             last.output = None
         self.results.append(result)
-        return transaction.monitor.observe(result)
 
 
 def measure(
@@ -112,10 +106,10 @@ def measure(
     results: Iterable[StepResult],
     symptoms: Iterable[Symptom],
 ) -> Measurement:
-    """Of the present state, which `results` have led to from step `start`."""
+    """Describe the present state, which `results` have led to from step `start`."""
     runner, step = main.runner, main.runner.state.step
     trained = [result for result in results if result.samples]
-    compared = trained if runner.module.has_objective else []
+    compared = trained if runner.module.can.compare_losses else []
     return Measurement(
         start,
         step,

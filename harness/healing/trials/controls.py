@@ -34,11 +34,23 @@ def run_first_control(replays: Replays) -> Requests[None]:
     for _ in range(MORE_CONTROLS):
         if not control.symptoms or _repeats(control, earlier):
             return
-        is_abrupt = control.shows([Kind.JOLT]) or context.symptom.kind == Kind.JOLT
+        is_abrupt = (
+            control.shows([Kind.ABRUPT_CHANGE]) or context.symptom.kind == Kind.ABRUPT_CHANGE
+        )
         if not (_equal_steps(control, earlier) or (is_abrupt and earlier is context.original)):
             return
         earlier = control
         control = yield from run_new_control(replays, context.past(context.symptom.step), False)
+
+
+def run_unstruck_control(replays: Replays) -> Requests[Measurement]:
+    """Where replay is exact, a fault in a step that the run itself got past came by chance."""
+    context = replays.context
+    control = yield from replays.run_control(context.end)
+    is_exact = _equal_steps(control, context.original) > 1
+    if not (control.fault and is_exact and control.fault.step < context.original.step - 1):
+        return control
+    return (yield from run_new_control(replays, context.end))
 
 
 def run_new_control(replays: Replays, until: int, note: bool = True) -> Requests[Measurement]:
@@ -53,14 +65,14 @@ def explain_absence(replays: Replays) -> Requests[Verdict | None]:
     yield from replays.run_control(first.step)
     if _equal_steps(first, original) >= EXACT_STEPS:
         return replays.verdict(Conclusion.CLEAN_REPLAY)
-    abreast = []  # At the step that the run has reached.
+    at_the_same_step = []  # The one that the run has reached.
     for _ in range(MORE_CONTROLS):
-        abreast.append((yield from run_new_control(replays, original.step, note=False)))
+        at_the_same_step.append((yield from run_new_control(replays, original.step, note=False)))
         if _repeats((yield from replays.run_control(first.step, note=False)), first):
             return replays.verdict(Conclusion.CLEAN_REPLAY)  # So replay is exact.
         if (yield from replays.run_control(context.end)).shows(kinds):
             return None
-    one, other = abreast
+    one, other = at_the_same_step
     floor = 0.1 * abs(context.baseline.first_loss)  # So that losses near zero do not count.
     gap = _gap(zip(original.norms, one.norms, strict=True))
     stray = _gap(zip(one.norms, other.norms, strict=True))

@@ -17,7 +17,7 @@ from harness.healing.trials.replays import (
     TrialContext,
     Verdict,
 )
-from harness.healing.trials.stretches import find_stretch
+from harness.healing.trials.stretches import find_change, find_stretch
 from harness.step.symptoms import Kind
 
 
@@ -60,7 +60,7 @@ def _find_cause(replays: Replays) -> Requests[Verdict]:
     absent = not replays.control.symptoms
     if absent and (verdict := (yield from controls.explain_absence(replays))):
         return verdict
-    control = yield from replays.run_control(context.end)
+    control = yield from controls.run_unstruck_control(replays)
 
     def no_cut(verdict: Verdict) -> Requests[Verdict]:
         """If the control met only some other alarm, the symptom itself did not return."""
@@ -75,6 +75,8 @@ def _find_cause(replays: Replays) -> Requests[Verdict]:
         return data
     if not (control.shows(UNSTABLE) or curves.is_hurt(control.losses, context.baseline)):
         return (yield from no_cut(replays.verdict(Conclusion.RECOVERS)))
+    if not control.shows(UNSTABLE) and (change := (yield from find_change(replays))):
+        return (yield from no_cut(change))
     if not (context.may_cut and (yield from rates.descend())):
         note = "too few trial steps are left to try lower rates" if rates.ran_out else ""
         verdict = replace(replays.verdict(Conclusion.NOTHING_HELPS), note=note)

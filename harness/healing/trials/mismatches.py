@@ -1,6 +1,6 @@
 """The replicas' checksums differ. A replay shows whether one was corrupt, and which."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from harness.healing.replicas import Checksums, Mismatch, first_to_differ
@@ -23,7 +23,7 @@ class Corruption:
 
 
 def replay_mismatch(
-    main: Transaction, poll: Callable[[], None], found: Mismatch, history: Iterable[StepResult]
+    main: Transaction, found: Mismatch, history: Iterable[StepResult]
 ) -> Corruption | str:
     """The corruption that a replay shows, or why it shows none. The state stays as it is."""
     runner, replicas, step = main.runner, main.replicas, main.runner.state.step
@@ -32,9 +32,9 @@ def replay_mismatch(
         return "No earlier state is left, from which a replay could show why."
 
     def replay() -> tuple[Branch, Checksums | None]:
-        branch = Branch(runner.overrides.fork(base["step"]), base)
+        branch = Branch(main, base)
         with runner.state.preserved():
-            fails = branch.advance(main, poll, step).fault or replicas.mismatch()
+            fails = branch.advance(step).fault or replicas.mismatch()
             return branch, None if fails else replicas.checksums()
 
     branch, clean = replay()

@@ -44,7 +44,8 @@ class RateSearch:
     def __init__(self, replays: Replays) -> None:
         self.replays = replays
         self.context = context = replays.context
-        self.factor, self.floor = context.config.lr_factor, context.config.min_lr_scale
+        self.factor = context.config.lr_factor
+        self.floor = context.config.min_lr_scale
         self.ran_out = False  # Whether the budget ended the descent.
 
     @property
@@ -100,6 +101,9 @@ class RateSearch:
             yield from self._refine(end, ceiling=context.original.lr_scale)
             if (yield from self._clears_control(end)):
                 return replace(replays.verdict(Conclusion.RECOVERS), rate_is_cleared=True)
+        if not (replays.control.fault or (yield from self._beats_standing_still())):
+            note = "no lower rate has a lower loss than a model that is not trained at all"
+            return replace(replays.verdict(Conclusion.NOTHING_HELPS), note=note)
         return replace(replays.verdict(Conclusion.LOWER_LR_HELPS, replays.best), compared_to=end)
 
     def review(self, failed_scale: float) -> Requests[Verdict]:
@@ -153,6 +157,15 @@ class RateSearch:
         # The control is unstable. If it has also stopped learning, a small lead is enough.
         ahead = replays.has_learned(lower) and replays.lead(lower, control) > BETTER
         return ahead and curves.is_stalled(control.losses)
+
+    def _beats_standing_still(self) -> Requests[bool]:
+        """Where a model makes its own targets, as in Q-learning, learning less lowers the loss."""
+        replays, best = self.replays, self.best
+        first, level = self.context.baseline.first_loss, curves.level(best.losses)
+        if level < first - FAR_BETTER * abs(first):
+            return True
+        request = ReplayRequest("standing still", self.context.first_step, best.step, 0.0)
+        return replays.lead(best, (yield from replays.ask(request))) > BETTER
 
     def _refine(self, end: int, ceiling: float) -> Requests[None]:
         """A rate for the whole run deserves a longer comparison with its neighbours.

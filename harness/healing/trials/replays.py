@@ -52,7 +52,7 @@ class TrialContext:
     may_cut: bool
     warming_up: bool  # Whether the LR has only risen before `start`.
     budget: int  # The count of trial steps that optional replays must not exceed.
-    is_open: bool = False  # Whether steps beyond `last_step` may still come.
+    may_wait: bool = False  # Whether steps beyond `last_step` may still come.
     failed_scale: float | None = None  # Set to review a cut: the lowest backoff that has failed.
 
     @property

@@ -1,11 +1,11 @@
 """Run the replays that `decide` asks for, from ever further back. Test for harmful writes."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from harness.errors import Interrupted
-from harness.healing.curves import Baseline
-from harness.healing.drift import drifting_layers, harmful_writes
+from harness.healing.curves import Baseline, is_hurt
+from harness.healing.drift import drifting_layers, harmful_writes, makes_its_own_targets
 from harness.healing.incidents import Unhealable
 from harness.healing.transaction import Transaction
 from harness.healing.trials.branches import Branch, measure
@@ -32,28 +32,29 @@ class TrialResult:
     tried: list[str]
     drifting: dict[str, float] = field(default_factory=dict)  # Layer: its growth at LR zero.
 
+    def grows_to_its_optimum(self, baseline: Baseline) -> bool:
+        """Weights have to grow far to reach large targets. Then the loss falls as they do."""
+        curve = {each.step: each.loss for each in self.branch.results if each.has_loss}
+        return not self.drifting and bool(curve) and not is_hurt(curve, baseline)
+
 
 class Trial:
-    def __init__(
-        self,
-        main: Transaction,
-        poll: Callable[[], None],
-        symptom: Symptom,
-        history: Iterable[StepResult],
-    ) -> None:
+    def __init__(self, main: Transaction, symptom: Symptom, history: Iterable[StepResult]) -> None:
         """`history` holds the steps that the run has committed lately."""
         self.main = main
-        self.runner, self.snapshots = main.runner, main.snapshots
-        self.poll = poll
+        self.runner = main.runner
+        self.snapshots = main.snapshots
         self.symptom = symptom
         self.tried = list(symptom.tried)
         self._history = history
         recent = self.runner.log.rollbacks(since=symptom.step - RECURRENCE_STEPS)
         self.depth = min(recent // 2, MAX_DEPTH)
 
-    def run(self, may_cut: bool, budget: int, failed_scale: float | None = None) -> TrialResult:
+    def run(
+        self, may_cut: bool, budget: int, may_wait: bool, failed_scale: float | None = None
+    ) -> TrialResult:
         """Leaves the state as it was found. The arguments are those of `TrialContext`."""
-        runner, losses, symptom = self.runner, self.main.monitor.loss, self.symptom
+        runner, symptom = self.runner, self.symptom
         spent = runner.log.trial_steps
         memory = symptom.kind == Kind.MEMORY  # In the update, which no LR makes smaller.
         original = measure(self.main, runner.overrides, 0, self._history, [symptom])
@@ -63,12 +64,12 @@ class Trial:
             start=0,
             first_step=self.snapshots.earliest,
             last_step=runner.source.num_steps,
-            baseline=Baseline(losses.start, losses.best),
+            baseline=self.main.monitor.baseline,
             config=self.main.config,
             may_cut=may_cut and not memory,
             warming_up=False,
             budget=budget,
-            is_open=runner.source.is_open,
+            may_wait=may_wait,
             failed_scale=failed_scale,
         )
         try:
@@ -81,6 +82,11 @@ class Trial:
         if (is_cut or grows) and (written := runner.dist.first(harmful_writes(runner) or None)):
             verdict = replace(result.verdict, conclusion=Conclusion.HARMFUL_WRITES)
             return replace(result, verdict=verdict, drifting=written)
+        is_in_doubt = is_cut and not (symptom.is_fault or failed_scale)
+        if is_in_doubt and any(runner.dist.all_gather(makes_its_own_targets(runner))):
+            note = "the model makes its own targets, so no loss can show that a lower LR is better"
+            verdict = replace(result.verdict, conclusion=Conclusion.NOTHING_HELPS, note=note)
+            return replace(result, verdict=verdict)
         return result
 
     def state_before_onset(self) -> Snapshot:
@@ -91,22 +97,22 @@ class Trial:
             raise Unhealable(symptom, "No intact state is left to roll back to.", self.tried)
         if held["step"] == target:
             return held
-        branch = Branch(self.runner.overrides.fork(target), held)
-        return held if branch.advance(self.main, self.poll, target).fault else branch.state
+        branch = Branch(self.main, held, self.runner.overrides.fork(target))
+        return held if branch.advance(target).fault else branch.state
 
     def last_finite_state(self) -> tuple[Snapshot, bool]:
         """The state before the symptom, or before an update that leaves NaN or infinity in it.
 
         Also says whether there was such an update, after a finite loss and finite gradients.
         """
-        state, self.depth = self.runner.state, 0
+        state = self.runner.state
+        self.depth = 0
         if not any(self.runner.dist.all_gather(bool(state.non_finite()))):
             return state.snapshot(), False
         with state.preserved() as now:
-            base = self.state_before_onset()
-            branch = Branch(self.runner.overrides.fork(base["step"]), base)
+            branch = Branch(self.main, self.state_before_onset())
             while (before := branch.state)["step"] < now["step"]:
-                if fault := branch.advance(self.main, self.poll, before["step"] + 1).fault:
+                if fault := branch.advance(before["step"] + 1).fault:
                     return before, fault.kind == Kind.STATE and fault.step > before["step"]
             return branch.state, False
 
@@ -141,11 +147,11 @@ class Trial:
                 overrides = self.runner.overrides.fork(
                     origin["step"], answer.lr_scale, answer.lr_from, answer.skip
                 )
-                branches[answer.branch] = Branch(overrides, origin)
+                branches[answer.branch] = Branch(self.main, origin, overrides)
             branch = branches[answer.branch]
-            measurements.append(branch.advance(self.main, self.poll, answer.until, answer.stop_on))
+            measurements.append(branch.advance(answer.until, answer.stop_on))
             if answer.rehearse:
-                measurements[-1] = branch.rehearse(self.main, self.poll, answer.rehearse)
+                measurements[-1] = branch.rehearse(answer.rehearse)
             if answer.lr_scale == 0 and answer.lr_from is None:
                 own = drifting_layers(module.stats.weights, origin, branch.state)
                 drifting = self.runner.dist.first(own or None) or {}

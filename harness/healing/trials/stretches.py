@@ -6,8 +6,9 @@ Data that is merely new or hard stays in.
 """
 
 import itertools
+import math
 from dataclasses import replace
-from statistics import fmean, median
+from statistics import fmean, median, stdev
 
 from harness.healing import curves
 from harness.healing.curves import Baseline, Curve
@@ -39,7 +40,7 @@ def find_stretch(replays: Replays) -> Requests[Verdict | None]:
     context, baseline = replays.context, replays.context.baseline
     if (freeze := _step_to_freeze(replays)) is None:
         return None
-    longest = LONGEST_STEPS if context.is_open else LONGEST_SHARE * context.last_step
+    longest = LONGEST_STEPS if context.may_wait else LONGEST_SHARE * context.last_step
     limit = min(freeze + LEAD_IN_STEPS + min(int(longest), LONGEST_STEPS), context.last_step)
     request = ReplayRequest("frozen", context.start, context.past(context.symptom.step), 0.0)
     while True:
@@ -67,6 +68,33 @@ def find_stretch(replays: Replays) -> Requests[Verdict | None]:
     return replace(verdict, steps=steps if ended else range(0), note=note)
 
 
+def find_change(replays: Replays) -> Requests[Verdict | None]:
+    """For a rise without a clear first batch: how much of it do frozen weights show as well?"""
+    context, control = replays.context, replays.control
+    symptom = context.symptom
+    before = range(max(context.start, symptom.start - 2 * LEAD_IN_STEPS), symptom.start)
+    after = range(symptom.step - SHORTEST_STEPS + 1, context.past(symptom.step))
+    if symptom.kind not in (Kind.SPIKE, Kind.CLIMB) or len(before) < SHORTEST_STEPS:
+        return None
+    request = ReplayRequest("frozen before", context.start, after.stop, 0.0, lr_from=before.start)
+    frozen = (yield from replays.ask(request, note=False)).losses
+    levels = [
+        _within(each, steps) for each in (frozen, control.losses) for steps in (before, after)
+    ]
+    if min(map(len, levels)) < SHORTEST_STEPS:
+        return None
+    usual, odd, usual_in_training, odd_in_training = map(fmean, levels)
+    noise = math.hypot(*(stdev(losses) / math.sqrt(len(losses)) for losses in levels[:2]))
+    if odd - usual < max(curves.STANDARD_ERRORS * noise, (odd_in_training - usual_in_training) / 2):
+        return None
+    note = (
+        f"The data changes before step {symptom.step}: with the weights frozen, the loss still "
+        f"goes from {usual:.3g} to {odd:.3g}."
+    )
+    replays.tried.append(note)
+    return replace(replays.verdict(Conclusion.DATA_CHANGES), note=note)
+
+
 def _step_to_freeze(replays: Replays) -> int | None:
     context, control = replays.context, replays.control
     baseline, symptom = context.baseline, context.symptom
@@ -74,11 +102,20 @@ def _step_to_freeze(replays: Replays) -> int | None:
         return None
     level = baseline.best_level + _rise(baseline)
     onsets = [step for step in _flat_steps(control.losses)[:1] if step <= symptom.step]
-    high = [step for step, loss in control.losses.items() if loss > level and step <= symptom.step]
+    # While the loss was still falling it was high too, and that is no rise.
+    since = range(_lowest_step(control.losses, symptom.step), symptom.step + 1)
+    high = [step for step, loss in control.losses.items() if loss > level and step in since]
     onsets += [step for step in high if _is_sustained(step, high)][:1]
     if control.fault or symptom.kind == Kind.STATISTICS:  # Either may come with the first batch.
         onsets += [*high[-SHORTEST_STEPS:], symptom.step]
     return max(control.start, min(onsets) - LEAD_IN_STEPS) if onsets else None
+
+
+def _lowest_step(losses: Curve, last: int) -> int:
+    """Where the `CALM_STEPS` with the lowest mean begin, up to step `last`."""
+    steps = [step for step in losses if step <= last]
+    windows = (steps[at : at + CALM_STEPS] for at in range(len(steps) - CALM_STEPS + 1))
+    return min(windows, key=lambda window: fmean(map(losses.__getitem__, window)), default=[0])[0]
 
 
 def _odd_steps(frozen: Curve, freeze: int, baseline: Baseline) -> range:

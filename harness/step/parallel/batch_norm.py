@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from harness.distributed import DistContext
-from harness.step.shadowing import shadowed
+from harness.process.shadowing import shadowed
 
 SERVICE = "sum"
 PLAIN_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d
@@ -30,7 +30,8 @@ class SyncNorms:
         self, model: nn.Module, everywhere: bool, dist: DistContext, weight: Callable[[], float]
     ) -> None:
         """`weight` gives what this rank's gradients will count for, and 0 in a probe."""
-        self.dist, self.weight = dist, weight
+        self.dist = dist
+        self.weight = weight
         kinds = (nn.SyncBatchNorm, *PLAIN_NORMS) if everywhere else nn.SyncBatchNorm
         modules = model.modules() if dist.world_size > 1 else ()
         self.layers: list[Any] = [module for module in modules if isinstance(module, kinds)]

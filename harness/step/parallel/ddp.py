@@ -14,13 +14,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from harness import nest
 from harness.config import Settings
 from harness.distributed import DistContext
 from harness.step import stats
 from harness.step.parallel.gradients import GradientSync
 from harness.step.parallel.replicas import Abandoned
 from harness.step.result import StepResult
+from harness.tensors import nest
 
 # The link is idle until the first bucket is full, and the device from the last one on. So aim for
 # this many, within limits: each collective has a fixed cost, and the largest size is DDP's own.
@@ -108,7 +108,8 @@ class DdpSync(GradientSync):
         self._hooks.callback(self._ddp.reducer._remove_autograd_hooks)
 
     def _arm(self) -> None:
-        self._has_begun, self._rounds = True, self._rounds + 1
+        self._has_begun = True
+        self._rounds = self._rounds + 1
         if self._ddp:
             self._pending = set(self._bucketed)
             self._ddp.reducer.prepare_for_backward([])

@@ -6,11 +6,11 @@ from torch.optim import Optimizer
 
 from harness.config import Settings, TrainerConfig
 from harness.distributed import DistContext
-from harness.sharding import is_sharded
 from harness.state.parts import move_to, optimized_parameters
 from harness.step.parallel.ddp import DdpSync
 from harness.step.parallel.gradients import GradientSync
 from harness.step.stats import ModelStats
+from harness.tensors.sharding import is_sharded
 
 
 def distribute(

@@ -20,11 +20,11 @@ from torch.distributed.tensor.experimental import implicit_replication
 
 from harness.config import Settings
 from harness.distributed import DistContext
-from harness.sharding import from_rows, is_sharded, local
 from harness.step import stats
 from harness.step.parallel.gradients import GradientSync
 from harness.step.result import StepResult
 from harness.step.symptoms import Symptom
+from harness.tensors.sharding import from_rows, is_sharded, local
 
 # These update each element by itself, so a rank that raises in one leaves no other waiting.
 ELEMENTWISE = ("Adam", "AdamW", "SGD", "RMSprop", "Adagrad", "Adadelta", "Adamax", "NAdam", "RAdam")
@@ -44,7 +44,6 @@ class FsdpSync(GradientSync):
         super().__init__(model, dist, params, config)
         self.overlaps = self._asks = True
         self.early = set(filter(is_sharded, params))
-        self.stats = model
         self._units: list[Any] = [m for m in self.model.modules() if isinstance(m, FSDPModule)]
         self._members = [_members(unit) for unit in self._units]
         self._entries: dict[str, Any] = dict(self.model.named_parameters(remove_duplicate=False))
@@ -94,7 +93,8 @@ class FsdpSync(GradientSync):
         self._reset()
         self._reached.clear()
         with super().attempt(together, samples, loss_scale):
-            self._in_attempt, self._exchanged = True, [p for p in self.params if p in self.early]
+            self._in_attempt = True
+            self._exchanged = [p for p in self.params if p in self.early]
             try:
                 yield
             finally:
@@ -171,7 +171,10 @@ class FsdpSync(GradientSync):
         """Back to shards, from wherever a pass has ended."""
         if self._has_gathered:
             self._has_gathered = False
-            self._units[0].reset_iter_state()
+            gradients = [param.grad for param in self.params]
+            self._units[0].reset_iter_state()  # Since torch 2.16 it drops finished gradients too.
+            for param, gradient in zip(self.params, gradients, strict=True):
+                param.grad = gradient
             for member in (m for members in self._members for m in members):
                 if member.sharded_param in self._watched:
                     member.unsharded_param.grad = None
@@ -252,7 +255,8 @@ class _Collective:
     """What FSDP2 takes in place of its own all-gather or reduce-scatter."""
 
     def __init__(self, call: Callable[..., Any], before: Callable[[], None] = lambda: None) -> None:
-        self._call, self._before = call, before
+        self._call = call
+        self._before = before
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         self._before()

@@ -13,14 +13,15 @@ import torch
 from torch import Tensor
 
 from harness.config import Settings
+from harness.devices.private_names import foreach
 from harness.distributed import DistContext
 from harness.errors import release_frames
-from harness.sharding import local
 from harness.step import stats
 from harness.step.parallel.batch_norm import SyncNorms
 from harness.step.parallel.replicas import ReplicaSync, first_with_samples
 from harness.step.result import StepResult
 from harness.step.symptoms import NON_FINITE, Kind
+from harness.tensors.sharding import local
 
 
 class GradientSync(ReplicaSync):
@@ -32,7 +33,8 @@ class GradientSync(ReplicaSync):
         self, model: stats.ModelStats, dist: DistContext, params: list[Tensor], config: Settings
     ) -> None:
         super().__init__(model, dist)
-        self.model, self.params = model.network, params
+        self.model = model.network
+        self.params = params
         self.early: set[Tensor] = set()  # Their gradients are exchanged in the backward pass.
         self.together = False  # Whether the running passes are those of all ranks.
         everywhere = config.trainer.sync_batchnorm
@@ -55,10 +57,7 @@ class GradientSync(ReplicaSync):
 
     @contextmanager
     def attempt(self, together: bool, samples: int, loss_scale: float) -> Iterator[None]:
-        """Surrounds the passes, and unscales their gradients.
-
-        However the passes end, the other ranks are not left waiting.
-        """
+        """This also unscales the gradients."""
         with self._passes(together, samples / loss_scale):
             yield
         if together:
@@ -66,7 +65,7 @@ class GradientSync(ReplicaSync):
         if loss_scale != 1 and (
             grads := [local(p.grad) for p in self._late() if p.grad is not None]
         ):
-            torch._foreach_mul_(grads, 1 / loss_scale)
+            foreach("mul_", grads, 1 / loss_scale)
 
     def backward(self, loss: Tensor, is_last: bool) -> None:
         loss.backward()
@@ -79,8 +78,7 @@ class GradientSync(ReplicaSync):
         with self._passes(together=True, samples=0):
             pass
 
-    def measure(self) -> dict[str, list[Tensor]]:
-        """The gradients' sizes, ready for `stats.read`, and then for `own_norm`."""
+    def measure(self, params: list[Tensor]) -> dict[str, list[Tensor]]:
         if self.dist.world_size == 1:
             return self._sizes(self.params)
         late = self._late()
@@ -93,7 +91,7 @@ class GradientSync(ReplicaSync):
         return self._sizes(late) | sizes | {"sent": self._sent, "fingerprint": halves}
 
     def own_norm(self, readings: dict[str, list[float]], loss_scale: float) -> float:
-        """Of the gradient of this rank's samples. This also shortens `readings`, for the vote."""
+        """This also shortens `readings`, for the vote."""
         for name in readings.keys() & {"gradients", "exchanged gradients"}:
             readings[name] = [math.hypot(*readings[name])]
         return math.hypot(
@@ -101,13 +99,14 @@ class GradientSync(ReplicaSync):
         )
 
     def without_gradient(self) -> list[int]:
-        """The places of the parameters that this rank's passes did not reach."""
         return [index for index, param in enumerate(self.params) if param.grad is None]
 
     @contextmanager
     def _passes(self, together: bool, samples: float) -> Iterator[None]:
         self._weight = samples / self._usual_total
-        self._exchanged, self._sent, self._checksums = [], [], []
+        self._exchanged = []
+        self._sent = []
+        self._checksums = []
         with self._joint() if together and self.overlaps else nullcontext():
             self.together = together and self.overlaps
             try:
@@ -138,7 +137,7 @@ class GradientSync(ReplicaSync):
         late = [p for i, p in enumerate(self.params) if i not in unused and p not in self.early]
         correction = self._usual_total / merged.num_samples
         if correction != 1 and (early := stats.gradient_values(self.early)):
-            torch._foreach_mul_(early, correction)
+            foreach("mul_", early, correction)
         with self.dist.committed():
             self._average(late, results[self.dist.rank].num_samples / merged.num_samples)
             self.dist.broadcast(first_with_samples(results), list(self.model.buffers()))
@@ -175,5 +174,5 @@ class GradientSync(ReplicaSync):
                 )
         tensors = [p.grad for p in params if p.grad is not None and not p.grad.is_sparse]
         if tensors:
-            torch._foreach_mul_(tensors, weight)
+            foreach("mul_", tensors, weight)
         self.dist.all_reduce(tensors)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from harness.distributed import DistContext
+from harness.step import stats
 from harness.step.result import StepResult
 from harness.step.stats import ModelStats
 from harness.step.symptoms import Kind, Symptom
@@ -30,6 +31,7 @@ class ReplicaSync:
 
     def __init__(self, model: ModelStats, dist: DistContext) -> None:
         self.dist = dist
+        self.stats = model
         # Experiments on a sharded model need every rank's rows of other weights. By name, these
         # give them for a parameter.
         self.other_weights: dict[str, Callable[[Tensor], Tensor]] = {}
@@ -41,6 +43,22 @@ class ReplicaSync:
     def running(self) -> Iterator[None]:
         """Surrounds the whole run."""
         yield
+
+    def attempt(self, together: bool, samples: int, loss_scale: float) -> AbstractContextManager:
+        """Surrounds the passes. However they end, the other ranks are not left waiting."""
+        return nullcontext()
+
+    def measure(self, params: list[Tensor]) -> dict[str, list[Tensor]]:
+        """The sizes of their gradients, ready for `stats.read`, and then for `own_norm`."""
+        return {"gradients": stats.norms(stats.gradient_values(params))}
+
+    def own_norm(self, readings: dict[str, list[float]], loss_scale: float) -> float:
+        """Of the gradient of this rank's samples, without the loss scale."""
+        return math.hypot(*readings["gradients"]) / loss_scale
+
+    def without_gradient(self) -> list[int]:
+        """The places of the parameters that this rank's passes did not reach, if that matters."""
+        return []
 
     def merge(self, results: list[StepResult]) -> StepResult | Symptom:
         """The step of all ranks together. `results` is by rank."""
@@ -61,6 +79,7 @@ class ReplicaSync:
                 for name in first.terms
             },
             output=results[self.dist.rank].output,
+            held_output=results[self.dist.rank].held_output,
             fingerprints=[tuple(o.readings.get("fingerprint", ())) for o in results],
             seconds=[seconds for o in results for seconds in o.seconds],
         )

@@ -13,8 +13,8 @@ from torch.optim import Optimizer
 
 from harness.distributed import DistContext
 from harness.errors import InputError
-from harness.sharding import is_sharded, split_like
 from harness.state.parts import all_parameters
+from harness.tensors.sharding import is_sharded, split_like
 
 CONTAINERS = nn.ModuleList, nn.ModuleDict, nn.Sequential
 # Shares of the model. A larger block is split further, and a smaller is not worth a collective.
@@ -24,7 +24,7 @@ SMALLEST_BLOCK = 0.002
 
 def shard(model: nn.Module, optimizer: Optimizer, dist: DistContext) -> None:
     if not hasattr(FSDPModule, "reset_iter_state"):
-        raise InputError(f"Sharding needs a newer torch than {torch.__version__}. Install 2.14.")
+        raise InputError(f"Sharding needs a newer torch than {torch.__version__}. Install 2.16.")
     if not dist.reaches_the_device:
         raise InputError("Sharding needs several processes, on CPUs or on GPUs with NCCL.")
     params = all_parameters(model, [optimizer])

@@ -1,12 +1,13 @@
-"""A user's or a host's own DistributedDataParallel, made to survive a rank that raises.
+"""A user's or another trainer's own DistributedDataParallel, made to survive a rank that raises.
 
 DDP's collectives start inside the passes, where a rank that has raised would leave the others
 waiting. So the passes run under `no_sync`, and a reducer is armed only once all ranks have
 agreed to go into a backward pass. A rank that raises within that pass finishes it with zeros.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from harness.distributed import DistContext, PeerFailed
 from harness.errors import InputError, ProcessLost, is_dead_device, release_frames
+from harness.process.shadowing import shadowed
 from harness.step.parallel.ddp import zero_from
 from harness.step.parallel.replicas import Abandoned, ReplicaSync, first_with_samples
 from harness.step.result import StepResult
@@ -48,18 +50,24 @@ class UsersDdpSync(ReplicaSync):
     def running(self) -> Iterator[None]:
         with ExitStack() as hooks:
             for param in (param for params in self._params.values() for param in params):
-                hooks.enter_context(param.register_post_accumulate_grad_hook(self._reached.add))
+                hooks.enter_context(param.register_post_accumulate_grad_hook(self._note_gradient))
             yield
 
+    def _note_gradient(self, param: Tensor) -> None:
+        """Not the set's own `add`: the search for a user's state would find the set through it."""
+        self._reached.add(param)
+
     @contextmanager
-    def attempt(self, together: bool) -> Iterator[None]:
+    def attempt(self, together: bool, samples: int, loss_scale: float) -> Iterator[None]:
         """An exception in this block makes the others abandon theirs at the next `agree`."""
         self.together = together and self.overlaps
         try:
             yield
+            self.agree_on("the end")
         except Exception as error:
-            if not (is_dead_device(error) or isinstance(error, PeerFailed | ProcessLost)):
-                self.fail()
+            is_lost = is_dead_device(error) or isinstance(error, PeerFailed | ProcessLost)
+            if self.together and not is_lost:
+                self.withdraw()
             raise
         finally:
             self.together = False
@@ -84,19 +92,37 @@ class UsersDdpSync(ReplicaSync):
                 "of them, even if a loss is not finite."
             )
 
-    def fail(self) -> None:
-        """This rank's part has failed, so make the others abandon the attempt."""
-        if self.together:
-            self.together = False
-            self.withdraw()
-
     def withdraw(self) -> None:
         self.dist.all_gather(WITHDRAWN)
 
-    def reached_by(self, losses: Sequence[Tensor]) -> list[Any]:
-        """The wrappers that a backward pass from these gives any gradient to."""
-        leaves = set(_leaves(losses))
-        return [ddp for ddp, params in self._params.items() if not leaves.isdisjoint(params)]
+    @contextmanager
+    def intercepting(self) -> Iterator[None]:
+        """For a function that calls its wrappers and `backward` by itself."""
+        syncs: dict[Any, bool] = {}  # Whether a wrapper's last call was outside `no_sync`.
+        own_backward = torch.autograd.backward  # `Tensor.backward` goes through it too.
+
+        def forward(ddp: Any, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            if torch.is_grad_enabled():
+                syncs[ddp] = ddp.require_backward_grad_sync
+            ddp.require_forward_param_sync = False
+            with ddp.no_sync():
+                return own(*args, **kwargs)
+
+        def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
+            losses = [tensors] if isinstance(tensors, Tensor) else list(tensors)
+            leaves = set(_leaves(losses) if self.together else ())
+            reached = [d for d in self.wrappers if syncs.get(d) and leaves & {*self._params[d]}]
+            with (
+                # A reentrant checkpoint calls it again, from within this pass.
+                shadowed(torch.autograd, backward=own_backward),
+                self.exchanging(*losses, wrappers=reached) if reached else nullcontext(),
+            ):
+                own_backward(losses, *args, **kwargs)
+
+        with shadowed(torch.autograd, backward=backward), ExitStack() as stack:
+            for ddp in self.wrappers:
+                stack.enter_context(shadowed(ddp, forward=partial(forward, ddp, ddp.forward)))
+            yield
 
     @contextmanager
     def exchanging(self, *losses: Tensor, wrappers: Sequence[Any] | None = None) -> Iterator[None]:

@@ -1,0 +1,37 @@
+"""The fault follows certain samples. Do they share a cause that lies in the program?"""
+
+from harness.healing.diagnosis.case import Case
+from harness.healing.incidents import Cause, IncidentLog
+from harness.step.symptoms import Kind
+from harness.tracing.patterns import ENLARGE_THE_LAYER
+
+# Indices just beyond a layer are scattered mistakes, unless there are this many in this share.
+MANY_SAMPLES = 8
+MANY_SHARE = 0.01
+
+
+def samples_beyond_a_layer(log: IncidentLog) -> int:
+    """How many have been set aside for that. Only while it is so are such incidents traced."""
+    if log.count(Cause.BAD_SAMPLE) > 10 * MANY_SAMPLES:  # They are scattered, then.
+        return 0
+    found = (each["evidence"] for each in log.incidents if each["cause"] == Cause.BAD_SAMPLE)
+    beyond = (each for each in found if each.get("operation", {}).get("fix") == ENLARGE_THE_LAYER)
+    return sum(len(each["samples"]) for each in beyond)
+
+
+def blame_the_program(case: Case) -> None:
+    if case.symptom.kind != Kind.EXCEPTION or not case.evidence.guilty:
+        return
+    evidence, earlier = case.evidence, samples_beyond_a_layer(case.runner.log)
+    is_first = not case.runner.log.has(Cause.BAD_SAMPLE, Kind.EXCEPTION)
+    if (earlier or is_first) and not evidence.clean_redo:  # A trace would erase that redo.
+        case.trace()
+    if not (evidence.finding and evidence.finding.fix == ENLARGE_THE_LAYER):
+        return
+    count = earlier + len(evidence.guilty)
+    seen = round((case.symptom.step + 1) * case.source.samples_per_step)
+    if count >= max(MANY_SAMPLES, MANY_SHARE * seen):
+        evidence.bug = (
+            f"{count} of the first {seen} samples fail alike, so they are sound, also those that "
+            f"were set aside. {evidence.finding.summary}"
+        )

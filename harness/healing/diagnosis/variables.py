@@ -1,0 +1,47 @@
+"""Does the fault follow a variable of the program, such as a counter or a multiplier?"""
+
+from harness.healing.diagnosis.batches import has_single_samples
+from harness.healing.diagnosis.case import Case
+from harness.healing.runner import StepRunner
+from harness.state.found.mending import runaways
+
+
+def runaway_variables(runner: StepRunner) -> str:
+    """Names the variables that have grown hugely, if the step is clean with their first values."""
+    heap = runner.module.program.heap
+    if not (changes := runaways(heap)) or runner.state.step >= runner.source.num_steps:
+        return ""
+    with runner.experiment():
+        heap.repeat(changes)
+        symptom = runner.probe().symptom
+    names = [name for change in changes for name in change.names()]
+    return "" if symptom and symptom.is_fault else _listed(names)
+
+
+def reset_runaway_variables(case: Case) -> bool:
+    """Then no sample is to blame. A trial has to show whether the LR has driven them there."""
+    if names := runaway_variables(case.runner) if case.symptom.is_fault else "":
+        case.note(f"Ran it with the first values of {names}", None)
+        case.evidence.state_at_fault = True
+    return bool(names)
+
+
+def move_variables_on(case: Case) -> bool:
+    """After the failed attempt's changes, the same batch meets the next step's values."""
+    names = case.module.program.progress_in(case.symptom.step)
+    # An error at some value of a counter is a bug, or is meant. One in drawn data is neither.
+    is_the_programs_own = case.symptom.error and has_single_samples(case)
+    if is_the_programs_own or not (names and case.symptom.is_fault):
+        return False
+    listed = _listed(names)
+    symptom = case.probe(case.layout, moves_on=True).symptom
+    case.note(f"Ran it with the next values of {listed}", symptom)
+    if symptom is None:
+        case.evidence.bad_batch = f" with this step's values of {listed}, and not with the next"
+        # A step without samples draws its own batch, and those variables choose it.
+        case.evidence.of_the_variables = has_single_samples(case)
+    return symptom is None
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names[:3])

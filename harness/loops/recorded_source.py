@@ -1,0 +1,238 @@
+"""Batches that someone else's loop has chosen, copied so that their steps can be taken again.
+
+A step has one batch, or the window of batches whose gradients it accumulates. Batches are numbered
+as they come, and each `Draw` has its batch's number in place of an epoch.
+
+With a `Reloader`, a sample is an index of the data set. Otherwise it is a row of its batch, or the
+whole batch if that has no rows.
+"""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from harness.data.samples import Batch, Draw, Layout, checksums, flatten
+from harness.data.set_aside import DATA
+from harness.data.source import BatchSource
+from harness.distributed import DistContext
+from harness.loops.reloader import Reloader
+from harness.loops.rows import columns_of, count_rows, row_shapes, with_rows
+from harness.state.stash import Stash, arrays_in, stash, unstash, with_arrays
+
+# Without indices, a sample's number is batch x SLOTS + row + 1, or batch x SLOTS for a whole batch.
+SLOTS = 2**32
+RANK_SLOTS = 2**20  # Each rank's numbers begin this far after those of the rank before.
+
+
+@dataclass
+class Record:
+    step: int
+    samples: Sequence[int]
+    batch: Stash | None  # None if it did not load, or if it is old and can be loaded again.
+    has_rows: bool  # Whether the first axis of every tensor runs over `samples`.
+    bytes_before: int  # Of all earlier records.
+
+
+@dataclass
+class Window(Batch):
+    """A part is one of the loop's batches, or a piece of one."""
+
+    places: list[int] = field(default_factory=list)  # Of each part's batch, in the step.
+    is_whole: bool = True  # Whether the parts are the very batches that the loop gave.
+
+    def share(self, index: int) -> float:
+        """The share that this part has of the samples of its batch."""
+        pairs = zip(self.layout, self.places, strict=True)
+        own = sum(len(part) for part, place in pairs if place == self.places[index])
+        return len(self.layout[index]) / own
+
+
+class RecordedSource(BatchSource):
+    knows_its_length = False
+    forgets = True
+
+    def __init__(
+        self, noun: str, dist: DistContext, reloader: Reloader | None = None, max_bytes: int = 0
+    ) -> None:
+        """The user calls a batch a `noun`. Beyond `max_bytes`, the reloader replaces old copies."""
+        self.noun = noun
+        self.dist = dist
+        self.reloader = reloader
+        self.max_bytes = max_bytes
+        self.samples = reloader.samples if reloader else None
+        self.samples_per_step = 1
+        self.records: dict[int, Record] = {}  # By batch.
+        self._bytes = 0
+        self._originals: dict[int, Any] = {}  # Until they are loaded. Or what a loader raised.
+        self._early: dict[int, tuple[Layout, list[Any]]] = {}  # What `load_latest` has given.
+        self.go_on_after(0, 0)
+
+    def go_on_after(self, steps: int, batches: int) -> None:
+        self.num_steps = steps
+        self.num_batches = batches
+        self._starts = {steps: batches}  # By step: the number of its first batch.
+
+    def add(self, batch: Any, original: Any, divisible: bool = True) -> None:
+        """Record the next `batch`. Its first attempt gets `original`, and no copy."""
+        rows = count_rows(batch) if divisible else 0
+        first = self.num_batches * SLOTS + self.dist.rank * RANK_SLOTS
+        samples = range(first + 1, first + 1 + rows) if rows > 1 else range(first, first + 1)
+        self._add(samples, stash(batch), rows > 1, original)
+
+    def add_loaded(self, indices: list[int], batch: Any) -> None:
+        """The next batch of a loader, or what loading it raised. Indices need a reloader."""
+        if not self.reloader:
+            self.add(batch, batch)
+            return
+        has_rows = self.reloader.keeps_the_rows and count_rows(batch) == len(indices)
+        self._add(indices, None if isinstance(batch, Exception) else stash(batch), has_rows, batch)
+        for record in itertools.islice(self.records.values(), len(self.records) - 1):
+            if self._bytes - record.bytes_before <= self.max_bytes:
+                break
+            record.batch = None
+
+    def seal(self) -> None:
+        """The next step has all its batches."""
+        self._starts[self.num_steps + 1] = self.num_batches
+        size = sum(len(self.records[number].samples) for number in self._numbers(self.num_steps))
+        self.samples_per_step = max(self.samples_per_step, size * self.dist.world_size)
+        self.num_steps += 1
+
+    def latest_layout(self) -> Layout:
+        return [self._draws(self.num_batches - 1)]
+
+    def load_latest(self, layout: Layout) -> Window:
+        """The batch that was added last, for a loop that computes it before its step is sealed."""
+        number = self.num_batches - 1
+        parts = self._load(number, layout) if layout else []
+        self._early[number] = layout, parts
+        place = number - self._starts[self.num_steps]
+        return Window(layout, parts, self.num_steps, [place] * len(parts))
+
+    def layout(self, step: int) -> Layout:
+        return list(map(self._draws, self._numbers(step)))
+
+    def load(self, step: int, layout: Layout, upcoming: Iterable[Layout] | None = None) -> Window:
+        numbers = self._numbers(step)
+        early = self._early
+        self._early = {}
+        window = Window([], [], step, is_whole=len(layout) == len(numbers))
+        places = [_place(numbers, part, index) for index, part in enumerate(layout)]
+        for place in sorted(set(places)):
+            number = numbers[place]
+            own = [part for part, its in zip(layout, places, strict=True) if its == place]
+            early_layout, parts = early.get(number, (None, []))
+            window.layout += own
+            window.parts += parts if early_layout == own else self._load(number, own)
+            window.places += [place] * len(own)
+            record = self.records[number]
+            window.is_whole &= [draw.sample for draw in flatten(own)] == [*record.samples]
+            if not (record.has_rows or self.reloader):
+                # The step may draw its own data, so it needs that other step's generators too.
+                window.origin = self.records[own[0][0].sample // SLOTS].step
+        return window
+
+    def sample(self, step: int, draw: Draw) -> Any:
+        if self.reloader:
+            return self.reloader.sample(draw)
+        numbers = self._numbers(step)
+        return self._load(numbers[_place(numbers, [draw], 0)], [[draw]])[0]
+
+    def can_replace(self, step: int, draw: Draw) -> bool:
+        return bool(self.reloader) or all(self._mixes(n, draw) for n in self._numbers(step))
+
+    def candidates(self, step: int) -> Sequence[int]:
+        first = self.records[self._starts[step]]
+        return first.samples if first.has_rows and not self.reloader else super().candidates(step)
+
+    def id(self, sample: int) -> str | int:
+        if self.reloader:
+            return sample
+        number, slot = divmod(sample, SLOTS)
+        whose = ""
+        if self.dist.world_size > 1:
+            rank, slot = divmod(slot, RANK_SLOTS)
+            whose = f" of rank {rank}"
+        return f"{self.noun} {number}{whose}" + (f", row {slot - 1}" if slot else "")
+
+    def identity(self) -> dict[str, Any]:
+        return {DATA: checksums(self.reloader.samples)} if self.reloader else {}
+
+    def bytes_since(self, step: int) -> int:
+        first = self.records.get(self._starts.get(step, -1))
+        return self._bytes - first.bytes_before if first and not self.reloader else 0
+
+    def forget_before(self, step: int) -> None:
+        for old in [old for old in self._starts if old < step]:
+            for number in self._numbers(old):
+                del self.records[number]
+                self._originals.pop(number, None)
+            del self._starts[old]
+
+    def _add(self, samples: Sequence[int], batch: Stash | None, rows: bool, original: Any) -> None:
+        self.records[self.num_batches] = Record(self.num_steps, samples, batch, rows, self._bytes)
+        self._originals[self.num_batches] = original
+        self._bytes += batch["bytes"] if batch else 0
+        self.num_batches += 1
+
+    def _numbers(self, step: int) -> range:
+        is_known = step in self._starts and step + 1 in self._starts
+        return range(self._starts[step], self._starts[step + 1]) if is_known else range(0)
+
+    def _draws(self, number: int) -> list[Draw]:
+        pairs = zip(self.records[number].samples, itertools.repeat(number))
+        # This is several times as quick as calling `Draw` for each row.
+        return list(map(tuple.__new__, itertools.repeat(Draw), pairs))
+
+    def _load(self, number: int, layout: Layout) -> list[Any]:
+        """The parts that stand for one batch."""
+        record = self.records[number]
+        original = [self._originals.pop(number)] if number in self._originals else []
+        is_the_same = [[draw.sample for draw in part] for part in layout] == [[*record.samples]]
+        if is_the_same and self._holder_of(layout[0][0]) is record:
+            if original and isinstance(original[0], Exception):
+                raise original[0]
+            if original or record.batch:
+                return original or [unstash(record.batch)]  # type: ignore[arg-type]
+        return [self._rebuild(number, part) for part in layout]
+
+    def _holder_of(self, draw: Draw) -> Record | None:
+        if not self.reloader:
+            return self.records.get(draw.sample // SLOTS)
+        record = None if draw.epoch is None else self.records.get(draw.epoch)
+        return record if record and draw.sample in record.samples else None
+
+    def _mixes(self, number: int, draw: Draw) -> bool:
+        """Whether the recorded copy of this sample fits into this batch."""
+        return _shapes(self._holder_of(draw)) == _shapes(self.records[number]) is not None
+
+    def _rebuild(self, number: int, draws: list[Draw]) -> Any:
+        """This batch with these samples in place of its own. Its other values stay."""
+        own: Any = self.records[number]
+        if self.reloader and not (own.has_rows and all(self._mixes(number, d) for d in draws)):
+            return self.reloader.batch(draws)
+        holders: list[Any] = list(map(self._holder_of, draws))
+        if own.has_rows:
+            columns = {id(each): each for each in holders}
+            columns = {key: columns_of(each.batch["values"]) for key, each in columns.items()}
+            pairs = zip(holders, draws, strict=True)
+            rows = [(columns[id(each)], each.samples.index(draw.sample)) for each, draw in pairs]
+            values = with_rows(own.batch["values"], rows)
+        else:
+            values = with_arrays(own.batch["values"], arrays_in(holders[0].batch["values"]))
+        return unstash(own.batch | {"values": values})
+
+
+def _place(numbers: range, part: list[Draw], index: int) -> int:
+    """Which of a step's batches a part stands for. One of other steps' samples goes by `index`."""
+    own = (draw.epoch for draw in part if draw.epoch is not None and draw.epoch in numbers)
+    return next(own, numbers[min(index, len(numbers) - 1)]) - numbers.start
+
+
+def _shapes(record: Record | None) -> list[Any] | None:
+    if not (record and record.batch):
+        return None
+    if record.has_rows:
+        return row_shapes(record.batch["values"])
+    return [(type(array), array.ndim) for array in arrays_in(record.batch["values"])]

@@ -1,0 +1,1 @@
+"""Other trainers' loops. Each has an `Adapter`, and hands its batches to a `TrainerLink`."""

@@ -1,0 +1,1 @@
+"""Adapts the loop of the Transformers `Trainer`."""

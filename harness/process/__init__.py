@@ -1,0 +1,1 @@
+"""This Python process: its signals, its output, restarting it, and whose code runs in it."""

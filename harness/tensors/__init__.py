@@ -1,0 +1,1 @@
+"""Tensors in containers, and tensors that are split among the ranks."""
