@@ -13,6 +13,7 @@ from harness.checks.graph import Graph
 from harness.checks.weights import is_untrained
 from harness.state.parts import optimized_parameters
 from harness.step import stats
+from harness.tensors.checksums import checksum
 
 MIN_UPDATES = 4  # Fewer show too little.
 
@@ -41,7 +42,7 @@ class LayerWatch:
     def open_window(self) -> None:
         self._updates = 0
         for param, weight in self.weights.items():
-            weight.checksum = stats.checksum(param) if param.requires_grad else None
+            weight.checksum = checksum(param) if param.requires_grad else None
 
     def add_unregistered(self, graph: Graph) -> None:
         """The layers that the model calls without owning them, as from a plain list."""
@@ -59,7 +60,7 @@ class LayerWatch:
         for param, norm in zip(new, norms, strict=True):
             weight = self.weights[param]
             weight.had_gradient, weight.is_fed = True, norm != 0
-            weight.checksum = stats.checksum(param) if weight.checksum is None else weight.checksum
+            weight.checksum = checksum(param) if weight.checksum is None else weight.checksum
 
     def findings(self, graph: Graph | None) -> Iterator[Finding]:
         if self._updates < MIN_UPDATES:
@@ -139,16 +140,16 @@ class LayerWatch:
 
     def _stands_still(self, param: Tensor) -> bool:
         before = self.weights[param].checksum
-        return before is not None and torch.equal(before, stats.checksum(param))
+        return before is not None and torch.equal(before, checksum(param))
 
     def _have_moved(self, params: list[Tensor]) -> Callable[[], bool]:
         """A test for later: a stage of the training may yet reach these weights."""
-        before = {param: stats.checksum(param) for param in params}
+        before = {param: checksum(param) for param in params}
         decaying = any(self.weights[p].had_gradient and p in self.optimized for p in params)
         return lambda: (
             all(self.weights[param].is_fed for param in params)
             if decaying
-            else not any(torch.equal(old, stats.checksum(param)) for param, old in before.items())
+            else not any(torch.equal(old, checksum(param)) for param, old in before.items())
         )
 
     def _names(self, params: Iterable[Tensor]) -> str:

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import torch
 
 from harness.distributed import DistContext
-from harness.step import stats
 from harness.step.module import TrainModule
 from harness.step.parallel.replicas import differs
 from harness.step.result import StepResult
 from harness.step.symptoms import Kind, Symptom
 from harness.tensors import nest
+from harness.tensors.checksums import checksum
 from harness.tensors.sharding import is_sharded
 
 Checksums = list[dict[str, int]]  # By rank, and by the tensor's name.
@@ -65,7 +65,7 @@ class ReplicaCheck:
         plain = {
             n: t for n, t in tensors.items() if t.layout == torch.strided and not is_sharded(t)
         }
-        sums = [stats.checksum(tensor).to(module.device) for tensor in plain.values()]
+        sums = [checksum(tensor).to(module.device) for tensor in plain.values()]
         values = torch.stack(sums).tolist() if sums else []
         return self.dist.all_gather(dict(zip(plain, values, strict=True)))
 

@@ -21,7 +21,6 @@ MAX_LAYERS = 24  # The most layers whose gradients and updates are charted.
 MAX_COPIED = 2**18  # A larger layer's update is measured on evenly spaced rows of it.
 MAX_OUTPUTS = 2**24  # The same for the spread of an output, such as a language model's logits.
 VARIANCE_FLOOR = 1e-3  # A running variance below this counts as this, so ratios stay meaningful.
-INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # By size.
 
 
 def is_due(step: int) -> bool:
@@ -33,16 +32,6 @@ def norms(tensors: list[Tensor]) -> list[Tensor]:
         return []
     with torch.no_grad():
         return list(foreach("norm", list(map(local, tensors))))
-
-
-def checksum(tensor: Tensor) -> Tensor:
-    """The sum of its bits as integers, which any one flipped bit changes."""
-    values = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
-    kind = INTEGERS[values.element_size()]
-    total = values.view(kind).sum(dtype=kind)  # It wraps around. A wider sum would take a copy.
-    return (
-        total[None].view(torch.int32).sum(dtype=torch.int32) if kind.itemsize > 4 else total.int()
-    )
 
 
 def gradient_values(params: Iterable[Tensor]) -> list[Tensor]:

@@ -218,6 +218,18 @@ def pruning_and_thawing(protect):
 
 
 @pattern()
+def pruning_one_weight_through_data(protect):
+    model, optimizer = start()
+
+    def between(number):
+        if number in (25, 55):
+            model[0].weight.data[0, 1] = 0
+
+    step = drive(protect, lambda x, y: descend(optimizer, F.cross_entropy(model(x), y)), between)
+    return step, [model]
+
+
+@pattern()
 def hooks_a_reset_and_autocast(protect):
     model, optimizer = start()
     counts = Counter()

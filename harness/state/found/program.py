@@ -114,6 +114,8 @@ class Program:
         """The loop has control again."""
         self._is_settled &= self._steps in CLOSE_LOOKS or not is_a_new_step
         self._look(is_thorough=self._is_settled and is_a_new_step)
+        if self.search.has_a_loop:
+            self.tensors.take_checksums()
         if is_a_new_step:
             self._steps += 1
             self._wiring = self.search.wiring() if self.search.has_a_loop else None
@@ -136,6 +138,7 @@ class Program:
         """Our own loop calls the user's code in this block, as a validation or a callback."""
         self._go_on_from(step)
         self._look(is_thorough=True)
+        self.tensors.take_checksums()
         wiring = self.search.wiring()
         yield
         edited = ["its hooks or what it trains"] if wiring != self.search.wiring() else []

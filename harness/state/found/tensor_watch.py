@@ -1,7 +1,8 @@
 """Notice who changes the weights, and the large tensors around them, without copying any.
 
 A few elements of each are compared before and after a step, because a write through `.data`
-leaves no other sign. A tensor that no optimizer trains is in no snapshot until it has changed.
+leaves no other sign. Between steps, checksums show an edit of the weights that those would miss.
+A tensor that no optimizer trains is in no snapshot until it has changed.
 """
 
 import re
@@ -16,10 +17,11 @@ from torch.optim import Optimizer
 from harness.state.found import followers
 from harness.state.found.followers import Pull, Samples
 from harness.state.found.places import MAX_BYTES
-from harness.state.found.sampling import Route, Sampler, by_route, can_sample
+from harness.state.found.sampling import WIDTH, Route, Sampler, by_route, can_sample
 from harness.state.found.walk import Found
 from harness.state.parts import optimized_parameters
 from harness.tensors import nest
+from harness.tensors.checksums import checksum
 
 FIRST_VALUES_BYTES = 2**24  # Small tensors are copied once, since their first change ends them.
 SUMMED_BYTES = 2**24  # A thorough look adds up this much, to see a write that the samples miss.
@@ -150,6 +152,15 @@ class TensorWatch:
     def mark(self) -> None:
         """Take the tensors as they are now for unchanged."""
         self._seen = self._sampler.read()
+        self._checksums: dict[int, int] = {}  # By row, while the loop has control.
+
+    def take_checksums(self) -> None:
+        """The loop gets control. These are of the model's tensors that a rollback would restore."""
+        restored = (row for row, s in enumerate(self.own) if s.is_saved or s.is_thawed)
+        rows = [row for row in restored if self._seen.tensors[row].numel() > WIDTH]
+        sums = [checksum(self._seen.tensors[row]) for row in rows]
+        values = torch.stack([each.to(sums[0].device) for each in sums]).tolist() if sums else []
+        self._checksums = dict(zip(rows, values, strict=True))
 
     def written_by_the_step(self) -> list[Slot]:
         """Since the last look, apart from the model's own. What only the loop reaches is its."""
@@ -196,9 +207,11 @@ class TensorWatch:
 
     def moves(self) -> Moves | None:
         """What the loop has done since the last look."""
-        before = self._seen
+        before, checksums = self._seen, self._checksums
         self.mark()
-        if self._seen.equals(before):
+        self.take_checksums()
+        edited = [row for row, now in self._checksums.items() if now != checksums.get(row, now)]
+        if self._seen.equals(before) and not edited:
             return None
         has_moved, is_written = self._seen.moved_since(before), self._seen.written_since(before)
         moves = Moves()
@@ -209,6 +222,7 @@ class TensorWatch:
         trained = np.array([slot.is_saved and slot.tensor.requires_grad for slot in self.own], bool)
         if is_written[:own][trained].all() and not has_moved[:own][trained].any():
             is_written[:own] = False
+        is_written[edited] = True
         for row in np.flatnonzero((has_moved | is_written) & ~followed & self._is_read):
             slot = self.slots[row]
             if row >= own and slot.tensor is not before.tensors[row]:

@@ -21,6 +21,7 @@ from harness.step.parallel.gradients import GradientSync
 from harness.step.parallel.replicas import Abandoned
 from harness.step.result import StepResult
 from harness.tensors import nest
+from harness.tensors.checksums import checksum
 
 # The link is idle until the first bucket is full, and the device from the last one on. So aim for
 # this many, within limits: each collective has a fixed cost, and the largest size is DDP's own.
@@ -133,7 +134,7 @@ class DdpSync(GradientSync):
         flat, context = bucket.buffer(), self.dist
         with context.committed(), torch.no_grad():
             self._sent += stats.norms(bucket.gradients())
-            self._checksums.append(stats.checksum(flat))
+            self._checksums.append(checksum(flat))
             flat.mul_(self._weight)
             options = {"group": context.tensors, "async_op": True}
             self._works.append(context.collective(dist.all_reduce, flat, **options))

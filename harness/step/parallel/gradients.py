@@ -21,6 +21,7 @@ from harness.step.parallel.batch_norm import SyncNorms
 from harness.step.parallel.replicas import ReplicaSync, first_with_samples
 from harness.step.result import StepResult
 from harness.step.symptoms import NON_FINITE, Kind
+from harness.tensors.checksums import checksum
 from harness.tensors.sharding import local
 
 
@@ -82,11 +83,9 @@ class GradientSync(ReplicaSync):
         if self.dist.world_size == 1:
             return self._sizes(self.params)
         late = self._late()
-        checksums = self._checksums + list(map(stats.checksum, stats.gradient_values(late)))
+        checksums = self._checksums + list(map(checksum, stats.gradient_values(late)))
         # As two int16s: `stats.read` goes through float32, which would round an int32.
-        halves = (
-            [stats.checksum(torch.stack(checksums))[None].view(torch.int16)] if checksums else []
-        )
+        halves = [checksum(torch.stack(checksums))[None].view(torch.int16)] if checksums else []
         sizes = {f"exchanged {name}": each for name, each in self._sizes(self._exchanged).items()}
         return self._sizes(late) | sizes | {"sent": self._sent, "fingerprint": halves}
 
