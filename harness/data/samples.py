@@ -4,9 +4,9 @@ import hashlib
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -186,6 +186,13 @@ class Draw(NamedTuple):
 Layout = list[list[Draw]]  # The micro-batches of one step.
 
 
+class Share(NamedTuple):
+    """Of one part of a split batch. A step may accumulate several batches."""
+
+    of_its_batch: float
+    of_the_step: float
+
+
 @dataclass
 class Batch:
     """A loaded step: one collated part for each micro-batch of its layout."""
@@ -193,6 +200,20 @@ class Batch:
     layout: Layout
     parts: list[Any]
     origin: int | None = None  # If it was recorded: the step whose generators go with it.
+    shares: list[Share] | None = None  # If the parts are not weighted by their samples.
+
+    def weight(self, index: int) -> float:
+        """Of this part's loss, in that of the step."""
+        if self.shares:
+            return self.shares[index].of_the_step
+        return len(self.layout[index]) / sum(map(len, self.layout))
+
+    def with_shares(self, shares: list[Share]) -> Self:
+        """Without the parts that count for nothing."""
+        counts = [share.of_its_batch for share in shares]
+        layout, parts = (list(itertools.compress(own, counts)) for own in (self.layout, self.parts))
+        kept = list(itertools.compress(shares, counts))
+        return replace(self, layout=layout, parts=parts, shares=kept)
 
 
 def flatten(layout: Layout) -> list[Draw]:

@@ -73,6 +73,7 @@ class IncidentLog:
     # By kind of alarm. After a false one it is muted for a while, and its threshold doubles.
     muted_until: dict[str, int] = field(default_factory=dict)
     tolerance: dict[str, float] = field(default_factory=dict)
+    rows_are_samples: bool | None = None  # Of recorded batches, once tried. It is not stored.
 
     def __post_init__(self) -> None:
         # An index of `incidents`, so that no question costs more as they pile up.

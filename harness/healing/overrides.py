@@ -15,6 +15,7 @@ import numpy as np
 
 from harness.data.sampler import split_to_fit
 from harness.data.samples import Draw, Layout
+from harness.state.schemas import Weighing
 
 FIRST_RETRY_STEPS = 50
 
@@ -29,6 +30,7 @@ class Overrides:
     # By step: quarantined samples to load again from then on. Not stored: a resume has `readmit`.
     retries: dict[int, list[int]] = field(default_factory=dict)
     size_limits: dict[int, int] = field(default_factory=dict)  # from step: padded micro-batch size
+    weighing: Weighing | None = None  # Of the parts of a split batch.
     # step: {rank: the one that computes its part}. Not stored: a resume may bring other machines.
     stand_ins: dict[int, dict[int, int]] = field(default_factory=dict)
     # Decisions that depend on the weights, so that each branch of a trial has its own.

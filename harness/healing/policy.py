@@ -121,9 +121,7 @@ def choose_remedy(
         if evidence.bad_batch and few:
             return Remedy(Action.PASS_OVER, Cause.OUT_OF_MEMORY)
         reason = "Not even a single sample fits. Use a smaller model, or more memory."
-        if evidence.cannot_split:
-            reason = "This step cannot be run in parts. Lower the batch size."
-        return stop(reason, Cause.OUT_OF_MEMORY)
+        return stop(evidence.cannot_split or reason, Cause.OUT_OF_MEMORY)
     if evidence.clean_in_fp32:
         stay = log.count(Cause.PRECISION, since=since) + 1 >= RECURRING
         return Remedy(Action.STAY_IN_FP32 if stay else Action.REDO_IN_FP32, Cause.PRECISION)

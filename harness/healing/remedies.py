@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from harness.config import HealConfig
 from harness.data.samples import flatten
+from harness.data.weighing import BY_SAMPLES, describe
 from harness.healing import quarantine
 from harness.healing.diagnosis.case import Evidence
 from harness.healing.incidents import PASSED_OVER, Cause, IncidentLog, Unhealable, incident
@@ -136,7 +137,10 @@ def apply_remedy(proposal: Proposal, runner: StepRunner, config: HealConfig) -> 
             limit = evidence.fitting_size or 1
             overrides.size_limits[step] = min(limit, overrides.size_limits.get(step, limit))
             action = f"Split into {evidence.fitting_parts} micro-batches, as later ones will be"
-            action += f" ({'; '.join(notes)})" if (notes := module.split_notes()) else ""
+            overrides.weighing = overrides.weighing or evidence.weighing
+            action += f". They are {describe(overrides.weighing or BY_SAMPLES)}"
+            if module.stats.norm_layer_names:
+                action += ", and BatchNorm statistics now come from each"
     if evidence.left_a_trace:
         action += f" (further calls, which could not be wholly undone: {evidence.passes})"
     if remedy.cause:  # The others are routine, and no incident.

@@ -1,14 +1,15 @@
 """Run the next step under a set of overrides: where a source and a module meet."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from harness.data.samples import Layout
+from harness.data.samples import Batch, Layout
 from harness.data.source import BatchSource
+from harness.data.weighing import weigh
 from harness.distributed import DistContext
 from harness.errors import ProcessLost, describe, is_dead_device
 from harness.healing.incidents import IncidentLog
@@ -38,12 +39,18 @@ class StepRunner:
 
     def layout(self, step: int, rank: int | None = None) -> Layout:
         """This rank's micro-batches or, if the source has all ranks' samples, another's."""
+        return self.overrides.apply(step, self._wholes(step, rank), self.source.sizes)
+
+    def _wholes(self, step: int, rank: int | None = None) -> Layout:
         source, overrides = self.source, self.overrides
         if rank is None and step not in overrides.stand_ins:
-            return overrides.apply(step, source.layout(step), source.sizes)
+            return source.layout(step)
         ranks = overrides.parts_for(self.dist.rank if rank is None else rank, step)
-        layout = [part for each in ranks for part in source.layout_of(each, step)]
-        return overrides.apply(step, layout, source.sizes)
+        return [part for each in ranks for part in source.layout_of(each, step)]
+
+    def _load(self, step: int, layout: Layout, upcoming: Iterable[Layout] | None = None) -> Batch:
+        batch, weighing = self.source.load(step, layout, upcoming), self.overrides.weighing
+        return weigh(batch, self._wholes(step), weighing) if weighing else batch
 
     def conditions(self, together: bool = False) -> Conditions:
         module, overrides, step = self.module, self.overrides, self.state.step
@@ -73,7 +80,7 @@ class StepRunner:
             layout, upcoming = self.layout(step), map(self.layout, itertools.count(step + 1))
         try:
             with self.source.waiting():
-                batch = self.source.load(step if batch_of is None else batch_of, layout, upcoming)
+                batch = self._load(step if batch_of is None else batch_of, layout, upcoming)
         except Exception as error:
             if conditions and conditions.together:
                 self.module.sync.withdraw()
@@ -96,7 +103,7 @@ class StepRunner:
 
     def bare_passes(self, layout: Layout) -> Callable[[OnPart], Any]:
         """For an `experiment`: the function that runs the next step, with no check and no undo."""
-        batch, conditions = self.source.load(self.state.step, layout), self.conditions()
+        batch, conditions = self._load(self.state.step, layout), self.conditions()
         self.module.prepare(batch, conditions)
         return partial(self.module.run_passes, batch, conditions)
 

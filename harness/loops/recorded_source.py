@@ -9,10 +9,10 @@ whole batch if that has no rows.
 
 import itertools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
-from harness.data.samples import Batch, Draw, Layout, checksums, flatten
+from harness.data.samples import Batch, Draw, Layout, Share, checksums, flatten
 from harness.data.set_aside import DATA
 from harness.data.source import BatchSource
 from harness.distributed import DistContext
@@ -42,10 +42,16 @@ class Window(Batch):
     is_whole: bool = True  # Whether the parts are the very batches that the loop gave.
 
     def share(self, index: int) -> float:
-        """The share that this part has of the samples of its batch."""
+        """The share that this part has of its batch."""
+        if self.shares:
+            return self.shares[index].of_its_batch
         pairs = zip(self.layout, self.places, strict=True)
         own = sum(len(part) for part, place in pairs if place == self.places[index])
         return len(self.layout[index]) / own
+
+    def with_shares(self, shares: list[Share]) -> Self:
+        places = list(itertools.compress(self.places, (share.of_its_batch for share in shares)))
+        return replace(super().with_shares(shares), places=places)
 
 
 class RecordedSource(BatchSource):
@@ -108,7 +114,7 @@ class RecordedSource(BatchSource):
         parts = self._load(number, layout) if layout else []
         self._early[number] = layout, parts
         place = number - self._starts[self.num_steps]
-        return Window(layout, parts, self.num_steps, [place] * len(parts))
+        return Window(layout, parts, self.num_steps, places=[place] * len(parts))
 
     def layout(self, step: int) -> Layout:
         return list(map(self._draws, self._numbers(step)))

@@ -91,6 +91,8 @@ def _checkpoint_1_to_2(content: Content) -> None:
 
 def _checkpoint_2_to_3(content: Content) -> None:
     _config_1_to_2(content["config"])
+    if "state" in content:
+        _healing_state_1_to_2(content)
     for own in (content, *content.get("ranks", ())) if "state" in content else ():
         # A guard stored other modules by their number, so only the ends of their names are known.
         others = own["state"].pop("other_modules", {"written": ()})
@@ -98,6 +100,10 @@ def _checkpoint_2_to_3(content: Content) -> None:
         own["state"]["found"] = {"roots": [], "places": {}, "tensors": tensors}
         if own["user_loop"]:
             own["user_loop"]["settings"]["epoch_steps"] = None
+
+
+def _healing_state_1_to_2(content: Content) -> None:
+    content["healing"]["overrides"]["weighing"] = None
 
 
 def _bundle_1_to_2(content: Content) -> None:
@@ -115,6 +121,7 @@ MIGRATIONS: dict[tuple[str, int], Callable[[Content], None]] = {
     ("config", 1): _config_1_to_2,
     ("checkpoint", 1): _checkpoint_1_to_2,
     ("checkpoint", 2): _checkpoint_2_to_3,
+    ("healing state", 1): _healing_state_1_to_2,
     ("bundle", 1): _bundle_1_to_2,
     ("bundle", 2): _bundle_2_to_3,
 }

@@ -5,9 +5,9 @@ the files that people read: the logs, summary.json and config.yaml.
 """
 
 import copy
-from typing import Any, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
-FORMATS = {"run folder": 1, "config": 2, "checkpoint": 3, "bundle": 3, "healing state": 1}
+FORMATS = {"run folder": 1, "config": 2, "checkpoint": 3, "bundle": 3, "healing state": 2}
 
 
 def to_stored(schema: Any, source: object) -> Any:
@@ -33,11 +33,22 @@ class Incident(TypedDict):
     message: str
 
 
+class Weighing(TypedDict):
+    """What each part of a split batch is weighted by."""
+
+    by: Literal["samples", "sum", "targets", "total"]
+    field: NotRequired[str]  # The path of the tensor whose targets are counted, or that is summed.
+    is_shifted: NotRequired[bool]  # Whether its first position is no target.
+    ignored: NotRequired[int]  # The value that is no target.
+    class_weights: NotRequired[list[float] | None]
+
+
 class Overrides(TypedDict):
     quarantine: dict[int, tuple[int, str]]  # sample: (first step, reason)
     screened: set[int]
     absences: dict[int, list[tuple[int, int]]]  # sample: (first step, step of its return)
     size_limits: dict[int, int]  # first step: limit
+    weighing: Weighing | None  # None: by samples, which no experiment has confirmed.
     lr_scales: dict[int, float]  # first step: factor
     left_out: dict[int, list[int]]  # step: samples
     skipped_steps: set[int]

@@ -5,7 +5,7 @@ The function updates the weights itself, so `compute` does the update and `commi
 
 import math
 from abc import ABC, abstractmethod
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 from typing import Any
 from weakref import WeakSet
@@ -22,8 +22,9 @@ from harness.state.parts import all_parameters, device_of, optimized_parameters
 from harness.state.registry import Snapshot
 from harness.state.stash import arrays_in
 from harness.step import stats
-from harness.step.module import BY_SAMPLES, THE_END, Conditions, OnPart, TrainModule
+from harness.step.module import THE_END, Conditions, OnPart, TrainModule
 from harness.step.parallel.users_ddp import UsersDdpSync
+from harness.step.part_gradients import PartGradients
 from harness.step.result import StepResult
 from harness.step.returned_losses import is_single_loss, losses_in, total_of
 from harness.step.settings import StepSettings
@@ -81,10 +82,6 @@ class FunctionModule(TrainModule):
         super().read_parameters()
         self._gradients.params = all_parameters(self.model, self.optimizers)
 
-    def split_notes(self) -> list[str]:
-        own = "the step runs once for each, and its first update gets their mean gradient"
-        return [own, BY_SAMPLES]
-
     def identity(self) -> dict[str, Any]:
         kinds = [type(each).__name__ for each in self.function.objects.objects]
         own: dict[str, Any] = {"the other objects": ", ".join(kinds) or "none"}
@@ -95,34 +92,38 @@ class FunctionModule(TrainModule):
     def run_passes(self, batch: Batch, conditions: Conditions, on_part: OnPart) -> Any:
         """Call the function, and return what it returns, or None if it had to be abandoned.
 
-        For a split batch, every call but the last is abandoned at its first update. Their
-        gradients join those of the last call.
+        For a split batch, every call but the last is abandoned at its first update, and leaves
+        only its gradients. They join those of the last call, before that clips them.
         """
-        step, total = conditions.step, sum(map(len, batch.layout))
+        step = conditions.step
         updating = partial(self.settings.updating, step=step, scale=conditions.lr_scale)
-        summed: dict[Tensor, Tensor] = {}
         self._calls = []
         output = None
 
-        def before_first_update(index: int, optimizer: Optimizer) -> None:
+        def before_first_update(is_last: bool, optimizer: Optimizer) -> None:
             self._check_savepoint()
-            is_last = index == len(batch.parts) - 1
-            if len(batch.parts) > 1:
-                _accumulate(summed, optimizer, len(batch.layout[index]) / total, is_last)
             if not is_last:
                 raise AbandonCall
             charted.enter_context(self.stats.watching_update(step))
 
         with ExitStack() as charted:
+            gradients = PartGradients(self._gradients.params)
             for index, part in enumerate(batch.parts):
                 on_part(index)
                 if index:
                     self.finish_scaler_steps()
-                before = partial(before_first_update, index)
+                is_last = index == len(batch.parts) - 1
+                before = partial(before_first_update, is_last)
                 reaches = partial(self.program.reaches, step)
                 hooks = UpdateHooks(self.optimizers, updating, before, reaches, self._may_abandon)
                 self._calls.append(hooks)
-                with suppress(AbandonCall), hooks.active():
+                weight = batch.weight(index)
+                with (
+                    nullcontext() if is_last else self.program.aside(),
+                    gradients.of_a_part(weight, is_last) if batch.parts[1:] else nullcontext(),
+                    suppress(AbandonCall),
+                    hooks.active(),
+                ):
                     output = self.function(part, conditions)
                     reaches(THE_END)
         return output
@@ -237,13 +238,3 @@ class FunctionModule(TrainModule):
         for optimizer in self.optimizers if self.function.scalers else ():
             for name in ("grad_scale", "found_inf"):  # `scaler.step` removes them only on success.
                 vars(optimizer).pop(name, None)
-
-
-def _accumulate(
-    summed: dict[Tensor, Tensor], optimizer: Optimizer, share: float, last: bool
-) -> None:
-    """Move a micro-batch's gradients into `summed`. After the last one, move the sums back."""
-    for param in optimized_parameters(optimizer):
-        if param.grad is not None:
-            summed[param] = param.grad * share + summed.get(param, 0)
-        param.grad = summed.get(param) if last else None

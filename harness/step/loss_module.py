@@ -8,7 +8,7 @@ from harness.data.samples import Batch
 from harness.state.found.program import Program
 from harness.state.parts import optimized_parameters
 from harness.step import stats
-from harness.step.module import BY_SAMPLES, THE_END, Conditions, OnPart, TrainModule
+from harness.step.module import THE_END, Conditions, OnPart, TrainModule
 from harness.step.passes import Pass, Passes
 from harness.step.result import StepResult
 from harness.step.settings import StepSettings
@@ -36,8 +36,9 @@ class LossModule(TrainModule):
         super().read_parameters()
         self.passes.read_parameters()
 
-    def split_notes(self) -> list[str]:
-        return super().split_notes() + ([] if self.passes.splits_exactly else [BY_SAMPLES])
+    @property
+    def has_a_loss_per_sample(self) -> bool:
+        return self.passes.has_a_loss_per_sample
 
     def warnings(self) -> list[str | None]:
         return [*super().warnings(), self.passes.warning()]

@@ -41,10 +41,6 @@ STATISTICS_JUMP = 50.0
 
 GOING_ON = ("loop", "objects", "outputs", "found")  # The parts that a rewind leaves as they are.
 THE_END = sys.maxsize  # The stage of an attempt after all its updates.
-BY_SAMPLES = (
-    "each part is weighted by its samples, which changes a loss that is a mean over tokens or that "
-    "compares samples"
-)
 
 OnPart = Callable[[int], None]  # Is told the index of each micro-batch, before it runs.
 
@@ -111,6 +107,10 @@ class TrainModule(ABC):
         """As far as the steps so far have shown."""
         rung = self.program.rung
         return self._can._replace(replay=rung >= Rung.REPLAY, redo=rung >= Rung.REDO)
+
+    @property
+    def has_a_loss_per_sample(self) -> bool:
+        return False
 
     @abstractmethod
     def run_passes(self, batch: Batch, conditions: Conditions, on_part: OnPart) -> Any:
@@ -228,10 +228,6 @@ class TrainModule(ABC):
         state.restore(earlier | nest.host_copy(own) | {"step": state.step})
         self.program.rewind(earlier["found"])
         self._zero_grad()
-
-    def split_notes(self) -> list[str]:
-        """What else changes when a batch is split."""
-        return ["BatchNorm statistics now come from each part"] * bool(self.stats.norm_layer_names)
 
     def warnings(self) -> list[str | None]:
         if not (steps := self._harmless_steps):

@@ -38,7 +38,7 @@ class Passes(ABC):
     task: Task | None = None
     seed: int | None = None
     average: WeightAverage | None = None
-    splits_exactly = False  # Whether the parts of a batch are known to add up to its loss.
+    has_a_loss_per_sample = False  # Or per token, so that it takes no mean of its own.
 
     @abstractmethod
     def run(self, batch: Batch, conditions: Conditions, on_part: OnPart) -> list[Pass]:
@@ -80,10 +80,9 @@ def run_passes(
         stream = f"step of rank {conditions.rank}" if conditions.rank else "step"
         seed_all(device, conditions.seed, stream, conditions.step)
     passes = []
-    total = sum(map(len, batch.layout))
     for index, (draws, part) in enumerate(zip(batch.layout, batch.parts, strict=True)):
         on_part(index)
-        weight = len(draws) / total
+        weight = batch.weight(index)
         with torch.set_grad_enabled(trains):
             with autocast(device, conditions.precision):
                 result = task.loss(task.to_device(part, device))

@@ -101,7 +101,7 @@ class TaskPasses(Passes):
             if not self._determinism.gives_way_to(error):
                 raise
         else:
-            self.splits_exactly = passes[0].per_sample is not None if passes else False
+            self.has_a_loss_per_sample = passes[0].per_sample is not None if passes else False
             return passes
         log.warning(self._determinism.warning())
         if self.sync.together:  # Some gradients have been sent.

@@ -15,6 +15,7 @@ from harness.healing.diagnosis.inputs import inspect_inputs
 from harness.healing.diagnosis.loading import reload_samples
 from harness.healing.diagnosis.memory import split_batch
 from harness.healing.diagnosis.numbers import check_state, lower_loss_scale, run_in_fp32
+from harness.healing.diagnosis.rows import spare_the_rows
 from harness.healing.diagnosis.samples import swap_samples
 from harness.healing.diagnosis.variables import move_variables_on, reset_runaway_variables
 from harness.healing.incidents import Cause
@@ -41,6 +42,7 @@ def diagnose(case: Case) -> Evidence | None:
         return None
     case.evidence = evidence
     blame_the_program(case)
+    spare_the_rows(case)
     if patience.gave_up_on:  # Any experiment may have failed for that reason alone.
         case.module.reject()
         evidence = Evidence(evidence.symptom, evidence.tried, unreadable=evidence.unreadable)

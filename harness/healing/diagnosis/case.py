@@ -10,6 +10,7 @@ from harness.data.storage import Patience
 from harness.healing.first_weights import first_weights
 from harness.healing.monitor import Monitor
 from harness.healing.runner import StepRunner
+from harness.state.schemas import Weighing
 from harness.state.snapshots import Snapshots
 from harness.step.result import StepResult
 from harness.step.symptoms import Kind, Symptom
@@ -40,7 +41,8 @@ class Evidence:
     fitting_loss_scale: float | None = None
     fitting_size: int | None = None
     fitting_parts: int = 1
-    cannot_split: bool = False
+    weighing: Weighing | None = None  # With which the parts give the whole batch's gradient.
+    cannot_split: str = ""  # Why not.
     clean_in_fp32: bool = False
     state_at_fault: bool = False
     has_run_once: bool = False  # The step may not run again, so there were no experiments.

@@ -4,6 +4,7 @@ from harness.data.sampler import padded_size, split_to_fit
 from harness.data.samples import Draw
 from harness.healing.diagnosis.batches import try_earlier_inputs
 from harness.healing.diagnosis.case import Case
+from harness.healing.diagnosis.parts import obstacle_to_split
 from harness.healing.diagnosis.search import good_samples
 from harness.step.symptoms import Kind, Symptom
 
@@ -26,7 +27,11 @@ def split_batch(case: Case) -> bool:
         case.note(f"Ran it in {len(layout)} parts", symptom)
         evidence.fitting_size, evidence.fitting_parts = limit, len(layout)
     if not case.module.can.split:  # A step function may show that only once it has run to its end.
-        evidence.fitting_size, evidence.cannot_split = None, True
+        evidence.cannot_split = "This step cannot be run in parts. Lower the batch size."
+    elif evidence.fitting_size is not None:
+        evidence.cannot_split = obstacle_to_split(case, layout)
+    if evidence.cannot_split:
+        evidence.fitting_size = None
         try_earlier_inputs(case)
     return True
 

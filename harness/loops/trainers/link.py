@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from harness.data.weighing import weigh
 from harness.distributed import DistContext
 from harness.errors import InputError
 from harness.healing import events
@@ -215,8 +216,9 @@ class TrainerLink:
         overrides, step = self._run.healer.runner.overrides, self._source.num_steps
         with suppress(Exception):
             if not self._failed_to_load:
-                layout = overrides.apply(step, self._source.latest_layout(), None)
-                return self._source.load_latest(layout)
+                whole = self._source.latest_layout()
+                window = self._source.load_latest(overrides.apply(step, whole, None))
+                return weigh(window, whole, overrides.weighing)
         return None
 
     def _rebuild(self, batch: Any) -> Any:

@@ -87,7 +87,7 @@ class WindowPasses(Passes):
             raise self._early_error[1]
         self._has_exchanged = False
         self.adapter.prepare(batch, self._arrivals(conditions.step)[-1].position, self.sync.agree)
-        self.splits_exactly = self.adapter.weighs_tokens
+        self.has_a_loss_per_sample = self.adapter.weighs_tokens
         with self._intercepting(conditions):
             for index in range(len(self._losses), len(batch.parts)):
                 on_part(index)

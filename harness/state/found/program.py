@@ -206,7 +206,7 @@ class Program:
         """The user's code may be called in this block. Its output and Python state are dropped."""
         before = self.state_dict()
         try:
-            with self.hidden():
+            with holding_output(self.heap.outputs):
                 yield
         finally:
             self.load_state_dict(before)

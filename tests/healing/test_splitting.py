@@ -1,0 +1,200 @@
+"""A batch is split only in a way that gives the whole batch's gradient."""
+
+import math
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils import parameters_to_vector
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader
+
+import harness
+from tests.helpers import Blobs, fit, log_of, loss_fn, make_model, plain_mlp
+from tests.integrations.patterns import descend
+
+SEEDED = torch.Generator().manual_seed(0)
+X = torch.randn(160, 6, 8, generator=SEEDED)
+LENGTHS = torch.randint(1, 7, (160,), generator=SEEDED)
+MASK = torch.arange(6) < LENGTHS[:, None]
+Y = X[..., :4].argmax(-1).where(MASK, -100)
+ROWS = list(zip(X, Y, MASK.float(), strict=True))
+quietly = partial(harness.protect, quiet=True)
+
+
+def by_position(logits, y):
+    return F.cross_entropy(logits.transpose(1, 2), y, reduction="none")
+
+
+LOSSES = {
+    "mean": lambda logits, y, mask: by_position(logits, y).mean(),
+    "sum": lambda logits, y, mask: by_position(logits, y).sum() / 50,
+    "tokens": lambda logits, y, mask: F.cross_entropy(logits.flatten(0, 1), y.flatten()),
+    "next tokens": lambda logits, y, mask: F.cross_entropy(logits[:, :-1].mT, y[:, 1:]),
+    "mask": lambda logits, y, mask: (logits.square().sum(-1) * mask).sum() / mask.sum(),
+    "class weights": lambda logits, y, mask: F.cross_entropy(
+        logits.mT, y, torch.tensor([1.0, 9.0, 0.2, 3.0])
+    ),
+}
+
+
+def fits(rows, limit):
+    if len(rows) > limit:
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+
+def train(way, loss, limit, run_dir=None, **options):
+    """Returns the weights."""
+    model, loader = plain_mlp(), DataLoader(ROWS, 16)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def limited(model, batch):
+        fits(batch[0], limit)
+        return loss(model(batch[0]), *batch[1:])
+
+    def clipping_step(*batch):
+        optimizer.zero_grad()
+        (value := limited(model, batch)).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.3)
+        optimizer.step()
+        return value
+
+    if way == "fit":
+        options = {"max_steps": 10, "accumulate": 2} | options
+        fit(limited, ROWS, model, optimizer, run_dir=run_dir, **options)
+    elif way == "guard":
+        with harness.Guard(model, optimizer, limited, loader, run_dir=run_dir, quiet=True) as guard:
+            list(guard)
+    else:
+        with quietly(clipping_step, run_dir=run_dir) as step:
+            for batch in loader:
+                step(*batch)
+    return parameters_to_vector(model.parameters())
+
+
+@pytest.mark.parametrize("way", ["fit", "guard", "protect"])
+@pytest.mark.parametrize("name", LOSSES)
+def test_the_parts_give_the_whole_batchs_weights(name, way):
+    torch.testing.assert_close(train(way, LOSSES[name], 4, "run"), train(way, LOSSES[name], 16))
+    assert [each["cause"] for each in log_of("run", "incidents")] == ["out_of_memory"]
+
+
+@pytest.mark.parametrize("way", ["fit", "guard", "protect"])
+def test_a_part_without_targets_counts_for_nothing(way):
+    def on_long_rows(logits, y, mask):
+        return (logits.square().sum(-1) * mask)[:, 1:].sum() / mask[:, 1:].sum()
+
+    assert LENGTHS[:2].tolist() == [1, 1]
+    torch.testing.assert_close(train(way, on_long_rows, 3), train(way, on_long_rows, 16))
+
+
+def test_a_resumed_run_weighs_its_parts_as_before():
+    train("fit", LOSSES["sum"], 4, "run", max_steps=5)
+    resumed = train("fit", LOSSES["sum"], 4, "run", resume=True)
+    torch.testing.assert_close(resumed, train("fit", LOSSES["sum"], 16))
+
+
+@pytest.mark.parametrize("way", ["fit", "guard", "protect"])
+def test_a_loss_that_compares_samples_is_not_split(way):
+    def contrastive(logits, y, mask):
+        return F.cross_entropy(logits[:, 0] @ logits[:, 1].T, torch.arange(len(y)))
+
+    with pytest.raises(harness.TrainingFailed, match="do not add up.*Lower the batch size"):
+        train(way, contrastive, 8)
+
+
+def test_a_mean_is_not_guessed_at_if_only_single_samples_fit():
+    with pytest.raises(harness.TrainingFailed, match="Only single samples fit"):
+        train("protect", LOSSES["mask"], 1)
+
+
+def test_batch_norm_gets_no_tiny_parts():
+    def limited(model, batch):
+        fits(batch[0], 2)
+        return loss_fn(model, batch)
+
+    with pytest.raises(harness.TrainingFailed, match="too few for BatchNorm"):
+        fit(limited, batch_size=32)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.parametrize("generator", [None, torch.Generator()])
+def test_a_steps_own_noise_hides_no_weighing(reduction, generator):
+    model, data = make_model(), Blobs()
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def train_step(x, y):
+        fits(x, 16)
+        logits = model.train()(x + torch.randn(x.shape, generator=generator))
+        return descend(optimizer, F.cross_entropy(logits, y, reduction=reduction))
+
+    with quietly(train_step, run_dir="run") as step:
+        step(data.x[:32], data.y[:32])
+    (incident,) = log_of("run", "incidents")
+    assert ("added up" in incident["action"]) == (reduction == "sum")
+
+
+def test_padding_that_reaches_the_loss_is_no_obstacle():
+    clips = [(x[:length], y[0]) for x, y, length in zip(X, Y, LENGTHS, strict=True)]
+
+    def collate(items):
+        inputs, labels = zip(*items, strict=True)
+        return pad_sequence(inputs, batch_first=True), torch.stack(labels)
+
+    def pooled(model, batch):
+        fits(batch[0], 4)
+        return F.cross_entropy(model(batch[0]).mean(1), batch[1])
+
+    run = fit(pooled, clips, plain_mlp(), collate_fn=collate, max_steps=3)
+    assert run.incidents == {"out_of_memory": 1}
+
+
+def test_two_optimizers_and_a_counter_see_one_step_for_all_parts():
+    def run(limit):
+        model, seen = plain_mlp(), {"calls": 0}
+        optimizers = [torch.optim.SGD(model[layer].parameters(), 0.1) for layer in (0, 2)]
+
+        def train_step(x, y, mask):
+            fits(x, limit)
+            seen["calls"] += 1
+            model.zero_grad()
+            (LOSSES["tokens"](model(x), y, mask) / seen["calls"]).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+
+        with quietly(train_step) as step:
+            for batch in DataLoader(ROWS, 16):
+                step(*batch)
+        return parameters_to_vector(model.parameters()), seen["calls"]
+
+    torch.testing.assert_close(run(4), run(16))
+
+
+def time_first(limit=math.inf, spoilt=None):
+    torch.manual_seed(0)
+    model = nn.GRU(1, 8)
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+
+    def train_step(x):
+        fits(x, limit)
+        return descend(optimizer, (model(x)[0] - x.cumsum(0)).square().mean())
+
+    with quietly(train_step, run_dir="run") as step:
+        for number, x in enumerate(torch.randn(10, 16, 4, 1)):
+            x[5, 2] *= math.nan if number == spoilt else 1
+            step(x)
+    return step.summary
+
+
+def test_sequences_are_never_cut():
+    with pytest.raises(harness.TrainingFailed, match="the first axis may be time"):
+        time_first(limit=8)
+
+
+@pytest.mark.parametrize("spoilt", [0, 6])
+def test_a_time_step_is_never_left_out_as_a_sample(spoilt):
+    summary = time_first(spoilt=spoilt)
+    assert (summary.incidents, summary.quarantined) == ({"bad_batch": 1}, 0)
+    assert "whose rows are no samples" in log_of("run", "incidents")[0]["message"]
