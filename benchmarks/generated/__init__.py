@@ -1,0 +1,1 @@
+"""Generated training programs, which test that a run under the harness never ends worse."""
