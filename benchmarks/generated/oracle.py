@@ -31,13 +31,17 @@ def find_harm(program: Program) -> Harm | None:
 def judge(program: Program, protected: Outcome) -> Harm | None:
     clean = run(replace(program, fault="none"), protected=False)
     if program.fault == "none":
-        return _judge_healthy(clean, protected)
+        return _judge_healthy(program, clean, protected)
     return _judge_faulty(program, clean, run(program, protected=False), protected)
 
 
-def _judge_healthy(clean: Outcome, protected: Outcome) -> Harm | None:
+def _judge_healthy(program: Program, clean: Outcome, protected: Outcome) -> Harm | None:
     if not protected.finished:
         return Harm("healthy run stopped", protected.detail)
+    if program.way_in == "fit" and program.clip:
+        # `fit` clips with the norm that it has measured, which rounds differently from torch's.
+        is_close = torch.allclose(protected.weights, clean.weights, atol=1e-3)
+        clean = run(program, protected=True, heal=False) if is_close else clean
     if not torch.equal(protected.weights, clean.weights):
         gap = (protected.weights - clean.weights).abs().max()
         return Harm("other weights", f"they differ by {gap:.2g}; {protected.detail}")

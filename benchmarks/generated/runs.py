@@ -111,13 +111,13 @@ def _guard(parts: Parts, data: TrainingData, folder: str) -> Any:
     return guard.summary
 
 
-def _fit(parts: Parts, data: TrainingData, folder: str) -> Any:
+def _fit(parts: Parts, data: TrainingData, folder: str, heal: bool = True) -> Any:
     program = parts.program
     options: dict[str, Any] = {"schedule": parts.lr_factor} if program.scheduler else {}
     options |= {"batch_size": BATCH_SIZE, "shuffle": False, "collate_fn": data.collate}
     options |= {"max_steps": program.steps, "accumulate": program.batches_per_step}
     options |= {"clip": parts.max_norm, "device": "cpu", "run_dir": folder, "quiet": True}
-    return harness.fit(parts.model, parts.optimizers[0], parts.loss, data, **options)
+    return harness.fit(parts.model, parts.optimizers[0], parts.loss, data, heal=heal, **options)
 
 
 def _lightning(parts: Parts, data: TrainingData, folder: str) -> Any:
@@ -151,13 +151,20 @@ def _lightning(parts: Parts, data: TrainingData, folder: str) -> Any:
     return trainer.summary
 
 
-WAYS_IN = {"protect": _protect, "guard": _guard, "fit": _fit, "lightning": _lightning}
+WAYS_IN: dict[str, Callable[..., Any]] = {
+    "protect": _protect,
+    "guard": _guard,
+    "fit": _fit,
+    "lightning": _lightning,
+}
 
 
-def run(program: Program, protected: bool, variant: int = 0) -> Outcome:
+def run(program: Program, protected: bool, variant: int = 0, heal: bool = True) -> Outcome:
+    """Only `fit` is run without `heal`."""
     parts = Parts(program)
     data = TrainingData(program, variant)
-    train = WAYS_IN[program.way_in] if protected else _plain
+    train = WAYS_IN[program.way_in] if heal else partial(_fit, heal=False)
+    train = train if protected else _plain
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         try:
             summary = train(parts, data, folder)

@@ -23,7 +23,8 @@ def weigh(batch: AnyBatch, wholes: Layout, weighing: Weighing | None) -> AnyBatc
     groups: dict[int | None, list[int]] = {}
     for index, part in enumerate(batch.layout):
         groups.setdefault(whole_of.get(part[0]), []).append(index)
-    total, shares = sum(map(len, batch.layout)), {}
+    total = sum(map(len, batch.layout))
+    shares: dict[int, Share] = {}
     for group in groups.values():
         sizes = [len(batch.layout[index]) for index in group]
         own = _shares([batch.parts[index] for index in group], sizes, weighing)

@@ -57,12 +57,13 @@ def makes_its_own_targets(runner: StepRunner) -> bool:
 
     Two branches then have different targets, so the lower loss need not be the better model.
     """
-    state, program = runner.state, runner.module.program
+    state, tensors = runner.state, runner.module.program.tensors
+    if not tensors.first_values_of_followers():
+        return False
     with runner.experiment():
         state.step = min(state.step, runner.source.num_steps - 1)
         loss = runner.probe().loss
-        if not program.tensors.reset_followers():
-            return False
+        tensors.write(tensors.first_values_of_followers())
         return not math.isclose(runner.probe().loss, loss, rel_tol=SAME_LOSS)
 
 

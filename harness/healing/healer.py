@@ -18,7 +18,7 @@ from harness.distributed import DistContext
 from harness.healing import events, failures, rollbacks
 from harness.healing.curves import TAIL_STEPS
 from harness.healing.detectors import RUNAWAY_STEPS
-from harness.healing.drift import is_blown_up
+from harness.healing.drift import harmful_writes, is_blown_up, makes_its_own_targets
 from harness.healing.first_weights import offer_first_weights
 from harness.healing.incidents import NOT_LOOKED_INTO, Cause, IncidentLog, Unhealable, incident
 from harness.healing.machines import Pace
@@ -29,8 +29,9 @@ from harness.healing.quarantine import name_samples
 from harness.healing.replicas import Mismatch, ReplicaCheck
 from harness.healing.runner import StepRunner
 from harness.healing.transaction import Transaction
+from harness.healing.trials.branches import Branch
 from harness.healing.trials.mismatches import DIFFER_ON_REPLAY, replay_mismatch
-from harness.healing.trials.replays import MIN_BRANCH_STEPS, Conclusion
+from harness.healing.trials.replays import MIN_BRANCH_STEPS, Conclusion, Verdict
 from harness.healing.trials.run import Trial, TrialResult
 from harness.healing.waiting import WAITS, PendingTrial, due_step
 from harness.state import schemas
@@ -45,6 +46,8 @@ BUDGET_STEPS = 1000  # `heal.max_rollbacks` counts within this many.
 MIN_TRIAL_BUDGET = 300  # Trials may cost as many steps as the run has, and at least this many.
 MIN_OPEN_TRIAL_BUDGET = 1000  # The same for a run whose length is not known.
 HISTORY_STEPS = 300  # The run's own steps that are kept, to compare a replay with.
+OWN_TARGETS = "the model makes its own targets, so no loss can show that a lower LR is better"
+UNCHANGED = "Nothing was changed."
 OUTSIDE_CHANGE = (
     "A replay does not show it, so something outside the step caused it. Your loop may do that on "
     "purpose, so nothing was undone."
@@ -275,6 +278,14 @@ class Healer:
             return self._review(symptom)
         if self.log.is_muted(symptom):  # Another trial has met it meanwhile, and dismissed it.
             return False
+        if pending.verdict and 2 * self.monitor.level > pending.level + self.monitor.loss.best:
+            # The loss is not halfway down again, so a second trial would find what the first has.
+            if self._can_wait(symptom):
+                level = max(pending.level, self.monitor.level)
+                self.waiting = replace(pending, due=due_step(self.state.step), level=level)
+            else:
+                self._dismiss(symptom, pending.verdict, f"{pending.verdict.note} {UNCHANGED}")
+            return False
         if self.source.num_steps < TAIL_STEPS:
             self._go_on(symptom, f"{NOT_LOOKED_INTO}: a trial needs {TAIL_STEPS} steps.")
             return False
@@ -328,6 +339,13 @@ class Healer:
             rollbacks.rewind(self._transaction(), symptom, lower)
             self.waiting = None
             return False
+        if not symptom.is_fault and self._makes_its_own_targets():
+            obstacle = OWN_TARGETS
+        if obstacle and self._needs_no_trial(symptom, obstacle):
+            if not self.monitor.is_learning():
+                self.log.warn(symptom, f"{NOT_LOOKED_INTO}: {obstacle}.")
+            self.log.mute(symptom.kind, self.state.step + RUNAWAY_STEPS, factor=2)
+            return False
         trial = self._trial(symptom)
         if not config.diagnoses:  # The classic policy.
             if symptom.kind not in NON_FINITE:
@@ -339,8 +357,18 @@ class Healer:
         result = trial.run(not obstacle, self._trial_budget(), self._may_wait)
         return self._act(trial, result, obstacle)
 
+    def _makes_its_own_targets(self) -> bool:
+        return any(self.runner.dist.all_gather(makes_its_own_targets(self.runner)))
+
+    def _needs_no_trial(self, symptom: Symptom, obstacle: str) -> bool:
+        """A gradual change is no corruption, so without a lower LR a trial could change nothing."""
+        of_the_loss = symptom.kind in (Kind.CLIMB, Kind.UNTRAINED) and obstacle == OWN_TARGETS
+        if not (of_the_loss or symptom.kind == Kind.RUNAWAY) or self.monitor.runaway():
+            return False
+        return of_the_loss or not self.runner.dist.first(harmful_writes(self.runner) or None)
+
     def _act(self, trial: Trial, result: TrialResult, obstacle: str | None) -> bool:
-        symptom, verdict = trial.symptom, result.verdict
+        symptom, verdict, control = trial.symptom, result.verdict, result.branch
         match verdict.conclusion:
             case Conclusion.CLEAN_REPLAY | Conclusion.CHANCE:
                 return self._roll_back(trial, result)
@@ -353,16 +381,19 @@ class Healer:
             case _ if symptom.is_fault or verdict.conclusion == Conclusion.HARMFUL_WRITES:
                 raise failures.failure_after(trial, result, obstacle)
             case Conclusion.DATA_CHANGES if not verdict.steps and self._can_wait(symptom):
-                self.waiting = PendingTrial(symptom, due_step(self.state.step))  # It may yet end.
+                due, level = due_step(self.state.step), self.monitor.level  # It may yet end.
+                self.waiting = PendingTrial(symptom, due, verdict=verdict, level=level)
                 self.runner.overrides.tolerated_steps.add(symptom.step)
             case Conclusion.DATA_CHANGES:
-                self._dismiss(symptom, result, f"{verdict.note} Nothing was changed.")
+                self._dismiss(symptom, verdict, f"{verdict.note} {UNCHANGED}", control)
             case Conclusion.RECOVERS:
-                self._dismiss(symptom, result, None)
+                self._dismiss(symptom, verdict, None, control)
             case _ if symptom.kind == Kind.RUNAWAY and self._is_harmless_growth(result):
-                self._dismiss(symptom, result, None)
+                self._dismiss(symptom, verdict, None, control)
             case _:
-                self._dismiss(symptom, result, failures.why_nothing_helps(result, obstacle))
+                self._dismiss(
+                    symptom, verdict, failures.why_nothing_helps(result, obstacle), control
+                )
         return False
 
     def _is_harmless_growth(self, result: TrialResult) -> bool:
@@ -372,7 +403,7 @@ class Healer:
         """The symptom is gone on replay. Returns whether that shows the state to be corrupt."""
         doubtful = not (self.module.can.undo_any_change or trial.symptom.is_fault)
         if doubtful and not is_blown_up(self.module.stats.weights, result.branch.state):
-            self._dismiss(trial.symptom, result, OUTSIDE_CHANGE)
+            self._dismiss(trial.symptom, result.verdict, OUTSIDE_CHANGE, result.branch)
             return False
         self._adopt(trial.symptom, rollbacks.to_the_replay(trial, result))
         return True
@@ -416,19 +447,24 @@ class Healer:
             self._history.pop()
         self._commit(branch.results)
 
-    def _dismiss(self, symptom: Symptom, result: TrialResult, warning: str | None) -> None:
+    def _dismiss(
+        self, symptom: Symptom, verdict: Verdict, warning: str | None, control: Branch | None = None
+    ) -> None:
         """The trial changed nothing. Mute the alarms for as far as its control has been."""
-        control = result.branch
-        for kind in {symptom.kind, *control.symptoms} - {Kind.STATISTICS}:
-            self.log.mute(kind, control.state["step"] + RUNAWAY_STEPS, factor=2)
+        reached = max(control.state["step"] if control else 0, self.state.step)
+        for kind in {symptom.kind, *(control.symptoms if control else ())} - {Kind.STATISTICS}:
+            self.log.mute(kind, reached + RUNAWAY_STEPS, factor=2)
         if symptom.kind == Kind.UNTRAINED:  # It would only ask the same question again.
             self.log.mute(symptom.kind, 0, factor=math.inf)
         if warning:
             self._go_on(symptom, warning)
         self.runner.overrides.tolerated_steps.add(symptom.step)
-        verdict = result.verdict
         self.log.false_alarms.append(
-            {"step": symptom.step, "symptom": symptom.text, "tried": result.tried}
+            {
+                "step": symptom.step,
+                "symptom": symptom.text,
+                "tried": [*symptom.tried, *verdict.tried],
+            }
             | {"note": "" if warning else verdict.note, "rate_is_cleared": verdict.rate_is_cleared}
         )
 

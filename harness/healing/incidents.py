@@ -1,5 +1,6 @@
 """What healing did. This survives rollback and resume, and budgets are counted from it."""
 
+import math
 from bisect import bisect_left
 from collections import Counter
 from dataclasses import dataclass, field
@@ -70,7 +71,7 @@ class IncidentLog:
     steps_computed: int = 0  # Including all that were rejected or rolled back.
     trial_steps: int = 0  # Spent on replays. The search for bad samples has its own budget.
     failed_lr_scales: list[float] = field(default_factory=list)
-    # By kind of alarm. After a false one it is muted for a while, and its threshold doubles.
+    # By kind of alarm. After a false one it is muted, and for a while its threshold is higher.
     muted_until: dict[str, int] = field(default_factory=dict)
     tolerance: dict[str, float] = field(default_factory=dict)
     rows_are_samples: bool | None = None  # Of recorded batches, once tried. It is not stored.
@@ -132,8 +133,16 @@ class IncidentLog:
 
     def mute(self, kind: Kind, until: int, factor: float = 1.0) -> None:
         """Ignore this alarm until a step, and multiply its threshold by `factor`."""
+        self.tolerance[kind.value] = factor * self.tolerance_at(until).get(kind, 1.0)
         self.muted_until[kind.value] = max(until, self.muted_until.get(kind, 0))
-        self.tolerance[kind.value] = factor * self.tolerance.get(kind, 1.0)
+
+    def tolerance_at(self, step: int) -> dict[str, float]:
+        """A higher threshold lapses once the run is twice as long. So false alarms get rarer."""
+        return {
+            kind: factor
+            for kind, factor in self.tolerance.items()
+            if step < 2 * self.muted_until.get(kind, 0) or factor == math.inf
+        }
 
     def is_muted(self, symptom: Symptom) -> bool:
         return symptom.step < self.muted_until.get(symptom.kind, 0)

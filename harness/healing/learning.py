@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from harness.healing import curves
 from harness.healing.detectors import LEVEL_STEPS, LossDetector
+from harness.healing.drift import makes_its_own_targets
 from harness.healing.first_weights import first_weights
 from harness.healing.mechanisms import of_the_optimizer
 from harness.healing.monitor import Monitor
@@ -52,7 +53,8 @@ def learning_warning(
     course = f"the loss went from {losses.start:.3g} in the first step to {last:.3g} at the end"
     warning = _held_back_by_clipping(runner.module, losses, latest, course)
     warning = warning or _never_learned(runner, losses, snapshots, course + _clipping(latest))
-    return warning or _rate_looks_high(runner, monitor, course)
+    warning = warning or _rate_looks_high(runner, monitor, course)
+    return None if warning and runner.module.can.redo and makes_its_own_targets(runner) else warning
 
 
 def _clipping(latest: Sequence[StepResult]) -> str:
@@ -92,8 +94,7 @@ def _never_learned(
             batch = task.to_device(parts[0], module.device)
             signs = task.signs_of_collapse(batch)
             dead = None if learned and not signs else _dead_share(module, task, batch)
-    elif not learned:
-        learned = _beats_the_first_weights(runner, losses, snapshots)
+    learned = learned or _beats_untrained_weights(runner, losses, snapshots)
     if learned and not signs:
         return None
     facts = [course, *signs]
@@ -107,17 +108,23 @@ def _never_learned(
     return f"The model has learned little or nothing: {'; '.join(facts)}. {advice}"
 
 
-def _beats_the_first_weights(
+def _beats_untrained_weights(
     runner: StepRunner, losses: LossDetector, snapshots: Snapshots
 ) -> bool:
-    """In the last step. A user's step may raise its own loss over time, as KL annealing does."""
+    """In the last step. A model may begin well, and KL annealing raises the loss over time."""
     if not runner.module.can.replay:
         return False
-    with runner.state.preserved(), first_weights(runner.module, snapshots):
-        runner.state.step -= 1
-        untrained = runner.probe().loss
+
+    def untrained(shuffled: bool) -> float:
+        with runner.state.preserved(), first_weights(runner.module, snapshots, shuffled):
+            runner.state.step -= 1
+            return runner.probe().loss
+
     trained = max(losses.losses[-1], median(losses.losses[-LEVEL_STEPS:]))
-    return curves.has_fallen(untrained, trained)
+    if not runner.module.task and curves.has_fallen(untrained(shuffled=False), trained):
+        return True
+    at_random = untrained(shuffled=True)
+    return trained < at_random - curves.FAR_BETTER * abs(at_random)
 
 
 def _rate_looks_high(runner: StepRunner, monitor: Monitor, course: str) -> str | None:

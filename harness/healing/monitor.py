@@ -3,7 +3,7 @@
 import math
 
 from harness.distributed import DistContext
-from harness.healing.curves import EARLY_STEPS, Baseline, has_fallen, is_hurt
+from harness.healing.curves import EARLY_STEPS, Baseline, has_fallen, is_hurt, level
 from harness.healing.detectors import (
     BLOWN_UP,
     SPIKE_STEPS,
@@ -40,9 +40,10 @@ class Monitor:
         if not result.num_samples:
             return []
         self.sample_losses.observe(result)
-        alarms = list(self.sizes.observe(result, self.log.tolerance))
+        tolerance = self.log.tolerance_at(result.step)
+        alarms = list(self.sizes.observe(result, tolerance))
         if self.module.can.compare_losses and result.has_loss:
-            alarms += self.loss.observe(result.step, result.loss, self.log.tolerance)
+            alarms += self.loss.observe(result.step, result.loss, tolerance)
         # If the labels are noise, a constant output is the best one, and so no collapse.
         if result.step >= EARLY_STEPS and not has_fallen(self.loss.start, self.loss.best):
             alarms = [alarm for alarm in alarms if alarm.kind != Kind.COLLAPSE]
@@ -51,6 +52,10 @@ class Monitor:
     @property
     def baseline(self) -> Baseline:
         return Baseline(self.loss.start, self.loss.best)
+
+    @property
+    def level(self) -> float:
+        return level(dict(enumerate(self.loss.losses)))
 
     def is_learning(self) -> bool:
         """Whether the loss has fallen, and still is about as low as it has been."""
@@ -74,9 +79,8 @@ class Monitor:
 
     def is_unsound(self) -> bool:
         """Whether the state has exploded or changed abruptly. Then no sample is to blame."""
-        changes = self.sizes.abrupt_change(
-            self.module.state.step, self._sizes(), self.log.tolerance
-        )
+        step = self.module.state.step
+        changes = self.sizes.abrupt_change(step, self._sizes(), self.log.tolerance_at(step))
         return any(changes) or self.runaway() is not None
 
     def non_finite(self) -> list[str]:
@@ -112,7 +116,7 @@ class Monitor:
         sizes = norms[0]["weights"] + norms[0]["variances"]
         if step == 0:
             self.sizes.begin(sizes)
-        changes = self.sizes.abrupt_change(step, sizes, self.log.tolerance)
+        changes = self.sizes.abrupt_change(step, sizes, self.log.tolerance_at(step))
         return next((change for change in changes if not self.log.is_muted(change)), None)
 
     def _sizes(self) -> list[float]:

@@ -94,6 +94,8 @@ def choose_remedy(
                 " Other samples load, so if these are lost for good, list them in data.exclude."
             )
         return stop(f"Reading has failed for {limit}. {advice}", Cause.STORAGE)
+    if evidence.is_tolerable:
+        return Remedy(Action.TOLERATE)
     if evidence.bug:
         return stop(evidence.bug, Cause.BUG)
     if evidence.guilty:

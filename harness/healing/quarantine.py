@@ -3,13 +3,17 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
+
+import numpy as np
 
 from harness.data.samples import Samples
 from harness.data.source import BatchSource
 from harness.data.tables import read_table
 from harness.errors import InputError
+from harness.healing.incidents import Cause, IncidentLog
+from harness.healing.overrides import Overrides
 
 
 def read_exclusions(
@@ -48,8 +52,8 @@ def name_samples(source: BatchSource, indices: Iterable[int]) -> str:
     return f"{len(ids)} sample{'s' * (len(ids) != 1)} ({', '.join(shown)})"
 
 
-def in_common(source: BatchSource, reasons: Mapping[int, str]) -> str:
-    """What bad samples share: the reason, and a folder or file type that the rest lack."""
+def in_common(source: BatchSource, reasons: Mapping[int, str], log: IncidentLog) -> str:
+    """What bad samples share: reason and class, and a size, folder or type that the rest lack."""
     patterns = {sample: re.sub(r"\S*[\d/\\]\S*", "#", text) for sample, text in reasons.items()}
     pattern, count = Counter(patterns.values()).most_common(1)[0]
     sample = next(s for s, p in patterns.items() if p == pattern)
@@ -57,6 +61,8 @@ def in_common(source: BatchSource, reasons: Mapping[int, str]) -> str:
     facts = [f"{share} fail like sample {source.id(sample)}: {reasons[sample]}"]
     total = len(source.samples or ())
     others = [i for i in range(0, total, total // 1000 + 1) if i not in reasons]
+    if len(reasons) > 1:
+        facts += [*_class_in_common(source, reasons, log), *_size_in_common(source, reasons)]
     bad_files = [file for file in map(source.file, reasons) if file]
     other_files = [file for file in map(source.file, others) if file]
     if bad_files and other_files:
@@ -67,3 +73,49 @@ def in_common(source: BatchSource, reasons: Mapping[int, str]) -> str:
         if len(suffixes) == 1 and any(file.suffix not in suffixes for file in other_files):
             facts.append(f"All are {suffixes.pop()} files")
     return ". ".join(fact.rstrip(".") for fact in facts) + "."
+
+
+def _class_in_common(source: BatchSource, bad: Collection[int], log: IncidentLog) -> Iterator[str]:
+    """A recipe knows its labels. Otherwise the incidents hold them."""
+    labels = {source.samples.label(sample) for sample in bad} if source.samples else {""}
+    if labels == {""}:
+        evidence = (each["evidence"] for each in log.incidents if "classes" in each["evidence"])
+        known = dict(
+            pair for e in evidence for pair in zip(e["samples"], e["classes"], strict=True)
+        )
+        labels = {", ".join(map(str, known.get(source.id(sample), ()))) for sample in bad}
+    if len(labels) == 1 and (label := labels.pop()):
+        yield f"All have the label {label}"
+
+
+def _size_in_common(source: BatchSource, bad: Collection[int]) -> Iterator[str]:
+    if source.sizes is not None:
+        own = source.sizes[list(bad)]
+        low, high = np.quantile(source.sizes, [0.25, 0.75])
+        if own.max() < low or own.min() > high:
+            yield f"All are among the {'shortest' if own.max() < low else 'longest'} quarter"
+
+
+def describe_left_out(source: BatchSource, overrides: Overrides, log: IncidentLog) -> list[str]:
+    """For the end of a run: the data that it has not trained on."""
+    lines = []
+    if reasons := {sample: why for sample, (_, why) in overrides.quarantine.items()}:
+        lines.append(
+            f"{name_samples(source, reasons)}, for good. {in_common(source, reasons, log)}"
+        )
+    causes = (
+        Cause.BAD_BATCH,
+        Cause.FRAGILE_OP,
+        Cause.OUTSIDE_STATE,
+        Cause.OUT_OF_MEMORY,
+        Cause.UNKNOWN,
+    )
+    if steps := overrides.left_out.keys():
+        incidents = (i for i in log.incidents if i["step"] in steps and i["cause"] in causes)
+        counts = Counter(f"{each['symptom'].rstrip('.')} ({each['cause']})" for each in incidents)
+        count = sum(map(len, overrides.left_out.values()))
+        usual = f", most often for {counts.most_common(1)[0][0]}" if counts else ""
+        lines.append(f"{count} samples, each from one of {len(steps)} steps{usual}.")
+    if skipped := overrides.skipped_steps:
+        lines.append(f"{len(skipped)} whole steps of bad stretches, from step {min(skipped)}.")
+    return lines

@@ -4,9 +4,10 @@ from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from harness.config import HealConfig
-from harness.data.samples import flatten
+from harness.data.samples import Draw, flatten
 from harness.data.weighing import BY_SAMPLES, describe
 from harness.healing import quarantine
+from harness.healing.classes import classes_of
 from harness.healing.diagnosis.case import Evidence
 from harness.healing.incidents import PASSED_OVER, Cause, IncidentLog, Unhealable, incident
 from harness.healing.policy import (
@@ -52,6 +53,10 @@ def propose(remedy: Remedy, evidence: Evidence, runner: StepRunner) -> Proposal:
     facts: dict[str, Any] = {"tried": evidence.tried, "passes": evidence.passes}
     if evidence.culprits:
         facts["samples"] = list(map(runner.source.id, evidence.culprits))
+    if evidence.guilty and evidence.symptom.kind != Kind.LOAD:
+        draws = (Draw(sample, None) for sample in evidence.guilty)
+        found = classes_of(runner.source, evidence.symptom.step, draws)
+        facts["classes"] = [list(each.values()) for each in found]
     if evidence.finding:
         facts["operation"] = asdict(evidence.finding)
     elif remedy.cause in TRACED_CAUSES and not evidence.clean_redo:  # A trace would erase it.
@@ -184,7 +189,7 @@ def _quarantine(
         bad = {s: why for s, (_, why) in met if s not in overrides.screened} | reasons
         reason = (
             f"The fault is systematic: {len(bad)} of the first {seen} samples are bad "
-            f"(heal.max_bad_share={config.max_bad_share}). {quarantine.in_common(source, bad)}"
-        )
+            f"(heal.max_bad_share={config.max_bad_share}). "
+        ) + quarantine.in_common(source, bad, runner.log)
         raise Unhealable(symptom, reason, evidence.tried, list(reasons), cause=Cause.BAD_SAMPLE)
     overrides.quarantine.update({sample: (symptom.step, why) for sample, why in reasons.items()})

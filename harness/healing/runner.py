@@ -14,8 +14,9 @@ from harness.distributed import DistContext
 from harness.errors import ProcessLost, describe, is_dead_device
 from harness.healing.incidents import IncidentLog
 from harness.healing.overrides import Overrides
+from harness.process.shadowing import shadowed
 from harness.state.registry import Snapshot, StateRegistry
-from harness.step.module import Conditions, OnPart, TrainModule
+from harness.step.module import Conditions, Observer, OnPart, TrainModule
 from harness.step.result import StepResult
 from harness.step.symptoms import Kind, Symptom
 from harness.tracing.explain import trace_passes
@@ -63,7 +64,7 @@ class StepRunner:
             rank=self.dist.rank,
             lr_scale=overrides.lr_scale(step),
             reference_kernels=overrides.uses_reference_kernels(step),
-            ignores_statistics=step in overrides.tolerated_steps,
+            is_tolerated=step in overrides.tolerated_steps,
             together=together,
         )
 
@@ -88,10 +89,15 @@ class StepRunner:
         return self.module.compute(batch, conditions or self.conditions())
 
     def probe(
-        self, layout: Layout | None = None, batch_of: int | None = None, **changes: Any
+        self,
+        layout: Layout | None = None,
+        batch_of: int | None = None,
+        observer: Observer | None = None,
+        **changes: Any,
     ) -> StepResult:
         """Compute the next step by this rank alone, with changed conditions, and undo it."""
-        result = self.compute(layout, replace(self.conditions(), **changes), batch_of)
+        with shadowed(self.module, observer=observer):
+            result = self.compute(layout, replace(self.conditions(), **changes), batch_of)
         self.module.reject()
         return result
 

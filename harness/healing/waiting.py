@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from harness.healing.trials.replays import Verdict
 from harness.step.symptoms import FAULTS, Kind, Symptom
 
 ALARM_WAIT_STEPS = 40
@@ -15,6 +16,9 @@ class PendingTrial:
     symptom: Symptom
     due: int  # The step at which it runs.
     is_review: bool = False  # Of a cut that was chosen from too few steps.
+    # If a trial has found that the data changes: that verdict, and the loss's highest level since.
+    verdict: Verdict | None = None
+    level: float = 0.0
 
 
 def due_step(now: int) -> int:

@@ -29,6 +29,7 @@ class Summary:
     run_dir: str = ""
     format: int = FORMAT
     notes: list[str] = field(default_factory=list)  # Facts that the checks saw, and may be meant.
+    left_out: list[str] = field(default_factory=list)  # The data, and what it has in common.
 
 
 def read_summary(folder: Path) -> Summary | None:
@@ -68,5 +69,6 @@ def closing_lines(summary: Summary, entry: str) -> list[str]:
     return [
         f"{summary.status.capitalize()} after {summary.steps} steps{extra}.",
         *(f"  {name:<11} {value}" for name, value in rows.items() if value),
+        *(f"  {'Left out':<11} {line}" for line in summary.left_out),
         *(f"  {'Warning':<11} {warning}" for warning in summary.warnings),
     ]

@@ -3,9 +3,11 @@
 The function updates the weights itself, so `compute` does the update and `commit` only counts it.
 """
 
+import itertools
 import math
 from abc import ABC, abstractmethod
 from contextlib import ExitStack, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from weakref import WeakSet
@@ -28,7 +30,7 @@ from harness.step.part_gradients import PartGradients
 from harness.step.result import StepResult
 from harness.step.returned_losses import is_single_loss, losses_in, total_of
 from harness.step.settings import StepSettings
-from harness.step.symptoms import check_gradients
+from harness.step.symptoms import STUCK_STEPS, Symptom, check_gradients
 from harness.step.update_hooks import AbandonCall, UpdateHooks
 
 
@@ -77,10 +79,21 @@ class FunctionModule(TrainModule):
         self._calls: list[UpdateHooks] = []  # Of the running attempt: one for each micro-batch.
         self._before: Snapshot | None = None
         self._has_loss = self._adversarial = False
+        self._own_skips: set[int] = set()  # The steps that the function has passed over by itself.
+        self._has_skipped = False  # Whether it has done so in the running attempt.
 
     def read_parameters(self) -> None:
         super().read_parameters()
         self._gradients.params = all_parameters(self.model, self.optimizers)
+
+    def warnings(self) -> list[str | None]:
+        if not (steps := self._own_skips):
+            return super().warnings()
+        return [
+            *super().warnings(),
+            f"In {len(steps)} of {self.state.step} steps, first in step {min(steps)}, the loss was "
+            "NaN or infinite, and your step made no update. That was left to it.",
+        ]
 
     def identity(self) -> dict[str, Any]:
         kinds = [type(each).__name__ for each in self.function.objects.objects]
@@ -133,6 +146,7 @@ class FunctionModule(TrainModule):
 
     def _begin(self, step: int) -> None:
         super()._begin(step)
+        self._has_skipped = False
         self._calls = []
         # A step that has failed before is likely to be experimented on, so it pays for a copy.
         self._before = self.state.snapshot() if self._rejections[step] else None
@@ -160,6 +174,8 @@ class FunctionModule(TrainModule):
         terms = {name: values[name] if name in values else float(v) for name, v in losses.items()}
         norm, loss = math.hypot(hooks.grad_norm, *readings["gradients"]), total_of(terms)
         symptom = self._check_loss(loss, norm, batch, conditions, has_updated=bool(hooks.norms))
+        if symptom and accumulates and math.isfinite(norm) and self.keeps_harmless_steps:
+            symptom = self._check_own_skip(symptom, conditions)
         symptom = symptom or check_gradients(step, norm, self._gradients.params)
         if math.isfinite(norm):
             self._learn_from(output, list(losses), hooks, accumulates)
@@ -174,6 +190,17 @@ class FunctionModule(TrainModule):
             readings=readings,
             output=output,
         )
+
+    def _check_own_skip(self, symptom: Symptom, conditions: Conditions) -> Symptom | None:
+        """The call has met a NaN loss, and has left the weights and their gradients alone.
+
+        That is its own affair, unless it does so again and again: its weights may be to blame.
+        """
+        step = conditions.step
+        self._has_skipped = True
+        in_a_row = next(n for n in itertools.count(1) if step - n not in self._own_skips)
+        is_due = in_a_row >= STUCK_STEPS and in_a_row.bit_count() == 1 and self.can.redo
+        return replace(symptom, is_handled=True) if is_due and not conditions.is_tolerated else None
 
     def _learn_from(
         self, output: Any, names: list[str], hooks: UpdateHooks, accumulates: bool
@@ -228,6 +255,7 @@ class FunctionModule(TrainModule):
 
     def _update(self, result: StepResult, conditions: Conditions) -> None:
         self._before = None
+        (self._own_skips.add if self._has_skipped else self._own_skips.discard)(result.step)
         result.lr = self.settings.relative_lr(result.step) * conditions.lr_scale
         if result.samples:
             result.output = self.function.committed(result.output)

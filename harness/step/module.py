@@ -43,6 +43,7 @@ GOING_ON = ("loop", "objects", "outputs", "found")  # The parts that a rewind le
 THE_END = sys.maxsize  # The stage of an attempt after all its updates.
 
 OnPart = Callable[[int], None]  # Is told the index of each micro-batch, before it runs.
+Observer = Callable[[Batch], AbstractContextManager]  # An attempt runs inside its block.
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Conditions:
     rank: int = 0
     lr_scale: float = 1.0
     reference_kernels: bool = False
-    ignores_statistics: bool = False  # A jump in a running variance was a false alarm here.
+    is_tolerated: bool = False  # What was odd in this step has been found to be no fault.
     moves_on: bool = False  # With the changes that the step's failed attempt made to its program.
     together: bool = False  # All ranks make this attempt at once. A probe is one rank's alone.
 
@@ -93,8 +94,7 @@ class TrainModule(ABC):
         self.part_of = 0  # The rank whose part of a step was computed last.
         self.attempts = 0  # Calls of `compute`.
         self.on_attempt: Callable[[], None] = lambda: None
-        # If set, the next attempt runs inside its block. It must change nothing.
-        self.observer: Callable[[Batch], AbstractContextManager] | None = None
+        self.observer: Observer | None = None  # Of the next attempt alone.
         self._can = Capabilities(undo_any_change=not program.search.has_a_loop)
         self._rejections: Counter[int] = Counter()  # By step.
         self._undecided: int | None = None  # The step that awaits `commit` or `reject`.
@@ -194,6 +194,7 @@ class TrainModule(ABC):
             return StepResult(step, error_symptom(error, step, part=started[-1]))
         finally:
             self._check_savepoint()
+            self.state.intact &= not self.program.finds_a_repeated_change()
         result.samples = [draw.sample for draw in flatten(batch.layout)] if result.readings else []
         if result.samples and not result.symptom:
             result.symptom = self._check_statistics(result, conditions)
@@ -292,7 +293,7 @@ class TrainModule(ABC):
         result.variance_growth = growth
         if not math.isfinite(growth):
             return Symptom(Kind.STATE, result.step, f"non-finite running variance in {layer}")
-        if growth > STATISTICS_JUMP and not conditions.ignores_statistics:
+        if growth > STATISTICS_JUMP and not conditions.is_tolerated:
             text = f"{growth:.3g}-fold jump in the running variance of {layer}"
             return Symptom(Kind.STATISTICS, result.step, text)
         return None

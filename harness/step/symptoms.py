@@ -37,6 +37,7 @@ class Kind(StrEnum):
     COLLAPSE = "output_collapse"
 
 
+STUCK_STEPS = 3  # When this many fail in a row, their batches are unlikely to be the cause.
 NON_FINITE = frozenset({Kind.LOSS, Kind.GRADIENT, Kind.STATE})
 FAULTS = NON_FINITE | {
     *(Kind.EXCEPTION, Kind.LOAD, Kind.MEMORY, Kind.REPLICAS, Kind.CRASH, Kind.EVALUATION),
@@ -54,6 +55,7 @@ class Symptom:
     part: int | None = None  # The micro-batch that raised.
     rank: int | None = None  # The process that saw it, if there are several and not all did.
     tried: tuple[str, ...] = ()  # The experiments that have failed to explain it.
+    is_handled: bool = False  # The user's step has kept it from the weights by itself.
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"error": None}  # An exception may not be picklable.

@@ -7,7 +7,14 @@ import torch
 from torch import Tensor
 
 from harness.numerics import CHECKED_LOSSES
-from harness.tracing.patterns import FROM_GROWTH, WEIGHT_WRITE, Advice, advise, advise_on_huge
+from harness.tracing.patterns import (
+    FROM_GROWTH,
+    WEIGHT_WRITE,
+    Advice,
+    advise,
+    advise_on_huge,
+    masked_too_late,
+)
 from harness.tracing.tracer import Call, Origin, Tracer
 
 
@@ -57,6 +64,8 @@ def conclude(tracer: Tracer) -> Finding | None:
         return _finding(writer, "forward", WEIGHT_WRITE, [], notes)
     if origin is None or advice is None:
         return None
+    if (late := masked_too_late(origin)) and late.meets_the_weights:
+        return _finding(late.meets_the_weights, "backward", advice, [], notes)
     phase = "backward" if origin.call.node else "forward"
     if origin.call.site.in_optimizer:
         phase = "update"

@@ -27,8 +27,9 @@ WEIGHT_WRITE = Advice(
     "Remove the in-place write, or scale the layer's output instead of its weights.",
 )
 
-# Patterns that runaway weights can cause, and those that a well-trained model can.
 ENLARGE_THE_LAYER = "Make that layer larger, or check the indices against its size."
+MASKED_TOO_LATE = "masked_too_late"
+# Patterns that runaway weights can cause, and those that a well-trained model can.
 FROM_GROWTH = ("overflow", "exp_overflow", "non_finite_weights", "unknown")
 OF_A_GROUP = ("division_by_zero", "std_of_one_element")
 AT_AN_EDGE = ("domain_edge", "nan_in_unused_branch", *OF_A_GROUP)
@@ -78,9 +79,22 @@ def advise_on_huge(origin: Origin) -> Advice:
     return Advice("overflow", cause, _FIND_THE_GROWTH)
 
 
+def masked_too_late(origin: Origin) -> Origin | None:
+    source = origin.input or origin
+    return source.masked_late if source.is_looked_for else None
+
+
 def _arrived(origin: Origin, call: Call) -> Advice | None:
     if not origin.arrived_in or origin.intended:
         return None
+    if late := masked_too_late(origin):
+        return Advice(
+            MASKED_TOO_LATE,
+            f"Missing values are masked only after this operation, at {late.dropped_at}. That "
+            "keeps them out of the loss, but the backward pass multiplies them by zero, which "
+            "gives NaN.",
+            "Mask them before it, as in loss(output[known], target[known]).",
+        )
     if origin.arrived_in == "an input":
         return Advice(
             "non_finite_input",

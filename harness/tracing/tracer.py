@@ -32,6 +32,8 @@ from harness.tracing.sites import Site, current_site, is_sharding_itself
 _OVERWRITES = {"copy", "fill", "zero", "bernoulli", "normal", "uniform", "random", "exponential"}
 # Their other outputs are working memory, which is full of -inf.
 _FIRST_OUTPUT_ONLY = {name for loss in CHECKED_LOSSES for name in loss.operators}
+_TESTS_FOR_NAN = {"isnan", "eq", "ne"}  # `isfinite` is made of these.
+_SELECTIONS = {"where", "masked_fill", "masked_select", "nan_to_num", "nansum", "index"}
 
 
 @dataclass
@@ -60,11 +62,25 @@ class Origin:
     arrived_in: str = ""  # It was there before the step, in this weight or input.
     mask: Site | None = None  # Where the infinities among its inputs were written.
     dropped_at: Site | None = None  # Where the forward pass selected it away.
+    # An input's values get an origin of their own in the call in which they meet the weights.
+    input: "Origin | None" = None
+    meets_the_weights: Call | None = None
+    is_looked_for: bool = False  # Of an input: the step has tested it for NaN.
+    masked_late: "Origin | None" = None  # Of an input: dropped only after it had met the weights.
 
     def __post_init__(self) -> None:
         self.call.is_evidence = True
         if self.output is not None:
             self.output = _host_copy(self.output)
+
+
+def _passed_on(origin: Origin, call: Call) -> Origin:
+    """An input that is not finite can only reach a gradient once it has met the weights."""
+    is_an_input = origin.arrived_in == "an input" and not origin.input
+    if is_an_input and not call.node and any(tensor.requires_grad for tensor in call.inputs):
+        origin = replace(origin, input=origin, meets_the_weights=call, dropped_at=None)
+        call.is_evidence = True
+    return origin
 
 
 def _host_copy(tensor: Tensor) -> Tensor:
@@ -229,6 +245,8 @@ class Tracer(DispatchMode):
             return func(*args, **kwargs)
         if name == "ones_like" and args[0].numel() == 1:  # How backward() begins.
             self.reaches(args[0])
+            if origin_of_loss := self._origin_of(args[0]):  # So it has not been masked at all.
+                (origin_of_loss.input or origin_of_loss).masked_late = None
         written = [
             tensor
             for spec, value in zip(func._schema.arguments, args, strict=False)
@@ -237,6 +255,8 @@ class Tracer(DispatchMode):
         ]
         read = call.inputs[1:] if name in _OVERWRITES else call.inputs
         sources = [self._source(t, call) for t in read if self._is_bad(t)]
+        for source in sources if name in _TESTS_FOR_NAN else ():
+            source.is_looked_for = True
         weights = self._weights_among(written, call)
         if written:
             call.args = nest.map_tensors(_host_copy, call.args)
@@ -257,9 +277,11 @@ class Tracer(DispatchMode):
             # A scalar is most likely the loss. Without gradients, the last value is the result.
             if (tensor.ndim == 0 or not self._trains) and not origin.intended:
                 self._fallback = origin
-        if not bad and not call.node and name in ("where", "masked_fill", "nan_to_num", "index"):
+        if not bad and not call.node and name in _SELECTIONS:
             for source in sources:
                 source.dropped_at = source.dropped_at or call.site
+                if source.input:
+                    source.input.masked_late = source
         return result
 
     def _record(self, name: str, args: list[Any]) -> Call:
@@ -301,7 +323,7 @@ class Tracer(DispatchMode):
             and bool(call.inputs[0].amax(call.args[1]).isneginf().any())
         )
         if accidents and not masked_row:
-            return accidents[0]
+            return _passed_on(accidents[0], call)
         if sources and not made_nan:
             return sources[0]
         constants = [a for a in call.args if isinstance(a, float) and math.isinf(a)]

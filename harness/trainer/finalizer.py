@@ -20,6 +20,7 @@ from harness.errors import (
 from harness.healing import endings, failures
 from harness.healing.incidents import Cause, Unhealable
 from harness.healing.learning import learning_warning
+from harness.healing.quarantine import describe_left_out
 from harness.postmortem.writer import write_postmortem
 from harness.reporting.summary import Summary
 from harness.state.parts import weights_sha256
@@ -188,6 +189,7 @@ class Finalizer:
             ],
             run_dir=str(self.folder.path),
             notes=found.texts(mistakes=False),
+            left_out=describe_left_out(healer.source, healer.runner.overrides, record),
         )
         self.reporter.end(self.summary, self.checkpointer.info.entry)
 

@@ -241,7 +241,7 @@ class Run:
             excluded = quarantine.read_exclusions(Path(data.exclude), samples, data.encoding)
         unfit = {s: why for s, why in unfit.items() if s not in excluded or excluded[s][0] > 0}
         if unfit and is_systematic(len(unfit), total, total, self.settings.heal):
-            common = quarantine.in_common(source, unfit)
+            common = quarantine.in_common(source, unfit, self.healer.log)
             raise InputError(f"{len(unfit)} of {total} samples cannot be used. {common}")
         excluded |= {sample: (0, reason) for sample, reason in unfit.items()}
         if self.dist.world_size > 1:

@@ -11,7 +11,7 @@ from benchmarks.generated.runs import run
 
 # The first seeds, and later ones that have shown a harm. A change to `draw` changes their programs.
 SEEDS = (*range(25), 112, 127, 135)
-SEEDS_THAT_SHOW_HARM = (0, 8, 11, 112, 127, 135)
+SEEDS_THAT_SHOW_HARM = (127,)
 KNOWN_HARM = pytest.mark.xfail(strict=True, raises=AssertionError, reason="a known harm")
 
 

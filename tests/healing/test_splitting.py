@@ -101,7 +101,7 @@ def test_a_loss_that_compares_samples_is_not_split(way):
     def contrastive(logits, y, mask):
         return F.cross_entropy(logits[:, 0] @ logits[:, 1].T, torch.arange(len(y)))
 
-    with pytest.raises(harness.TrainingFailed, match="do not add up.*Lower the batch size"):
+    with pytest.raises(harness.TrainingFailed, match=r"do not add up.*Lower the batch size"):
         train(way, contrastive, 8)
 
 

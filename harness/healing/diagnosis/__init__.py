@@ -19,9 +19,8 @@ from harness.healing.diagnosis.rows import spare_the_rows
 from harness.healing.diagnosis.samples import swap_samples
 from harness.healing.diagnosis.variables import move_variables_on, reset_runaway_variables
 from harness.healing.incidents import Cause
-from harness.step.symptoms import Kind
+from harness.step.symptoms import STUCK_STEPS, Kind
 
-STUCK_STEPS = 3  # When this many fail in a row, their batches are unlikely to be the cause.
 EXPERIMENTS = (
     split_batch,
     lower_loss_scale,
@@ -41,6 +40,9 @@ def diagnose(case: Case) -> Evidence | None:
     if evidence is None:
         return None
     case.evidence = evidence
+    evidence.is_tolerable |= first.is_handled and bool(
+        evidence.bad_batch or not evidence.state_at_fault
+    )
     blame_the_program(case)
     spare_the_rows(case)
     if patience.gave_up_on:  # Any experiment may have failed for that reason alone.

@@ -2,8 +2,8 @@
 
 from harness.healing.diagnosis.case import Case
 from harness.healing.incidents import Cause, IncidentLog
-from harness.step.symptoms import Kind
-from harness.tracing.patterns import ENLARGE_THE_LAYER
+from harness.step.symptoms import NON_FINITE, Kind
+from harness.tracing.patterns import ENLARGE_THE_LAYER, MASKED_TOO_LATE
 
 # Indices just beyond a layer are scattered mistakes, unless there are this many in this share.
 MANY_SAMPLES = 8
@@ -20,8 +20,23 @@ def samples_beyond_a_layer(log: IncidentLog) -> int:
 
 
 def blame_the_program(case: Case) -> None:
-    if case.symptom.kind != Kind.EXCEPTION or not case.evidence.guilty:
-        return
+    if case.symptom.kind in NON_FINITE:
+        _blame_a_late_mask(case)
+    elif case.symptom.kind == Kind.EXCEPTION and case.evidence.guilty:
+        _blame_a_small_layer(case)
+
+
+def _blame_a_late_mask(case: Case) -> None:
+    """A step that looks for NaN in its batch expects it there, so those samples are sound."""
+    evidence, log = case.evidence, case.runner.log
+    is_first = not log.has(Cause.BAD_SAMPLE, case.symptom.kind)
+    if is_first and not evidence.clean_redo and evidence.holds_non_finite:
+        case.trace()
+    if evidence.finding and evidence.finding.pattern == MASKED_TOO_LATE:
+        evidence.bug = evidence.finding.summary
+
+
+def _blame_a_small_layer(case: Case) -> None:
     evidence, earlier = case.evidence, samples_beyond_a_layer(case.runner.log)
     is_first = not case.runner.log.has(Cause.BAD_SAMPLE, Kind.EXCEPTION)
     if (earlier or is_first) and not evidence.clean_redo:  # A trace would erase that redo.

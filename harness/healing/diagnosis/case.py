@@ -24,6 +24,7 @@ class Evidence:
     finding: Finding | None = None  # If an experiment has traced the fault.
     passes: int = 0  # What the experiments cost.
     infeasible: dict[int, str] = field(default_factory=dict)  # sample: reason
+    holds_non_finite: bool = False  # Whether any of the samples does.
     guilty: dict[int, str] = field(default_factory=dict)  # They fail whatever the weights.
     may_load_later: list[int] = field(default_factory=list)  # Those of them that did not load.
     bug: str = ""  # If their fault is the program's all the same: what is wrong with that.
@@ -45,6 +46,7 @@ class Evidence:
     cannot_split: str = ""  # Why not.
     clean_in_fp32: bool = False
     state_at_fault: bool = False
+    is_tolerable: bool = False  # The step is odd, and the model is no worse for it.
     has_run_once: bool = False  # The step may not run again, so there were no experiments.
     left_a_trace: bool = False  # It had raised, so it was run again although it may not be.
     stand_in: int | None = None  # A rank on which the same samples are clean.

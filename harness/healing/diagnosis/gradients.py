@@ -1,8 +1,8 @@
 """Whether two ways of computing a step give the same gradient, as far as its noise allows."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -17,6 +17,7 @@ from harness.healing.runner import StepRunner
 from harness.process.shadowing import shadowed
 from harness.state.parts import optimized_parameters
 from harness.state.schemas import Weighing
+from harness.step.module import Observer
 from harness.tensors.sharding import is_sharded, local
 
 SAME_GRADIENT = 0.05  # Half precision differs by less, and no training could tell.
@@ -25,7 +26,6 @@ DROPOUTS = nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout
 
 # As the backward passes left it, and as the optimizers got it, perhaps clipped by then.
 Gradient = tuple[Tensor, Tensor]
-Observer = Callable[[Batch], AbstractContextManager]
 
 
 class Reference:
@@ -80,9 +80,7 @@ class Reference:
             with steady(module.model), observer(batch), _recording(params, gradients):
                 yield
 
-        module.observer = observing
-        result = runner.probe(layout, self.batch_of, seed=_other_seed(module.seed, draw))
-        module.observer = None
+        result = runner.probe(layout, self.batch_of, observing, seed=_other_seed(module.seed, draw))
         fails = result.symptom is not None and result.symptom.is_fault
         return gradients[0] if gradients and gradients[0][0].any() and not fails else None
 

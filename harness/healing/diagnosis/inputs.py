@@ -28,6 +28,7 @@ def inspect_inputs(case: Case) -> bool:
     if symptom.kind not in (*NON_FINITE, Kind.EXCEPTION):
         return False
     suspects = dict.fromkeys(holding_non_finite(case), NOT_FINITE)
+    evidence.holds_non_finite = bool(suspects)
     about_a_label = symptom.kind == Kind.EXCEPTION and _ABOUT_A_LABEL.search(symptom.text)
     # If every sample holds NaN, it more likely marks missing values.
     if not (suspects or about_a_label) or len(suspects) == len(case.draws) > 1:

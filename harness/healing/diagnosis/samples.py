@@ -9,11 +9,11 @@ import math
 from harness.healing.diagnosis.batches import blame_the_operation, has_single_samples
 from harness.healing.diagnosis.case import Case
 from harness.healing.diagnosis.inputs import NOT_FINITE, holding_non_finite
+from harness.healing.diagnosis.outliers import judge_outliers
 from harness.healing.diagnosis.search import SampleSearch, good_samples
 from harness.step.result import StepResult
 from harness.step.symptoms import NON_FINITE, Kind, Symptom
 
-OUTLIER_MARGIN = 10.0  # How much more than good samples an outlier must move the statistics.
 MAX_ACQUITTALS = 3  # With so many, the loss couples the samples, and a search finds nothing.
 
 
@@ -113,24 +113,10 @@ def _failing_with_any_weights(
 
 def _find_outliers(case: Case, search: SampleSearch, baseline: StepResult) -> None:
     """A running variance has jumped. That alarm may be false, so nothing is left out as fragile."""
-
-    def stands_out(place: int, good: StepResult) -> Symptom | None:
-        alone = search.with_only([place], augment=False)
-        far = alone.variance_growth > OUTLIER_MARGIN * good.variance_growth
-        fails = alone.symptom and alone.symptom.is_fault and alone.symptom.kind != Kind.MEMORY
-        return (alone.symptom or case.symptom) if far or fails else None
-
     places = list(itertools.islice(search.culprits([]), _few(case) + 1))
     case.note("Searched among known-good samples", _how_many(case, places))
-    if len(places) > _few(case):  # Then the data has changed its scale.
-        return
-    outliers = {place: symptom for place in places if (symptom := stands_out(place, baseline))}
-    if outliers:
-        with case.first_weights():
-            first = search.with_only([])
-            outliers = {place: s for place, s in outliers.items() if stands_out(place, first)}
-    case.note("Ran each among good ones, also with the first weights", f"{len(outliers)} stand out")
-    case.evidence.guilty = {case.draws[place].sample: s.text for place, s in outliers.items()}
+    if len(places) <= _few(case):  # Otherwise the data has changed its scale.
+        judge_outliers(case, search, baseline, places)
 
 
 def _hints(case: Case) -> list[int]:

@@ -17,7 +17,7 @@ from harness.healing.trials.replays import (
     TrialContext,
     Verdict,
 )
-from harness.healing.trials.stretches import find_change, find_stretch
+from harness.healing.trials.stretches import find_change, find_harmless_rise, find_stretch
 from harness.step.symptoms import Kind
 
 
@@ -39,6 +39,8 @@ def _conclude(replays: Replays) -> Requests[Verdict]:
         return (yield from RateSearch(replays).review(context.failed_scale))
     if context.symptom.kind == Kind.UNTRAINED and (yield from _was_an_easy_start(replays)):
         return replays.verdict(Conclusion.RECOVERS, "untrained")
+    if harmless := (yield from find_harmless_rise(replays)):
+        return harmless
     verdict = yield from _find_cause(replays)
     repeatable = controls.is_repeatable(replays.branches[verdict.branch], context.original)
     if repeatable or verdict.conclusion == Conclusion.CLEAN_REPLAY:
@@ -57,7 +59,7 @@ def _was_an_easy_start(replays: Replays) -> Requests[bool]:
 def _find_cause(replays: Replays) -> Requests[Verdict]:
     context, rates = replays.context, RateSearch(replays)
     yield from controls.run_first_control(replays)
-    absent = not replays.control.symptoms
+    absent = not (replays.control.fault if context.symptom.is_fault else replays.control.symptoms)
     if absent and (verdict := (yield from controls.explain_absence(replays))):
         return verdict
     control = yield from controls.run_unstruck_control(replays)

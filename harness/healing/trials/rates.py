@@ -62,11 +62,19 @@ class RateSearch:
             start = context.first_step  # The rate was wrong from the start.
         stop_on: tuple[Kind, ...] = (*UNSTABLE, Kind.SPIKE) if start == 0 else UNSTABLE
         stable: list[Measurement] = []
+        spiked_at = None  # With the rate before.
         while (scale := scale * self.factor) >= self.floor:
             if (stable or not replays.control.fault) and not replays.affords(end - start):
                 self.ran_out = True
                 break
             branch = yield from replays.ask(ReplayRequest(f"x{scale}", start, end, scale, stop_on))
+            spike = None if branch.shows(UNSTABLE) or not branch.shows(stop_on) else branch.step
+            if spike and (stable or spike == spiked_at):
+                # It has not moved with the rate, or a higher one lacks it, so the data causes it.
+                stop_on = UNSTABLE
+                scale /= self.factor if stable else self.factor**2
+                continue
+            spiked_at = spike
             if not branch.shows(stop_on):
                 stable.append(branch)
                 if not self._goes_lower(f"x{scale}"):

@@ -1,11 +1,14 @@
 """Run the replays that `decide` asks for, from ever further back. Test for harmful writes."""
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
+from harness.data.samples import flatten
 from harness.errors import Interrupted
+from harness.healing.classes import Classes, classes_of, is_rare
 from harness.healing.curves import Baseline, is_hurt
-from harness.healing.drift import drifting_layers, harmful_writes, makes_its_own_targets
+from harness.healing.drift import drifting_layers, harmful_writes
 from harness.healing.incidents import Unhealable
 from harness.healing.transaction import Transaction
 from harness.healing.trials.branches import Branch, measure
@@ -17,6 +20,7 @@ from harness.healing.trials.replays import (
     TrialContext,
     Verdict,
 )
+from harness.healing.trials.stretches import LEAD_IN_STEPS, SHORTEST_STEPS
 from harness.state.registry import Snapshot
 from harness.step.result import StepResult
 from harness.step.symptoms import Kind, Symptom
@@ -77,16 +81,15 @@ class Trial:
         except Interrupted:  # The resumed run repeats these trials, and needs the same budget.
             runner.log.trial_steps = spent
             raise
+        if result.verdict.conclusion == Conclusion.BAD_STRETCH and self._has_a_new_class(result):
+            return replace(
+                result, verdict=replace(result.verdict, conclusion=Conclusion.DATA_CHANGES)
+            )
         is_cut = result.verdict.conclusion == Conclusion.LOWER_LR_HELPS
         grows = result.branch.symptoms.keys() & {Kind.RUNAWAY} and not result.drifting
         if (is_cut or grows) and (written := runner.dist.first(harmful_writes(runner) or None)):
             verdict = replace(result.verdict, conclusion=Conclusion.HARMFUL_WRITES)
             return replace(result, verdict=verdict, drifting=written)
-        is_in_doubt = is_cut and not (symptom.is_fault or failed_scale)
-        if is_in_doubt and any(runner.dist.all_gather(makes_its_own_targets(runner))):
-            note = "the model makes its own targets, so no loss can show that a lower LR is better"
-            verdict = replace(result.verdict, conclusion=Conclusion.NOTHING_HELPS, note=note)
-            return replace(result, verdict=verdict)
         return result
 
     def state_before_onset(self) -> Snapshot:
@@ -115,6 +118,19 @@ class Trial:
                 if fault := branch.advance(before["step"] + 1).fault:
                     return before, fault.kind == Kind.STATE and fault.step > before["step"]
             return branch.state, False
+
+    def _has_a_new_class(self, result: TrialResult) -> bool:
+        """Whether most of a stretch's samples are of a class that the steps before it lack."""
+        runner, first = self.runner, result.verdict.steps.start
+
+        def classes_in(steps: Iterable[int]) -> list[Classes]:
+            each = (classes_of(runner.source, s, flatten(runner.layout(s))) for s in steps)
+            return list(itertools.chain(*each))
+
+        others = classes_in(range(max(result.branch.start, first - LEAD_IN_STEPS), first))
+        own = classes_in(result.verdict.steps[:SHORTEST_STEPS])
+        is_new = 2 * sum(is_rare(each, others) for each in own) > len(own)
+        return any(runner.dist.all_gather(is_new))
 
     def _deepening(self, context: TrialContext) -> TrialResult:
         """A fault that nothing helps against may have begun earlier than it seemed to."""

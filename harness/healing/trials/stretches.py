@@ -7,6 +7,7 @@ Data that is merely new or hard stays in.
 
 import itertools
 import math
+from bisect import bisect_left
 from dataclasses import replace
 from statistics import fmean, median, stdev
 
@@ -22,6 +23,7 @@ from harness.healing.trials.replays import (
     Requests,
     Verdict,
 )
+from harness.healing.waiting import ALARM_WAIT_STEPS
 from harness.step.symptoms import Kind
 
 LEAD_IN_STEPS = 8  # The weights are frozen this long before the loss rises.
@@ -66,6 +68,42 @@ def find_stretch(replays: Replays) -> Requests[Verdict | None]:
         conclusion = Conclusion.BAD_STRETCH
     verdict = replays.verdict(conclusion, "skip" if conclusion == Conclusion.BAD_STRETCH else None)
     return replace(verdict, steps=steps if ended else range(0), note=note)
+
+
+def find_harmless_rise(replays: Replays) -> Requests[Verdict | None]:
+    """The run has gone on past its alarm. Do the earlier weights show the same rise?
+
+    Then it lies in the data and has not hurt the model, which a few passes are enough to show.
+    """
+    context, own = replays.context, replays.context.original.losses
+    symptom, baseline = context.symptom, context.baseline
+    steps = [step for step in own if step >= context.start]
+    onset = max(bisect_left(steps, symptom.start), HARM_STEPS)
+    before, since = steps[onset - HARM_STEPS : onset], steps[onset:]
+    if symptom.kind not in (Kind.SPIKE, Kind.CLIMB) or max(since, default=0) <= symptom.step:
+        return None
+    earlier, latest = since[:-ALARM_WAIT_STEPS], since[-ALARM_WAIT_STEPS:]
+    spread = *earlier[:: len(earlier) // SHORTEST_STEPS + 1], *latest[::-HARM_STEPS]
+    steps = sorted({*spread, max(since, key=own.__getitem__)})
+    request = ReplayRequest(
+        "earlier", context.start, context.start, 0.0, rehearse=(*before, *steps)
+    )
+    frozen = (yield from replays.ask(request, note=False)).losses
+    if not frozen.keys() >= {*before, *steps}:
+        return None
+    leads = [frozen[step] - own[step] for step in before]  # Of the run, over the earlier weights.
+    least = fmean(leads) - curves.STANDARD_ERRORS * stdev(leads) - _rise(baseline)
+    usual = fmean(frozen[step] for step in before)
+    if any(frozen[s] - own[s] < least - max(frozen[s] - usual, 0) / 2 for s in steps):
+        return None
+    note = (
+        f"The data changes before step {symptom.step}: the weights of step {context.start} do no "
+        "better on the batches since."
+    )
+    replays.tried.append(note)
+    has_ended = not curves.is_hurt(own, baseline)
+    verdict = replays.verdict(Conclusion.DATA_CHANGES, request.branch)
+    return replace(verdict, steps=range(since[0], since[-1] * has_ended), note=note)
 
 
 def find_change(replays: Replays) -> Requests[Verdict | None]:

@@ -61,7 +61,7 @@ class Heap:
         self.has_new_tensors = False  # Whether `follow` has met a large one since then.
         self.with_graphs: list[Found] = []  # New tensors that a backward pass could go through.
         self.outputs: list[Found] = []  # Open files, writers of tables, and functions that save.
-        self._copies = self._copied_bytes = 0  # Since the last walk began, or ended.
+        self._count_copies_anew()  # Also when a walk begins, and when it ends.
         self._watched: dict[Place, None] = {}
         self._new: deque[Place] = deque(maxlen=NEW_PLACES)
 
@@ -72,7 +72,7 @@ class Heap:
         self.large_tensors = []
         self.outputs = []
         self._uncopied = []
-        self._copies = self._copied_bytes = 0
+        self._count_copies_anew()
         walk = Walk(self._is_known, MAX_OBJECTS + further_objects)
         nearest, data_sets = [], []
         for found, own in self._visit(walk, roots):
@@ -93,7 +93,7 @@ class Heap:
         changing = (place for place in self.places.values() if place.has_changed)
         self._watched = dict.fromkeys([*nearest[: self._nearest], *changing])
         self.watch_as_new([place for place in self._new if self.places.get(place.key) is place])
-        self._copies = self._copied_bytes = 0
+        self._count_copies_anew()
         return walk.visited
 
     def follow(self, roots: Iterable[Found]) -> list[Change]:
@@ -239,12 +239,29 @@ class Heap:
             if only_new:  # The walk then passes by the contents of the known ones, too.
                 own[:] = [place for place in own if place.key not in self.places]
             if own and isinstance(own[0], places.TensorValues | places.ArrayValues):
-                self._copies += 1
+                self._copied.append((own[0], found.value.nbytes))
                 self._copied_bytes += found.value.nbytes
-                if self._copies > MAX_COPIES or self._copied_bytes > MAX_COPIED_BYTES:
+                if only_new:
+                    self._make_room()
+                elif self._has_too_many_copies():
                     own.clear()
-                    self._uncopied += [] if only_new else [found]
+                    self._uncopied.append(found)
             yield found, own
+
+    def _has_too_many_copies(self) -> bool:
+        return len(self._copied) > MAX_COPIES or self._copied_bytes > MAX_COPIED_BYTES
+
+    def _make_room(self) -> None:
+        """Most new tensors are a step's results, which nothing writes to. The oldest of them go."""
+        while self._has_too_many_copies():
+            place, size = self._copied.popleft()
+            self._copied_bytes -= size
+            if not place.has_changed and self.places.get(place.key) is place:
+                del self.places[place.key]
+
+    def _count_copies_anew(self) -> None:
+        self._copied: deque[tuple[Place, int]] = deque()  # With their bytes.
+        self._copied_bytes = 0
 
     @staticmethod
     def _first_seen(place: Place) -> Place:

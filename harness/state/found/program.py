@@ -71,6 +71,7 @@ class Program:
         self._live_reached = -1, 0  # A step, and a stage of its live attempt.
         self._is_committed = False  # Whether the cursor's step is.
         self._late: list[Change] = []  # Noticed since then, so they belong to the next gap.
+        self._doubtful: dict[Place, Gap] = {}  # Noticed after a failed attempt, and put in its gap.
         self._takes_a_risk = False
         self._told_to = 0  # The output of the steps before this one is out.
         self._wiring: list[Any] | None = None  # As it was when the loop got control.
@@ -221,6 +222,7 @@ class Program:
         self._is_settled &= self.is_live or self.search.has_a_loop
         self.is_live = self._takes_a_risk = False
         self._is_committed = True
+        self._doubtful = {}
 
     def tell(self, step: int, held: Calls | None) -> None:
         """This step counts. If its output was held back, and is not out already, it comes now."""
@@ -243,6 +245,21 @@ class Program:
         self._cursor = self._cursor._replace(inner_moves=self._held_at)
         self._undone |= self._written
         return is_exact and self._held.issuperset(self._written)
+
+    def finds_a_repeated_change(self) -> bool:
+        """After an attempt: whether it has changed what the loop was taken to have changed.
+
+        Then the failed attempt had made that change, and only a replay can take it back.
+        """
+        if not self._doubtful:
+            return False
+        known = len(self._log)
+        self._look(is_thorough=False)
+        repeated = {change.place for change in self._log[known:]} & self._doubtful.keys()
+        for place in repeated:
+            changes = self._doubtful.pop(place).changes
+            changes[:] = [each for each in changes if not (each.is_late and each.place is place)]
+        return bool(repeated)
 
     def count_changes(self) -> int:
         """How many the running attempt has made so far."""
@@ -365,6 +382,7 @@ class Program:
             if is_late and has_a_loop:  # It may as well have been the loop.
                 gaps = [] if self._is_committed else self.gaps.of(self._cursor.step)
                 (gaps[-1].changes if gaps else self._late).append(change)
+                self._doubtful |= {change.place: gaps[-1]} if gaps else {}
             elif change.before is not None:
                 self._log.append(change if has_a_loop else change._replace(is_late=is_late))
                 self._note_argument(change.place)

@@ -257,13 +257,11 @@ class TensorWatch:
         values = {slot: copies[slot] if slot in copies else slot.earliest() for slot in kept}
         self.write({slot: value for slot, value in values.items() if value is not None})
 
-    def reset_followers(self) -> bool:
-        """For an experiment: untrain the changing copies of weights that the step can read."""
+    def first_values_of_followers(self) -> dict[Slot, Tensor]:
+        """Of the changing copies of weights that the step can read."""
         slots = (s for s in self.slots if s.is_kept and s.is_read and not s.is_thawed)
         copies = (s for s in slots if s.source or isinstance(s.tensor, nn.Parameter))
-        values = {slot: first for slot in copies if (first := slot.earliest()) is not None}
-        self.write(values)
-        return bool(values)
+        return {slot: first for slot in copies if (first := slot.earliest()) is not None}
 
     def checked_tensors(self) -> dict[str, Tensor]:
         """The averages. They are what a user gets in the end, as often as the weights are."""

@@ -1,0 +1,85 @@
+"""A running variance has jumped. Do single samples cause that, and is the model worse for it?"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from harness.data.samples import Batch, Layout, flatten
+from harness.healing.classes import classes_of, is_rare
+from harness.healing.curves import RELAPSE, has_fallen
+from harness.healing.diagnosis.case import Case
+from harness.healing.diagnosis.gradients import has_running_statistics, steady
+from harness.healing.diagnosis.search import SampleSearch, recent_layouts
+from harness.step.result import StepResult
+from harness.step.symptoms import Kind, Symptom
+
+OUTLIER_MARGIN = 10.0  # How much more than good samples an outlier must move the statistics.
+
+
+def judge_outliers(
+    case: Case, search: SampleSearch, baseline: StepResult, places: list[int]
+) -> None:
+    """`baseline` is the step with good samples alone, and the jump follows these places."""
+
+    def stands_out(place: int, good: StepResult) -> Symptom | None:
+        alone = search.with_only([place], augment=False)
+        far = alone.variance_growth > OUTLIER_MARGIN * good.variance_growth
+        fails = alone.symptom and alone.symptom.is_fault and alone.symptom.kind != Kind.MEMORY
+        return (alone.symptom or case.symptom) if far or fails else None
+
+    outliers = {place: symptom for place in places if (symptom := stands_out(place, baseline))}
+    if outliers:
+        with case.first_weights():
+            first = search.with_only([])
+            outliers = {place: s for place, s in outliers.items() if stands_out(place, first)}
+    case.note("Ran each among good ones, also with the first weights", f"{len(outliers)} stand out")
+    is_finite = outliers and not any(symptom.is_fault for symptom in outliers.values())
+    if is_finite and (_is_a_rare_class(case, search, [*outliers]) or _is_harmless(case, search)):
+        case.evidence.is_tolerable = True
+    else:
+        case.evidence.guilty = {case.draws[place].sample: s.text for place, s in outliers.items()}
+
+
+def _is_a_rare_class(case: Case, search: SampleSearch, places: list[int]) -> bool:
+    """Then the large value may be what marks that class."""
+    source, step = case.source, case.symptom.step
+    earlier = (draw for layout in recent_layouts(case.runner).values() for draw in flatten(layout))
+    others = classes_of(source, step, {*earlier, *search.good})
+    own = classes_of(source, step, (case.draws[place] for place in places))
+    return any(is_rare(each, others) for each in own)
+
+
+def _is_harmless(case: Case, search: SampleSearch) -> bool:
+    """Whether good samples keep their loss when they are normalised by the new statistics."""
+    first_loss, good = case.monitor.baseline.first_loss, [search.good[: len(case.layout[0])]]
+    in_training = case.probe(good).loss
+    if not has_fallen(first_loss, in_training):  # Then no statistics could make it worse.
+        return False
+    loss = _loss_after(case, case.layout, good)
+    case.note("Normalised good samples by the new statistics", f"{in_training:.3g} to {loss:.3g}")
+    return loss - in_training < RELAPSE * (first_loss - in_training)
+
+
+def _loss_after(case: Case, layout: Layout, good: Layout) -> float:
+    model, statistics = case.module.model, list[Tensor]()
+
+    def buffers() -> list[Tensor]:
+        layers = filter(has_running_statistics, model.modules())
+        return [buffer for layer in layers for buffer in layer.buffers()]
+
+    @contextmanager
+    def saving(batch: Batch) -> Iterator[None]:
+        yield
+        statistics.extend(map(torch.clone, buffers()))
+
+    @contextmanager
+    def using(batch: Batch) -> Iterator[None]:
+        for buffer, saved in zip(buffers(), statistics, strict=True):
+            buffer.data.copy_(saved)
+        with steady(model):
+            yield
+
+    case.runner.probe(layout, observer=saving)
+    return case.runner.probe(good, observer=using).loss
