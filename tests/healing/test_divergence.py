@@ -146,7 +146,7 @@ def test_an_unusually_easy_first_batch_is_no_reason_to_cut():
 
     on, off = fit(loss), fit(loss, heal=False)
     assert (on.incidents, on.weights_sha256) == ({}, off.weights_sha256)
-    assert (len(on.false_alarms), on.extra_steps) == (1, 5)
+    assert (len(on.false_alarms), on.extra_steps) == (1, 6)
 
 
 @pytest.mark.further
@@ -229,4 +229,6 @@ def test_a_learner_that_makes_its_own_targets_keeps_its_rate():
             step(torch.randn(16, 4) / 4, torch.randn(16, 4) / 4, (torch.rand(16, 1) > 0.05).float())
             if number % 10 == 0:
                 target.load_state_dict(values.state_dict())
-    assert (step.summary.incidents, bool(step.summary.false_alarms)) == ({}, True)
+    (warning,) = step.summary.warnings
+    assert "makes its own targets" in warning
+    assert step.summary.incidents == {} and step.summary.extra_steps < 40

@@ -574,3 +574,42 @@ def test_a_tensor_whose_memory_has_been_freed_is_never_read(size):
         return outcome([model])
 
     assert_same(run(quietly), run(unprotected))
+
+
+@pytest.mark.parametrize("earlier", [None, 11])
+def test_distant_state_that_a_failed_attempt_is_the_first_to_change_is_put_back(earlier):
+    def run(protect, strikes):
+        model, optimizer = start()
+        nearer = [{"place": number} for number in range(200)]
+        world = {"inner": {"resets": 0}}
+
+        def train_step(x, y, number):
+            world["inner"]["resets"] += number in (earlier, 13)
+            loss = loss_fn(model, (x + world["inner"]["resets"] / len(nearer), y))
+            return descend(optimizer, loss * (math.nan if strikes(number) else 1))
+
+        with protect(train_step) as step:
+            for number, batch in enumerate(batches(20)):
+                step(*batch, number)
+        return outcome([model, world])
+
+    assert_same(run(quietly, once(13)), run(unprotected, once()))
+
+
+def test_a_new_tensor_is_put_back_however_many_came_before_it(monkeypatch):
+    monkeypatch.setattr("harness.state.found.heap.MAX_COPIES", 8)
+    model, optimizer = start()
+    meter, strikes = {}, once(62)
+
+    def train_step(x, y, number):
+        meter["latest"] = torch.ones(())
+        meter["sum"] += 1
+        loss = loss_fn(model, (x, y))
+        return descend(optimizer, loss * (math.nan if strikes(number) else 1))
+
+    with quietly(train_step) as step:
+        for number, batch in enumerate(batches()):
+            if number % 60 == 0:
+                meter["sum"] = torch.zeros(())
+            step(*batch, number)
+    assert meter["sum"] == 10

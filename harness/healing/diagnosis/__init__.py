@@ -36,15 +36,16 @@ EXPERIMENTS = (
 def diagnose(case: Case) -> Evidence | None:
     """None if the failed attempt could not be undone: the state must first be restored."""
     log, patience, first = case.runner.log, case.patience, case.symptom
+    if first.is_handled:  # A plain run would go on, so only a state that has exploded counts.
+        case.evidence.state_at_fault = check_state(case) or case.monitor.is_unsound()
+        case.evidence.is_tolerable = not case.evidence.state_at_fault
+        return case.evidence
     computed, evidence = log.steps_computed, _experiment(case)
     if evidence is None:
         return None
     case.evidence = evidence
-    evidence.is_tolerable |= first.is_handled and bool(
-        evidence.bad_batch or not evidence.state_at_fault
-    )
-    blame_the_program(case)
     spare_the_rows(case)
+    blame_the_program(case)
     if patience.gave_up_on:  # Any experiment may have failed for that reason alone.
         case.module.reject()
         evidence = Evidence(evidence.symptom, evidence.tried, unreadable=evidence.unreadable)

@@ -8,21 +8,22 @@ from harness.tracing.patterns import ENLARGE_THE_LAYER, MASKED_TOO_LATE
 # Indices just beyond a layer are scattered mistakes, unless there are this many in this share.
 MANY_SAMPLES = 8
 MANY_SHARE = 0.01
+OF_THE_DATA = Cause.BAD_SAMPLE, Cause.BAD_BATCH
 
 
 def samples_beyond_a_layer(log: IncidentLog) -> int:
     """How many have been set aside for that. Only while it is so are such incidents traced."""
-    if log.count(Cause.BAD_SAMPLE) > 10 * MANY_SAMPLES:  # They are scattered, then.
+    if sum(map(log.count, OF_THE_DATA)) > 10 * MANY_SAMPLES:  # They are scattered, then.
         return 0
-    found = (each["evidence"] for each in log.incidents if each["cause"] == Cause.BAD_SAMPLE)
+    found = (each["evidence"] for each in log.incidents if each["cause"] in OF_THE_DATA)
     beyond = (each for each in found if each.get("operation", {}).get("fix") == ENLARGE_THE_LAYER)
-    return sum(len(each["samples"]) for each in beyond)
+    return sum(len(each.get("samples", ())) or 1 for each in beyond)
 
 
 def blame_the_program(case: Case) -> None:
     if case.symptom.kind in NON_FINITE:
         _blame_a_late_mask(case)
-    elif case.symptom.kind == Kind.EXCEPTION and case.evidence.guilty:
+    elif case.symptom.kind == Kind.EXCEPTION and (case.evidence.guilty or case.evidence.bad_batch):
         _blame_a_small_layer(case)
 
 
@@ -38,12 +39,12 @@ def _blame_a_late_mask(case: Case) -> None:
 
 def _blame_a_small_layer(case: Case) -> None:
     evidence, earlier = case.evidence, samples_beyond_a_layer(case.runner.log)
-    is_first = not case.runner.log.has(Cause.BAD_SAMPLE, Kind.EXCEPTION)
+    is_first = not any(case.runner.log.has(cause, Kind.EXCEPTION) for cause in OF_THE_DATA)
     if (earlier or is_first) and not evidence.clean_redo:  # A trace would erase that redo.
         case.trace()
     if not (evidence.finding and evidence.finding.fix == ENLARGE_THE_LAYER):
         return
-    count = earlier + len(evidence.guilty)
+    count = earlier + (len(evidence.guilty) or 1)
     seen = round((case.symptom.step + 1) * case.source.samples_per_step)
     if count >= max(MANY_SAMPLES, MANY_SHARE * seen):
         evidence.bug = (

@@ -80,7 +80,10 @@ def find_harmless_rise(replays: Replays) -> Requests[Verdict | None]:
     steps = [step for step in own if step >= context.start]
     onset = max(bisect_left(steps, symptom.start), HARM_STEPS)
     before, since = steps[onset - HARM_STEPS : onset], steps[onset:]
-    if symptom.kind not in (Kind.SPIKE, Kind.CLIMB) or max(since, default=0) <= symptom.step:
+    has_ended = not curves.is_hurt(own, baseline)
+    # A spike that has ended may have been a bad stretch, whose harm lies in a few steps.
+    is_lasting = symptom.kind == Kind.CLIMB or (symptom.kind == Kind.SPIKE and not has_ended)
+    if not is_lasting or max(since, default=0) <= symptom.step:
         return None
     earlier, latest = since[:-ALARM_WAIT_STEPS], since[-ALARM_WAIT_STEPS:]
     spread = *earlier[:: len(earlier) // SHORTEST_STEPS + 1], *latest[::-HARM_STEPS]
@@ -101,7 +104,6 @@ def find_harmless_rise(replays: Replays) -> Requests[Verdict | None]:
         "better on the batches since."
     )
     replays.tried.append(note)
-    has_ended = not curves.is_hurt(own, baseline)
     verdict = replays.verdict(Conclusion.DATA_CHANGES, request.branch)
     return replace(verdict, steps=range(since[0], since[-1] * has_ended), note=note)
 
