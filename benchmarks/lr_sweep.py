@@ -47,8 +47,8 @@ def silent_losses(results: dict[Job, Result], name: str) -> list[str]:
 
 
 def plot(results: dict[Job, Result]) -> None:
-    figure = Figure(figsize=(12, 7.8), layout="constrained")
-    panels = list(figure.subplots(3, 4, sharey=True).flat)
+    figure = Figure(figsize=(12, 10.4), layout="constrained")
+    panels = list(figure.subplots(4, 4, sharey=True).flat)
     for axes, (name, setup) in zip(panels, SETUPS.items(), strict=False):
         for healing, colour in (("off", "tab:gray"), ("on", "tab:blue")):
             scores = [[results[healing, name, t, seed]["score"] for seed in SEEDS] for t in RATES]
@@ -98,8 +98,19 @@ def report(results: dict[Job, Result]) -> None:
     print_table(["Set-up", "Healing", *(f"x{times}" for times in RATES), "Most steps"], rows)
     silent = [cell for name in SETUPS for cell in silent_losses(results, name)]
     print(f"Over {LOW_POINTS} points low without a warning: {', '.join(silent) or 'none'}.")
+    warned = [(name, t) for name in SETUPS for t in RATES if warns(results, name, t)]
+    costs = [_cost(results, *cell) for cell in warned]
+    print(
+        f"Of {len(costs)} cells that warn, {sum(cost > 1 for cost in costs)} are over a point low."
+    )
     compare_causes(results, "on", [(name, times) for name in SETUPS for times in RATES])
     plot(results)
+
+
+def _cost(results: dict[Job, Result], name: str, times: int) -> float:
+    """In points, against the tuned rate."""
+    tuned, own = ([results["on", name, t, seed]["score"] for seed in SEEDS] for t in (1, times))
+    return fmean(tuned) - fmean(own)
 
 
 def _score(

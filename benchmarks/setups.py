@@ -80,6 +80,40 @@ class PatchTransformer(nn.Module):
         return self.head(self.encoder(tokens).mean(1))
 
 
+class RowReader(nn.Module):
+    """Reads an image as a sequence of 14 pairs of rows."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.gru = nn.GRU(56, 48, batch_first=True)
+        self.head = nn.Linear(48, 10)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.gru(images.view(-1, 14, 56))[0][:, -1])
+
+
+class ResidualPerceptron(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.inputs = nn.Linear(784, 64)
+        self.blocks = nn.ModuleList(
+            nn.Sequential(nn.LayerNorm(64), nn.Linear(64, 128), nn.GELU(), nn.Linear(128, 64))
+            for _ in range(2)
+        )
+        self.head = nn.Sequential(nn.LayerNorm(64), nn.Linear(64, 10))
+
+    def forward(self, images: Tensor) -> Tensor:
+        hidden = self.inputs(images.flatten(1))
+        for block in self.blocks:
+            hidden = hidden + block(hidden)
+        return self.head(hidden)
+
+
+def tanh_cnn() -> nn.Module:
+    first = nn.Conv2d(1, 6, 5, stride=2), nn.Tanh(), nn.Conv2d(6, 16, 5, stride=2), nn.Tanh()
+    return nn.Sequential(*first, nn.Flatten(), nn.Linear(256, 84), nn.Tanh(), nn.Linear(84, 10))
+
+
 def speech_model() -> nn.Module:
     classes = len(DIGIT_CHARACTERS)
     return ConvBiLSTM(
@@ -173,4 +207,9 @@ SETUPS = {
     "mlp_sgd": Setup(
         "Perceptron, SGD, no clipping, constant", perceptron, 0.04, sgd=True, clip=None
     ),
+    "mlp_clipped": Setup("Perceptron, SGD, constant", perceptron, 0.025, sgd=True),
+    # Nothing in healing has been chosen on these three.
+    "gru": Setup("GRU, AdamW, constant", RowReader, 5e-3),
+    "residual": Setup("Residual perceptron, AdamW, cosine", ResidualPerceptron, 3e-3, cosine=True),
+    "tanh_cnn": Setup("CNN with tanh, SGD, cosine", tanh_cnn, 0.1, cosine=True, sgd=True),
 }

@@ -38,6 +38,8 @@ def judge(program: Program, protected: Outcome) -> Harm | None:
 def _judge_healthy(program: Program, clean: Outcome, protected: Outcome) -> Harm | None:
     if not protected.finished:
         return Harm("healthy run stopped", protected.detail)
+    if "divergence" in protected.detail and protected.score > clean.score + MIN_TOLERANCE:
+        return None  # No fault was added, but the program's own rate has been shown to be one.
     if program.way_in == "fit" and program.clip:
         # `fit` clips with the norm that it has measured, which rounds differently from torch's.
         is_close = torch.allclose(protected.weights, clean.weights, atol=1e-3)

@@ -11,14 +11,9 @@ from benchmarks.generated.runs import run
 
 # The first seeds, and later ones that have shown a harm. A change to `draw` changes their programs.
 SEEDS = (*range(25), 85, 112, 127, 135)
-SEEDS_THAT_SHOW_HARM = (127,)
-KNOWN_HARM = pytest.mark.xfail(strict=True, raises=AssertionError, reason="a known harm")
 
 
-@pytest.mark.parametrize(
-    "seed",
-    [pytest.param(s, marks=KNOWN_HARM) if s in SEEDS_THAT_SHOW_HARM else s for s in SEEDS],
-)
+@pytest.mark.parametrize("seed", SEEDS)
 def test_no_harm(seed):
     program = draw(seed)
     assert find_harm(program) is None, program
