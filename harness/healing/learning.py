@@ -20,6 +20,7 @@ from harness.healing.first_weights import first_weights
 from harness.healing.mechanisms import of_the_optimizer
 from harness.healing.monitor import Monitor
 from harness.healing.runner import StepRunner
+from harness.healing.trials.rates import FAR_GROWTH
 from harness.numerics.precision import autocast
 from harness.state.registry import Snapshot
 from harness.state.snapshots import Snapshots
@@ -34,7 +35,7 @@ BRISK_OUTPUT_GAIN = 1.9  # The last layer has to grow more, to become sure of it
 # Weights also grow that fast on their way to an easy optimum. But then they settle,
 SETTLED_GROWTH = 1.7
 SOLVED_SHARE = 0.1  # and the loss has less than this share of its way left to fall.
-DEAD_SHARE = 0.75  # Of a layer's units. Tuned rates leave a third without a gradient.
+DEAD_SHARE = 0.5  # Of a layer's units. Tuned rates leave a third without a gradient.
 DEAD_SAMPLES = 64  # A unit is dead if it is off for this many samples.
 
 
@@ -149,6 +150,11 @@ def _rate_looks_high(runner: StepRunner, monitor: Monitor, course: str) -> str |
                 f"before {step}, and grew {final / sizes.initial[index]:.2g}-fold in all"
             )
             facts += near_misses[-1:]
+    is_stuck = unsolved and curves.is_hurt(dict(enumerate(losses.losses)), monitor.baseline)
+    if not facts and is_stuck and sizes.growth() > FAR_GROWTH:
+        facts.append(
+            f"a weight grew {sizes.growth():.2g}-fold, and the loss had been at {losses.best:.3g}"
+        )
     if unsolved and (dead := _dead_layer(runner)):
         facts.append(dead)
     if not facts:
