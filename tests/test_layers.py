@@ -35,7 +35,8 @@ def test_only_the_healer_writes_to_the_overrides():
     trees = {name: ast.parse(path.read_text()) for name, path in sources().items()}
     writers = {name for name, tree in trees.items() if any(map(writes, ast.walk(tree)))}
     writers -= {"state/migrations.py"}  # It edits a stored dict.
-    assert writers == {"healing/healer.py", "healing/remedies.py", "healing/rollbacks.py"}
+    own = "healer", "remedies", "rollbacks", "false_alarms"
+    assert writers == {f"healing/{name}.py" for name in own}
 
 
 def defined_in(package, kind):

@@ -4,7 +4,6 @@ A fault that lies in the step itself is healed in transaction.py. Here are those
 in earlier steps: roll back, back off, go on, or stop.
 """
 
-import math
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -18,7 +17,14 @@ from harness.distributed import DistContext
 from harness.healing import events, failures, rollbacks
 from harness.healing.curves import TAIL_STEPS
 from harness.healing.detectors import RUNAWAY_STEPS
-from harness.healing.drift import harmful_writes, is_blown_up, makes_its_own_targets
+from harness.healing.drift import is_blown_up, makes_its_own_targets
+from harness.healing.false_alarms import (
+    OWN_TARGETS,
+    dismiss,
+    dismiss_untried,
+    go_on,
+    withdraw_untried,
+)
 from harness.healing.first_weights import offer_first_weights
 from harness.healing.incidents import NOT_LOOKED_INTO, Cause, IncidentLog, Unhealable, incident
 from harness.healing.machines import Pace
@@ -29,9 +35,8 @@ from harness.healing.quarantine import name_samples
 from harness.healing.replicas import Mismatch, ReplicaCheck
 from harness.healing.runner import StepRunner
 from harness.healing.transaction import Transaction
-from harness.healing.trials.branches import Branch
 from harness.healing.trials.mismatches import DIFFER_ON_REPLAY, replay_mismatch
-from harness.healing.trials.replays import MIN_BRANCH_STEPS, Conclusion, Verdict
+from harness.healing.trials.replays import MIN_BRANCH_STEPS, Conclusion
 from harness.healing.trials.run import Trial, TrialResult
 from harness.healing.waiting import WAITS, PendingTrial, due_step
 from harness.state import schemas
@@ -46,7 +51,6 @@ BUDGET_STEPS = 1000  # `heal.max_rollbacks` counts within this many.
 MIN_TRIAL_BUDGET = 300  # Trials may cost as many steps as the run has, and at least this many.
 MIN_OPEN_TRIAL_BUDGET = 1000  # The same for a run whose length is not known.
 HISTORY_STEPS = 300  # The run's own steps that are kept, to compare a replay with.
-OWN_TARGETS = "the model makes its own targets, so no loss can show that a lower LR is better"
 UNCHANGED = "Nothing was changed."
 OUTSIDE_CHANGE = (
     "A replay does not show it, so something outside the step caused it. Your loop may do that on "
@@ -145,7 +149,7 @@ class Healer:
         pending = self.waiting
         self.waiting = None
         if pending and not pending.is_review and pending.symptom.kind != Kind.ABRUPT_CHANGE:
-            self._go_on(pending.symptom, f"{NOT_LOOKED_INTO}: the model has changed since.")
+            go_on(self.runner, pending.symptom, f"{NOT_LOOKED_INTO}: the model has changed since.")
         for kind in () if is_another_model else (Kind.SPIKE, Kind.CLIMB, Kind.ABRUPT_CHANGE):
             self.log.mute(kind, self.state.step + RUNAWAY_STEPS)  # Pruning causes these.
 
@@ -197,9 +201,7 @@ class Healer:
     def withdraw_refuted_alarms(self) -> None:
         """At the end. Some alarms could get no trial, and the loss has fallen since."""
         if self.config.diagnoses and self.monitor.is_learning():
-            for kind in Kind.SPIKE, Kind.CLIMB, Kind.UNTRAINED:
-                if NOT_LOOKED_INTO in self.log.warnings.get(kind, ""):
-                    del self.log.warnings[kind]
+            withdraw_untried(self.log)
 
     def state_dict(self) -> schemas.Healing:
         return {
@@ -284,10 +286,12 @@ class Healer:
                 level = max(pending.level, self.monitor.level)
                 self.waiting = replace(pending, due=due_step(self.state.step), level=level)
             else:
-                self._dismiss(symptom, pending.verdict, f"{pending.verdict.note} {UNCHANGED}")
+                dismiss(
+                    self.runner, symptom, pending.verdict, f"{pending.verdict.note} {UNCHANGED}"
+                )
             return False
         if self.source.num_steps < TAIL_STEPS:
-            self._go_on(symptom, f"{NOT_LOOKED_INTO}: a trial needs {TAIL_STEPS} steps.")
+            go_on(self.runner, symptom, f"{NOT_LOOKED_INTO}: a trial needs {TAIL_STEPS} steps.")
             return False
         return self._heal(symptom, has_waited=True)
 
@@ -318,7 +322,7 @@ class Healer:
 
     def _heal(self, symptom: Symptom, has_waited: bool = False) -> bool:
         """Returns whether it rolled back."""
-        config, tried = self.config, list(symptom.tried)
+        runner, config, tried = self.runner, self.config, list(symptom.tried)
         ladder = self.module.program.ladder
         ladder.join(self.runner.dist.all_gather(ladder))
         if self._may_wait and symptom.kind in WAITS and self._may_try() and not has_waited:
@@ -327,7 +331,7 @@ class Healer:
         if mismatch and not self._heal_replica(mismatch):
             return True
         if not (symptom.is_fault or self._may_try()):
-            self._go_on(symptom, f"{NOT_LOOKED_INTO}: {self._obstacle_to_trial()}.")
+            go_on(self.runner, symptom, f"{NOT_LOOKED_INTO}: {self._obstacle_to_trial()}.")
             return False
         if not config.enabled:
             raise Unhealable(symptom, HEALING_IS_OFF, tried)
@@ -339,12 +343,9 @@ class Healer:
             rollbacks.rewind(self._transaction(), symptom, lower)
             self.waiting = None
             return False
-        if not symptom.is_fault and self._makes_its_own_targets():
+        if not symptom.is_fault and any(runner.dist.all_gather(makes_its_own_targets(runner))):
             obstacle = OWN_TARGETS
-        if obstacle and self._needs_no_trial(symptom, obstacle):
-            if not self.monitor.is_learning():
-                self.log.warn(symptom, f"{NOT_LOOKED_INTO}: {obstacle}.")
-            self.log.mute(symptom.kind, self.state.step + RUNAWAY_STEPS, factor=2)
+        if obstacle and dismiss_untried(runner, self.monitor, symptom, obstacle):
             return False
         trial = self._trial(symptom)
         if not config.diagnoses:  # The classic policy.
@@ -356,16 +357,6 @@ class Healer:
             return True
         result = trial.run(not obstacle, self._trial_budget(), self._may_wait)
         return self._act(trial, result, obstacle)
-
-    def _makes_its_own_targets(self) -> bool:
-        return any(self.runner.dist.all_gather(makes_its_own_targets(self.runner)))
-
-    def _needs_no_trial(self, symptom: Symptom, obstacle: str) -> bool:
-        """A gradual change is no corruption, so without a lower LR a trial could change nothing."""
-        of_the_loss = symptom.kind in (Kind.CLIMB, Kind.UNTRAINED) and obstacle == OWN_TARGETS
-        if not (of_the_loss or symptom.kind == Kind.RUNAWAY) or self.monitor.runaway():
-            return False
-        return of_the_loss or not self.runner.dist.first(harmful_writes(self.runner) or None)
 
     def _act(self, trial: Trial, result: TrialResult, obstacle: str | None) -> bool:
         symptom, verdict, control = trial.symptom, result.verdict, result.branch
@@ -385,14 +376,18 @@ class Healer:
                 self.waiting = PendingTrial(symptom, due, verdict=verdict, level=level)
                 self.runner.overrides.tolerated_steps.add(symptom.step)
             case Conclusion.DATA_CHANGES:
-                self._dismiss(symptom, verdict, f"{verdict.note} {UNCHANGED}", control)
+                dismiss(self.runner, symptom, verdict, f"{verdict.note} {UNCHANGED}", control)
             case Conclusion.RECOVERS:
-                self._dismiss(symptom, verdict, None, control)
+                dismiss(self.runner, symptom, verdict, None, control)
             case _ if symptom.kind == Kind.RUNAWAY and self._is_harmless_growth(result):
-                self._dismiss(symptom, verdict, None, control)
+                dismiss(self.runner, symptom, verdict, None, control)
             case _:
-                self._dismiss(
-                    symptom, verdict, failures.why_nothing_helps(result, obstacle), control
+                dismiss(
+                    self.runner,
+                    symptom,
+                    verdict,
+                    failures.why_nothing_helps(result, obstacle),
+                    control,
                 )
         return False
 
@@ -403,7 +398,7 @@ class Healer:
         """The symptom is gone on replay. Returns whether that shows the state to be corrupt."""
         doubtful = not (self.module.can.undo_any_change or trial.symptom.is_fault)
         if doubtful and not is_blown_up(self.module.stats.weights, result.branch.state):
-            self._dismiss(trial.symptom, result.verdict, OUTSIDE_CHANGE, result.branch)
+            dismiss(self.runner, trial.symptom, result.verdict, OUTSIDE_CHANGE, result.branch)
             return False
         self._adopt(trial.symptom, rollbacks.to_the_replay(trial, result))
         return True
@@ -446,29 +441,3 @@ class Healer:
         while self._history and self._history[-1].step >= branch.start:
             self._history.pop()
         self._commit(branch.results)
-
-    def _dismiss(
-        self, symptom: Symptom, verdict: Verdict, warning: str | None, control: Branch | None = None
-    ) -> None:
-        """The trial changed nothing. Mute the alarms for as far as its control has been."""
-        reached = max(control.state["step"] if control else 0, self.state.step)
-        for kind in {symptom.kind, *(control.symptoms if control else ())} - {Kind.STATISTICS}:
-            self.log.mute(kind, reached + RUNAWAY_STEPS, factor=2)
-        if symptom.kind == Kind.UNTRAINED:  # It would only ask the same question again.
-            self.log.mute(symptom.kind, 0, factor=math.inf)
-        if warning:
-            self._go_on(symptom, warning)
-        self.runner.overrides.tolerated_steps.add(symptom.step)
-        self.log.false_alarms.append(
-            {
-                "step": symptom.step,
-                "symptom": symptom.text,
-                "tried": [*symptom.tried, *verdict.tried],
-            }
-            | {"note": "" if warning else verdict.note, "rate_is_cleared": verdict.rate_is_cleared}
-        )
-
-    def _go_on(self, symptom: Symptom, note: str) -> None:
-        self.log.warn(symptom, note)
-        self.runner.overrides.tolerated_steps.add(symptom.step)
-        self.log.mute(symptom.kind, symptom.step + 1)

@@ -2,7 +2,7 @@
 
 A rollback leaves them alone. State + overrides + step number then determine the step, which is
 what makes replay and resume exact. Only the healer writes to them: healer.py, with remedies.py
-for one step and rollbacks.py for many.
+for one step, rollbacks.py for many, and false_alarms.py.
 """
 
 import copy

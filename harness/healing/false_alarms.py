@@ -1,0 +1,65 @@
+"""An alarm leads to no remedy: say so where that helps, and keep it quiet for a while."""
+
+import math
+
+from harness.healing.detectors import RUNAWAY_STEPS
+from harness.healing.drift import harmful_writes
+from harness.healing.incidents import NOT_LOOKED_INTO, IncidentLog
+from harness.healing.monitor import Monitor
+from harness.healing.runner import StepRunner
+from harness.healing.trials.branches import Branch
+from harness.healing.trials.replays import Verdict
+from harness.step.symptoms import Kind, Symptom
+
+OWN_TARGETS = "the model makes its own targets, so no loss can show that a lower LR is better"
+
+
+def dismiss(
+    runner: StepRunner,
+    symptom: Symptom,
+    verdict: Verdict,
+    warning: str | None,
+    control: Branch | None = None,
+) -> None:
+    """The trial changed nothing. Mute the alarms for as far as its control has been."""
+    log, reached = runner.log, max(control.state["step"] if control else 0, runner.state.step)
+    for kind in {symptom.kind, *(control.symptoms if control else ())} - {Kind.STATISTICS}:
+        log.mute(kind, reached + RUNAWAY_STEPS, factor=2)
+    if symptom.kind == Kind.UNTRAINED:  # It would only ask the same question again.
+        log.mute(symptom.kind, 0, factor=math.inf)
+    if warning:
+        go_on(runner, symptom, warning)
+    runner.overrides.tolerated_steps.add(symptom.step)
+    log.false_alarms.append(
+        {"step": symptom.step, "symptom": symptom.text, "tried": [*symptom.tried, *verdict.tried]}
+        | {"note": "" if warning else verdict.note, "rate_is_cleared": verdict.rate_is_cleared}
+    )
+
+
+def dismiss_untried(runner: StepRunner, monitor: Monitor, symptom: Symptom, obstacle: str) -> bool:
+    """A gradual change is no corruption, so without a lower LR a trial could change nothing.
+
+    `obstacle` says why the LR may not be cut. Returns whether the alarm is of that kind.
+    """
+    of_the_loss = symptom.kind in (Kind.CLIMB, Kind.UNTRAINED) and obstacle == OWN_TARGETS
+    if not (of_the_loss or symptom.kind == Kind.RUNAWAY) or monitor.runaway():
+        return False
+    if not of_the_loss and runner.dist.first(harmful_writes(runner) or None):
+        return False
+    if not monitor.is_learning():
+        runner.log.warn(symptom, f"{NOT_LOOKED_INTO}: {obstacle}.")
+    runner.log.mute(symptom.kind, runner.state.step + RUNAWAY_STEPS, factor=2)
+    return True
+
+
+def go_on(runner: StepRunner, symptom: Symptom, note: str) -> None:
+    runner.log.warn(symptom, note)
+    runner.overrides.tolerated_steps.add(symptom.step)
+    runner.log.mute(symptom.kind, symptom.step + 1)
+
+
+def withdraw_untried(log: IncidentLog) -> None:
+    """At the end of a run whose loss has fallen since."""
+    for kind in Kind.SPIKE, Kind.CLIMB, Kind.UNTRAINED:
+        if NOT_LOOKED_INTO in log.warnings.get(kind, ""):
+            del log.warnings[kind]
