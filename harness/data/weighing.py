@@ -17,7 +17,7 @@ AS_A_SUM: Weighing = {"by": "sum"}
 
 def weigh(batch: AnyBatch, wholes: Layout, weighing: Weighing | None) -> AnyBatch:
     """`wholes` is the layout before the split. A part that counts for nothing is dropped."""
-    if weighing is None or weighing == BY_SAMPLES:
+    if weighing is None:
         return batch
     whole_of = {draw: number for number, whole in enumerate(wholes) for draw in whole}
     groups: dict[int | None, list[int]] = {}
@@ -34,7 +34,7 @@ def weigh(batch: AnyBatch, wholes: Layout, weighing: Weighing | None) -> AnyBatc
 
 def describe(weighing: Weighing) -> str:
     if "field" not in weighing:
-        return "added up" if weighing == AS_A_SUM else "weighted by their samples"
+        return "added up" if weighing["by"] == "sum" else "weighted by their samples"
     if weighing["by"] == "total":
         return f"weighted by the sum of the batch's entry {weighing['field']}"
     what = "class weights of the targets" if weighing.get("class_weights") else "targets"
@@ -42,10 +42,10 @@ def describe(weighing: Weighing) -> str:
 
 
 def _shares(parts: Sequence[Any], sizes: list[int], weighing: Weighing) -> list[float]:
-    if weighing == AS_A_SUM or len(parts) == 1:
+    if weighing["by"] == "sum" or len(parts) == 1:
         return [1.0] * len(parts)
-    counts = [_count(part, weighing) for part in parts]
-    if not sum(counts) > 0:  # The batch holds NaN, or has no targets.
+    counts = [_count(part, weighing) for part in parts if "field" in weighing]
+    if not sum(counts) > 0:  # Also for a batch that holds NaN, or has no targets.
         counts = list(map(float, sizes))
     return [count / sum(counts) for count in counts]
 
@@ -54,6 +54,8 @@ def _count(part: Any, weighing: Weighing) -> float:
     """What the loss of this part is divided by."""
     values = dict(nest.tensors(part)).get(weighing["field"], torch.zeros(0))
     values = values[..., 1:] if weighing.get("is_shifted") else values
+    if weighing["by"] == "finite":
+        return float(values.isfinite().sum())
     if weighing["by"] == "total":
         return float(values.double().sum())
     targets = values[values != weighing["ignored"]]

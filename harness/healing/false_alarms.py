@@ -44,7 +44,7 @@ def dismiss_untried(runner: StepRunner, monitor: Monitor, symptom: Symptom, obst
     of_the_loss = symptom.kind in (Kind.CLIMB, Kind.UNTRAINED) and obstacle == OWN_TARGETS
     if not (of_the_loss or symptom.kind == Kind.RUNAWAY) or monitor.runaway():
         return False
-    if not of_the_loss and runner.dist.first(harmful_writes(runner) or None):
+    if not of_the_loss and any(runner.dist.all_gather(bool(harmful_writes(runner)))):
         return False
     if not monitor.is_learning():
         runner.log.warn(symptom, f"{NOT_LOOKED_INTO}: {obstacle}.")

@@ -17,6 +17,7 @@ from harness.distributed import DistContext
 from harness.healing import events, failures, rollbacks
 from harness.healing.curves import TAIL_STEPS
 from harness.healing.detectors import RUNAWAY_STEPS
+from harness.healing.diagnosis.parts import recheck_the_split
 from harness.healing.drift import is_blown_up, makes_its_own_targets
 from harness.healing.false_alarms import (
     OWN_TARGETS,
@@ -117,6 +118,8 @@ class Healer:
                 self.log.warnings.setdefault("slow rank", slow)
             if alarms := self.monitor.observe(result):
                 self._heal(alarms[0])
+            elif self.runner.overrides.size_limits:
+                recheck_the_split(self.runner)
         if self.waiting and self.state.step >= self.waiting.due:
             self._end_wait(self.waiting)
         if not self.config.enabled:

@@ -7,13 +7,14 @@ for one step, rollbacks.py for many, and false_alarms.py.
 
 import copy
 import itertools
+import random
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from harness.data.sampler import split_to_fit
+from harness.data.sampler import padded_size, split_to_fit
 from harness.data.samples import Draw, Layout
 from harness.state.schemas import Weighing
 
@@ -57,8 +58,13 @@ class Overrides:
             if _has_begun(self.refill_from, step):
                 part = list(itertools.islice(itertools.cycle(part), len(whole)))
             if part:
-                parts += [part] if limit is None else split_to_fit(sizes, part, limit)
+                parts += [part] if limit is None else self._split(step, part, sizes, limit)
         return parts
+
+    def _split(self, step: int, draws: list[Draw], sizes: np.ndarray | None, limit: int) -> Layout:
+        if self.weighing and self.weighing.get("is_shuffled") and padded_size(sizes, draws) > limit:
+            draws = random.Random(step).sample(draws, len(draws))
+        return split_to_fit(sizes, draws, limit)
 
     def exclude(self, samples: dict[int, tuple[int, str]], now: int) -> None:
         """Leave out samples that are known to be bad, each from a step and for a reason."""

@@ -64,13 +64,6 @@ def get_state(generator: Any) -> Any:
     return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
 
 
-def draw_from(generator: Any) -> None:
-    if isinstance(generator, torch.Generator):
-        torch.rand(1, generator=generator, device=generator.device)
-    else:
-        generator.random()
-
-
 def set_state(generator: Any, state: Any) -> None:
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state

@@ -36,7 +36,8 @@ class Incident(TypedDict):
 class Weighing(TypedDict):
     """What each part of a split batch is weighted by."""
 
-    by: Literal["samples", "sum", "targets", "total"]
+    by: Literal["samples", "sum", "targets", "total", "finite"]
+    is_shuffled: NotRequired[bool]  # Whether the samples are dealt to the parts at random.
     field: NotRequired[str]  # The path of the tensor whose targets are counted, or that is summed.
     is_shifted: NotRequired[bool]  # Whether its first position is no target.
     ignored: NotRequired[int]  # The value that is no target.

@@ -144,12 +144,12 @@ class FunctionModule(TrainModule):
     def _may_abandon(self) -> bool:
         return self.can.redo and not self.runs_to_the_end
 
-    def _begin(self, step: int) -> None:
+    def _begin(self, step: int, is_a_probe: bool = False) -> None:
         super()._begin(step)
         self._has_skipped = False
         self._calls = []
         # A step that has failed before is likely to be experimented on, so it pays for a copy.
-        self._before = self.state.snapshot() if self._rejections[step] else None
+        self._before = self.state.snapshot() if is_a_probe or self._rejections[step] else None
         self._gradients.mark()
 
     def _measure(self, batch: Batch, conditions: Conditions, on_part: OnPart) -> StepResult:

@@ -169,7 +169,7 @@ class TrainModule(ABC):
             self.settings.prepare(step, batch)
         else:
             self.prepare(batch, conditions)
-            self._begin(step)
+            self._begin(step, is_a_probe=not conditions.together)
         self.kernels.reference_only = conditions.reference_kernels
         self.part_of = conditions.rank
         self.attempts += 1
@@ -249,7 +249,7 @@ class TrainModule(ABC):
             "weight averaging": self.average.decay is not None,
         }
 
-    def _begin(self, step: int) -> None:
+    def _begin(self, step: int, is_a_probe: bool = False) -> None:
         # The first redo of a step shows whether its forward pass writes to any weights.
         self.program.take_savepoint(watches_weights=self._rejections[step] == 1)
         self._variances = self.stats.variance_norms()

@@ -254,6 +254,7 @@ class Tracer(DispatchMode):
             for _, tensor in nest.tensors(value)
         ]
         read = call.inputs[1:] if name in _OVERWRITES else call.inputs
+        read = [] if name.endswith("_like") else read  # These take only its shape.
         sources = [self._source(t, call) for t in read if self._is_bad(t)]
         for source in sources if name in _TESTS_FOR_NAN else ():
             source.is_looked_for = True

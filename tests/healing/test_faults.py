@@ -157,7 +157,7 @@ def test_a_memory_limit_splits_batches_once_and_keeps_the_weighting():
     run = fit(limited, model=split, batch_size=18, max_steps=40)
     fit(model=whole, batch_size=18, max_steps=40)
     assert (run.incidents, run.quarantined) == ({"out_of_memory": 1}, 0)
-    assert run.extra_steps < 12
+    assert run.extra_steps < 35
     assert "weighted by the targets" in log_of(run, "incidents")[0]["action"]
     torch.testing.assert_close(split.weight, whole.weight)
 

@@ -34,6 +34,7 @@ LOSSES = {
     "tokens": lambda logits, y, mask: F.cross_entropy(logits.flatten(0, 1), y.flatten()),
     "next tokens": lambda logits, y, mask: F.cross_entropy(logits[:, :-1].mT, y[:, 1:]),
     "mask": lambda logits, y, mask: (logits.square().sum(-1) * mask).sum() / mask.sum(),
+    "known targets": lambda logits, y, mask: (logits[..., 0] - mask)[mask > 0].square().mean(),
     "class weights": lambda logits, y, mask: F.cross_entropy(
         logits.mT, y, torch.tensor([1.0, 9.0, 0.2, 3.0])
     ),
@@ -172,6 +173,62 @@ def test_two_optimizers_and_a_counter_see_one_step_for_all_parts():
     torch.testing.assert_close(run(4), run(16))
 
 
+def protected(loss_of, limit, steps=10):
+    """`loss_of` gets the model, the optimizer, the step's number and the batch."""
+    model, data = make_model(), Blobs()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def train_step(number, x, y):
+        fits(x, limit)
+        return descend(optimizer, loss_of(model, optimizer, number, (x, y)))
+
+    with quietly(train_step) as step:
+        for number in range(steps):
+            by_class = data.y[:64].argsort() + 64 * (number % 5)
+            step(number, data.x[by_class], data.y[by_class])
+    return (model.eval()(data.x).argmax(1) == data.y).float().mean()
+
+
+def test_each_part_has_the_batch_norm_statistics_of_a_batch_that_is_sorted_by_class():
+    def loss(model, optimizer, number, batch):
+        return loss_fn(model, batch)
+
+    assert protected(loss, 16, 60) > protected(loss, 64, 60) - 0.03
+
+
+def decays_the_lr(model, optimizer, number, batch):
+    optimizer.param_groups[0]["lr"] *= 0.97
+    return loss_fn(model, batch)
+
+
+def counts_samples(model, optimizer, number, batch):
+    model.seen = getattr(model, "seen", 0) + len(batch[0])
+    return loss_fn(model, batch)
+
+
+def takes_turns(model, optimizer, number, batch):
+    return loss_fn(model, batch) * (len(batch[0]) / 50 if number % 5 == 4 else 1)
+
+
+def has_noisy_views(model, optimizer, number, batch):
+    one, other = (model(batch[0] + 2 * torch.randn_like(batch[0])) for _ in range(2))
+    return F.cross_entropy(one @ other.T, torch.arange(len(one)))
+
+
+@pytest.mark.parametrize(
+    "loss, reason",
+    [
+        (decays_the_lr, "step 0: .* would change the LR"),
+        (counts_samples, "step 0: .* would change `.*seen`"),
+        (takes_turns, "step 4: .* do not add up"),
+        (has_noisy_views, "step 0: .* do not add up"),
+    ],
+)
+def test_a_split_that_would_change_the_program_stops_it(loss, reason):
+    with pytest.raises(harness.TrainingFailed, match=reason):
+        protected(loss, 32)
+
+
 def time_first(limit=math.inf, spoilt=None):
     torch.manual_seed(0)
     model = nn.GRU(1, 8)
@@ -179,7 +236,7 @@ def time_first(limit=math.inf, spoilt=None):
 
     def train_step(x):
         fits(x, limit)
-        return descend(optimizer, (model(x)[0] - x.cumsum(0)).square().mean())
+        return descend(optimizer, (model(x + torch.randn_like(x))[0] - x.cumsum(0)).square().mean())
 
     with quietly(train_step, run_dir="run") as step:
         for number, x in enumerate(torch.randn(10, 16, 4, 1)):

@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.overrides import TorchFunctionMode
 
 from harness.data.samples import Batch, Layout
 from harness.devices.seeding import seed_all
@@ -17,19 +19,28 @@ from harness.healing.runner import StepRunner
 from harness.process.shadowing import shadowed
 from harness.state.parts import optimized_parameters
 from harness.state.schemas import Weighing
-from harness.step.module import Observer
+from harness.step.module import Observer, TrainModule
 from harness.tensors.sharding import is_sharded, local
 
 SAME_GRADIENT = 0.05  # Half precision differs by less, and no training could tell.
-ELEMENTS = 4096  # That are compared, of each weight's gradient.
+ELEMENTS = 4096  # That are compared, of each weight and its gradient.
 DROPOUTS = nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout
+DRAWS = frozenset(
+    {"rand", "randn", "randint", "normal", "bernoulli", "uniform", "exponential", "multinomial"}
+)
 
-# As the backward passes left it, and as the optimizers got it, perhaps clipped by then.
-Gradient = tuple[Tensor, Tensor]
+
+class Outcome(NamedTuple):
+    """Of one way of computing a step."""
+
+    raw: list[Tensor]  # Each weight's gradient, as the backward passes left it.
+    final: list[Tensor]  # As the optimizers got it, perhaps clipped by then.
+    settings: Tensor  # The rates and the weights, as the first update found them.
+    counters: dict[str, int]  # The program's whole numbers that the step has changed.
 
 
 class Reference:
-    """The gradient of one layout, without dropout and with BatchNorm's running statistics."""
+    """The gradient of one layout, with as little noise and mixing of samples as can be."""
 
     def __init__(
         self,
@@ -41,23 +52,33 @@ class Reference:
         self.runner = runner
         self.layout = layout
         self.batch_of = batch_of
-        self.gradient = self._compute(layout, observer=observer)
+        self.side_effect = ""  # What else has differed in another layout, in words.
+        self._same_noise = _SameNoise()
+        self.outcome = self._compute(layout, observer=observer)
 
     def distance_to(self, layout: Layout, weighing: Weighing | None = None) -> float:
-        return self._distance(self._compute(layout, weighing))
+        own, other = self.outcome, self._compute(layout, weighing)
+        if own and other:
+            names = own.counters.keys() | other.counters.keys()
+            differing = [n for n in sorted(names) if own.counters.get(n) != other.counters.get(n)]
+            self.side_effect = f"`{differing[0]}`" if differing else ""
+            if not torch.equal(own.settings, other.settings):
+                self.side_effect = "the LR or the weights that it sets before its update"
+        return self._distance(other)
 
     def matches(self, distance: float) -> bool:
         return distance <= SAME_GRADIENT or distance <= 2 * self._noise < math.inf
 
     @cached_property
     def _noise(self) -> float:
-        """A step may draw random numbers of its own, as a VAE's does."""
+        """A model may draw from NumPy's or Python's generator, as wav2vec2 does for its masks."""
         return max(self._distance(self._compute(self.layout, draw=draw)) for draw in (1, 2))
 
-    def _distance(self, other: Gradient | None) -> float:
-        if not (self.gradient and other):
+    def _distance(self, other: Outcome | None) -> float:
+        if not (self.outcome and other):
             return math.inf
-        return max(map(_relative_distance, self.gradient, other))
+        own = self.outcome
+        return max(_largest_distance(own.raw, other.raw), _largest_distance(own.final, other.final))
 
     def _compute(
         self,
@@ -65,24 +86,46 @@ class Reference:
         weighing: Weighing | None = None,
         draw: int = 0,
         observer: Observer = nullcontext,
-    ) -> Gradient | None:
+    ) -> Outcome | None:
         """None if the step fails, or has no gradient. Each `draw` has other random numbers."""
         runner, module = self.runner, self.runner.module
         runner = replace(runner, overrides=replace(runner.overrides, weighing=weighing))
-        params = [p for p in optimized_parameters(*module.optimizers) if p.requires_grad]
-        gradients: list[Gradient] = []
+        outcomes: list[Outcome] = []
 
         @contextmanager
         def observing(batch: Batch) -> Iterator[None]:
             if draw:
                 seed_all(module.device, "noise", draw)
-                module.program.heap.stir_the_generators(draw)
-            with steady(module.model), observer(batch), _recording(params, gradients):
+            recording, calm = _recording(module, outcomes), steady(module.model)
+            with recording, calm, observer(batch), self._same_noise:
                 yield
 
-        result = runner.probe(layout, self.batch_of, observing, seed=_other_seed(module.seed, draw))
-        fails = result.symptom is not None and result.symptom.is_fault
-        return gradients[0] if gradients and gradients[0][0].any() and not fails else None
+        seed = None if module.seed is None else module.seed + draw
+        symptom = runner.probe(layout, self.batch_of, observing, seed=seed).symptom
+        if not outcomes or (symptom and symptom.is_fault):
+            return None
+        return outcomes[0] if any(each.any() for each in outcomes[0].raw) else None
+
+
+class _SameNoise(TorchFunctionMode):
+    """Every row of every draw gets the numbers of the first such row, and nothing drops out."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._rows: dict[Any, Tensor] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "").removesuffix("_like").strip("_")
+        if name == "dropout":
+            return args[0]
+        if kwargs and "dropout_p" in kwargs:
+            kwargs = kwargs | {"dropout_p": 0.0}
+        result = func(*args, **kwargs or {})
+        if name in DRAWS and result.numel():
+            key = name, result.shape[1:], result.ndim, result.dtype, result.device
+            row = result.detach()[:1] if result.ndim else result.detach()
+            result.data.copy_(self._rows.setdefault(key, row.clone()))
+        return result
 
 
 @contextmanager
@@ -110,41 +153,52 @@ def _use_running_statistics(layer: nn.Module, inputs: Any) -> None:
 
 
 @contextmanager
-def _recording(params: list[Tensor], gradients: list[Gradient]) -> Iterator[None]:
+def _recording(module: TrainModule, outcomes: list[Outcome]) -> Iterator[None]:
+    params = [param for param in optimized_parameters(*module.optimizers) if param.requires_grad]
     raw: dict[Tensor, Tensor] = {}
     final: dict[Tensor, Tensor] = {}
+    by_optimizer: dict[Optimizer, Tensor] = {}
+    earlier_changes = module.program.count_changes()
+
+    def settings() -> Tensor:
+        groups = (group for each in module.optimizers for group in each.param_groups)
+        rates = torch.tensor([float(group.get("lr") or 0) for group in groups])
+        return torch.cat([rates, *(_elements(param, param) for param in params)])
 
     def after_backward(param: Tensor) -> None:
-        raw[param] = _elements(param)
+        raw[param] = _elements(param, param.grad)
 
-    def before_update(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        final.update({param: _elements(param) for param in optimized_parameters(optimizer)})
+    def before_update(optimizer: Optimizer, *_: Any) -> None:
+        # A part that is abandoned raises after this hook, so it is the last part's that stays.
+        by_optimizer[optimizer] = settings()
+        final.update({p: _elements(p, p.grad) for p in optimized_parameters(optimizer)})
 
     with ExitStack() as hooks:
         hooks.enter_context(register_optimizer_step_pre_hook(before_update))
         for param in (param for param in params if not is_sharded(param)):
             hooks.enter_context(param.register_post_accumulate_grad_hook(after_backward))
         yield
-    left = {param: _elements(param) for param in params}
-    first, last = (torch.cat([seen.get(p, left[p]) for p in params]) for seen in (raw, final))
-    gradients.append((first, last))
+    at_first = next(iter(by_optimizer.values())) if by_optimizer else settings()
+    left = {param: _elements(param, param.grad) for param in params}
+    first, last = ([seen.get(param, left[param]) for param in params] for seen in (raw, final))
+    outcomes.append(Outcome(first, last, at_first, module.program.counters(earlier_changes)))
 
 
-def _elements(param: Tensor) -> Tensor:
-    """Evenly spread, and scaled so that their norm stands for that of all."""
+def _elements(param: Tensor, values: Tensor | None) -> Tensor:
+    """Of a weight or its gradient: evenly spread, and scaled so that their norm is that of all."""
     size = local(param).numel()
     stride = size // ELEMENTS + 1
-    if param.grad is None:
+    if values is None:
         return torch.zeros(-(-size // stride), dtype=torch.cdouble)
-    values = local(param.grad).detach().to_dense().flatten()[::stride]
-    return values.cpu().to(torch.cdouble) * math.sqrt(stride)
+    chosen = local(values).detach().to_dense().flatten()[::stride]
+    return chosen.cpu().to(torch.cdouble) * math.sqrt(stride)
 
 
-def _relative_distance(one: Tensor, other: Tensor) -> float:
-    """To the geometric mean of their norms. Else a gradient that is mostly noise favours zero."""
-    gap, scale = float((one - other).norm()), math.sqrt(one.norm() * other.norm())
-    return gap / scale if scale > 0 else math.inf if gap else 0.0
-
-
-def _other_seed(seed: int | None, draw: int) -> int | None:
-    return None if seed is None else seed + draw
+def _largest_distance(these: list[Tensor], those: list[Tensor]) -> float:
+    """For each weight, so that a large term of the loss cannot hide a small one."""
+    floor = SAME_GRADIENT * float(torch.cat(these).norm())
+    # Against the norms' geometric mean. Otherwise a gradient that is mostly noise favours zero.
+    return max(
+        float((one - other).norm()) / max(math.sqrt(one.norm() * other.norm()), floor, 1e-300)
+        for one, other in zip(these, those, strict=True)
+    )

@@ -4,7 +4,7 @@ from harness.data.sampler import padded_size, split_to_fit
 from harness.data.samples import Draw
 from harness.healing.diagnosis.batches import try_earlier_inputs
 from harness.healing.diagnosis.case import Case
-from harness.healing.diagnosis.parts import obstacle_to_split
+from harness.healing.diagnosis.parts import ADVICE, try_a_split
 from harness.healing.diagnosis.search import good_samples
 from harness.step.symptoms import Kind, Symptom
 
@@ -28,8 +28,13 @@ def split_batch(case: Case) -> bool:
         evidence.fitting_size, evidence.fitting_parts = limit, len(layout)
     if not case.module.can.split:  # A step function may show that only once it has run to its end.
         evidence.cannot_split = "This step cannot be run in parts. Lower the batch size."
+    elif evidence.fitting_size is not None and symptom and symptom.error:
+        evidence.cannot_split = (
+            f"On a part of its batch, it raises {symptom.text.rstrip('.')}. {ADVICE}"
+        )
     elif evidence.fitting_size is not None:
-        evidence.cannot_split = obstacle_to_split(case, layout)
+        evidence.cannot_split, evidence.weighing, note = try_a_split(case.runner, layout)
+        evidence.tried += [note] * bool(note)
     if evidence.cannot_split:
         evidence.fitting_size = None
         try_earlier_inputs(case)

@@ -1,30 +1,31 @@
-"""Do the parts of a batch add up to the whole, and with which weights? Tried on one that fits."""
+"""Do the parts of a batch add up to the whole, and with which weights? Tried on ones that fit."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor
-from torch.overrides import TorchFunctionMode
-
-from harness.data.samples import Batch, Draw, Layout, flatten
+from harness.data.samples import Draw, Layout, flatten
 from harness.data.weighing import AS_A_SUM, BY_SAMPLES, describe
-from harness.healing.diagnosis.case import Case
+from harness.healing.diagnosis.divisors import LossWatch, guesses, is_a_guess
 from harness.healing.diagnosis.gradients import Reference, has_running_statistics
+from harness.healing.incidents import Cause, Unhealable
+from harness.healing.runner import StepRunner
 from harness.state.schemas import Weighing
+from harness.step.symptoms import Kind, Symptom
 from harness.tensors import nest
 
 BATCH_NORM_SAMPLES = 8  # With fewer, its statistics are too noisy (Wu and He, 2018).
 BATCHES = 3  # In a single one, two weighings may agree by chance.
 CLEARLY_CLOSER = 0.95  # A less usual weighing has to come this much closer to the whole.
 ROUNDING = 1e-4
+EXACT = 0.01  # A guess that is merely close may be right for one term of the loss alone.
+FIRST_RECHECKS = 8  # Steps in a row, since a program may take turns between its losses.
+ADVICE = "Lower the batch size, and accumulate gradients."
 NO_PAIR_FITS = (
     "Only single samples fit, so no experiment could show how their gradients add up to a batch's. "
-    "Lower the batch size, and accumulate gradients."
+    + ADVICE
 )
 NO_SUM_OF_PARTS = (
     "The gradients of a batch's parts do not add up to its own, so a split would change what is "
@@ -33,120 +34,125 @@ NO_SUM_OF_PARTS = (
 )
 
 
-def obstacle_to_split(case: Case, layout: Layout) -> str:
-    """Why the parts of this layout, which fit, may not stand for the batch. Else finds out how."""
-    smallest, whole = min(map(len, layout)), min(map(len, case.source.layout(case.symptom.step)))
-    layers = (layer for layer in case.module.model.modules() if layer.training)
-    if smallest < min(BATCH_NORM_SAMPLES, whole // 4) and any(map(has_running_statistics, layers)):
-        return (
-            f"Only {smallest} of its {whole} samples fit at once, which is too few for BatchNorm. "
-            "Use a smaller model, or another kind of normalisation."
-        )
-    if case.runner.overrides.weighing:
-        return ""
-    cuts = _cuts(case, layout)
-    could_try = _find_weighing(case, cuts)
-    if not case.evidence.weighing and (padded := _with_equal_padding(case, cuts)):
-        _find_weighing(case, padded)
-    if case.evidence.weighing:
-        return ""
-    if case.module.has_a_loss_per_sample and max(map(len, layout)) < 4:
-        return ""  # No cut of so few samples keeps their padding, so a mismatch proves nothing.
-    return NO_SUM_OF_PARTS if could_try else NO_PAIR_FITS
+class Split(NamedTuple):
+    obstacle: str = ""  # Why the parts may not stand for the batch.
+    weighing: Weighing | None = None
+    note: str = ""  # The experiment and its result.
 
 
-def _cuts(case: Case, layout: Layout) -> list[Layout]:
+def try_a_split(runner: StepRunner, layout: Layout) -> Split:
+    """`layout` is the next step's, in parts that fit."""
+    step, known = runner.state.step, runner.overrides.weighing
+    smallest, whole = min(map(len, layout)), min(map(len, runner.source.layout(step)))
+    layers = (layer for layer in runner.module.model.modules() if layer.training)
+    has_batch_norm = any(map(has_running_statistics, layers))
+    if has_batch_norm and smallest < min(BATCH_NORM_SAMPLES, whole // 4):
+        few = f"Only {smallest} of its {whole} samples fit at once, which is too few for BatchNorm."
+        return Split(f"{few} Use a smaller model, or another kind of normalisation.")
+    # A batch may be sorted by class, and each part's statistics have to be like those of all.
+    is_shuffled = bool(known.get("is_shuffled")) if known else has_batch_norm
+    cuts = _cuts(runner, layout, 1 if known else BATCHES)
+    split = _compare(runner, cuts, is_shuffled, known)
+    if split.obstacle == NO_SUM_OF_PARTS and (padded := _with_equal_padding(runner, cuts)):
+        split = _compare(runner, padded, is_shuffled, known)
+    # No cut of so few samples keeps their padding, so a mismatch proves nothing.
+    is_undecided = split.obstacle in (NO_PAIR_FITS, NO_SUM_OF_PARTS) and max(map(len, layout)) < 4
+    return Split() if is_undecided and _takes_no_mean(runner, layout[0][0]) else split
+
+
+def recheck_the_split(runner: StepRunner) -> None:
+    """After a step. A loss may change with time, so the test comes again, ever more seldom."""
+    state, overrides = runner.state, runner.overrides
+    age = state.step - 1 - min(overrides.size_limits, default=0)
+    is_due = 0 < age <= FIRST_RECHECKS or (age > 0 and age.bit_count() == 1)
+    if not (overrides.weighing and is_due and runner.module.can.replay):
+        return
+    with runner.experiment():
+        state.step -= 1
+        layout = runner.layout(state.step)
+        is_split = len(layout) > len(runner.source.layout(state.step))
+        obstacle = try_a_split(runner, layout).obstacle if is_split else ""
+    if found := runner.dist.first(obstacle if obstacle not in ("", NO_PAIR_FITS) else None):
+        symptom = Symptom(Kind.MEMORY, state.step - 1, "a batch that no longer fits whole")
+        raise Unhealable(symptom, found, in_step=False, cause=Cause.OUT_OF_MEMORY)
+
+
+def _cuts(runner: StepRunner, layout: Layout, count: int) -> list[Layout]:
     """A few batches that fit, each in two uneven parts."""
-    batches = [part for part in layout if len(part) > 1][:BATCHES]
+    batches = [part for part in layout if len(part) > 1][:count]
     if not batches and len(draws := flatten(layout)) > 1:
-        batches = [sorted(draws, key=partial(_size, case))[:2]]
-    if case.source.has_all_samples:  # A collator may augment a batch as a whole.
+        batches = [sorted(draws, key=partial(_size, runner))[:2]]
+    if runner.source.has_all_samples:  # A collator may augment a batch as a whole.
         batches = [[Draw(draw.sample, None) for draw in batch] for batch in batches]
     places = (max(min(2, len(batch) // 2), len(batch) // 3) for batch in batches)
     return [[batch[:at], batch[at:]] for batch, at in zip(batches, places, strict=True)]
 
 
-def _with_equal_padding(case: Case, cuts: list[Layout]) -> list[Layout]:
+def _with_equal_padding(runner: StepRunner, cuts: list[Layout]) -> list[Layout]:
     """Padding may reach the loss. It stays the same if both parts have the longest sample."""
     roomy = [cut for cut in cuts if min(map(len, cut)) > 1]
-    longest = (max(flatten(cut), key=partial(_size, case)) for cut in roomy)
+    longest = (max(flatten(cut), key=partial(_size, runner)) for cut in roomy)
     return [[[draw, *part[1:]] for part in cut] for cut, draw in zip(roomy, longest, strict=True)]
 
 
-def _size(case: Case, draw: Draw) -> int:
+def _size(runner: StepRunner, draw: Draw) -> int:
     with suppress(Exception):
-        return nest.bytes_in(nest.as_tensors(case.source.sample(case.symptom.step, draw)))
+        return nest.bytes_in(nest.as_tensors(runner.source.sample(runner.state.step, draw)))
     return 0
 
 
-def _find_weighing(case: Case, cuts: list[Layout]) -> bool:
-    """Returns whether the parts of any cut could be computed as one."""
-    watch = _LossWatch()
-    wholes = [Reference(case.runner, [flatten(cut)], observer=watch.of) for cut in cuts]
-    pairs = [(whole, cut) for whole, cut in zip(wholes, cuts, strict=True) if whole.gradient]
-    if not pairs:
+def _takes_no_mean(runner: StepRunner, draw: Draw) -> bool:
+    """Whether the loss leaves the mean to the harness or a trainer, as one for each sample does."""
+    if not runner.module.has_a_loss_per_sample:
         return False
-    best, least = BY_SAMPLES, [math.inf]
-    for weighing in (*watch.weighings, BY_SAMPLES, AS_A_SUM, *_guesses(watch.fields)):
+    once = Reference(runner, [[draw]])
+    return once.matches(once.distance_to([[draw], [draw]], runner.overrides.weighing))
+
+
+def _compare(
+    runner: StepRunner, cuts: list[Layout], is_shuffled: bool, known: Weighing | None
+) -> Split:
+    watch = LossWatch()
+    orders = (_mixed(cut) if is_shuffled else flatten(cut) for cut in cuts)
+    wholes = [Reference(runner, [order], observer=watch.of) for order in orders]
+    pairs = [(whole, cut) for whole, cut in zip(wholes, cuts, strict=True) if whole.outcome]
+    if not pairs:
+        return Split(NO_PAIR_FITS)
+    candidates = [*watch.weighings, BY_SAMPLES, AS_A_SUM, *guesses(watch.fields)]
+    best, distances = _closest(pairs, [known] if known else candidates)
+    note = f"Ran batches that fit whole, and in parts {describe(best)}: "
+    note += f"the gradients differ by {max(distances):.1%}."
+    furthest, _ = pairs[distances.index(max(distances))]
+    if side_effect := next(filter(None, (whole.side_effect for whole, _ in pairs)), None):
+        reason = f"The step runs once for each part of a batch, which would change {side_effect}."
+        return Split(f"{reason} {ADVICE}", note=note)
+    if not furthest.matches(max(distances)):
+        return Split(NO_SUM_OF_PARTS, note=note)
+    weighing = best.copy()
+    weighing["is_shuffled"] = is_shuffled
+    return Split(weighing=weighing, note=note)
+
+
+def _mixed(cut: Layout) -> list[Draw]:
+    """In an order that no pairing of rows survives."""
+    draws = flatten(cut)
+    return draws[1::2] + draws[::2]
+
+
+def _closest(
+    pairs: list[tuple[Reference, Layout]], candidates: Sequence[Weighing]
+) -> tuple[Weighing, list[float]]:
+    """The weighing whose worst distance from the wholes is least, with its distances."""
+    best, least = candidates[0], [math.inf]
+    for weighing in candidates:
         distances: list[float] = []
+        bound = min(CLEARLY_CLOSER * max(least), EXACT if is_a_guess(weighing) else math.inf)
         for whole, cut in pairs:
             distances.append(whole.distance_to(cut, weighing))
-            if distances[-1] >= CLEARLY_CLOSER * max(least):
+            if distances[-1] >= bound:
                 break
         else:
             best, least = weighing, distances
         if max(least) < ROUNDING:
             break
-    experiment = f"Ran batches that fit whole, and in parts {describe(best)}"
-    case.note(experiment, f"the gradients differ by {max(least):.1%}")
-    furthest, _ = pairs[least.index(max(least))]
-    case.evidence.weighing = best if furthest.matches(max(least)) else None
-    return True
-
-
-def _guesses(fields: dict[str, Tensor]) -> Iterator[Weighing]:
-    """A loss may be divided by a mask's sum, by lengths, or by the targets that are no padding."""
-    for field, values in fields.items():
-        for is_shifted in (False, True)[: values.ndim]:
-            if values.min() >= 0:
-                yield {"by": "total", "field": field, "is_shifted": is_shifted}
-            for ignored in () if values.is_floating_point() else {0, int(values.flatten()[-1])}:
-                yield _by_targets(field, is_shifted, ignored)
-            if values.min() < 0 and not values.is_floating_point():
-                yield _by_targets(field, is_shifted, int(values.min()))
-
-
-def _by_targets(field: str, is_shifted: bool, ignored: int) -> Weighing:
-    return {"by": "targets", "field": field, "is_shifted": is_shifted, "ignored": ignored}
-
-
-class _LossWatch(TorchFunctionMode):
-    """Reads from a call of torch's classification losses what they divide by."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.fields: dict[str, Tensor] = {}
-        self.weighings: list[Weighing] = []
-
-    def of(self, batch: Batch) -> "_LossWatch":
-        tensors = nest.tensors(batch.parts[0])
-        real = ((name, t) for name, t in tensors if t.layout == torch.strided and t.numel())
-        self.fields = {name: t.detach().cpu().clone() for name, t in real if not t.is_complex()}
-        return self
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func in (F.cross_entropy, F.nll_loss) and kwargs["reduction"] == "mean":
-            self._note(args[1].detach().cpu(), kwargs["ignore_index"], kwargs["weight"])
-        return func(*args, **kwargs)
-
-    def _note(self, targets: Tensor, ignored: int, class_weights: Tensor | None) -> None:
-        counted = targets[targets != ignored].tolist()
-        for field, values in self.fields.items():
-            for is_shifted in (False, True)[: 0 if values.is_floating_point() else values.ndim]:
-                own = values[..., 1:] if is_shifted else values
-                if sorted(own[own != ignored].tolist()) == sorted(counted):
-                    table = None if class_weights is None else class_weights.tolist()
-                    weighing = _by_targets(field, is_shifted, ignored)
-                    weighing["class_weights"] = table
-                    self.weighings += [weighing] * (weighing not in self.weighings)
+    return best, least

@@ -30,7 +30,7 @@ def _shuffle_the_rows(case: Case) -> None:
     layout = case.without(blamed) if step is None else recent[step]
     with case.state.preserved():
         reference = Reference(case.runner, layout, batch_of=step)
-        if not reference.gradient:
+        if not reference.outcome:
             return
         shuffled = [random.Random(0).sample(part, len(part)) for part in layout]
         distance = reference.distance_to(shuffled)

@@ -32,6 +32,7 @@ class Piece(NamedTuple):
     share: float  # Below 1, if it is a piece of one of the trainer's batches.
     is_first: bool  # Of the pieces of that batch.
     backward: Backward
+    is_weighed: bool = False  # Whether an experiment has found `share`, as a factor of its loss.
 
 
 class Adapter(ABC):

@@ -153,7 +153,8 @@ class WindowPasses(Passes):
         self.journal.begin_part(place)
         factor = 1.0 if conditions.together else conditions.loss_scale / self._trainers_scale()
         backward = partial(self._backward, factor=factor, exchanges=exchanges)
-        piece = Piece(window.share(index), place not in window.places[:index], backward)
+        is_first = place not in window.places[:index]
+        piece = Piece(window.share(index), is_first, backward, window.shares is not None)
         with torch.enable_grad(), self.adapter.without_exchange():
             loss, output = self.adapter.passes(window.parts[index], piece)
         self.journal.attempt.outputs[place] = output

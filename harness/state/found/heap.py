@@ -16,7 +16,6 @@ from harness.state.found import opaque, places
 from harness.state.found.held_output import is_a_writer
 from harness.state.found.places import Place
 from harness.state.found.walk import ATOMS, MAX_OBJECTS, OUTPUTS, Found, Walk, child, is_inside
-from harness.state.generators import draw_from
 
 NEW_PLACES = 64  # Of the objects that the program has made since the last walk, the latest.
 NEW_OBJECTS = 256  # The most that are followed after one change.
@@ -107,12 +106,6 @@ class Heap:
                 self._new.append(place)
                 born.append(Change(place, None, place.seen))
         return born
-
-    def stir_the_generators(self, draws: int) -> None:
-        """For an experiment in which the program gets other random numbers."""
-        for place in self.places.values():
-            for _ in range(draws * isinstance(place, places.GeneratorState)):
-                draw_from(place.owner)
 
     def changes(self, is_thorough: bool) -> list[Change]:
         """Since the last look."""

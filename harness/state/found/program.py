@@ -8,6 +8,7 @@ allows neither takes the run down the ladder.
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 from torch import Tensor
@@ -20,7 +21,7 @@ from harness.state.found.heap import Change, Heap
 from harness.state.found.held_output import Addition, Calls, holding_output
 from harness.state.found.ladder import Rung
 from harness.state.found.obstacles import Obstacles
-from harness.state.found.places import Place
+from harness.state.found.places import Entries, Place
 from harness.state.found.search import Search
 from harness.state.found.tensor_watch import Copies, Moves, Slot, is_small
 from harness.state.found.walk import Found, is_inside
@@ -265,6 +266,13 @@ class Program:
         """How many the running attempt has made so far."""
         self._look(is_thorough=True)
         return len(self._log)
+
+    def counters(self, since: int) -> dict[str, int]:
+        """The whole numbers that this attempt has set, after `count_changes` gave `since`."""
+        self._look(is_thorough=True)
+        changes = (change for change in self._log[since:] if isinstance(change.place, Entries))
+        pairs = (zip(change.names(), change.added(), strict=True) for change in changes)
+        return {name: value for name, (_, value) in chain(*pairs) if type(value) is int}
 
     def progress_in(self, step: int) -> list[str]:
         """The names of what the step's first failed attempt had changed."""

@@ -127,16 +127,17 @@ class TransformersAdapter(Adapter):
     def passes(self, batch: Any, piece: Piece) -> tuple[Tensor | None, Any]:
         trainer, own = self.trainer, self.trainer.accelerator.backward
         batches, num_items = self._window
+        # The trainer's divisor has no effect if it takes the loss for a share of all tokens.
+        factor, divisor = (piece.share, batches) if piece.is_weighed else (1, batches / piece.share)
 
         def backward(loss: Tensor, **kwargs: Any) -> None:
-            piece.backward(loss, lambda loss: own(loss, **kwargs))
+            piece.backward(loss if factor == 1 else loss * factor, lambda loss: own(loss, **kwargs))
 
         with (
-            # The trainer divides by this, unless the loss is already a share of all tokens.
-            shadowed(trainer, current_gradient_accumulation_steps=batches / piece.share),
+            shadowed(trainer, current_gradient_accumulation_steps=divisor),
             shadowed(trainer.accelerator, backward=backward),
         ):
-            loss = self._training_step(trainer.model_wrapped, batch, num_items)
+            loss = self._training_step(trainer.model_wrapped, batch, num_items) * factor
         self._losses.append(loss)
         return loss * batches, loss
 
