@@ -66,6 +66,21 @@ def test_a_split_keeps_the_mean_over_tokens_also_in_an_override_of_compute_loss(
     )
 
 
+def test_a_split_keeps_the_mean_of_a_model_that_ignores_the_count_of_tokens():
+    class OwnMean(transformers.Trainer):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            if isinstance(self, Trainer) and len(inputs["labels"]) > 2:
+                raise torch.OutOfMemoryError("out of memory")
+            return model(**inputs).loss
+
+    class Small(OwnMean, Trainer):
+        pass
+
+    stock, healed = (train(kind, max_steps=14, optim="sgd") for kind in (OwnMean, Small))
+    assert healed.summary.incidents == {"out_of_memory": 1}
+    torch.testing.assert_close(healed.model.state_dict(), stock.model.state_dict())
+
+
 @pytest.mark.further
 def test_with_lora_a_snapshot_holds_the_adapters_alone():
     def lora():

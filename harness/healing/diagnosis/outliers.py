@@ -1,12 +1,14 @@
 """A running variance has jumped. Do single samples cause that, and is the model worse for it?"""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from harness.data.samples import Batch, Layout, flatten
+from harness.data.samples import Batch, flatten
 from harness.healing.classes import classes_of, is_rare
 from harness.healing.curves import RELAPSE, has_fallen
 from harness.healing.diagnosis.case import Case
@@ -53,33 +55,26 @@ def _is_a_rare_class(case: Case, search: SampleSearch, places: list[int]) -> boo
 
 def _is_harmless(case: Case, search: SampleSearch) -> bool:
     """Whether good samples keep their loss when they are normalised by the new statistics."""
-    first_loss, good = case.monitor.baseline.first_loss, [search.good[: len(case.layout[0])]]
-    in_training = case.probe(good).loss
-    if not has_fallen(first_loss, in_training):  # Then no statistics could make it worse.
-        return False
-    loss = _loss_after(case, case.layout, good)
-    case.note("Normalised good samples by the new statistics", f"{in_training:.3g} to {loss:.3g}")
-    return loss - in_training < RELAPSE * (first_loss - in_training)
-
-
-def _loss_after(case: Case, layout: Layout, good: Layout) -> float:
-    model, statistics = case.module.model, list[Tensor]()
-
-    def buffers() -> list[Tensor]:
-        layers = filter(has_running_statistics, model.modules())
-        return [buffer for layer in layers for buffer in layer.buffers()]
+    model, good = case.module.model, [search.good[: len(case.layout[0])]]
+    layers: list[Any] = list(filter(has_running_statistics, model.modules()))
+    jumped: list[tuple[Tensor, Tensor]] = []
 
     @contextmanager
     def saving(batch: Batch) -> Iterator[None]:
         yield
-        statistics.extend(map(torch.clone, buffers()))
+        jumped.extend((layer.running_mean.clone(), layer.running_var.clone()) for layer in layers)
 
     @contextmanager
-    def using(batch: Batch) -> Iterator[None]:
-        for buffer, saved in zip(buffers(), statistics, strict=True):
-            buffer.data.copy_(saved)
+    def using(is_blind: bool, batch: Batch) -> Iterator[None]:
+        for layer, (mean, variance) in zip(layers, jumped, strict=True):
+            layer.running_mean.copy_(mean)
+            layer.running_var.copy_(variance + math.inf if is_blind else variance)
         with steady(model):
             yield
 
-    case.runner.probe(layout, observer=saving)
-    return case.runner.probe(good, observer=using).loss
+    case.runner.probe(case.layout, observer=saving)
+    usual = case.probe(good).loss
+    # With infinite variances the model sees nothing. If that costs nothing, the loss cannot tell.
+    loss, blind = (case.runner.probe(good, observer=partial(using, b)).loss for b in (False, True))
+    case.note("Normalised good samples by the new statistics", f"loss {usual:.3g} to {loss:.3g}")
+    return has_fallen(blind, usual) and loss - usual < RELAPSE * (blind - usual)

@@ -42,15 +42,22 @@ class Split(NamedTuple):
 
 def try_a_split(runner: StepRunner, layout: Layout) -> Split:
     """`layout` is the next step's, in parts that fit."""
-    step, known = runner.state.step, runner.overrides.weighing
-    smallest, whole = min(map(len, layout)), min(map(len, runner.source.layout(step)))
-    layers = (layer for layer in runner.module.model.modules() if layer.training)
-    has_batch_norm = any(map(has_running_statistics, layers))
-    if has_batch_norm and smallest < min(BATCH_NORM_SAMPLES, whole // 4):
-        few = f"Only {smallest} of its {whole} samples fit at once, which is too few for BatchNorm."
+    most, whole = max(map(len, layout)), min(map(len, runner.source.layout(runner.state.step)))
+    if most < min(BATCH_NORM_SAMPLES, whole // 4) and _has_batch_norm(runner):
+        few = f"Only {most} of its {whole} samples fit at once, which is too few for BatchNorm."
         return Split(f"{few} Use a smaller model, or another kind of normalisation.")
+    return _try_the_parts(runner, layout)
+
+
+def _has_batch_norm(runner: StepRunner) -> bool:
+    layers = (layer for layer in runner.module.model.modules() if layer.training)
+    return any(map(has_running_statistics, layers))
+
+
+def _try_the_parts(runner: StepRunner, layout: Layout) -> Split:
+    known = runner.overrides.weighing
     # A batch may be sorted by class, and each part's statistics have to be like those of all.
-    is_shuffled = bool(known.get("is_shuffled")) if known else has_batch_norm
+    is_shuffled = bool(known.get("is_shuffled")) if known else _has_batch_norm(runner)
     cuts = _cuts(runner, layout, 1 if known else BATCHES)
     split = _compare(runner, cuts, is_shuffled, known)
     if split.obstacle == NO_SUM_OF_PARTS and (padded := _with_equal_padding(runner, cuts)):
@@ -71,7 +78,7 @@ def recheck_the_split(runner: StepRunner) -> None:
         state.step -= 1
         layout = runner.layout(state.step)
         is_split = len(layout) > len(runner.source.layout(state.step))
-        obstacle = try_a_split(runner, layout).obstacle if is_split else ""
+        obstacle = _try_the_parts(runner, layout).obstacle if is_split else ""
     if found := runner.dist.first(obstacle if obstacle not in ("", NO_PAIR_FITS) else None):
         symptom = Symptom(Kind.MEMORY, state.step - 1, "a batch that no longer fits whole")
         raise Unhealable(symptom, found, in_step=False, cause=Cause.OUT_OF_MEMORY)

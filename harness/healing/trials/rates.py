@@ -68,7 +68,9 @@ class RateSearch:
                 self.ran_out = True
                 break
             branch = yield from replays.ask(ReplayRequest(f"x{scale}", start, end, scale, stop_on))
-            spike = None if branch.shows(UNSTABLE) or not branch.shows(stop_on) else branch.step
+            # An explosion in the first steps is noticed at the same step, whatever the rate.
+            has_spiked = branch.shows(stop_on) and not branch.shows(UNSTABLE)
+            spike = branch.step if has_spiked and branch.step > curves.TAIL_STEPS else None
             if spike and (stable or spike == spiked_at):
                 # It has not moved with the rate, or a higher one lacks it, so the data causes it.
                 stop_on = UNSTABLE

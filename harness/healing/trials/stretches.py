@@ -95,9 +95,9 @@ def find_harmless_rise(replays: Replays) -> Requests[Verdict | None]:
     if not frozen.keys() >= {*before, *steps}:
         return None
     leads = [frozen[step] - own[step] for step in before]  # Of the run, over the earlier weights.
-    least = fmean(leads) - curves.STANDARD_ERRORS * stdev(leads) - _rise(baseline)
+    least = max(fmean(leads) - curves.STANDARD_ERRORS * stdev(leads), 0) - _rise(baseline)
     usual = fmean(frozen[step] for step in before)
-    if any(frozen[s] - own[s] < least - max(frozen[s] - usual, 0) / 2 for s in steps):
+    if any(frozen[s] - own[s] < least - max(frozen[s] - usual, 0) / 2 for s in frozen):
         return None
     note = (
         f"The data changes before step {symptom.step}: the weights of step {context.start} do no "
