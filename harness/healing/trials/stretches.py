@@ -95,7 +95,9 @@ def find_harmless_rise(replays: Replays) -> Requests[Verdict | None]:
     if not frozen.keys() >= {*before, *steps}:
         return None
     leads = [frozen[step] - own[step] for step in before]  # Of the run, over the earlier weights.
-    least = max(fmean(leads) - curves.STANDARD_ERRORS * stdev(leads), 0) - _rise(baseline)
+    least = fmean(leads) - curves.STANDARD_ERRORS * stdev(leads) - _rise(baseline)
+    if before[-1] >= symptom.start:  # The rise began with them, so they show no usual lead.
+        least = max(least, -_rise(baseline))
     usual = fmean(frozen[step] for step in before)
     if any(frozen[s] - own[s] < least - max(frozen[s] - usual, 0) / 2 for s in frozen):
         return None
