@@ -24,6 +24,7 @@ class BatchSource(ABC):
     forgets = False  # Whether it can load only the steps that it has kept.
     knows_its_samples = False  # Whether a batch of one is a sample, even without `samples`.
     has_all_samples = False  # Whether this rank can load the other ranks' parts too.
+    axis = 0  # That holds the samples, in a batch that came without a list of them.
     waited_s = 0.0  # For batches, in this attempt.
 
     @abstractmethod
@@ -68,6 +69,10 @@ class BatchSource(ABC):
     def candidates(self, step: int) -> Sequence[int]:
         """The samples to try in this step's batch when none is known to be good."""
         return range(len(self.samples or ()))
+
+    def use_axis(self, axis: int, step: int) -> bool:
+        """From this step on. Returns whether the source can: one with a data set need not guess."""
+        return False
 
     def id(self, sample: int) -> str | int:
         return self.samples.id(sample) if self.samples else sample

@@ -33,6 +33,10 @@ def weigh(batch: AnyBatch, wholes: Layout, weighing: Weighing | None) -> AnyBatc
 
 
 def describe(weighing: Weighing) -> str:
+    return "cut along the second axis and " * weighing.get("axis", 0) + _describe_weights(weighing)
+
+
+def _describe_weights(weighing: Weighing) -> str:
     if "field" not in weighing:
         return "added up" if weighing["by"] == "sum" else "weighted by their samples"
     if weighing["by"] == "total":

@@ -12,25 +12,18 @@ from statistics import median
 import torch
 from torch import Tensor
 
+from harness.healing.curves import MARGIN
+from harness.healing.scales import BRIEF_STEPS, FAR, LEVEL_STEPS, RECENT_STEPS, TREND_STEPS
 from harness.state import schemas
 from harness.step.result import StepResult
 from harness.step.stats import VARIANCE_FLOOR, ModelStats
 from harness.step.symptoms import Kind, Symptom
 
-LEVEL_STEPS = 20  # The loss's level is its median over this many steps.
-NOISE_STEPS = 100  # Its noise is the 90th percentile of its jumps, over this many.
-SPIKE_STEPS = 5  # A spike is in their median, so one or two hard batches make none.
 SPIKE_SHARE = 0.5  # A spike gives back this share of all that the loss has fallen.
 CLIMB_SHARE = 0.2  # And a climb this share.
-RUNAWAY_STEPS = 50
-RUNAWAY_GAIN = 2.0  # A norm runs away if it gains this many initial norms in those steps.
-SETTLED_STEP = 20  # From here on, no tensor should change abruptly.
-ABRUPT_WEIGHT_FACTOR = 2.0  # For the change of a norm between two readings.
-ABRUPT_VARIANCE_FACTOR = 100.0
-COLLAPSE_SHARE = 0.01  # Outputs have collapsed below this share of their widest spread.
-# Programs re-initialise, prune and copy layers on purpose. None of that grows a norm this much.
-BLOWN_UP = 10.0
-UNTRAINED_MARGIN = 0.1  # A loss stays above the untrained model's if it does so by this share.
+RUNAWAY_GAIN = 2.0  # A norm runs away if it gains this many initial norms in `TREND_STEPS`.
+FAR_GROWTH = 5.0  # Weights seldom have to grow this much to reach their optimum.
+ABRUPT_FACTOR = 2.0  # For the change of a weight's norm between two readings.
 
 
 def has_exploded(first_loss: float, loss: float, tolerance: float = 1.0) -> bool:
@@ -47,8 +40,8 @@ class LossDetector:
     def observe(self, step: int, loss: float, tolerance: Mapping[str, float]) -> Iterator[Symptom]:
         if not self.losses:
             self.start = loss
-        self.losses = [*self.losses, loss][-(NOISE_STEPS + SPIKE_STEPS) :]
-        earlier, latest = self.losses[:-SPIKE_STEPS], median(self.losses[-SPIKE_STEPS:])
+        self.losses = [*self.losses, loss][-(RECENT_STEPS + BRIEF_STEPS) :]
+        earlier, latest = self.losses[:-BRIEF_STEPS], median(self.losses[-BRIEF_STEPS:])
         if len(earlier) < LEVEL_STEPS:
             # Too few steps to know the level and the noise, so only an explosion counts.
             if earlier and has_exploded(self.start, latest, tolerance.get(Kind.SPIKE, 1)):
@@ -64,10 +57,10 @@ class LossDetector:
             self.last_near_best = step  # Whatever the noise is, so most steps need not measure it.
             return
         jumps = sorted(map(abs, map(operator.sub, earlier[1:], earlier)))
-        noise = jumps[len(jumps) * 9 // 10]
+        noise = jumps[len(jumps) * 9 // 10]  # The 90th percentile.
         if latest - level > max(SPIKE_SHARE * learned, 4 * noise) * tolerance.get(Kind.SPIKE, 1):
             text = f"loss spike from {level:.3g} to {latest:.3g}"
-            yield Symptom(Kind.SPIKE, step, text, onset=step - SPIKE_STEPS)
+            yield Symptom(Kind.SPIKE, step, text, onset=step - BRIEF_STEPS)
         allowed = max(CLIMB_SHARE * learned, 1.25 * noise) * tolerance.get(Kind.CLIMB, 1)
         if level - self.best <= allowed / 4:
             self.last_near_best = step
@@ -75,7 +68,7 @@ class LossDetector:
             text = f"loss climb from {self.best:.3g} to {level:.3g}"
             yield Symptom(Kind.CLIMB, step, text, onset=max(0, self.last_near_best - LEVEL_STEPS))
         # The first loss is that of a single batch, so allow for the noise between batches.
-        margin = max(UNTRAINED_MARGIN * abs(self.start), median(jumps) / 2)
+        margin = max(MARGIN * abs(self.start), median(jumps) / 2)
         if self.best - self.start > margin * tolerance.get(Kind.UNTRAINED, 1):
             text = f"loss of {level:.3g}, which stays above the first step's {self.start:.3g}"
             yield Symptom(Kind.UNTRAINED, step, text, onset=0)
@@ -103,7 +96,7 @@ class SizeDetector:
         floors = [*map(natural_norm, weights.values()), *[VARIANCE_FLOOR] * len(layers)]
         self.floors = torch.tensor(floors)
         self.abrupt_factors = torch.tensor(
-            [ABRUPT_WEIGHT_FACTOR] * len(weights) + [ABRUPT_VARIANCE_FACTOR] * len(layers)
+            [ABRUPT_FACTOR] * len(weights) + [FAR**2] * len(layers)  # A variance is a square.
         )
         self.history: dict[int, Tensor] = {}  # step: norms
         self.initial = torch.empty(0)
@@ -126,7 +119,7 @@ class SizeDetector:
         norms = readings["weights"] + readings["variances_before"]
         yield from self.abrupt_change(step, norms, tolerance)
         sizes = self.floored(norms)
-        self.history = {s: n for s, n in self.history.items() if s >= max(0, step - RUNAWAY_STEPS)}
+        self.history = {s: n for s, n in self.history.items() if s >= max(0, step - TREND_STEPS)}
         self.history[step] = sizes
         since = min(self.history)
         if not len(self.initial):
@@ -142,8 +135,8 @@ class SizeDetector:
         for spread in filter(math.isfinite, readings["spread"]):
             self.spreads = [*self.spreads, spread][-3:]
             self.widest = max(self.widest, min(self.spreads))
-            if max(self.spreads) * tolerance.get(Kind.COLLAPSE, 1) < COLLAPSE_SHARE * self.widest:
-                onset = max(0, step - RUNAWAY_STEPS)
+            if max(self.spreads) * tolerance.get(Kind.COLLAPSE, 1) < self.widest / FAR**2:
+                onset = max(0, step - TREND_STEPS)
                 yield Symptom(Kind.COLLAPSE, step, "collapse to a constant output", onset=onset)
 
     def growth(self) -> float:
@@ -167,11 +160,12 @@ class SizeDetector:
     ) -> Iterator[Symptom]:
         """An abrupt change since the last reading, in either direction. This records nothing."""
         last = max(self.history, default=0)
-        if not (self.history and norms) or (step < SETTLED_STEP and last >= 0):
+        # In the first steps a tensor may still be finding its size.
+        if not (self.history and norms) or (step < LEVEL_STEPS and last >= 0):
             return
         change = self.floored(norms) / self.history[last]
         # Within step 0, a layer may initialise itself from the data. That is no blow-up.
-        limits = self.abrupt_factors if last >= 0 else self.abrupt_factors.clamp(min=BLOWN_UP)
+        limits = self.abrupt_factors if last >= 0 else self.abrupt_factors.clamp(min=FAR)
         excess, index = (change.maximum(1 / change) / limits).max(0)
         if excess > tolerance.get(Kind.ABRUPT_CHANGE, 1):
             text = f"abrupt {change[index]:.3g}-fold change in {self.names[index]}"

@@ -6,15 +6,12 @@ from dataclasses import replace
 
 import torch
 
-from harness.healing.detectors import BLOWN_UP, natural_norm
+from harness.healing.detectors import SPIKE_SHARE, natural_norm
 from harness.healing.runner import StepRunner
+from harness.healing.scales import FAR, LEVEL_STEPS, ROUNDING
 from harness.state.found.program import Saved
 from harness.state.registry import Snapshot
 from harness.tensors.sharding import local
-
-REPEATS = 20  # Of one batch, at an LR of zero.
-WORSE = 0.5  # The share by which its loss then has to rise.
-SAME_LOSS = 1e-3  # Kernels that are not deterministic differ by less.
 
 
 def drifting_layers(names: Iterable[str], before: Snapshot, after: Snapshot) -> dict[str, float]:
@@ -46,10 +43,10 @@ def harmful_writes(runner: StepRunner) -> dict[str, float]:
         layout, frozen = runner.layout(state.step), replace(runner.conditions(), lr_scale=0.0)
         losses.append(runner.compute(layout, frozen).loss)
         if drifting_layers(module.stats.weights, before, state.snapshot()):
-            losses += [runner.compute(layout, frozen).loss for _ in range(REPEATS)]
+            losses += [runner.compute(layout, frozen).loss for _ in range(LEVEL_STEPS)]
         written = drifting_layers(module.stats.weights, before, state.snapshot())
         module.reject()
-    return written if losses[-1] - losses[0] > WORSE * abs(losses[0]) else {}
+    return written if losses[-1] - losses[0] > SPIKE_SHARE * abs(losses[0]) else {}
 
 
 def makes_its_own_targets(runner: StepRunner) -> bool:
@@ -64,14 +61,14 @@ def makes_its_own_targets(runner: StepRunner) -> bool:
         state.step = min(state.step, runner.source.num_steps - 1)
         loss = runner.probe().loss
         tensors.write(tensors.first_values_of_followers())
-        return not math.isclose(runner.probe().loss, loss, rel_tol=SAME_LOSS)
+        return not math.isclose(runner.probe().loss, loss, rel_tol=ROUNDING)
 
 
 def is_blown_up(weights: Mapping[str, torch.Tensor], replayed: Snapshot) -> bool:
     """Whether any weight is far larger than it is in a replay of the same steps."""
     clean = replayed["model"]["weights"]
     return any(
-        weight.detach().norm() > BLOWN_UP * max(float(clean[name].norm()), natural_norm(weight))
+        weight.detach().norm() > FAR * max(float(clean[name].norm()), natural_norm(weight))
         for name, weight in weights.items()
         if name in clean
     )

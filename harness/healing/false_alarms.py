@@ -2,11 +2,11 @@
 
 import math
 
-from harness.healing.detectors import RUNAWAY_STEPS
 from harness.healing.drift import harmful_writes
 from harness.healing.incidents import NOT_LOOKED_INTO, IncidentLog
 from harness.healing.monitor import Monitor
 from harness.healing.runner import StepRunner
+from harness.healing.scales import TREND_STEPS
 from harness.healing.trials.branches import Branch
 from harness.healing.trials.replays import Verdict
 from harness.step.symptoms import Kind, Symptom
@@ -24,7 +24,7 @@ def dismiss(
     """The trial changed nothing. Mute the alarms for as far as its control has been."""
     log, reached = runner.log, max(control.state["step"] if control else 0, runner.state.step)
     for kind in {symptom.kind, *(control.symptoms if control else ())} - {Kind.STATISTICS}:
-        log.mute(kind, reached + RUNAWAY_STEPS, factor=2)
+        log.mute(kind, reached + TREND_STEPS, factor=2)
     if symptom.kind == Kind.UNTRAINED:  # It would only ask the same question again.
         log.mute(symptom.kind, 0, factor=math.inf)
     if warning:
@@ -48,7 +48,7 @@ def dismiss_untried(runner: StepRunner, monitor: Monitor, symptom: Symptom, obst
         return False
     if not monitor.is_learning():
         runner.log.warn(symptom, f"{NOT_LOOKED_INTO}: {obstacle}.")
-    runner.log.mute(symptom.kind, runner.state.step + RUNAWAY_STEPS, factor=2)
+    runner.log.mute(symptom.kind, runner.state.step + TREND_STEPS, factor=2)
     return True
 
 

@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from harness.devices.seeding import derive_seed
+from harness.healing.scales import FAR
 from harness.state.snapshots import WEIGHTS, Snapshots
 from harness.step.module import TrainModule
 from harness.tensors import nest
 from harness.tensors.sharding import is_sharded, local, split_like
-
-SHRINK = 0.1  # Of random weights, so that no softmax or sigmoid saturates.
 
 
 @contextmanager
@@ -67,5 +66,5 @@ def offer_first_weights(module: TrainModule, snapshots: Snapshots) -> None:
 
 def _shuffled(weight: Tensor, generator: torch.Generator) -> Tensor:
     order = torch.randperm(weight.numel(), generator=generator)
-    # On the host, since the device may be full.
-    return SHRINK * weight.detach().cpu().flatten()[order].view(weight.shape)
+    # On the host, since the device may be full. Small, so that no softmax or sigmoid saturates.
+    return weight.detach().cpu().flatten()[order].view(weight.shape) / FAR

@@ -15,8 +15,6 @@ from harness.data.set_aside import readable
 from harness.data.source import BatchSource
 from harness.distributed import DistContext
 from harness.healing import events, failures, rollbacks
-from harness.healing.curves import TAIL_STEPS
-from harness.healing.detectors import RUNAWAY_STEPS
 from harness.healing.diagnosis.parts import recheck_the_split
 from harness.healing.drift import is_blown_up, makes_its_own_targets
 from harness.healing.false_alarms import (
@@ -35,6 +33,7 @@ from harness.healing.policy import HEALING_IS_OFF, ONLY_NAN, obstacle_to_cut
 from harness.healing.quarantine import name_samples
 from harness.healing.replicas import Mismatch, ReplicaCheck
 from harness.healing.runner import StepRunner
+from harness.healing.scales import LEVEL_STEPS, TREND_STEPS
 from harness.healing.transaction import Transaction
 from harness.healing.trials.mismatches import DIFFER_ON_REPLAY, replay_mismatch
 from harness.healing.trials.replays import MIN_BRANCH_STEPS, Conclusion
@@ -48,9 +47,9 @@ from harness.step.module import TrainModule
 from harness.step.result import StepResult
 from harness.step.symptoms import NON_FINITE, Kind, Symptom
 
-BUDGET_STEPS = 1000  # `heal.max_rollbacks` counts within this many.
+# `heal.max_rollbacks` counts within this many steps. It also stands in for an unknown length.
+BUDGET_STEPS = 1000
 MIN_TRIAL_BUDGET = 300  # Trials may cost as many steps as the run has, and at least this many.
-MIN_OPEN_TRIAL_BUDGET = 1000  # The same for a run whose length is not known.
 HISTORY_STEPS = 300  # The run's own steps that are kept, to compare a replay with.
 UNCHANGED = "Nothing was changed."
 OUTSIDE_CHANGE = (
@@ -154,7 +153,7 @@ class Healer:
         if pending and not pending.is_review and pending.symptom.kind != Kind.ABRUPT_CHANGE:
             go_on(self.runner, pending.symptom, f"{NOT_LOOKED_INTO}: the model has changed since.")
         for kind in () if is_another_model else (Kind.SPIKE, Kind.CLIMB, Kind.ABRUPT_CHANGE):
-            self.log.mute(kind, self.state.step + RUNAWAY_STEPS)  # Pruning causes these.
+            self.log.mute(kind, self.state.step + TREND_STEPS)  # Pruning causes these.
 
     def needs_snapshot(self) -> bool:
         """Records go back to the oldest snapshot. Large ones need early snapshots, to drop some."""
@@ -217,6 +216,8 @@ class Healer:
         schemas.from_stored(schemas.Overrides, stored["overrides"], self.runner.overrides)
         schemas.from_stored(schemas.IncidentLog, stored["log"], self.log)
         self.log.steps_computed = self.state.step + stored["extra_steps"]
+        if weighing := self.runner.overrides.weighing:
+            self.source.use_axis(weighing.get("axis", 0), self.state.step)
 
     def _transaction(self) -> Transaction:
         def base() -> Snapshot | None:
@@ -293,8 +294,8 @@ class Healer:
                     self.runner, symptom, pending.verdict, f"{pending.verdict.note} {UNCHANGED}"
                 )
             return False
-        if self.source.num_steps < TAIL_STEPS:
-            go_on(self.runner, symptom, f"{NOT_LOOKED_INTO}: a trial needs {TAIL_STEPS} steps.")
+        if self.source.num_steps < LEVEL_STEPS:
+            go_on(self.runner, symptom, f"{NOT_LOOKED_INTO}: a trial needs {LEVEL_STEPS} steps.")
             return False
         return self._heal(symptom, has_waited=True)
 
@@ -320,7 +321,7 @@ class Healer:
         return None
 
     def _trial_budget(self) -> int:
-        least = MIN_TRIAL_BUDGET if self.source.knows_its_length else MIN_OPEN_TRIAL_BUDGET
+        least = MIN_TRIAL_BUDGET if self.source.knows_its_length else BUDGET_STEPS
         return max(self.source.num_steps, least)
 
     def _heal(self, symptom: Symptom, has_waited: bool = False) -> bool:

@@ -14,13 +14,13 @@ import torch
 from torch import Tensor, nn
 
 from harness.healing import curves
-from harness.healing.detectors import LEVEL_STEPS, LossDetector
+from harness.healing.detectors import FAR_GROWTH, LossDetector
 from harness.healing.drift import makes_its_own_targets
 from harness.healing.first_weights import first_weights
 from harness.healing.mechanisms import of_the_optimizer
 from harness.healing.monitor import Monitor
 from harness.healing.runner import StepRunner
-from harness.healing.trials.rates import FAR_GROWTH
+from harness.healing.scales import LEVEL_STEPS
 from harness.numerics.precision import autocast
 from harness.state.registry import Snapshot
 from harness.state.snapshots import Snapshots
@@ -32,9 +32,8 @@ from harness.tensors.sharding import is_sharded, local
 
 BRISK_GAIN = 1.5  # Initial norms in 50 steps. No tuned rate of the LR sweep gains so much.
 BRISK_OUTPUT_GAIN = 1.9  # The last layer has to grow more, to become sure of its answers.
-# Weights also grow that fast on their way to an easy optimum. But then they settle,
+# Weights also grow that fast on their way to an easy optimum, but then they settle.
 SETTLED_GROWTH = 1.7
-SOLVED_SHARE = 0.1  # and the loss has less than this share of its way left to fall.
 DEAD_SHARE = 0.5  # Of a layer's units. Tuned rates leave a third without a gradient.
 DEAD_SAMPLES = 64  # A unit is dead if it is off for this many samples.
 
@@ -136,7 +135,7 @@ def _rate_looks_high(runner: StepRunner, monitor: Monitor, course: str) -> str |
         return None
     level, facts = median(losses.losses[-LEVEL_STEPS:]), []
     lowest = module.task.lowest_loss() if module.task else 0.0
-    unsolved = abs(level - lowest) > SOLVED_SHARE * abs(losses.start - lowest)
+    unsolved = abs(level - lowest) > curves.MARGIN * abs(losses.start - lowest)
     gain, step, index, norm = sizes.fastest
     matrices = [name for name, weight in module.stats.weights.items() if weight.ndim > 1]
     cleared = any(alarm.get("rate_is_cleared") for alarm in runner.log.false_alarms)

@@ -5,12 +5,14 @@ from statistics import median
 
 from harness.distributed import DistContext
 from harness.errors import is_likely_bug
+from harness.healing.curves import FAR_BETTER
 from harness.healing.diagnosis.case import Evidence
 from harness.healing.incidents import Cause
 from harness.healing.policy import Action, Remedy, remedy_for_a_machine
 from harness.healing.remedies import Proposal
 from harness.healing.replicas import ReplicaCheck
 from harness.healing.runner import StepRunner
+from harness.healing.scales import BRIEF_STEPS, REPEATS, TREND_STEPS
 from harness.step.result import StepResult
 from harness.step.symptoms import Kind
 
@@ -19,12 +21,8 @@ COSTLY = {
     *(Action.QUARANTINE, Action.LEAVE_OUT, Action.TRAIN_ON_A_PART, Action.PASS_OVER),
     *(Action.REPLAY, Action.STOP),
 }
-CLEAN_PASSES = 3  # It has to be clean this often, or a fault that comes by chance would convict.
 
-PACE_STEPS = 50
-SLOWEST_SHARE = 0.9  # Of those steps.
-SLOW_FACTOR = 1.25  # Times the others' time,
-SLOW_SECONDS = 0.01  # and at least this much longer.
+SLOW_SECONDS = 0.01  # A shorter delay may be the scheduler's.
 
 
 def deserves_a_second_opinion(remedy: Remedy, evidence: Evidence) -> bool:
@@ -59,7 +57,7 @@ def try_on_other_ranks(
         if symptom.rank is None or symptom.rank not in cleared:
             return proposal
         witness = witnesses[symptom.rank]
-        tried = [*tried, f"Ran its samples {CLEAN_PASSES} times on {dist.name(witness)}: clean."]
+        tried = [*tried, f"Ran its samples {REPEATS} times on {dist.name(witness)}: clean."]
         if is_corrupt:
             tried.append("Compared the ranks' weights: they differ.")
             return Proposal(Remedy(Action.REPLAY), Evidence(symptom, tried), {})
@@ -74,9 +72,12 @@ def try_on_other_ranks(
 
 
 def _is_clean(runner: StepRunner, rank: int) -> bool:
-    """Whether this rank can compute another rank's part, with the other's random numbers."""
+    """Whether this rank can compute another rank's part, with the other's random numbers.
+
+    It has to be clean several times, or a fault that comes by chance would convict.
+    """
     layout = runner.layout(runner.state.step, rank)
-    return not any(runner.probe(layout, rank=rank).symptom for _ in range(CLEAN_PASSES))
+    return not any(runner.probe(layout, rank=rank).symptom for _ in range(REPEATS))
 
 
 class Pace:
@@ -84,26 +85,26 @@ class Pace:
 
     def __init__(self, dist: DistContext) -> None:
         self.dist = dist
-        self._steps: deque[list[float]] = deque(maxlen=PACE_STEPS)
+        self._steps: deque[list[float]] = deque(maxlen=TREND_STEPS)
 
     def observe(self, result: StepResult) -> str | None:
         """A warning, if one rank keeps holding up the others."""
         if len(result.seconds) < 2:
             return None
         self._steps.append(result.seconds)
-        if len(self._steps) < PACE_STEPS:
+        if len(self._steps) < TREND_STEPS:
             return None
         steps = self._steps
-        self._steps = deque(maxlen=PACE_STEPS)
+        self._steps = deque(maxlen=TREND_STEPS)
         slowest = [seconds.index(max(seconds)) for seconds in steps]
         rank = max(set(slowest), key=slowest.count)
         own = median(seconds[rank] for seconds in steps)
         others = median(median(seconds[:rank] + seconds[rank + 1 :]) for seconds in steps)
-        is_slow = own > max(SLOW_FACTOR * others, others + SLOW_SECONDS)
-        if not (is_slow and slowest.count(rank) >= SLOWEST_SHARE * PACE_STEPS):
+        is_slow = own - others > max(FAR_BETTER * own, SLOW_SECONDS)
+        if not is_slow or len(steps) - slowest.count(rank) > BRIEF_STEPS:
             return None
         return (
             f"step {result.step}: {self.dist.name(rank)} was the slowest in {slowest.count(rank)} "
-            f"of {PACE_STEPS} steps. It took {own:.2g} s for its part, and the others "
+            f"of {TREND_STEPS} steps. It took {own:.2g} s for its part, and the others "
             f"{others:.2g} s. Look at its device, its disk and what else runs there."
         )

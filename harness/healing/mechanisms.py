@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from harness.healing.detectors import FAR_GROWTH
 from harness.healing.runner import StepRunner
 from harness.numerics.compiling import uncompiled
 from harness.state.registry import Snapshot
@@ -21,7 +22,6 @@ from harness.tracing.tracer import Tracer
 
 LARGE_ATTENTION_LOGIT = 50.0  # Its softmax is one-hot, and passes no gradient.
 LARGE_OUTPUT_MEAN = 10.0
-GROWTH = 5.0  # Either has to be this many times what it was in a healthy state.
 # Steady gradients give Adam's update an RMS of at most 1, in units of the LR.
 LARGE_UPDATE = 1.5
 
@@ -48,11 +48,11 @@ def mechanisms(runner: StepRunner, sick: Snapshot, healthy: Snapshot | None) -> 
         now = _logits(runner)
         if healthy:
             runner.dist.barrier()
-    if now.attention > max(LARGE_ATTENTION_LOGIT, GROWTH * before.attention):
+    if now.attention > max(LARGE_ATTENTION_LOGIT, FAR_GROWTH * before.attention):
         found.append(
             f"Attention logits have grown to {now.attention:.3g}. Normalise queries and keys."
         )
-    if now.output_mean > max(LARGE_OUTPUT_MEAN, GROWTH * before.output_mean, now.output_spread):
+    if now.output_mean > max(LARGE_OUTPUT_MEAN, FAR_GROWTH * before.output_mean, now.output_spread):
         found.append(
             f"The output logits have drifted together, by {now.output_mean:.3g}. Add a z-loss."
         )

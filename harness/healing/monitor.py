@@ -3,21 +3,15 @@
 import math
 
 from harness.distributed import DistContext
-from harness.healing.curves import EARLY_STEPS, Baseline, has_fallen, is_hurt, level
-from harness.healing.detectors import (
-    BLOWN_UP,
-    SPIKE_STEPS,
-    LossDetector,
-    SizeDetector,
-)
+from harness.healing.curves import Baseline, has_fallen, is_hurt, level
+from harness.healing.detectors import LossDetector, SizeDetector
 from harness.healing.incidents import IncidentLog
+from harness.healing.scales import BRIEF_STEPS, FAR, RECENT_STEPS
 from harness.healing.suspects import SampleLosses
 from harness.step import stats
 from harness.step.module import TrainModule
 from harness.step.result import StepResult
 from harness.step.symptoms import Kind, Symptom
-
-EXPLODED = 100.0  # Times the highest earlier loss. No hard batch does that.
 
 
 class Monitor:
@@ -45,7 +39,7 @@ class Monitor:
         if self.module.can.compare_losses and result.has_loss:
             alarms += self.loss.observe(result.step, result.loss, tolerance)
         # If the labels are noise, a constant output is the best one, and so no collapse.
-        if result.step >= EARLY_STEPS and not has_fallen(self.loss.start, self.loss.best):
+        if result.step >= RECENT_STEPS and not has_fallen(self.loss.start, self.loss.best):
             alarms = [alarm for alarm in alarms if alarm.kind != Kind.COLLAPSE]
         return [alarm for alarm in alarms if not self.log.is_muted(alarm)]
 
@@ -59,7 +53,7 @@ class Monitor:
 
     def is_learning(self) -> bool:
         """Whether the loss has fallen, and still is about as low as it has been."""
-        recent = dict(enumerate(self.loss.losses[-SPIKE_STEPS:]))
+        recent = dict(enumerate(self.loss.losses[-BRIEF_STEPS:]))
         return bool(recent) and not is_hurt(recent, self.baseline)
 
     def is_ordinary(self, loss: float) -> bool:
@@ -70,10 +64,10 @@ class Monitor:
         """In words, if the weights or the loss have just exploded."""
         losses, step = self.loss.losses, self.module.state.step
         ratio, name, since = self.sizes.recent_growth(self._sizes())
-        if ratio > BLOWN_UP:
+        if ratio > FAR:
             return f"{name} grew {ratio:.3g}-fold in {step - since} steps"
-        highest = max(map(abs, losses[:-SPIKE_STEPS] or losses[:1]), default=0)
-        if highest and losses[-1] > EXPLODED * highest:
+        highest = max(map(abs, losses[:-BRIEF_STEPS] or losses[:1]), default=0)
+        if highest and losses[-1] > FAR**2 * highest:  # No hard batch does that.
             return f"the loss rose from at most {highest:.3g} to {losses[-1]:.3g}"
         return None
 

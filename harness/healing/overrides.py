@@ -16,9 +16,8 @@ import numpy as np
 
 from harness.data.sampler import padded_size, split_to_fit
 from harness.data.samples import Draw, Layout
+from harness.healing.scales import TREND_STEPS
 from harness.state.schemas import Weighing
-
-FIRST_RETRY_STEPS = 50
 
 
 @dataclass
@@ -83,8 +82,8 @@ class Overrides:
     def retry_later(self, samples: Iterable[int], now: int) -> None:
         """Each waits as long again as it has been out."""
         for sample in samples:
-            due = now + max(FIRST_RETRY_STEPS, now - self.quarantine[sample][0])
-            self.retries.setdefault(due - due % FIRST_RETRY_STEPS, []).append(sample)
+            due = now + max(TREND_STEPS, now - self.quarantine[sample][0])
+            self.retries.setdefault(due - due % TREND_STEPS, []).append(sample)
 
     def take_retries(self, now: int) -> list[int]:
         due = [

@@ -7,15 +7,11 @@ from harness.config import HealConfig
 from harness.errors import is_likely_bug
 from harness.healing.diagnosis.case import Evidence
 from harness.healing.incidents import Cause, IncidentLog
+from harness.healing.scales import FAR, MANY, RECENT_STEPS, REPEATS
 from harness.step.module import TrainModule
 from harness.step.symptoms import NON_FINITE, Kind, Symptom
 
-RECENT_STEPS = 100
-FREQUENT = 10  # A remedy that was needed this often in those steps earns a warning.
-MAX_LOST_SHARE = 0.5  # It stops the run once it costs this share of their data,
-MAX_SLOWDOWN = 10  # or this many extra passes for each of them.
-RECURRING = 3  # After this many recent faults of precision, the run stays in fp32.
-ALWAYS_ALLOWED = 3  # This many bad samples never stop a run, however small its data set.
+MAX_LOST_SHARE = 0.5  # Of the data of `RECENT_STEPS`. A remedy that costs this much stops the run.
 EARLY_VERDICT_SAMPLES = 50  # With this many bad ones, a run need not wait for the epoch's end.
 HEALING_IS_OFF = "Healing is off."
 ONLY_NAN = "The classic policy heals only NaN."
@@ -70,7 +66,7 @@ def choose_remedy(
             cost = f"more than heal.{budget}={limit} times in {RECENT_STEPS} steps"
         elif lost_steps >= MAX_LOST_SHARE * RECENT_STEPS and remedy.cause != Cause.TRANSIENT:
             cost = f"{lost_steps / RECENT_STEPS:.0%} of the last {RECENT_STEPS} steps' data is lost"
-        elif (passes := log.passes(remedy.cause, since=since)) > MAX_SLOWDOWN * RECENT_STEPS:
+        elif (passes := log.passes(remedy.cause, since=since)) > FAR * RECENT_STEPS:
             cost = f"it has cost {passes} extra passes in {RECENT_STEPS} steps"
         else:
             return remedy
@@ -119,13 +115,13 @@ def choose_remedy(
         return Remedy(Action.SPLIT, Cause.OUT_OF_MEMORY)
     if memory:
         # Passing over the largest batches biases the data, so only a few may go.
-        few = log.count(Cause.OUT_OF_MEMORY, since=since) < FREQUENT
+        few = log.count(Cause.OUT_OF_MEMORY, since=since) < MANY
         if evidence.bad_batch and few:
             return Remedy(Action.PASS_OVER, Cause.OUT_OF_MEMORY)
         reason = "Not even a single sample fits. Use a smaller model, or more memory."
         return stop(evidence.cannot_split or reason, Cause.OUT_OF_MEMORY)
     if evidence.clean_in_fp32:
-        stay = log.count(Cause.PRECISION, since=since) + 1 >= RECURRING
+        stay = log.count(Cause.PRECISION, since=since) + 1 >= REPEATS
         return Remedy(Action.STAY_IN_FP32 if stay else Action.REDO_IN_FP32, Cause.PRECISION)
     if evidence.clean_when_refilled:
         return Remedy(Action.REFILL)
@@ -152,12 +148,12 @@ def choose_remedy(
 
 def remedy_for_a_machine(symptom: Symptom, name: str, log: IncidentLog) -> Remedy:
     """For a fault that stays with the rank of this name."""
-    recent = log.since(symptom.step - 2 * FREQUENT + 1)
+    recent = log.since(symptom.step - 2 * MANY + 1)
     count = 1 + sum(i["cause"] == Cause.BAD_MACHINE and i["rank"] == symptom.rank for i in recent)
-    if count < FREQUENT:
+    if count < MANY:
         return Remedy(Action.HAND_OVER, Cause.BAD_MACHINE)
     reason = (
-        f"It stays with {name}, in {count} of the last {2 * FREQUENT} steps, while the same "
+        f"It stays with {name}, in {count} of the last {2 * MANY} steps, while the same "
         f"samples are clean on another rank. {CHECK_THE_MACHINE} Then resume the run."
     )
     return stop(reason, Cause.BAD_MACHINE)
@@ -184,4 +180,5 @@ def is_systematic(bad: int, seen: int, total: int, config: HealConfig) -> bool:
     """Whether `bad` samples, out of the `seen` first of `total`, are too many to set aside."""
     if bad >= EARLY_VERDICT_SAMPLES and seen >= 10 * EARLY_VERDICT_SAMPLES:
         return bad > config.max_bad_share * min(2 * seen, total)
-    return bad >= total or bad > max(ALWAYS_ALLOWED, config.max_bad_share * total)
+    # A few never stop a run, however small its data set.
+    return bad >= total or bad > max(REPEATS, config.max_bad_share * total)

@@ -10,16 +10,9 @@ from harness.healing import quarantine
 from harness.healing.classes import classes_of
 from harness.healing.diagnosis.case import Evidence
 from harness.healing.incidents import PASSED_OVER, Cause, IncidentLog, Unhealable, incident
-from harness.healing.policy import (
-    ALWAYS_ALLOWED,
-    CHECK_THE_MACHINE,
-    FREQUENT,
-    RECENT_STEPS,
-    Action,
-    Remedy,
-    is_systematic,
-)
+from harness.healing.policy import CHECK_THE_MACHINE, Action, Remedy, is_systematic
 from harness.healing.runner import StepRunner
+from harness.healing.scales import MANY, RECENT_STEPS, REPEATS
 from harness.step.symptoms import Kind, Symptom
 from harness.tracing.finding import Finding
 
@@ -160,7 +153,7 @@ def _warn_if_frequent(log: IncidentLog, cause: Cause, step: int) -> None:
     """A cheap remedy goes on for as long as it is needed. The user should know the lasting cure."""
     if cause not in CURES or cause in log.warnings:
         return
-    if (count := log.count(cause, since=step - RECENT_STEPS)) >= FREQUENT:
+    if (count := log.count(cause, since=step - RECENT_STEPS)) >= MANY:
         traces = (i["evidence"].get("operation") for i in log.incidents if i["cause"] == cause)
         cure = CURES[cause]
         if traced_operation := next(filter(None, traces), None):
@@ -182,7 +175,7 @@ def _quarantine(
         total = len(source.samples) - len(overrides.screened)
         systematic = is_systematic(count, seen := min(seen, total), total, config)
     else:  # The data's size is unknown, so allow a few whole batches besides the share.
-        allowed = ALWAYS_ALLOWED * source.samples_per_step + config.max_bad_share * seen
+        allowed = REPEATS * source.samples_per_step + config.max_bad_share * seen
         systematic = count > allowed
     if systematic:
         met = overrides.quarantine.items()

@@ -6,8 +6,8 @@ from typing import Any
 from harness.data.samples import flatten
 from harness.healing.incidents import Cause, incident
 from harness.healing.mechanisms import mechanisms
-from harness.healing.policy import RECENT_STEPS
 from harness.healing.remedies import traced
+from harness.healing.scales import RECENT_STEPS
 from harness.healing.transaction import Transaction
 from harness.healing.trials.branches import Branch
 from harness.healing.trials.mismatches import Corruption

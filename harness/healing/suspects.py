@@ -10,11 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from harness.healing.scales import FAR, LEVEL_STEPS, MANY
 from harness.step.result import StepResult
-
-MEMORY_STEPS = 20  # The window of the running means of the loss and of its spread.
-LARGEST_EXCESS = 10.0  # Clip an excess to this many spreads, so that no single step decides.
-PRIOR_SAMPLES = 10  # Shrinks a small stratum's spread towards that of all strata.
 
 
 class SampleLosses:
@@ -33,11 +30,11 @@ class SampleLosses:
         if (missing := max(self.num_samples, samples.max() + 1) - self.table.shape[1]) > 0:
             self.table = np.pad(self.table, ((0, 0), (0, missing)))
         self.steps += 1
-        rate = 1 / min(self.steps, MEMORY_STEPS)
+        rate = 1 / min(self.steps, LEVEL_STEPS)
         self.level += rate * (result.loss - self.level)
         excess = losses - self.level
         self.spread += rate * (float(np.abs(excess).mean()) - self.spread)
-        excess = (excess / (self.spread or 1.0)).clip(-LARGEST_EXCESS, LARGEST_EXCESS)
+        excess = (excess / (self.spread or 1.0)).clip(-FAR, FAR)  # No single step may decide.
         self.table[0, samples] += 1
         self.table[1, samples] += excess
         self.table[2, samples] = losses
@@ -76,5 +73,6 @@ def standardise(values: np.ndarray, strata: np.ndarray) -> np.ndarray:
     pooled = np.abs(scores).mean() or 1.0
     for members in groups:
         own = np.abs(scores[members]).sum()
-        scores[members] /= (own + PRIOR_SAMPLES * pooled) / (len(members) + PRIOR_SAMPLES)
+        # The spread of a small stratum is drawn towards that of all strata.
+        scores[members] /= (own + MANY * pooled) / (len(members) + MANY)
     return scores

@@ -13,10 +13,11 @@ from harness.healing.diagnosis.case import Case, Evidence
 from harness.healing.incidents import NOT_LOOKED_INTO, Unhealable
 from harness.healing.machines import deserves_a_second_opinion, try_on_other_ranks
 from harness.healing.monitor import Monitor
-from harness.healing.policy import RECENT_STEPS, Action, choose_remedy
+from harness.healing.policy import Action, choose_remedy
 from harness.healing.remedies import KEEPS_THE_REDO, Proposal, apply_remedy, propose
 from harness.healing.replicas import ReplicaCheck
 from harness.healing.runner import StepRunner
+from harness.healing.scales import RECENT_STEPS
 from harness.healing.vote import vote
 from harness.state.registry import Snapshot
 from harness.state.snapshots import Snapshots

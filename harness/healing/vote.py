@@ -7,11 +7,10 @@ from typing import NamedTuple
 from harness.healing.incidents import Unhealable
 from harness.healing.remedies import KEEPS_THE_REDO, Proposal
 from harness.healing.runner import StepRunner
+from harness.healing.scales import MANY
 from harness.state.found.ladder import Ladder
 from harness.step.result import StepResult
 from harness.step.symptoms import Kind, Symptom
-
-MAX_JOINT_REDOS = 20  # Of one step, while each rank's own redo is clean.
 
 
 class Ballot(NamedTuple):
@@ -62,7 +61,7 @@ def _without_bystanders(
     def is_clean_alone(proposal: Proposal) -> bool:
         return proposal.remedy.action in KEEPS_THE_REDO
 
-    if proposals and attempt > MAX_JOINT_REDOS and all(map(is_clean_alone, proposals)):
+    if proposals and attempt > 2 * MANY and all(map(is_clean_alone, proposals)):
         evidence = proposals[0].evidence
         reason = "Each process is clean by itself. It fails whenever they exchange gradients."
         raise Unhealable(evidence.symptom, reason, evidence.tried)

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from harness.healing.trials.replays import Verdict
+from harness.healing.scales import LEVEL_STEPS
+from harness.healing.trials.replays import MIN_BRANCH_STEPS, Verdict
 from harness.step.symptoms import FAULTS, Kind, Symptom
 
-ALARM_WAIT_STEPS = 40
-FIRST_TRIAL_STEP = 120
+ALARM_WAIT_STEPS = 2 * LEVEL_STEPS  # The loss gets time to recover, and then to show its level.
 # A jump in the statistics keeps its step from being committed, so its trial cannot wait.
 WAITS = set(Kind) - FAULTS - {Kind.STATISTICS}
 
@@ -22,4 +22,5 @@ class PendingTrial:
 
 
 def due_step(now: int) -> int:
-    return max(now + ALARM_WAIT_STEPS, FIRST_TRIAL_STEP)
+    # A rate for the whole run is chosen over twice the length of a branch.
+    return max(now + ALARM_WAIT_STEPS, 2 * MIN_BRANCH_STEPS)

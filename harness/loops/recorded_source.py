@@ -30,8 +30,10 @@ class Record:
     step: int
     samples: Sequence[int]
     batch: Stash | None  # None if it did not load, or if it is old and can be loaded again.
-    has_rows: bool  # Whether the first axis of every tensor runs over `samples`.
+    has_rows: bool  # Whether `axis` of every tensor runs over `samples`.
     bytes_before: int  # Of all earlier records.
+    axis: int = 0
+    is_divisible: bool = False  # Whether its rows are its only samples, if it has rows.
 
 
 @dataclass
@@ -81,10 +83,10 @@ class RecordedSource(BatchSource):
 
     def add(self, batch: Any, original: Any, divisible: bool = True) -> None:
         """Record the next `batch`. Its first attempt gets `original`, and no copy."""
-        rows = count_rows(batch) if divisible else 0
-        first = self.num_batches * SLOTS + self.dist.rank * RANK_SLOTS
-        samples = range(first + 1, first + 1 + rows) if rows > 1 else range(first, first + 1)
-        self._add(samples, stash(batch), rows > 1, original)
+        number = self.num_batches
+        self._add((), stash(batch), False, original)
+        self.records[number].is_divisible = divisible
+        self._find_rows(number)
 
     def add_loaded(self, indices: list[int], batch: Any) -> None:
         """The next batch of a loader, or what loading it raised. Indices need a reloader."""
@@ -162,6 +164,14 @@ class RecordedSource(BatchSource):
             whose = f" of rank {rank}"
         return f"{self.noun} {number}{whose}" + (f", row {slot - 1}" if slot else "")
 
+    def use_axis(self, axis: int, step: int) -> bool:
+        if self.reloader or self.dist.world_size > 1:
+            return False
+        self.axis = axis
+        for number in range(self._starts.get(step, self.num_batches), self.num_batches):
+            self._find_rows(number)
+        return True
+
     def identity(self) -> dict[str, Any]:
         return {DATA: checksums(self.reloader.samples)} if self.reloader else {}
 
@@ -181,6 +191,14 @@ class RecordedSource(BatchSource):
         self._originals[self.num_batches] = original
         self._bytes += batch["bytes"] if batch else 0
         self.num_batches += 1
+
+    def _find_rows(self, number: int) -> None:
+        record: Any = self.records[number]
+        rows = count_rows(record.batch["values"], self.axis) if record.is_divisible else 0
+        first = number * SLOTS + self.dist.rank * RANK_SLOTS
+        record.samples = range(first + 1, first + 1 + rows) if rows > 1 else range(first, first + 1)
+        record.has_rows = rows > 1
+        record.axis = self.axis
 
     def _numbers(self, step: int) -> range:
         is_known = step in self._starts and step + 1 in self._starts
@@ -221,10 +239,10 @@ class RecordedSource(BatchSource):
         holders: list[Any] = list(map(self._holder_of, draws))
         if own.has_rows:
             columns = {id(each): each for each in holders}
-            columns = {key: columns_of(each.batch["values"]) for key, each in columns.items()}
+            columns = {key: columns_of(r.batch["values"], r.axis) for key, r in columns.items()}
             pairs = zip(holders, draws, strict=True)
             rows = [(columns[id(each)], each.samples.index(draw.sample)) for each, draw in pairs]
-            values = with_rows(own.batch["values"], rows)
+            values = with_rows(own.batch["values"], rows, own.axis)
         else:
             values = with_arrays(own.batch["values"], arrays_in(holders[0].batch["values"]))
         return unstash(own.batch | {"values": values})
@@ -240,5 +258,5 @@ def _shapes(record: Record | None) -> list[Any] | None:
     if not (record and record.batch):
         return None
     if record.has_rows:
-        return row_shapes(record.batch["values"])
+        return row_shapes(record.batch["values"], record.axis)
     return [(type(array), array.ndim) for array in arrays_in(record.batch["values"])]

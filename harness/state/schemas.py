@@ -37,6 +37,7 @@ class Weighing(TypedDict):
     """What each part of a split batch is weighted by."""
 
     by: Literal["samples", "sum", "targets", "total", "finite"]
+    axis: NotRequired[int]  # Along which a recorded batch is cut, if not along the first.
     is_shuffled: NotRequired[bool]  # Whether the samples are dealt to the parts at random.
     field: NotRequired[str]  # The path of the tensor whose targets are counted, or that is summed.
     is_shifted: NotRequired[bool]  # Whether its first position is no target.

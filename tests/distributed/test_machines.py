@@ -3,7 +3,8 @@ import socket
 import pytest
 
 from harness.distributed import DistContext
-from harness.healing.machines import PACE_STEPS, Pace
+from harness.healing.machines import Pace
+from harness.healing.scales import TREND_STEPS
 from harness.step.result import StepResult
 from tests.distributed import machine_scenarios
 from tests.distributed.launching import Launch, by_rank, torchrun
@@ -76,5 +77,5 @@ def test_the_slowest_rank_is_named(machines):
 )
 def test_a_rank_is_slow_only_by_a_margin_and_nearly_always(seconds, is_named):
     pace = Pace(DistContext(machines=["a", "b", "c"]))
-    said = [pace.observe(StepResult(step, seconds=seconds(step))) for step in range(PACE_STEPS)]
+    said = [pace.observe(StepResult(step, seconds=seconds(step))) for step in range(TREND_STEPS)]
     assert ["rank 2 (c)" in text for text in filter(None, said)] == [True] * is_named

@@ -1,6 +1,7 @@
 """A batch is split only in a way that gives the whole batch's gradient."""
 
 import math
+import shutil
 from functools import partial
 
 import pytest
@@ -229,29 +230,78 @@ def test_a_split_that_would_change_the_program_stops_it(loss, reason):
         protected(loss, 32)
 
 
-def time_first(limit=math.inf, spoilt=None):
+def time_first(limit=math.inf, spoilt=None, loss="each step", calls=10, **options):
+    """Its sequences have 16 steps, and come in batches of 8. Memory holds `limit` steps in all."""
     torch.manual_seed(0)
     model = nn.GRU(1, 8)
-    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
 
-    def train_step(x):
-        fits(x, limit)
-        return descend(optimizer, (model(x + torch.randn_like(x))[0] - x.cumsum(0)).square().mean())
+    def train_step(x, labels=None):
+        fits(x.flatten(0, 1), limit)
+        outputs = model(x + torch.randn_like(x) * (loss == "noisy"))[0]
+        if loss == "contrastive":
+            scores = 30 * outputs[-1] @ outputs[-2].T
+            return descend(optimizer, F.cross_entropy(scores, torch.arange(len(scores))))
+        if labels is not None:
+            return descend(optimizer, F.cross_entropy(outputs[-1], torch.as_tensor(labels)))
+        return descend(optimizer, (outputs - x.cumsum(0)).square().mean())
 
-    with quietly(train_step, run_dir="run") as step:
-        for number, x in enumerate(torch.randn(10, 16, 4, 1)):
+    batches = torch.randn(10, 16, 8, 1)
+    with quietly(train_step, run_dir="run", **options) as step:
+        for number in range(step.steps, calls):
+            x = batches[number]
             x[5, 2] *= math.nan if number == spoilt else 1
-            step(x)
-    return step.summary
+            labels = x[-8:, :, 0].argmax(0)
+            step(x, {"labels": labels, "listed labels": labels.tolist()}.get(loss))
+    return step.summary, parameters_to_vector(model.parameters())
 
 
-def test_sequences_are_never_cut():
-    with pytest.raises(harness.TrainingFailed, match="the first axis may be time"):
-        time_first(limit=8)
+@pytest.mark.parametrize("loss", ["each step", "labels", "listed labels"])
+def test_sequences_with_time_first_are_split_along_the_second_axis(loss):
+    _, weights = time_first(limit=64, loss=loss)
+    assert "cut along the second axis" in log_of("run", "incidents")[0]["message"]
+    shutil.rmtree("run")
+    torch.testing.assert_close(weights, time_first(loss=loss)[1])
+
+
+def test_noise_does_not_hide_which_axis_holds_the_samples():
+    time_first(limit=64, loss="noisy")
+    (incident,) = log_of("run", "incidents")
+    assert "second axis" in incident["message"]
+    assert "differ by 0.0%" in incident["evidence"]["tried"][-2]
+
+
+def test_a_resumed_run_splits_along_the_same_axis():
+    time_first(limit=64, calls=5)
+    _, weights = time_first(limit=64, resume=True)
+    shutil.rmtree("run")
+    torch.testing.assert_close(weights, time_first()[1])
+
+
+def test_a_batch_that_no_axis_can_split_stops_the_run():
+    with pytest.raises(harness.TrainingFailed, match="do not add up"):
+        time_first(limit=64, loss="contrastive")
+
+
+def test_labels_in_a_list_stay_with_their_rows():
+    def weights(limit):
+        model = plain_mlp()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+        def train_step(x, labels):
+            fits(x, limit)
+            return descend(optimizer, F.cross_entropy(model(x), torch.tensor(labels)))
+
+        with quietly(train_step) as step:
+            for x, labels in zip(X[:, 0].split(16), Y[:, 0].split(16), strict=True):
+                step(x, labels.tolist())
+        return parameters_to_vector(model.parameters())
+
+    torch.testing.assert_close(weights(4), weights(16))
 
 
 @pytest.mark.parametrize("spoilt", [0, 6])
 def test_a_time_step_is_never_left_out_as_a_sample(spoilt):
-    summary = time_first(spoilt=spoilt)
+    summary, _ = time_first(spoilt=spoilt, loss="noisy")
     assert (summary.incidents, summary.quarantined) == ({"bad_batch": 1}, 0)
     assert "whose rows are no samples" in log_of("run", "incidents")[0]["message"]

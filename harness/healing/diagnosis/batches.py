@@ -6,10 +6,9 @@ from harness.healing.diagnosis.case import Case
 from harness.healing.diagnosis.inputs import holding_non_finite
 from harness.healing.diagnosis.search import good_samples, recent_layouts
 from harness.healing.incidents import Cause
+from harness.healing.scales import REPEATS
 from harness.step.symptoms import NON_FINITE, Kind
 from harness.tracing.patterns import AT_AN_EDGE, OF_A_GROUP, UNKNOWN
-
-UNTESTED_STEPS = 3  # Before any batch has trained, this many may be passed over.
 
 
 def examine_batch(case: Case) -> bool:
@@ -99,8 +98,8 @@ def _is_too_small(case: Case) -> bool:
 def _blame_the_batch(case: Case) -> None:
     """Blame the whole batch if an earlier one is clean. With none yet, allow a few on suspicion."""
     _try_earlier_batch(case)
-    passed_over = case.runner.log.count(Cause.BAD_BATCH, since=case.symptom.step - UNTESTED_STEPS)
-    if case.source.samples or recent_layouts(case.runner) or passed_over >= UNTESTED_STEPS:
+    passed_over = case.runner.log.count(Cause.BAD_BATCH, since=case.symptom.step - REPEATS)
+    if case.source.samples or recent_layouts(case.runner) or passed_over >= REPEATS:
         return
     if case.symptom.kind in NON_FINITE and holding_non_finite(case):
         case.evidence.bad_batch = " with a batch that holds NaN or infinity"

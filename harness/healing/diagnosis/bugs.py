@@ -2,18 +2,18 @@
 
 from harness.healing.diagnosis.case import Case
 from harness.healing.incidents import Cause, IncidentLog
+from harness.healing.scales import MANY
 from harness.step.symptoms import NON_FINITE, Kind
 from harness.tracing.patterns import ENLARGE_THE_LAYER, MASKED_TOO_LATE
 
-# Indices just beyond a layer are scattered mistakes, unless there are this many in this share.
-MANY_SAMPLES = 8
+# Indices just beyond a layer are scattered mistakes, unless there are `MANY`, in this share.
 MANY_SHARE = 0.01
 OF_THE_DATA = Cause.BAD_SAMPLE, Cause.BAD_BATCH
 
 
 def samples_beyond_a_layer(log: IncidentLog) -> int:
     """How many have been set aside for that. Only while it is so are such incidents traced."""
-    if sum(map(log.count, OF_THE_DATA)) > 10 * MANY_SAMPLES:  # They are scattered, then.
+    if sum(map(log.count, OF_THE_DATA)) > 10 * MANY:  # They are scattered, then.
         return 0
     found = (each["evidence"] for each in log.incidents if each["cause"] in OF_THE_DATA)
     beyond = (each for each in found if each.get("operation", {}).get("fix") == ENLARGE_THE_LAYER)
@@ -46,7 +46,7 @@ def _blame_a_small_layer(case: Case) -> None:
         return
     count = earlier + (len(evidence.guilty) or 1)
     seen = round((case.symptom.step + 1) * case.source.samples_per_step)
-    if count >= max(MANY_SAMPLES, MANY_SHARE * seen):
+    if count >= max(MANY, MANY_SHARE * seen):
         evidence.bug = (
             f"{count} of the first {seen} samples fail alike, so they are sound, also those that "
             f"were set aside. {evidence.finding.summary}"

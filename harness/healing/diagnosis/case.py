@@ -83,6 +83,13 @@ class Case:
     def symptom(self) -> Symptom:
         return self.evidence.symptom
 
+    def use_axis(self, axis: int) -> bool:
+        """Take the batch's samples from this axis, if its source can."""
+        can = self.source.use_axis(axis, self.symptom.step)
+        self.layout = self.runner.layout(self.symptom.step)
+        self.draws = flatten(self.layout)
+        return can
+
     def probe(self, layout: Layout, batch_of: int | None = None, **changes: Any) -> StepResult:
         """Compute the step with these samples and changed conditions, and undo it."""
         result = self.runner.probe(layout, batch_of, **changes)

@@ -53,7 +53,7 @@ class Reference:
         self.layout = layout
         self.batch_of = batch_of
         self.side_effect = ""  # What else has differed in another layout, in words.
-        self._same_noise = _SameNoise()
+        self._same_noise = _SameNoise(runner.source.axis)
         self.outcome = self._compute(layout, observer=observer)
 
     def distance_to(self, layout: Layout, weighing: Weighing | None = None) -> float:
@@ -110,8 +110,10 @@ class Reference:
 class _SameNoise(TorchFunctionMode):
     """Every row of every draw gets the numbers of the first such row, and nothing drops out."""
 
-    def __init__(self) -> None:
+    def __init__(self, axis: int) -> None:
+        """`axis` holds the samples. Any before it gets the same numbers too."""
         super().__init__()
+        self._leading = axis + 1
         self._rows: dict[Any, Tensor] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -122,8 +124,8 @@ class _SameNoise(TorchFunctionMode):
             kwargs = kwargs | {"dropout_p": 0.0}
         result = func(*args, **kwargs or {})
         if name in DRAWS and result.numel():
-            key = name, result.shape[1:], result.ndim, result.dtype, result.device
-            row = result.detach()[:1] if result.ndim else result.detach()
+            key = name, result.shape[self._leading :], result.ndim, result.dtype, result.device
+            row = result.detach()[(slice(1),) * min(self._leading, result.ndim)]
             result.data.copy_(self._rows.setdefault(key, row.clone()))
         return result
 

@@ -7,10 +7,10 @@ from harness.data.workers import WorkerLost
 from harness.errors import Infeasible, describe
 from harness.healing.diagnosis.case import Case
 from harness.healing.diagnosis.search import recent_layouts
+from harness.healing.scales import REPEATS
 from harness.step.symptoms import Kind
 
 WITNESSES = 32  # Samples that were read before. If two of them fail now, the storage is down.
-FIRST_ERRORS = 3
 # Shares of the patience, for what may just be missing files: most of a batch, or a few.
 WAIT_FOR_MOST = 0.2
 WAIT_FOR_A_FEW = 0.025
@@ -61,7 +61,7 @@ def _lasting_errors(case: Case) -> dict[Draw, Exception]:
     met, share = len(overrides.quarantine) - len(overrides.screened), 0.0
     if case.symptom.step > 0 and met < size and len(unreadable) > max(2, size / 2):
         share = WAIT_FOR_MOST
-    elif met < FIRST_ERRORS and any(error.errno for error in unreadable):
+    elif met < REPEATS and any(error.errno for error in unreadable):
         share = WAIT_FOR_A_FEW
     if share and _errors(case, failed):
         all(_errors(case, failed) for _ in patience.pauses(share))

@@ -3,16 +3,39 @@
 from harness.data.sampler import padded_size, split_to_fit
 from harness.data.samples import Draw
 from harness.healing.diagnosis.batches import try_earlier_inputs
-from harness.healing.diagnosis.case import Case
+from harness.healing.diagnosis.case import Case, Evidence
 from harness.healing.diagnosis.parts import ADVICE, try_a_split
 from harness.healing.diagnosis.search import good_samples
 from harness.step.symptoms import Kind, Symptom
 
 
 def split_batch(case: Case) -> bool:
-    """Halve the micro-batch that fails until all fit, or one sample does not fit alone."""
     if case.symptom.kind != Kind.MEMORY:
         return False
+    _halve(case)
+    is_undecided = not (case.source.axis or case.runner.overrides.size_limits)
+    if case.evidence.fitting_size is None and case.module.can.split and is_undecided:
+        _try_the_second_axis(case)
+    if case.evidence.cannot_split:
+        try_earlier_inputs(case)
+    return True
+
+
+def _try_the_second_axis(case: Case) -> None:
+    """Sequences may have time first. That counts only if the parts give the whole's gradient."""
+    first = case.evidence
+    if case.use_axis(1) and len(case.draws) > 1:
+        case.evidence = Evidence(first.symptom, [*first.tried, "Took the second axis for samples."])
+        _halve(case)
+        if case.evidence.fitting_size is not None and case.evidence.weighing:
+            case.runner.log.rows_are_samples = True
+            return
+    case.use_axis(0)
+    case.evidence = first
+
+
+def _halve(case: Case) -> None:
+    """Halve the micro-batch that fails until all fit, or one sample does not fit alone."""
     evidence, sizes, layout = case.evidence, case.source.sizes, case.layout
     symptom: Symptom | None = case.symptom
     while symptom and symptom.kind == Kind.MEMORY and case.module.can.split:
@@ -37,8 +60,6 @@ def split_batch(case: Case) -> bool:
         evidence.tried += [note] * bool(note)
     if evidence.cannot_split:
         evidence.fitting_size = None
-        try_earlier_inputs(case)
-    return True
 
 
 def _any_too_large(case: Case, part: list[Draw]) -> bool:

@@ -10,14 +10,13 @@ from torch import Tensor
 
 from harness.data.samples import Batch, flatten
 from harness.healing.classes import classes_of, is_rare
-from harness.healing.curves import RELAPSE, has_fallen
+from harness.healing.curves import MARGIN, has_fallen
 from harness.healing.diagnosis.case import Case
 from harness.healing.diagnosis.gradients import has_running_statistics, steady
 from harness.healing.diagnosis.search import SampleSearch, recent_layouts
+from harness.healing.scales import FAR
 from harness.step.result import StepResult
 from harness.step.symptoms import Kind, Symptom
-
-OUTLIER_MARGIN = 10.0  # How much more than good samples an outlier must move the statistics.
 
 
 def judge_outliers(
@@ -27,7 +26,7 @@ def judge_outliers(
 
     def stands_out(place: int, good: StepResult) -> Symptom | None:
         alone = search.with_only([place], augment=False)
-        far = alone.variance_growth > OUTLIER_MARGIN * good.variance_growth
+        far = alone.variance_growth > FAR * good.variance_growth
         fails = alone.symptom and alone.symptom.is_fault and alone.symptom.kind != Kind.MEMORY
         return (alone.symptom or case.symptom) if far or fails else None
 
@@ -77,4 +76,4 @@ def _is_harmless(case: Case, search: SampleSearch) -> bool:
     # With infinite variances the model sees nothing. If that costs nothing, the loss cannot tell.
     loss, blind = (case.runner.probe(good, observer=partial(using, b)).loss for b in (False, True))
     case.note("Normalised good samples by the new statistics", f"loss {usual:.3g} to {loss:.3g}")
-    return has_fallen(blind, usual) and loss - usual < RELAPSE * (blind - usual)
+    return has_fallen(blind, usual) and loss - usual < MARGIN * (blind - usual)

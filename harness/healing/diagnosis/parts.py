@@ -8,20 +8,18 @@ from typing import NamedTuple
 
 from harness.data.samples import Draw, Layout, flatten
 from harness.data.weighing import AS_A_SUM, BY_SAMPLES, describe
+from harness.healing.curves import BETTER
 from harness.healing.diagnosis.divisors import LossWatch, guesses, is_a_guess
 from harness.healing.diagnosis.gradients import Reference, has_running_statistics
 from harness.healing.incidents import Cause, Unhealable
 from harness.healing.runner import StepRunner
+from harness.healing.scales import MANY, REPEATS, ROUNDING
 from harness.state.schemas import Weighing
 from harness.step.symptoms import Kind, Symptom
 from harness.tensors import nest
 
 BATCH_NORM_SAMPLES = 8  # With fewer, its statistics are too noisy (Wu and He, 2018).
-BATCHES = 3  # In a single one, two weighings may agree by chance.
-CLEARLY_CLOSER = 0.95  # A less usual weighing has to come this much closer to the whole.
-ROUNDING = 1e-4
 EXACT = 0.01  # A guess that is merely close may be right for one term of the loss alone.
-FIRST_RECHECKS = 8  # Steps in a row, since a program may take turns between its losses.
 ADVICE = "Lower the batch size, and accumulate gradients."
 NO_PAIR_FITS = (
     "Only single samples fit, so no experiment could show how their gradients add up to a batch's. "
@@ -29,8 +27,8 @@ NO_PAIR_FITS = (
 )
 NO_SUM_OF_PARTS = (
     "The gradients of a batch's parts do not add up to its own, so a split would change what is "
-    "learned. The loss may compare samples, the first axis may be time, or one update may feed "
-    "another. Lower the batch size."
+    "learned. The loss may compare samples, no axis may hold them, or one update may feed another. "
+    "Lower the batch size."
 )
 
 
@@ -58,7 +56,8 @@ def _try_the_parts(runner: StepRunner, layout: Layout) -> Split:
     known = runner.overrides.weighing
     # A batch may be sorted by class, and each part's statistics have to be like those of all.
     is_shuffled = bool(known.get("is_shuffled")) if known else _has_batch_norm(runner)
-    cuts = _cuts(runner, layout, 1 if known else BATCHES)
+    # In a single batch, two weighings may agree by chance.
+    cuts = _cuts(runner, layout, 1 if known else REPEATS)
     split = _compare(runner, cuts, is_shuffled, known)
     if split.obstacle == NO_SUM_OF_PARTS and (padded := _with_equal_padding(runner, cuts)):
         split = _compare(runner, padded, is_shuffled, known)
@@ -71,7 +70,8 @@ def recheck_the_split(runner: StepRunner) -> None:
     """After a step. A loss may change with time, so the test comes again, ever more seldom."""
     state, overrides = runner.state, runner.overrides
     age = state.step - 1 - min(overrides.size_limits, default=0)
-    is_due = 0 < age <= FIRST_RECHECKS or (age > 0 and age.bit_count() == 1)
+    # At first it comes in every step, since a program may take turns between its losses.
+    is_due = 0 < age <= MANY or (age > 0 and age.bit_count() == 1)
     if not (overrides.weighing and is_due and runner.module.can.replay):
         return
     with runner.experiment():
@@ -137,6 +137,8 @@ def _compare(
         return Split(NO_SUM_OF_PARTS, note=note)
     weighing = best.copy()
     weighing["is_shuffled"] = is_shuffled
+    if runner.source.axis:
+        weighing["axis"] = runner.source.axis
     return Split(weighing=weighing, note=note)
 
 
@@ -153,7 +155,8 @@ def _closest(
     best, least = candidates[0], [math.inf]
     for weighing in candidates:
         distances: list[float] = []
-        bound = min(CLEARLY_CLOSER * max(least), EXACT if is_a_guess(weighing) else math.inf)
+        to_beat = (1 - BETTER) * max(least)  # A less usual weighing has to come clearly closer.
+        bound = min(to_beat, EXACT) if is_a_guess(weighing) else to_beat
         for whole, cut in pairs:
             distances.append(whole.distance_to(cut, weighing))
             if distances[-1] >= bound:

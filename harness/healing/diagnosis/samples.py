@@ -11,10 +11,9 @@ from harness.healing.diagnosis.case import Case
 from harness.healing.diagnosis.inputs import NOT_FINITE, holding_non_finite
 from harness.healing.diagnosis.outliers import judge_outliers
 from harness.healing.diagnosis.search import SampleSearch, good_samples
+from harness.healing.scales import REPEATS
 from harness.step.result import StepResult
 from harness.step.symptoms import NON_FINITE, Kind, Symptom
-
-MAX_ACQUITTALS = 3  # With so many, the loss couples the samples, and a search finds nothing.
 
 
 def swap_samples(case: Case) -> bool:
@@ -69,7 +68,7 @@ def _find_guilty(case: Case, search: SampleSearch) -> None:
             acquitted.append(draws[place].sample)
         else:
             suspects.append(place)
-        if len(acquitted) == MAX_ACQUITTALS:
+        if len(acquitted) == REPEATS:  # The loss couples the samples, so a search finds nothing.
             suspects = []  # The others have not been shown to pass without them.
             break
     found = f"{len(suspects)} fail in every company, and {len(acquitted)} only in some"
@@ -85,7 +84,7 @@ def _find_guilty(case: Case, search: SampleSearch) -> None:
         evidence.bad_batch = " with these inputs, and not with earlier ones"
     elif acquitted:
         evidence.bad_batch = " from the batch's make-up: its samples are clean in other company"
-        if len(acquitted) == MAX_ACQUITTALS:
+        if len(acquitted) == REPEATS:
             evidence.bad_batch = " from the batch's make-up: those tried are clean in other company"
         elif len(acquitted) <= len(draws) / 2 and not case.probe(case.without(acquitted)).symptom:
             evidence.surplus = acquitted

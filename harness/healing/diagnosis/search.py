@@ -12,12 +12,11 @@ from collections.abc import Callable, Collection, Iterator
 from harness.data.samples import Draw, Layout, flatten
 from harness.devices.seeding import derive_seed
 from harness.healing.runner import StepRunner
+from harness.healing.scales import BRIEF_STEPS, RECENT_STEPS
 from harness.step.result import StepResult
 
 Probe = Callable[[Layout], StepResult]
 
-RECENT_STEPS = 4  # The samples of this many of the last trained steps count as good.
-LOOK_BACK_STEPS = 100  # How far back to look for such steps.
 MAX_GUESSES = 6  # Random pools of each size to try, if no step has trained yet.
 LARGE_COMPANY = 16  # A collator that masks at random is all but sure to find a target in so many.
 
@@ -49,8 +48,8 @@ def good_samples(
 def recent_layouts(runner: StepRunner) -> dict[int, Layout]:
     """The layouts of the last steps that trained on anything, the latest first."""
     step = runner.state.step
-    layouts = ((s, runner.layout(s)) for s in reversed(range(max(0, step - LOOK_BACK_STEPS), step)))
-    return dict(itertools.islice((pair for pair in layouts if pair[1]), RECENT_STEPS))
+    layouts = ((s, runner.layout(s)) for s in reversed(range(max(0, step - RECENT_STEPS), step)))
+    return dict(itertools.islice((pair for pair in layouts if pair[1]), BRIEF_STEPS))
 
 
 def among(suspects: list[Draw], good: list[Draw], like: Layout) -> Layout:

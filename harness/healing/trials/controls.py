@@ -9,8 +9,9 @@ import itertools
 import math
 from collections.abc import Iterable
 
-from harness.healing.curves import Curve
+from harness.healing.curves import MARGIN, Curve
 from harness.healing.detectors import has_exploded
+from harness.healing.scales import BRIEF_STEPS, FAR, LEVEL_STEPS, REPEATS
 from harness.healing.trials.replays import (
     UNSTABLE,
     Conclusion,
@@ -21,9 +22,9 @@ from harness.healing.trials.replays import (
 )
 from harness.step.symptoms import Kind
 
-EXACT_STEPS = 15  # Kernels that are not deterministic never give so many equal gradient norms.
-MORE_CONTROLS = 2
-STRAY_FACTOR = 10.0  # A corrupt run is this many times further from a replay than another replay.
+# Kernels that are not deterministic never give so many equal gradient norms.
+EXACT_STEPS = LEVEL_STEPS - BRIEF_STEPS
+MORE_CONTROLS = REPEATS - 1
 
 
 def run_first_control(replays: Replays) -> Requests[None]:
@@ -73,7 +74,7 @@ def explain_absence(replays: Replays) -> Requests[Verdict | None]:
         if (yield from replays.run_control(context.end)).shows(kinds):
             return None
     one, other = at_the_same_step
-    floor = 0.1 * abs(context.baseline.first_loss)  # So that losses near zero do not count.
+    floor = MARGIN * abs(context.baseline.first_loss)  # So that losses near zero do not count.
     gap = _gap(zip(original.norms, one.norms, strict=True))
     stray = _gap(zip(one.norms, other.norms, strict=True))
     loss_gap, loss_stray = (_loss_gap(one.losses, m.losses, floor) for m in (original, other))
@@ -82,7 +83,7 @@ def explain_absence(replays: Replays) -> Requests[Verdict | None]:
         f"{loss_stray:.2%} in the loss, and the run differs from them by {gap:.2%} and "
         f"{loss_gap:.2%}."
     )
-    if gap > max(STRAY_FACTOR * stray, 0.1) or loss_gap > max(STRAY_FACTOR * loss_stray, 0.1):
+    if gap > max(FAR * stray, MARGIN) or loss_gap > max(FAR * loss_stray, MARGIN):
         return replays.verdict(Conclusion.CLEAN_REPLAY)
     return replays.verdict(Conclusion.CHANCE) if context.symptom.is_fault else None
 

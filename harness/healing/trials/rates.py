@@ -4,7 +4,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from harness.healing import curves
-from harness.healing.curves import BETTER, EARLY_STEPS, FAR_BETTER, LASTING_LEAD
+from harness.healing.curves import BETTER, FAR_BETTER, LASTING_LEAD
+from harness.healing.detectors import FAR_GROWTH
+from harness.healing.scales import LEVEL_STEPS, RECENT_STEPS, REPEATS
 from harness.healing.trials.replays import (
     MIN_BRANCH_STEPS,
     UNSTABLE,
@@ -17,10 +19,7 @@ from harness.healing.trials.replays import (
 )
 from harness.step.symptoms import Kind
 
-MAX_DOUBLINGS = 3  # Of a trial's length, while it cannot tell its branches apart.
-FAILURES_BEFORE_ZERO = 3  # After this many lower rates have failed, test whether any can help.
 BRANCHES_FROM_THE_START = 6  # A search from step 0 usually takes this many, so budget for them.
-FAR_GROWTH = 5.0  # Weights seldom have to grow this much to reach their optimum.
 CLIMB_BACK_STEPS = 200  # Stable steps before the LR returns, and steps that must then remain.
 
 
@@ -58,7 +57,7 @@ class RateSearch:
         replays, context, end = self.replays, self.context, self.context.end
         start, scale, failures = context.start, context.original.lr_scale, 0
         affordable = replays.affords(BRANCHES_FROM_THE_START * end)
-        if start < EARLY_STEPS or (context.warming_up and affordable):
+        if start < RECENT_STEPS or (context.warming_up and affordable):
             start = context.first_step  # The rate was wrong from the start.
         stop_on: tuple[Kind, ...] = (*UNSTABLE, Kind.SPIKE) if start == 0 else UNSTABLE
         stable: list[Measurement] = []
@@ -70,7 +69,7 @@ class RateSearch:
             branch = yield from replays.ask(ReplayRequest(f"x{scale}", start, end, scale, stop_on))
             # An explosion in the first steps is noticed at the same step, whatever the rate.
             has_spiked = branch.shows(stop_on) and not branch.shows(UNSTABLE)
-            spike = branch.step if has_spiked and branch.step > curves.TAIL_STEPS else None
+            spike = branch.step if has_spiked and branch.step > LEVEL_STEPS else None
             if spike and (stable or spike == spiked_at):
                 # It has not moved with the rate, or a higher one lacks it, so the data causes it.
                 stop_on = UNSTABLE
@@ -83,7 +82,7 @@ class RateSearch:
                     break
             elif stable:
                 break
-            elif (failures := failures + 1) == FAILURES_BEFORE_ZERO:
+            elif (failures := failures + 1) == REPEATS:  # Test whether any rate can help.
                 request = ReplayRequest("zero", start, context.past(branch.step), 0.0, UNSTABLE)
                 if (zero := (yield from replays.ask(request))).shows(UNSTABLE):
                     break  # It comes without any update, so no rate can help.
@@ -148,7 +147,7 @@ class RateSearch:
     def _beats_control(self) -> Requests[bool]:
         """On a plateau the two look alike, so both may run on, twice as far each time."""
         replays, baseline = self.replays, self.context.baseline
-        for doubling in range(MAX_DOUBLINGS + 1):
+        for doubling in range(REPEATS + 1):
             control, lower = replays.control, self.best
             if lower.fault:
                 return False
@@ -160,7 +159,7 @@ class RateSearch:
                 return True
             end = min(2 * lower.step - lower.start, self.context.last_step)
             cost = 2 * (end - lower.step)
-            if doubling == MAX_DOUBLINGS or not cost or not replays.affords(cost):
+            if doubling == REPEATS or not cost or not replays.affords(cost):
                 break
             yield from replays.run_control(end)
             yield from self._run_best(end)

@@ -8,11 +8,11 @@ from typing import TypeVar
 from harness.config import HealConfig
 from harness.healing import curves
 from harness.healing.curves import Baseline, Curve
+from harness.healing.scales import BRIEF_STEPS, LEVEL_STEPS
 from harness.step.symptoms import Kind, Symptom
 
-REPLAY_MARGIN_STEPS = 5  # How far a replay must pass the symptom to count as clean.
-RECOVERY_STEPS = 25  # How long the control gets to recover from the symptom by itself.
-MIN_BRANCH_STEPS = 60  # Fewer do not show whether a rate learns.
+RECOVERY_STEPS = BRIEF_STEPS + LEVEL_STEPS  # For the control to get over the symptom by itself.
+MIN_BRANCH_STEPS = 3 * LEVEL_STEPS  # Fewer do not show whether a rate learns.
 UNSTABLE = (Kind.RUNAWAY, Kind.COLLAPSE)  # Signs of a high LR, which no hard batch can cause.
 
 
@@ -62,7 +62,8 @@ class TrialContext:
         return min(enough, self.last_step)
 
     def past(self, *steps: int) -> int:
-        return min(max(steps) + REPLAY_MARGIN_STEPS, self.last_step)
+        """How far a replay has to go to count as clean at these steps."""
+        return min(max(steps) + BRIEF_STEPS, self.last_step)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from harness.healing.classes import Classes, classes_of, is_rare
 from harness.healing.curves import Baseline, is_hurt
 from harness.healing.drift import drifting_layers, harmful_writes
 from harness.healing.incidents import Unhealable
+from harness.healing.scales import REPEATS, TREND_STEPS
 from harness.healing.transaction import Transaction
 from harness.healing.trials.branches import Branch, measure
 from harness.healing.trials.decision import decide
@@ -20,12 +21,11 @@ from harness.healing.trials.replays import (
     TrialContext,
     Verdict,
 )
-from harness.healing.trials.stretches import LEAD_IN_STEPS, SHORTEST_STEPS
+from harness.healing.trials.stretches import CALM_STEPS
 from harness.state.registry import Snapshot
 from harness.step.result import StepResult
 from harness.step.symptoms import Kind, Symptom
 
-RECURRENCE_STEPS = 50  # A symptom this soon after a rollback means that it was too short.
 MAX_DEPTH = 3  # Of `Snapshots.target`.
 
 
@@ -51,7 +51,8 @@ class Trial:
         self.symptom = symptom
         self.tried = list(symptom.tried)
         self._history = history
-        recent = self.runner.log.rollbacks(since=symptom.step - RECURRENCE_STEPS)
+        # A symptom soon after a rollback means that it was too short.
+        recent = self.runner.log.rollbacks(since=symptom.step - TREND_STEPS)
         self.depth = min(recent // 2, MAX_DEPTH)
 
     def run(
@@ -127,8 +128,8 @@ class Trial:
             each = (classes_of(runner.source, s, flatten(runner.layout(s))) for s in steps)
             return list(itertools.chain(*each))
 
-        others = classes_in(range(max(result.branch.start, first - LEAD_IN_STEPS), first))
-        own = classes_in(result.verdict.steps[:SHORTEST_STEPS])
+        others = classes_in(range(max(result.branch.start, first - CALM_STEPS), first))
+        own = classes_in(result.verdict.steps[:REPEATS])
         is_new = 2 * sum(is_rare(each, others) for each in own) > len(own)
         return any(runner.dist.all_gather(is_new))
 

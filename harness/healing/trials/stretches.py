@@ -14,6 +14,7 @@ from statistics import fmean, median, stdev
 from harness.healing import curves
 from harness.healing.curves import Baseline, Curve
 from harness.healing.detectors import CLIMB_SHARE, has_exploded
+from harness.healing.scales import BRIEF_STEPS, REPEATS, TREND_STEPS
 from harness.healing.trials.replays import (
     RECOVERY_STEPS,
     UNSTABLE,
@@ -26,15 +27,11 @@ from harness.healing.trials.replays import (
 from harness.healing.waiting import ALARM_WAIT_STEPS
 from harness.step.symptoms import Kind
 
-LEAD_IN_STEPS = 8  # The weights are frozen this long before the loss rises.
-CALM_STEPS = 10  # A stretch has ended after this many ordinary batches.
-SHORTEST_STEPS = 3  # A shorter one counts only if its loss explodes.
+# This many ordinary batches come before a stretch, with the weights frozen, and end it.
+CALM_STEPS = 2 * BRIEF_STEPS
 LONGEST_STEPS = 500
 LONGEST_SHARE = 0.25  # Of the run.
-REHEARSED_PAIRS = 50
 UNLEARNED_SHARE = 0.6  # A loss that gives back this much of its fall is near the untrained one.
-HARM_STEPS = 5  # Right after a bad stretch, the loss has to be higher by `HARM` than without it.
-HARM = 0.1
 
 
 def find_stretch(replays: Replays) -> Requests[Verdict | None]:
@@ -43,7 +40,7 @@ def find_stretch(replays: Replays) -> Requests[Verdict | None]:
     if (freeze := _step_to_freeze(replays)) is None:
         return None
     longest = LONGEST_STEPS if context.may_wait else LONGEST_SHARE * context.last_step
-    limit = min(freeze + LEAD_IN_STEPS + min(int(longest), LONGEST_STEPS), context.last_step)
+    limit = min(freeze + CALM_STEPS + min(int(longest), LONGEST_STEPS), context.last_step)
     request = ReplayRequest("frozen", context.start, context.past(context.symptom.step), 0.0)
     while True:
         frozen = yield from replays.ask(replace(request, lr_from=freeze), note=False)
@@ -78,15 +75,15 @@ def find_harmless_rise(replays: Replays) -> Requests[Verdict | None]:
     context, own = replays.context, replays.context.original.losses
     symptom, baseline = context.symptom, context.baseline
     steps = [step for step in own if step >= context.start]
-    onset = max(bisect_left(steps, symptom.start), HARM_STEPS)
-    before, since = steps[onset - HARM_STEPS : onset], steps[onset:]
+    onset = max(bisect_left(steps, symptom.start), BRIEF_STEPS)
+    before, since = steps[onset - BRIEF_STEPS : onset], steps[onset:]
     has_ended = not curves.is_hurt(own, baseline)
     # A spike that has ended may have been a bad stretch, whose harm lies in a few steps.
     is_lasting = symptom.kind == Kind.CLIMB or (symptom.kind == Kind.SPIKE and not has_ended)
     if not is_lasting or max(since, default=0) <= symptom.step:
         return None
     earlier, latest = since[:-ALARM_WAIT_STEPS], since[-ALARM_WAIT_STEPS:]
-    spread = *earlier[:: len(earlier) // SHORTEST_STEPS + 1], *latest[::-HARM_STEPS]
+    spread = *earlier[:: len(earlier) // REPEATS + 1], *latest[::-BRIEF_STEPS]
     steps = sorted({*spread, max(since, key=own.__getitem__)})
     request = ReplayRequest(
         "earlier", context.start, context.start, 0.0, rehearse=(*before, *steps)
@@ -114,16 +111,16 @@ def find_change(replays: Replays) -> Requests[Verdict | None]:
     """For a rise without a clear first batch: how much of it do frozen weights show as well?"""
     context, control = replays.context, replays.control
     symptom = context.symptom
-    before = range(max(context.start, symptom.start - 2 * LEAD_IN_STEPS), symptom.start)
-    after = range(symptom.step - SHORTEST_STEPS + 1, context.past(symptom.step))
-    if symptom.kind not in (Kind.SPIKE, Kind.CLIMB) or len(before) < SHORTEST_STEPS:
+    before = range(max(context.start, symptom.start - 2 * CALM_STEPS), symptom.start)
+    after = range(symptom.step - REPEATS + 1, context.past(symptom.step))
+    if symptom.kind not in (Kind.SPIKE, Kind.CLIMB) or len(before) < REPEATS:
         return None
     request = ReplayRequest("frozen before", context.start, after.stop, 0.0, lr_from=before.start)
     frozen = (yield from replays.ask(request, note=False)).losses
     levels = [
         _within(each, steps) for each in (frozen, control.losses) for steps in (before, after)
     ]
-    if min(map(len, levels)) < SHORTEST_STEPS:
+    if min(map(len, levels)) < REPEATS:
         return None
     usual, odd, usual_in_training, odd_in_training = map(fmean, levels)
     noise = math.hypot(*(stdev(losses) / math.sqrt(len(losses)) for losses in levels[:2]))
@@ -149,8 +146,8 @@ def _step_to_freeze(replays: Replays) -> int | None:
     high = [step for step, loss in control.losses.items() if loss > level and step in since]
     onsets += [step for step in high if _is_sustained(step, high)][:1]
     if control.fault or symptom.kind == Kind.STATISTICS:  # Either may come with the first batch.
-        onsets += [*high[-SHORTEST_STEPS:], symptom.step]
-    return max(control.start, min(onsets) - LEAD_IN_STEPS) if onsets else None
+        onsets += [*high[-REPEATS:], symptom.step]
+    return max(control.start, min(onsets) - CALM_STEPS) if onsets else None
 
 
 def _lowest_step(losses: Curve, last: int) -> int:
@@ -163,19 +160,19 @@ def _lowest_step(losses: Curve, last: int) -> int:
 def _odd_steps(frozen: Curve, freeze: int, baseline: Baseline) -> range:
     """The first run of batches on which the frozen weights do far worse, or always the same."""
     losses = {step: loss for step, loss in frozen.items() if step >= freeze}
-    lead_in = _within(losses, range(freeze, freeze + LEAD_IN_STEPS // 2 + 1))
-    if len(lead_in) < 3 or (usual := median(lead_in)) > baseline.best_level + _rise(baseline):
+    lead_in = _within(losses, range(freeze, freeze + BRIEF_STEPS))
+    if len(lead_in) < REPEATS or (usual := median(lead_in)) > baseline.best_level + _rise(baseline):
         return range(0)  # These weights were spoilt already.
     level = usual + max(_rise(baseline), 2 * (max(lead_in) - min(lead_in)))
     odd = sorted({*(s for s, loss in losses.items() if loss > level), *_flat_steps(losses)})
     starts = (
         s for s in odd if _is_sustained(s, odd) or has_exploded(baseline.first_loss, losses[s])
     )
-    if (first := next(starts, None)) is None or first < freeze + 3:
+    if (first := next(starts, None)) is None or first < freeze + REPEATS:
         return range(0)
     last = first
     for step in odd:
-        last = step if last < step <= last + CALM_STEPS // 2 else last
+        last = step if last < step <= last + BRIEF_STEPS else last
     return range(first, last + 1)
 
 
@@ -185,12 +182,12 @@ def _can_be_learned(replays: Replays, steps: range, frozen: Curve) -> Requests[b
     A new class gets easy, and costs the rest nothing. Noise stays hard. Wrong labels do harm.
     """
     context, baseline = replays.context, replays.context.baseline
-    if len(steps) < SHORTEST_STEPS:
+    if len(steps) < REPEATS:
         return False
-    unseen = steps[-min(HARM_STEPS, len(steps) // 2) :]
+    unseen = steps[-min(BRIEF_STEPS, len(steps) // 2) :]
     after = range(steps.stop, steps.stop + len(unseen))
     seen, before = range(steps.start, unseen.start), range(context.start, steps.start)
-    pairs = itertools.islice(zip(itertools.cycle(seen), itertools.cycle(before)), REHEARSED_PAIRS)
+    pairs = itertools.islice(zip(itertools.cycle(seen), itertools.cycle(before)), TREND_STEPS)
     order = tuple(itertools.chain(*pairs, *zip(unseen, after, strict=True)))
     request = ReplayRequest("rehearsal", context.start, steps.start, rehearse=order)
     losses = (yield from replays.ask(request, note=False)).losses
@@ -217,12 +214,12 @@ def _is_better_without(replays: Replays, steps: range) -> Requests[bool]:
     skip = yield from replays.ask(ReplayRequest("skip", context.start, end, skip=steps))
     if skip.shows([context.symptom.kind, Kind.SPIKE, *UNSTABLE]):
         return False
-    after = range(steps.stop, steps.stop + HARM_STEPS)
+    after = range(steps.stop, steps.stop + BRIEF_STEPS)
     hurt, spared = _within(control.losses, after), _within(skip.losses, after)
     if control.fault or not (hurt and spared):
         return bool(control.fault)
-    floor = 0.1 * (baseline.first_loss - baseline.best_level)
-    return fmean(hurt) - fmean(spared) > HARM * max(abs(fmean(hurt)), floor)
+    fallen = baseline.first_loss - baseline.best_level
+    return curves.gap_between(fmean(spared), fmean(hurt), fallen) > curves.MARGIN
 
 
 def _rise(baseline: Baseline) -> float:
@@ -231,16 +228,16 @@ def _rise(baseline: Baseline) -> float:
 
 
 def _is_sustained(step: int, odd: list[int]) -> bool:
-    return all(later in odd for later in range(step, step + SHORTEST_STEPS))
+    return all(later in odd for later in range(step, step + REPEATS))
 
 
 def _flat_steps(losses: Curve) -> list[int]:
     """Steps whose losses are far closer to each other than usual, as for one repeated batch."""
     jumps = {b: abs(losses[b] - losses[a]) for a, b in itertools.pairwise(losses)}
-    usual = median(list(jumps.values())[: LEAD_IN_STEPS // 2] or [0])
+    usual = median(list(jumps.values())[: BRIEF_STEPS - 1] or [0])
     flat = [step for step, jump in jumps.items() if jump < 0.02 * usual]
-    runs = [step for step in flat if all(step + n in flat for n in range(HARM_STEPS))]
-    return sorted({step + n for step in runs for n in range(-1, HARM_STEPS)} & losses.keys())
+    runs = [step for step in flat if all(step + n in flat for n in range(BRIEF_STEPS))]
+    return sorted({step + n for step in runs for n in range(-1, BRIEF_STEPS)} & losses.keys())
 
 
 def _within(losses: Curve, steps: range) -> list[float]:
