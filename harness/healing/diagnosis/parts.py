@@ -13,7 +13,7 @@ from harness.healing.diagnosis.divisors import LossWatch, guesses, is_a_guess
 from harness.healing.diagnosis.gradients import Reference, has_running_statistics
 from harness.healing.incidents import Cause, Unhealable
 from harness.healing.runner import StepRunner
-from harness.healing.scales import MANY, REPEATS, ROUNDING
+from harness.healing.scales import BRIEF_STEPS, REPEATS, ROUNDING
 from harness.state.schemas import Weighing
 from harness.step.symptoms import Kind, Symptom
 from harness.tensors import nest
@@ -71,7 +71,7 @@ def recheck_the_split(runner: StepRunner) -> None:
     state, overrides = runner.state, runner.overrides
     age = state.step - 1 - min(overrides.size_limits, default=0)
     # At first it comes in every step, since a program may take turns between its losses.
-    is_due = 0 < age <= MANY or (age > 0 and age.bit_count() == 1)
+    is_due = 0 < age <= BRIEF_STEPS or (age > 0 and age.bit_count() == 1)
     if not (overrides.weighing and is_due and runner.module.can.replay):
         return
     with runner.experiment():
