@@ -124,10 +124,9 @@ class SizeDetector:
         since = min(self.history)
         if not len(self.initial):
             self.initial = sizes
-        # Divide by the initial norm: in a slow warm-up, a recent norm would hide the growth.
-        gain, index = ((sizes - self.history[since]) / self.initial)[: self.num_weights].max(0)
+        gain, index = self.latest_gain()
         if gain > self.fastest[0]:
-            self.fastest = float(gain), step, int(index), float(sizes[index])
+            self.fastest = gain, step, index, float(sizes[index])
         if gain > RUNAWAY_GAIN * tolerance.get(Kind.RUNAWAY, 1):
             growth = sizes[index] / self.initial[index]
             text = f"runaway weights ({self.names[index]} has grown {growth:.3g}-fold)"
@@ -138,6 +137,15 @@ class SizeDetector:
             if max(self.spreads) * tolerance.get(Kind.COLLAPSE, 1) < self.widest / FAR**2:
                 onset = max(0, step - TREND_STEPS)
                 yield Symptom(Kind.COLLAPSE, step, "collapse to a constant output", onset=onset)
+
+    def latest_gain(self) -> tuple[float, int]:
+        """The most initial norms that a weight has gained in the last steps, and its index."""
+        if not len(self.initial):
+            return 0.0, 0
+        gains = self.history[max(self.history)] - self.history[min(self.history)]
+        # Divide by the initial norm: in a slow warm-up, a recent norm would hide the growth.
+        gain, index = (gains / self.initial)[: self.num_weights].max(0)
+        return float(gain), int(index)
 
     def growth(self) -> float:
         if not len(self.initial):

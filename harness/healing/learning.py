@@ -14,13 +14,13 @@ import torch
 from torch import Tensor, nn
 
 from harness.healing import curves
-from harness.healing.detectors import FAR_GROWTH, LossDetector
+from harness.healing.detectors import LossDetector
 from harness.healing.drift import makes_its_own_targets
 from harness.healing.first_weights import first_weights
 from harness.healing.mechanisms import of_the_optimizer
 from harness.healing.monitor import Monitor
 from harness.healing.runner import StepRunner
-from harness.healing.scales import LEVEL_STEPS
+from harness.healing.scales import LEVEL_STEPS, TREND_STEPS
 from harness.numerics.precision import autocast
 from harness.state.registry import Snapshot
 from harness.state.snapshots import Snapshots
@@ -34,6 +34,7 @@ BRISK_GAIN = 1.5  # Initial norms in 50 steps. No tuned rate of the LR sweep gai
 BRISK_OUTPUT_GAIN = 1.9  # The last layer has to grow more, to become sure of its answers.
 # Weights also grow that fast on their way to an easy optimum, but then they settle.
 SETTLED_GROWTH = 1.7
+WANDERING_GAIN = 0.2  # At the end. No tuned rate of the LR sweep gains so much then.
 DEAD_SHARE = 0.5  # Of a layer's units. Tuned rates leave a third without a gradient.
 DEAD_SAMPLES = 64  # A unit is dead if it is off for this many samples.
 
@@ -149,10 +150,13 @@ def _rate_looks_high(runner: StepRunner, monitor: Monitor, course: str) -> str |
                 f"before {step}, and grew {final / sizes.initial[index]:.2g}-fold in all"
             )
             facts += near_misses[-1:]
-    is_stuck = unsolved and curves.is_hurt(dict(enumerate(losses.losses)), monitor.baseline)
-    if not facts and is_stuck and sizes.growth() > FAR_GROWTH:
+    # Updates that no longer lower the loss are noise, which makes the weights wander outwards.
+    gain, index = sizes.latest_gain()
+    is_stuck = unsolved and curves.is_stalled(dict(enumerate(losses.losses)))
+    if not facts and is_stuck and gain > WANDERING_GAIN:
         facts.append(
-            f"a weight grew {sizes.growth():.2g}-fold, and the loss had been at {losses.best:.3g}"
+            f"the loss has stopped falling, while {sizes.names[index]} gained {gain:.2g} times its "
+            f"initial norm in the last {TREND_STEPS} steps"
         )
     if unsolved and (dead := _dead_layer(runner)):
         facts.append(dead)
