@@ -1,42 +1,41 @@
-"""Binary cross-entropy asserts that its input lies outside [0, 1]. Twice, for two reasons.
+"""Binary cross-entropy asserts that its input lies outside [0, 1], for one of two reasons.
 
-In the first run the LR is too high and the activations overflow: it backs off and finishes. In
-the second, a head that is part softmax and part sigmoid glitches once: the step is redone.
+If the LR is too high, the activations overflow: the run backs off and finishes. If the head, which
+is part softmax and part sigmoid, glitches once, the step is redone.
+
+    harness run examples/bce_assertion.py --lr 10
+    harness run examples/bce_assertion.py --glitch
 """
 
+import argparse
 import os
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
-import harness
+parser = argparse.ArgumentParser()
+parser.add_argument("--lr", type=float, default=3e-3)
+parser.add_argument("--glitch", action="store_true")
+args = parser.parse_args()
 
+torch.manual_seed(0)
+signals = torch.randn(512, 1, 16)
+kinds = F.one_hot(signals[:, 0, :3].argmax(1), 3)
+data = TensorDataset(signals, torch.cat([kinds, signals[:, 0, 3:5] > 0], dim=1).float())
+model = nn.Sequential(nn.Conv1d(1, 8, 3, padding=1), nn.ReLU(), nn.Flatten(), nn.Linear(128, 5))
+optimizer = torch.optim.Adam(model.parameters(), args.lr)
 
-def run(lr: float, glitch_at: int | None) -> harness.Summary:
-    torch.manual_seed(0)
-    inputs = torch.randn(512, 1, 16)
-    kinds = F.one_hot(inputs[:, 0, :3].argmax(1), 3)
-    targets = torch.cat([kinds, inputs[:, 0, 3:5] > 0], dim=1).float()
-    model = nn.Sequential(nn.Conv1d(1, 8, 3, padding=1), nn.ReLU(), nn.Flatten(), nn.Linear(128, 5))
-    os.environ["CALLS"] = "0"  # A redo puts Python's variables back, and would repeat the glitch.
-
-    def loss_fn(model: nn.Module, batch: list[Tensor]) -> Tensor:
-        logits = model(batch[0])
+for epoch in range(20):
+    if args.glitch and epoch == 5:
+        os.environ["GLITCH"] = "1"  # It stands in for a faulty device, which no redo puts back.
+    for inputs, targets in DataLoader(data, batch_size=32, shuffle=True):
+        logits = model(inputs)
         odds = logits[:, :3].exp()
         p = torch.cat([odds / odds.sum(1, keepdim=True), logits[:, 3:].sigmoid()], dim=1)
-        calls = int(os.environ["CALLS"])
-        os.environ["CALLS"] = str(calls + 1)
-        return F.binary_cross_entropy(p + (calls == glitch_at), batch[1])
-
-    optimizer = torch.optim.Adam(model.parameters(), lr)
-    data = list(zip(inputs, targets, strict=True))
-    return harness.fit(model, optimizer, loss_fn, data, max_epochs=20)
-
-
-def main() -> tuple[harness.Summary, harness.Summary]:
-    return run(lr=10.0, glitch_at=None), run(lr=3e-3, glitch_at=70)
-
-
-if __name__ == "__main__":
-    main()
+        loss = F.binary_cross_entropy(p + int(os.environ.pop("GLITCH", "0")), targets)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+print(f"loss {loss.item():.3f}")

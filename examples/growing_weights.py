@@ -1,35 +1,31 @@
 """The loop multiplies the weights by a statistic at every step, until they overflow.
 
 No LR can cure that. The run stops, and names the layers, their growth and the line.
-"""
 
-import contextlib
+    harness run examples/growing_weights.py
+"""
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
-import harness
+torch.manual_seed(0)
+classes = torch.arange(512) % 4
+data = TensorDataset(torch.randn(512, 3, 8, 8) + classes.view(-1, 1, 1, 1) / 2, classes)
+model = nn.Sequential(
+    *(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 3), nn.ReLU()),
+    *(nn.Flatten(), nn.Linear(128, 4)),
+)
+optimizer = torch.optim.SGD(model.parameters(), 1e-2)
 
-
-def loss_fn(model: nn.Sequential, batch: list[Tensor]) -> Tensor:
-    images, labels = batch
-    for layer in model:
-        if isinstance(layer, nn.Conv2d):
-            layer.weight.data.mul_(images.abs().max())
-    return F.cross_entropy(model(images), labels)
-
-
-def main() -> None:
-    torch.manual_seed(0)
-    data = [(torch.randn(3, 8, 8) + index % 4 / 2, index % 4) for index in range(512)]
-    model = nn.Sequential(
-        *(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 3), nn.ReLU()),
-        *(nn.Flatten(), nn.Linear(128, 4)),
-    )
-    harness.fit(model, torch.optim.SGD(model.parameters(), 1e-2), loss_fn, data)
-
-
-if __name__ == "__main__":
-    with contextlib.suppress(harness.TrainingFailed):  # The console has shown the verdict.
-        main()
+for epoch in range(4):
+    for images, labels in DataLoader(data, batch_size=32, shuffle=True):
+        for layer in model:
+            if isinstance(layer, nn.Conv2d):
+                layer.weight.data.mul_(images.abs().max())
+        optimizer.zero_grad()
+        loss = F.cross_entropy(model(images), labels)
+        loss.backward()
+        optimizer.step()
+    print(f"epoch {epoch}: loss {loss.item():.3f}")

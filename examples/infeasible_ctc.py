@@ -1,30 +1,37 @@
 """CTC turns NaN on targets that fit their clips, until their repeats are counted.
 
-Such clips never reach a kernel, the log says which kernel runs, and validation counts them. A
-drill adds a NaN gradient that does not reproduce, which is redone and recorded.
+The clips are named and set aside, with that reason. One NaN gradient does not reproduce, so its
+step is redone and recorded.
+
+    harness run examples/infeasible_ctc.py
 """
 
-import json
-import tempfile
-from importlib import resources
-from pathlib import Path
+import os
 
-from harness.cli import main as harness_command
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
+REPEATING = [40, 170]
 
-def main() -> int:
-    sample = resources.files("harness.recipes.ctc_speech") / "sample"
-    with tempfile.TemporaryDirectory() as folder:
-        for split in ("train", "valid"):
-            rows = list(map(json.loads, (sample / f"{split}.jsonl").read_text().splitlines()))
-            for number, row in enumerate(rows):
-                row["audio_filepath"] = str(sample / row["audio_filepath"])
-                if number % 100 == 0:  # 20 letters a second, for a model that gives 25 frames.
-                    row["text"] = "e" * round(20 * row["duration"])
-            Path(folder, split).write_text("\n".join(map(json.dumps, rows)))
-        data = f"data.train={folder}/train", f"data.valid={folder}/valid"
-        return harness_command(["train", *data, "drill=nan_gradient", "trainer.max_steps=150"])
+torch.manual_seed(0)
+texts = torch.rand(320, 9).argsort(1)[:, :8] + 1  # Eight different letters, for twelve frames.
+texts[REPEATING] = 3  # With a blank between each two of them, these need fifteen.
+sounds = torch.randn(10, 32)[texts[:, torch.arange(12) * 2 // 3]]
+data = TensorDataset(sounds + torch.randn_like(sounds), texts)
+model = nn.Linear(32, 10)
+optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+criterion = nn.CTCLoss()
+# This stands in for a faulty kernel, which no redo puts back.
+model.bias.register_hook(lambda gradient: gradient * float(os.environ.pop("GLITCH", "1")))
 
-
-if __name__ == "__main__":
-    raise SystemExit(main())
+for epoch in range(4):
+    if epoch == 2:
+        os.environ["GLITCH"] = "nan"
+    for clips, targets in DataLoader(data, batch_size=16, shuffle=True):
+        log_probs = model(clips).log_softmax(-1).transpose(0, 1)
+        loss = criterion(log_probs, targets, [12] * len(clips), [8] * len(clips))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    print(f"epoch {epoch}: loss {loss.item():.3f}")

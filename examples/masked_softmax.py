@@ -1,15 +1,14 @@
 """Anomaly mode blames the backward pass. The NaN comes from a softmax over an empty sequence.
 
 One sample in five is empty, too many to set aside, so the run stops and names the line.
-"""
 
-import contextlib
+    harness run examples/masked_softmax.py
+"""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-
-import harness
+from torch.utils.data import DataLoader, TensorDataset
 
 
 class AttentionPool(nn.Module):
@@ -34,18 +33,16 @@ class Classifier(nn.Module):
         return self.head(self.pool(tokens, lengths))
 
 
-def loss_fn(model: nn.Module, batch: list[Tensor]) -> Tensor:
-    tokens, lengths, labels = batch
-    return F.cross_entropy(model(tokens, lengths), labels)
+torch.manual_seed(0)
+numbers = torch.arange(400)
+data = TensorDataset(torch.randn(400, 6, 8) + numbers[:, None, None] % 2, numbers % 5, numbers % 2)
+model = Classifier()
+optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
 
-
-def main() -> None:
-    torch.manual_seed(0)
-    data = [(torch.randn(6, 8) + index % 2, index % 5, index % 2) for index in range(400)]
-    model = Classifier()
-    harness.fit(model, torch.optim.AdamW(model.parameters(), 1e-2), loss_fn, data, batch_size=16)
-
-
-if __name__ == "__main__":
-    with contextlib.suppress(harness.TrainingFailed):  # The console has shown the verdict.
-        main()
+for epoch in range(3):
+    for tokens, lengths, labels in DataLoader(data, batch_size=16, shuffle=True):
+        optimizer.zero_grad()
+        loss = F.cross_entropy(model(tokens, lengths), labels)
+        loss.backward()
+        optimizer.step()
+    print(f"epoch {epoch}: loss {loss.item():.3f}")

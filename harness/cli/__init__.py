@@ -40,6 +40,7 @@ def _parser() -> argparse.ArgumentParser:
     for verb in (train, check):
         verb.add_argument("overrides", nargs="*", help="Hydra's overrides (key=value) and flags")
 
+    _add_run(verbs.add_parser("run", help="heal a training script that nobody has changed"))
     doctor = verbs.add_parser("doctor", help="test this machine's devices with real faults")
     doctor.add_argument("--device", action="append", help="default: the CPU and each accelerator")
     report = verbs.add_parser("report", help="print the results of a run or a sweep")
@@ -72,6 +73,15 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _add_run(run: argparse.ArgumentParser) -> None:
+    run.add_argument("--run-dir", type=Path, metavar="DIR", help="default: a new folder in runs/")
+    run.add_argument("--watch", action="store_true", help="only warn, and change nothing")
+    run.add_argument("--replay", type=Path, metavar="RUN_DIR", help="take its failing step again")
+    run.add_argument("--debug", action="store_true", help="open pdb at the bad operation")
+    run.add_argument("-m", dest="is_a_module", action="store_true", help="SCRIPT is a module")
+    run.add_argument("command", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS]")
+
+
 def _add_speech_flags(evaluate: argparse.ArgumentParser, predict: argparse.ArgumentParser) -> None:
     groups = [verb.add_argument_group("speech") for verb in (evaluate, predict)]
     for group in groups:
@@ -89,7 +99,7 @@ def _add_speech_flags(evaluate: argparse.ArgumentParser, predict: argparse.Argum
 
 def _parse(argv: list[str]) -> argparse.Namespace:
     """argparse leaves over the paths that follow a flag, or takes one for the flag's value."""
-    for place, (flag, after) in enumerate(itertools.pairwise(argv)):
+    for place, (flag, after) in enumerate(itertools.pairwise(argv) if argv[:1] != ["run"] else ()):
         if flag == "--timestamps" and Path(after).exists() and after not in TIMESTAMPS:
             argv = [*argv[:place], "--timestamps=json", *argv[place + 1 :]]
     options, rest = (parser := _parser()).parse_known_args(argv)
@@ -107,9 +117,11 @@ def main(argv: list[str] | None = None) -> int:
         options = {"verb": argv[0], "arguments": argv[1:]}  # These are Hydra's to parse.
     else:
         options = vars(_parse(argv))
+    verb = str(options.pop("verb"))
+    if verb == "run":  # The process is the script's, with its streams and its exceptions.
+        return import_module("harness.cli.run").run(**options)
     if isinstance(sys.stdout, io.TextIOWrapper):  # Names and transcripts come in any script.
         sys.stdout.reconfigure(errors="backslashreplace")
-    verb = str(options.pop("verb"))
     if logging.lastResort:  # It prints the warnings that come before a run has its console.
         logging.lastResort.setFormatter(_Printable())
     with forgiving_output() if verb == "train" else nullcontext():

@@ -18,7 +18,7 @@ def replay(folder: Path, trust: bool, debug: bool, device: str) -> int:
         advice = f"Call harness.replay({str(folder)!r}, model, loss_fn) there."
         raise InputError(
             f"This run came from harness.{entry}, so only your program can build its model. "
-            + (advice if entry in HAS_LOSS_FN else "Read its report.md.")
+            + (advice if entry in HAS_LOSS_FN else f"Use: harness run --replay {folder} SCRIPT")
         )
     require_trust(code, bundle.folder, trust)
     task = build_task(build_recipe(code["recipe"]), code["model"], bundle.manifest["labels"])

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -144,6 +145,18 @@ class DatasetSamples(Samples):
 
     def collate(self, items: list[Any]) -> Any:
         return self.collate_fn(items)
+
+    def file(self, index: int) -> Path | None:
+        """A data set may keep a list of its files, alone or with their labels."""
+        data = self.dataset
+        while type(data) is Subset and _is_one_position(key := data.indices[index]):
+            data, index = data.dataset, int(key)
+        lists = (each for each in getattr(data, "__dict__", {}).values() if type(each) is list)
+        for entry in (each[index] for each in lists if index < len(each) == len(data)):
+            name = entry[0] if type(entry) in (tuple, list) and entry else entry
+            if isinstance(name, str | Path) and os.path.isfile(name):
+                return Path(name)
+        return None
 
     def load_at_once(self, indices: list[int]) -> Any | None:
         """Only for containers that run none of the user's code, which a subclass may."""

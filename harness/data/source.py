@@ -80,6 +80,17 @@ class BatchSource(ABC):
     def file(self, sample: int) -> Path | None:
         return self.samples.file(sample) if self.samples else None
 
+    def distinct(self, samples: Iterable[int]) -> list[int]:
+        """Without those that are known to be an earlier one of the quarantine, come again."""
+        return list(samples)
+
+    def names_of(self, samples: Iterable[int]) -> dict[int, tuple[int, str]]:
+        """For a checkpoint: each one's index and file, where its number does not say them."""
+        return {}
+
+    def recall(self, names: dict[int, tuple[int, str]]) -> None:
+        return
+
     @property
     def sizes(self) -> np.ndarray | None:
         return self.samples.sizes if self.samples else None

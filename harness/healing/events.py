@@ -92,5 +92,10 @@ def _of_the_logs(runner: StepRunner, incidents: slice, samples: Iterable[int]) -
 
 
 def _rows(runner: StepRunner, samples: list[int]) -> list[dict[str, Any]]:
-    entries = ((runner.source.id(s), *runner.overrides.quarantine[s]) for s in samples)
-    return [{"id": name, "reason": why, "step": at} for name, at, why in entries]
+    source, rows = runner.source, []
+    for sample in source.distinct(samples):
+        (step, reason), name = runner.overrides.quarantine[sample], source.id(sample)
+        file = source.file(sample) if isinstance(name, int) else None
+        rows.append({"id": name, "reason": reason, "step": step})
+        rows[-1] |= {"path": str(file)} if file else {}
+    return rows

@@ -47,9 +47,15 @@ def read_exclusions(
 
 def name_samples(source: BatchSource, indices: Iterable[int]) -> str:
     """Such as "2 samples (a.flac, b.flac)"."""
-    ids = [source.id(index) for index in indices]
-    shown = [f"index {i}" if isinstance(i, int) else i for i in ids[:3]] + ["..."] * (len(ids) > 3)
-    return f"{len(ids)} sample{'s' * (len(ids) != 1)} ({', '.join(shown)})"
+    samples = list(indices)
+    shown = [_name(source, sample) for sample in samples[:3]] + ["..."] * (len(samples) > 3)
+    return f"{len(samples)} sample{'s' * (len(samples) != 1)} ({', '.join(shown)})"
+
+
+def _name(source: BatchSource, sample: int) -> str:
+    if isinstance(name := source.id(sample), str):
+        return name
+    return f"index {name}: {file}" if (file := source.file(sample)) else f"index {name}"
 
 
 def in_common(source: BatchSource, reasons: Mapping[int, str], log: IncidentLog) -> str:
@@ -99,7 +105,7 @@ def _size_in_common(source: BatchSource, bad: Collection[int]) -> Iterator[str]:
 def describe_left_out(source: BatchSource, overrides: Overrides, log: IncidentLog) -> list[str]:
     """For the end of a run: the data that it has not trained on."""
     lines = []
-    if reasons := {sample: why for sample, (_, why) in overrides.quarantine.items()}:
+    if reasons := {s: overrides.quarantine[s][1] for s in source.distinct(overrides.quarantine)}:
         lines.append(
             f"{name_samples(source, reasons)}, for good. {in_common(source, reasons, log)}"
         )

@@ -5,6 +5,7 @@ For each step the loop calls `begin_step`, adds its batches to the source, and c
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from pathlib import Path
 from typing import Any
 
 from harness.config import Settings
@@ -14,6 +15,7 @@ from harness.healing import events
 from harness.healing.incidents import Cause, Unhealable
 from harness.loops.recorded_settings import RecordedSettings
 from harness.loops.recorded_source import RecordedSource
+from harness.loops.stored_step import StoredStep
 from harness.state.found.walk import Found
 from harness.state.run_folder import RunFolder, RunInfo
 from harness.step.module import TrainModule
@@ -43,6 +45,8 @@ class Driver:
         is_saved_elsewhere: bool = False,
     ) -> None:
         assert isinstance(module.settings, RecordedSettings)
+        if StoredStep.requested:  # The script's own run folder must stay as it is.
+            folder, quiet = RunFolder(Path(StoredStep.requested.scratch.name, "run")), True
         self.module = module
         self.source = source
         self.program = module.program
@@ -119,6 +123,8 @@ class Driver:
     def take_step(self, is_prepared: bool = False) -> None:
         """Afterwards, call `hand_back`."""
         self.source.seal()
+        if StoredStep.requested:
+            StoredStep.requested.take_and_exit(self)
         with self.ending_on_error():
             if is_prepared:
                 self.run.loop.step()

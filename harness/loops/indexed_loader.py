@@ -25,11 +25,11 @@ SEEDING_ONLY = ("lightning", "transformers")
 Indexed = tuple[list[int], Any]  # A batch's indices, and the batch or what its loading raised.
 
 
-def has_indices(loader: Any) -> TypeGuard[DataLoader[Any]]:
+def has_indices(loader: Any, also_a_subclass: bool = False) -> TypeGuard[DataLoader[Any]]:
     """Whether each batch of this loader comes from one list of its batch sampler, in order."""
     return (
         isinstance(loader, DataLoader)
-        and type(loader).__iter__ is DataLoader.__iter__
+        and (also_a_subclass or type(loader).__iter__ is DataLoader.__iter__)
         and not isinstance(loader.dataset, IterableDataset)
         and loader.batch_sampler is not None
         and loader.in_order
@@ -54,14 +54,17 @@ def needs_a_worker(loader: DataLoader[Any]) -> bool:
     return bool(loader.num_workers and start) and package not in SEEDING_ONLY
 
 
-class _Tee:
+class Tee:
     """A batch sampler that passes on another's lists, and queues them."""
 
-    def __init__(self, sampler: Any, choose: Callable[[Any], Any]) -> None:
+    def __init__(self, sampler: Any, choose: Callable[[Any], Any] = lambda i: i) -> None:
         self.sampler = sampler
         self.choose = choose
         self.queue: deque[list[int]] = deque()
         self.rest: Iterator[Any] = iter(())  # Of the latest pass.
+
+    def __len__(self) -> int:
+        return len(self.sampler)
 
     def __iter__(self) -> Iterator[Any]:
         queue = self.queue = deque()
@@ -78,7 +81,7 @@ class IndexedLoader:
     def __init__(self, loader: DataLoader[Any], choose: Callable[[Any], Any] = lambda i: i) -> None:
         """`choose` is given each batch's indices, and returns those to load."""
         self.loader = loader
-        self._tee = _Tee(loader.batch_sampler, choose)
+        self._tee = Tee(loader.batch_sampler, choose)
         self._twin: DataLoader[Any] | None = None  # The same loader, with the tee.
         self._changes: dict[str, Any] = {}  # To its options.
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from harness.distributed import DistContext
 from harness.errors import InputError, is_a_signal
@@ -11,6 +11,7 @@ from harness.loops.block import Block, require_supported
 from harness.loops.cast import Cast
 from harness.loops.driver import loop_settings
 from harness.loops.function_io import Arguments, TensorRefs, stand_in, with_refs
+from harness.loops.origins import origins
 from harness.loops.recorded_settings import RecordedSettings
 from harness.loops.recorded_source import RecordedSource
 from harness.process.shadowing import shadowed
@@ -93,6 +94,8 @@ class _Calls(StepFunction):
 class ProtectedStep(Block):
     """Call it as you would the function."""
 
+    entry = "protect"
+
     def __init__(
         self,
         function: Callable[..., Any],
@@ -118,10 +121,21 @@ class ProtectedStep(Block):
         self._module.state.register(outputs=calls.refs)
         self._refs = calls.refs
         source = RecordedSource("call", dist)
-        super().__init__("protect", self._module, source, settings, run_dir, resume, quiet)
+        super().__init__(self.entry, self._module, source, settings, run_dir, resume, quiet)
         self._containers: dict[int | str, Any] = {}  # Among the latest call's arguments.
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __enter__(self) -> Self:
+        super().__enter__()
+        origins.start()
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        try:
+            super().__exit__(*exception)
+        finally:
+            origins.stop()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         self._require_open()
         refs = self._refs
         arguments: Arguments = dict([*enumerate(args), *kwargs.items()])

@@ -8,14 +8,18 @@ whole batch if that has no rows.
 """
 
 import itertools
+import operator
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Self
 
-from harness.data.samples import Batch, Draw, Layout, Share, checksums, flatten
+from harness.data.samples import Batch, DatasetSamples, Draw, Layout, Share, checksums, flatten
 from harness.data.set_aside import DATA
 from harness.data.source import BatchSource
 from harness.distributed import DistContext
+from harness.loops.origins import Origin, origins
 from harness.loops.reloader import Reloader
 from harness.loops.rows import columns_of, count_rows, row_shapes, with_rows
 from harness.state.stash import Stash, arrays_in, stash, unstash, with_arrays
@@ -34,6 +38,7 @@ class Record:
     bytes_before: int  # Of all earlier records.
     axis: int = 0
     is_divisible: bool = False  # Whether its rows are its only samples, if it has rows.
+    origin: Origin | None = None  # Once a sample of it has been named.
 
 
 @dataclass
@@ -71,6 +76,8 @@ class RecordedSource(BatchSource):
         self.samples = reloader.samples if reloader else None
         self.samples_per_step = 1
         self.records: dict[int, Record] = {}  # By batch.
+        self._names: dict[int, tuple[int, str]] = {}  # Index and file, once asked for.
+        self._firsts: dict[str | int, int] = {}  # By id: the first sample that was set aside.
         self._bytes = 0
         self._originals: dict[int, Any] = {}  # Until they are loaded. Or what a loader raised.
         self._early: dict[int, tuple[Layout, list[Any]]] = {}  # What `load_latest` has given.
@@ -157,12 +164,29 @@ class RecordedSource(BatchSource):
     def id(self, sample: int) -> str | int:
         if self.reloader:
             return sample
+        if name := self._name(sample):
+            return name[0]
         number, slot = divmod(sample, SLOTS)
         whose = ""
         if self.dist.world_size > 1:
             rank, slot = divmod(slot, RANK_SLOTS)
             whose = f" of rank {rank}"
         return f"{self.noun} {number}{whose}" + (f", row {slot - 1}" if slot else "")
+
+    def file(self, sample: int) -> Path | None:
+        if self.reloader:
+            return super().file(sample)
+        name = self._name(sample)
+        return Path(name[1]) if name and name[1] else None
+
+    def distinct(self, samples: Iterable[int]) -> list[int]:
+        return [s for s in samples if self._firsts.setdefault(self.id(s), s) == s]
+
+    def names_of(self, samples: Iterable[int]) -> dict[int, tuple[int, str]]:
+        return {sample: self._names[sample] for sample in samples if sample in self._names}
+
+    def recall(self, names: dict[int, tuple[int, str]]) -> None:
+        self._names |= names
 
     def use_axis(self, axis: int, step: int) -> bool:
         if self.reloader or self.dist.world_size > 1:
@@ -191,6 +215,18 @@ class RecordedSource(BatchSource):
         self._originals[self.num_batches] = original
         self._bytes += batch["bytes"] if batch else 0
         self.num_batches += 1
+
+    def _name(self, sample: int) -> tuple[int, str] | None:
+        """Its index in a data set and its file, if its batch has just come from a loader."""
+        record = self.records.get(sample // SLOTS)
+        if sample not in self._names and record and record.batch and sample in record.samples:
+            origin = record.origin = record.origin or origins.of(record.batch["values"])
+            if origin and len(origin.indices) == len(record.samples):
+                with suppress(TypeError):  # A data set may have other keys than numbers.
+                    index = operator.index(origin.indices[record.samples.index(sample)])
+                    file = DatasetSamples(origin.dataset, None).file(index)
+                    self._names[sample] = index, str(file or "")
+        return self._names.get(sample)
 
     def _find_rows(self, number: int) -> None:
         record: Any = self.records[number]

@@ -15,8 +15,7 @@ from torch import nn
 from harness import __version__
 from harness.data.samples import Batch, Draw
 from harness.errors import InputError
-from harness.state import files
-from harness.state.migrations import upgrade
+from harness.postmortem.manifest import read_manifest
 from harness.state.packing import pack, unpack
 from harness.state.registry import Snapshot
 from harness.state.tensor_files import load_tensors, save_tensors
@@ -32,13 +31,7 @@ class Bundle:
 
     @classmethod
     def open(cls, path: Path) -> "Bundle":
-        """`path` is a post-mortem folder, or the run folder around one."""
-        folder = path / "postmortem" if (path / "postmortem").is_dir() else path
-        file = folder / "bundle.json"
-        try:
-            return cls(folder, upgrade("bundle", file, files.read_json(file)))
-        except OSError:
-            raise InputError(f"{path} holds no post-mortem. Give a failed run's folder.") from None
+        return cls(*read_manifest(path))
 
     def state(self) -> Snapshot:
         return load_tensors(self._need("state.pt", "weights"))

@@ -68,8 +68,8 @@ def replay(
 def replay_task(bundle: Bundle, task: Task, device_name: str, debug: bool) -> Replay:
     if (entry := bundle.manifest["entry"]) not in ("train", *HAS_LOSS_FN):
         raise InputError(
-            f"{bundle.folder} comes from harness.{entry}, whose steps cannot be replayed from a "
-            "bundle. Its report.md has the traced operation."
+            f"{bundle.folder} comes from harness.{entry}, whose steps only their own program can "
+            f"take. Use: harness run --replay {bundle.folder} SCRIPT"
         )
     device = choose_device(device_name)
     # A run that insisted on a GPU's own kernels can still be replayed without a GPU.

@@ -48,8 +48,9 @@ def _bullets(items: list[Any]) -> str:
 def render(manifest: schemas.Bundle, folder: Path) -> str:
     title, *rest = verdict(manifest)
     call = f"harness.replay({str(folder)!r}, model, loss_fn)"
-    commands = {"train": f"harness replay {shlex.quote(str(folder))}"}
-    replay = call if manifest["entry"] in HAS_LOSS_FN else commands.get(manifest["entry"], "")
+    quoted = shlex.quote(str(folder))
+    commands = {"train": f"harness replay {quoted}"} | dict.fromkeys(HAS_LOSS_FN, call)
+    replay = commands.get(manifest["entry"], f"harness run --replay {quoted} SCRIPT [ARGS]")
     batch = [sample for part in manifest["batch"] for sample in part]
     sections = {
         "First bad operation": manifest["finding"] and _block(str(Finding(**manifest["finding"]))),

@@ -10,6 +10,13 @@ from typing import Any
 
 from harness.config import TrainerConfig
 
+# The signals with which a person or a scheduler asks a program to save or to stop.
+REQUESTS = [
+    signal.Signals[name]
+    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
+    if hasattr(signal, name)
+]
+
 
 @contextmanager
 def handling(more: list[str], handler: Callable[[int, Any], None]) -> Iterator[None]:
@@ -44,3 +51,31 @@ class Interrupts:
         self.received = number
         if number == signal.SIGINT:
             signal.signal(signal.SIGINT, signal.SIG_DFL)  # A second one ends the process at once.
+
+
+@contextmanager
+def deferring_handlers() -> Iterator[None]:
+    """A program's own handlers run after the block, when its model and its variables are whole.
+
+    A second signal is handled at once, so that a step that hangs can still be left.
+    """
+    is_main = threading.current_thread() is threading.main_thread()
+    handlers: dict[int, Any] = {n: signal.getsignal(n) for n in REQUESTS if is_main}
+    own = {n: h for n, h in handlers.items() if callable(h) and h is not signal.default_int_handler}
+    received: dict[int, FrameType | None] = {}
+
+    def defer(number: int, frame: FrameType | None) -> None:
+        if number in received:
+            own[number](number, received.pop(number))
+        else:
+            received[number] = frame
+
+    for number in own:
+        signal.signal(number, defer)
+    try:
+        yield
+    finally:
+        for number in (each for each in own if signal.getsignal(each) is defer):
+            signal.signal(number, own[number])
+        for number in list(received):
+            own[number](number, received.pop(number))

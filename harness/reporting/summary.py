@@ -54,6 +54,8 @@ def closing_lines(summary: Summary, entry: str) -> list[str]:
     resume = f"resume={folder}" if from_hydra else f"resume={summary.run_dir!r}"
     if entry.endswith(".Trainer"):
         resume = "resume from the trainer's last checkpoint"
+    elif entry == "run":
+        resume = "resume from the script's last checkpoint"
     rows = {
         "Metrics": format_metrics(summary.metrics),
         "Best": best and f"step {best['step']}: {format_metrics(best['metrics'])}",

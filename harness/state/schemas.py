@@ -151,6 +151,8 @@ class StepCheckpoint(Description):
     user_loop: "UserLoop | None"
     mistakes: dict[str, str]  # By check.
     set_aside: NotRequired[list[str]]  # For each quarantined sample, data/set_aside.py's JSON.
+    # Of the quarantined rows that came from a DataLoader: their index, and their file or "".
+    names: NotRequired[dict[int, tuple[int, str]]]
     stream: NotRequired["Stream | None"]
     # Of a user's loop in several processes: each one's `user_loop`, and its own parts of `state`.
     ranks: NotRequired[list[dict[str, Any]]]

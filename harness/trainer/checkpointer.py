@@ -56,6 +56,7 @@ class Checkpointer:
             "user_loop": self.user_loop(state["step"]),
             "mistakes": self.findings.state_dict(),
             "set_aside": self.describe(self.healer.quarantine),
+            "names": self.source.names_of(self.healer.quarantine),
             "stream": self.source.position(state["step"]),
         }
         self.store.save(state["step"], content)
@@ -115,6 +116,7 @@ class Checkpointer:
         else:
             self.module.state.restore(saved["state"])
         self.healer.load_state_dict(saved["healing"])
+        self.source.recall(saved.get("names", {}))
         self.findings.load_state_dict(saved["mistakes"])
         self.reporter.tick = saved["tick"]
         if saved["validation_identity"] == validator.identity:

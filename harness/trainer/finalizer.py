@@ -173,7 +173,7 @@ class Finalizer:
             lr_scale=lr_scale,
             lr=self.module.settings.peak_lr * lr_scale,
             incidents=record.by_cause(),
-            quarantined=len(healer.quarantine),
+            quarantined=len(healer.source.distinct(healer.quarantine)),
             weights_sha256=None if status == "failed" else self._weights_sha256(),
             error=error,
             overflows=record.overflows,

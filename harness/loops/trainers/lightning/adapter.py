@@ -4,22 +4,26 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
-from typing import Any, NamedTuple
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import lightning.pytorch as pl
 import torch
-from lightning.pytorch.profilers import PassThroughProfiler
-from lightning.pytorch.trainer.states import RunningStage
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from harness.loops.trainers.adapter import Adapter, Piece, overrides
 from harness.loops.trainers.journal import Attempt, Journal
+from harness.loops.trainers.lightning import package
 from harness.process.shadowing import shadowed
 from harness.state.found.walk import Found
 from harness.state.objects import version
 from harness.tensors import nest
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
+else:
+    pl = import_module(package)
 
 # The callbacks' hooks that run inside a step.
 HOOKS = "on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step"
@@ -120,7 +124,10 @@ class LightningAdapter(Adapter):
 
     @contextmanager
     def training(self) -> Iterator[None]:
-        with shadowed(self.trainer.state, stage=RunningStage.TRAINING), torch.inference_mode(False):
+        with (
+            shadowed(self.trainer.state, stage=pl.trainer.states.RunningStage.TRAINING),
+            torch.inference_mode(False),
+        ):
             yield
 
     @contextmanager
@@ -134,7 +141,7 @@ class LightningAdapter(Adapter):
                 once = journal.callback((id(callback), hook), self._named(callback, hook))
                 stack.enter_context(shadowed(callback, **{hook: once}))
             if not journal.is_live:
-                stack.enter_context(shadowed(trainer, profiler=PassThroughProfiler()))
+                stack.enter_context(shadowed(trainer, profiler=pl.profilers.PassThroughProfiler()))
             if in_fp32:
                 stack.enter_context(shadowed(trainer.precision_plugin, forward_context=nullcontext))
             yield

@@ -3,25 +3,30 @@
 import inspect
 import logging
 from functools import partial
+from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import lightning.pytorch as pl
 import torch
-from lightning.pytorch import strategies
-from lightning.pytorch.trainer.states import TrainerFn
 
 from harness.errors import InputError
 from harness.loops.driver import loop_settings
+from harness.loops.trainers.lightning import package
 from harness.loops.trainers.lightning.fit import Fit
 from harness.loops.trainers.link import new_folder
 from harness.process.shadowing import shadowed
 from harness.reporting.summary import Summary, read_summary
 from harness.trainer.options import Heal
 
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
+else:
+    pl = import_module(package)
+
 log = logging.getLogger(__name__)
 
 KEY = "harness"  # Of the healing state, in a checkpoint.
+FITTING = pl.trainer.states.TrainerFn.FITTING
 SHARDING = "deepspeed", "fsdp", "xla"
 
 
@@ -41,6 +46,11 @@ class Trainer(pl.Trainer):
         if isinstance(named := kwargs.get("strategy"), str) and any(s in named for s in SHARDING):
             _refuse_strategy(named)
         super().__init__(**kwargs)
+        self.start_healing(heal, run_dir)
+
+    def start_healing(self, heal: Heal, run_dir: str | Path | None) -> None:
+        """The rest of `__init__`. `harness run` calls it on a trainer that a script has made."""
+        strategies = pl.strategies
         usual = strategies.SingleDeviceStrategy, strategies.DDPStrategy
         others = strategies.DeepSpeedStrategy, strategies.XLAStrategy
         if not isinstance(self.strategy, usual) or isinstance(self.strategy, others):
@@ -48,9 +58,10 @@ class Trainer(pl.Trainer):
         self.heal = heal
         self.run_dir = run_dir
         self.summary: Summary | None = None  # Of the last `fit`.
-        self._folder = Path()
+        self._folder = Path(run_dir or "")
         self._fit: Fit | None = None
-        self._healing_state: dict[str, Any] | None = None  # At the end of the last `fit`.
+        # At the end of the last `fit`.
+        self._healing_state: dict[str, Any] | None = getattr(self, "_healing_state", None)
 
     def fit(self, *args: Any, **kwargs: Any) -> None:
         self._folder = Path(self.run_dir or new_folder(self.default_root_dir))
@@ -84,7 +95,7 @@ class Trainer(pl.Trainer):
             super().save_checkpoint(filepath, *args, **kwargs)
 
     def _run(self, model: pl.LightningModule, *args: Any, **kwargs: Any) -> Any:
-        if self.state.fn != TrainerFn.FITTING:
+        if self.state.fn != FITTING:
             return super()._run(model, *args, **kwargs)
         if "dataloader_iter" in inspect.signature(model.training_step).parameters:
             raise InputError("Healing needs a training_step that takes a batch, not an iterator.")
@@ -113,7 +124,7 @@ class Trainer(pl.Trainer):
         return result
 
     def _run_stage(self) -> Any:
-        if not (self._fit and self.state.fn == TrainerFn.FITTING):
+        if not (self._fit and self.state.fn == FITTING):
             return super()._run_stage()
         if any(isinstance(each, torch.optim.LBFGS) for each in self.optimizers):
             raise InputError("Healing does not work with LBFGS. Use Lightning's own Trainer.")

@@ -39,6 +39,11 @@ class Trainer(transformers.Trainer):
         loop_settings(heal)  # A wrong setting raises now, and not at the first step.
         _refuse(args and _obstacle_in(args))
         super().__init__(model, args, *others, **kwargs)
+        self.start_healing(heal, run_dir)
+
+    def start_healing(self, heal: Heal, run_dir: str | Path | None) -> None:
+        """The rest of `__init__`. `harness run` calls it on a trainer that a script has made."""
+        _refuse(_obstacle_in(self.args))
         # `accelerate launch` can turn these on from outside the program.
         _refuse(SHARDING.get(DistributedType(self.accelerator.distributed_type).name))
         _refuse(self.is_model_parallel and "a model on several devices")

@@ -1,0 +1,201 @@
+"""One script from start to end: which of its steps are protected, and when each run ends."""
+
+import itertools
+import logging
+import os
+import sys
+import threading
+import traceback
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from harness.errors import InputError, TrainingFailed, is_a_signal
+from harness.loops.scripts import entry
+from harness.loops.scripts.entry import Variables
+from harness.loops.scripts.rewriting import Site
+from harness.process.code_owners import owner_of
+from harness.process.output import printable
+
+if TYPE_CHECKING:
+    from harness.loops.scripts.step import ScriptStep
+    from harness.loops.scripts.watching import Watch
+
+MAX_RECORDS = 100
+# A loop that keeps starting anew after a few steps is an attack or a search, and no training.
+SHORT_STEPS = 20
+MAX_SHORT_RUNS = 3
+MAX_REFUSALS = 2  # Lazy layers are refused only until the first forward pass has made them.
+OURSELVES = str(Path(__file__).parent), str(Path(__file__).parents[2] / "cli")
+
+
+def tell(text: str) -> None:
+    """Standard output is the script's."""
+    print(f"harness: {printable(text)}", file=sys.stderr)
+
+
+def is_under_the_harness() -> bool:
+    """Whether the running code was called by `fit`, `protect` or one of our trainers."""
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe())]
+    outermost = max((at for at, file in enumerate(files) if file.startswith(OURSELVES)), default=0)
+    ours = (file for file in files[:outermost] if owner_of(file) == "harness")
+    return any(not file.startswith(OURSELVES) for file in ours)
+
+
+class Session:
+    def __init__(self, run_dir: Path, only_watches: bool, only_site: str | None = None) -> None:
+        """With `only_site`, the name of one step, all others are left to the script."""
+        self.run_dir = run_dir.absolute()  # The script may change its directory.
+        self.only_watches = only_watches
+        self.only_site = only_site
+        self.sites: dict[str, Site] = {}
+        self.refusals: dict[str, str] = {}  # By site: why it is left to the script.
+        self.is_busy = False  # Whether a step is under way.
+        self.records = 0
+        self.watch: Watch | None = None  # Once the script has imported torch.
+        self.clock = itertools.count(1)  # It orders the starts of loops, optimizers and runs.
+        self._owner = os.getpid(), threading.get_ident()
+        self._run: ScriptStep | None = None
+        self._opened_at = 0
+        self._ends_with: int | None = None  # The loop at whose end that run is closed.
+        self._loops: list[int] = []  # When each of the running loops began, the outermost first.
+        self._closed: set[tuple[str, int]] = set()  # Sites, each with its optimizers' birth.
+        self._setbacks: Counter[tuple[str, str]] = Counter()
+
+    def meet_torch(self, torch: Any) -> None:
+        from harness.loops.origins import origins
+        from harness.loops.scripts.watching import Watch
+
+        entry.is_compiling = torch.compiler.is_compiling
+        logging.getLogger("harness").propagate = False  # The script's own logs stay its own.
+        self.watch = Watch(self)
+        if not self.only_watches:
+            origins.start()
+
+    @property
+    def is_in_charge(self) -> bool:
+        return not self.is_busy and self._owner == (os.getpid(), threading.get_ident())
+
+    def new_folder(self) -> Path:
+        self.records += 1
+        names = (f"{self.run_dir}-{number}" for number in itertools.count(2))
+        folders = itertools.chain([self.run_dir], map(Path, names))
+        return next(each for each in folders if not (each.exists() and any(each.iterdir())))
+
+    def protects(self, key: str) -> bool:
+        if self.only_watches or key in self.refusals or not (self.watch and self.is_in_charge):
+            return False
+        return sys.modules["torch"].is_grad_enabled()  # One loop may both train and validate.
+
+    def take(self, key: str, step: Callable[..., Variables], inputs: Variables) -> Variables | None:
+        with self._working():
+            if not (run := self._run_for(self.sites[key], step, inputs)):
+                return None
+            try:
+                return run.take(step, inputs)
+            except Exception as error:
+                if run.is_open:  # The step has raised to steer its loop.
+                    raise
+                self.refusals[key] = "its run has stopped"
+                # The script takes that step itself, and so meets the error as it would have.
+                if not isinstance(error, TrainingFailed) or error.__cause__:
+                    return None
+                raise
+            finally:
+                self._run = run if run.is_open else None
+
+    @contextmanager
+    def loop(self) -> Iterator[None]:
+        if not self.is_in_charge:
+            yield
+            return
+        self._loops.append(begun := next(self.clock))
+        try:
+            yield
+        except BaseException as error:
+            self._end_loop(begun, error)
+            raise
+        self._end_loop(begun, None)
+
+    def close(self, error: BaseException | None = None) -> None:
+        """End the run that is open, if one is."""
+        run, self._run = self._run, None
+        if not (run and self._owner[0] == os.getpid()):
+            return
+        is_planned = is_a_signal(error) or (isinstance(error, SystemExit) and not error.code)
+        key = run.site.key
+        self._closed.add((key, run.born_at))
+        if run.steps < SHORT_STEPS and self._count(key, "short") >= MAX_SHORT_RUNS:
+            self.refusals[key] = "it keeps starting anew after a few steps"
+        with self._working():
+            run.finish(None if is_planned else error)
+
+    def _end_loop(self, begun: int, error: BaseException | None) -> None:
+        self._loops.remove(begun)
+        if begun == self._ends_with:
+            self.close(error)
+
+    def _run_for(self, site: Site, step: Callable[..., Any], inputs: Variables) -> Any:
+        """One run is open at a time, since each would take the other's steps for edits."""
+        assert self.watch is not None
+        if run := self._run:
+            others = run.other_owners(step, inputs)
+            if run.site is site and not others:
+                return run
+            is_new = self.watch.birth_of(others) > self._opened_at
+            if not (is_new and (run.site is site or self._ends_with not in self._loops)):
+                return None
+            self.close()
+        if reason := self._obstacle(site):
+            self.refusals[site.key] = reason
+            return None
+        try:
+            return self._open(site, step)
+        except InputError as error:
+            self.watch.is_patient = self._count(site.key, "refused") < MAX_REFUSALS
+            if not self.watch.is_patient:
+                self.refusals[site.key] = str(error).rstrip(".")
+            return None
+
+    def _obstacle(self, site: Site) -> str | None:
+        distributed = sys.modules["torch"].distributed
+        if site.talks and distributed.is_available() and distributed.is_initialized():
+            return "it calls a collective, which an experiment on one rank would hang in"
+        if self.only_site not in (None, site.name) or is_under_the_harness():
+            return "it is another's to take"
+        if self.watch and self.watch.trainer_obstacle:
+            return self.watch.trainer_obstacle
+        if self.records >= MAX_RECORDS:
+            return f"the script has had {MAX_RECORDS} runs"
+        return self.refusals.get(site.key)
+
+    def _open(self, site: Site, step: Callable[..., Any]) -> "ScriptStep":
+        from harness.loops.scripts.step import ScriptStep
+
+        assert self.watch is not None
+        run = ScriptStep(site, step, self.new_folder())
+        with redirect_stdout(sys.stderr):  # The run's console keeps the stream that it finds.
+            run.__enter__()
+        run.born_at = self.watch.birth_of(run.optimizers)
+        # A loop that began before the optimizers were made is one over folds or settings. And if
+        # these steps have gone on after such an end before, only the script's end is certain.
+        goes_on = (site.key, run.born_at) in self._closed
+        own_loops = (begun for begun in self._loops if begun > run.born_at and not goes_on)
+        self._ends_with = next(own_loops, None)
+        self._opened_at = next(self.clock)
+        self._run = run
+        return run
+
+    def _count(self, key: str, setback: str) -> int:
+        self._setbacks[key, setback] += 1
+        return self._setbacks[key, setback]
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        was_busy, self.is_busy = self.is_busy, True
+        try:
+            yield
+        finally:
+            self.is_busy = was_busy

@@ -1,0 +1,121 @@
+"""A script's step under `protect`. This module imports torch."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from harness.loops.protect import ProtectedStep
+from harness.loops.scripts.entry import Variables
+from harness.loops.scripts.rewriting import Site
+from harness.loops.scripts.session import tell
+from harness.process.interrupts import deferring_handlers
+from harness.process.shadowing import shadowed
+from harness.state.found.search import unwrapped
+from harness.state.found.walk import attributes_of
+
+EXITS = "break", "continue", "return"
+
+
+class ScriptStep(ProtectedStep):
+    entry = "run"
+
+    def __init__(self, site: Site, step: Callable[..., Variables], run_dir: Path) -> None:
+        self.site = site
+        self.born_at = 0  # When the script made the last of its optimizers.
+        # Each call of the function around the loop has variables of its own, and so another step.
+        # That is a change between steps like any other, which a replay repeats.
+        self._script = SimpleNamespace(step=step)
+        self._call = _Call(site)
+        function = partial(_Call.__call__, self._call, self._script)
+        super().__init__(function, (), run_dir, heal=True, resume=False, quiet=False)
+        self._call.scalers = self._module.function.scalers
+        self._run.info.parameters["step"] = site.name
+        self.optimizers = self._module.optimizers
+        self._is_by_hand = self._module.function.updates_by_hand
+        self._owners = set(self._module.model.modules() if self._is_by_hand else self.optimizers)
+
+    @property
+    def is_open(self) -> bool:
+        return self._driver.is_open
+
+    def take(self, step: Callable[..., Variables], inputs: Variables) -> Variables:
+        if list(map(id, _cells(step))) != list(map(id, _cells(self._script.step))):
+            self._script.step = step
+        with deferring_handlers():
+            output = self(**inputs) or self._without_an_update(self.steps - 1)
+        if self.steps == 1:
+            rung = self._module.program.ladder.rung.name.capitalize()
+            tell(f"protecting {self.site}, on the {rung} rung.")
+        variables = output[1] if output else {}
+        if self._driver.has_trained:
+            return variables
+        return {name: value for name, value in variables.items() if name not in EXITS}
+
+    def other_owners(self, step: Any, inputs: Variables) -> list[Any]:
+        """The optimizers that this step names, unless one of them is this run's."""
+        named = [*inputs.values(), *_variables_of(step)]
+        nearby = [*named, *(value for each in named for value in attributes_of(each).values())]
+        owners: list[Any] = [unwrapped(each) for each in nearby if _is_a(each, Optimizer)]
+        if self._is_by_hand:
+            owners += (each for each in named if _is_a(each, nn.Module) and [*each.parameters()])
+        return owners if self._owners.isdisjoint(owners) else []
+
+    def finish(self, error: BaseException | None) -> None:
+        self._driver.rolled_back_to = None
+        with deferring_handlers():
+            self.__exit__(type(error) if error else None, error, None)
+        if self.rolled_back_to is not None:
+            tell(
+                f"the last rollback, to step {self.rolled_back_to}, came after the loop had ended. "
+                "What the loop itself has saved since then has the weights from before it."
+            )
+
+
+class _Call:
+    """Gives the step's loss, which is all that it has called `backward` on, and its variables."""
+
+    def __init__(self, site: Site) -> None:
+        self.names = [*sorted(site.outputs), *EXITS]
+        self.scalers: list[torch.amp.GradScaler] = []
+
+    def __call__(self, script: Any, /, **inputs: Any) -> tuple[Tensor | None, Variables]:
+        own_backward = torch.autograd.backward
+        losses: list[Tensor] = []
+
+        def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
+            roots = tensors if isinstance(tensors, list | tuple) else [tensors]
+            losses.extend(self._unscaled(t) for t in roots if torch.is_tensor(t) and t.numel() == 1)
+            with shadowed(torch.autograd, backward=own_backward):  # Checkpointing calls it again.
+                own_backward(tensors, *args, **kwargs)
+
+        with shadowed(torch.autograd, backward=backward):
+            variables = script.step(**inputs)
+        loss = sum(losses[1:], losses[0]) if losses else None
+        return loss, {name: variables[name] for name in self.names if name in variables}
+
+    def _unscaled(self, root: Tensor) -> Tensor:
+        loss = root.detach().reshape(())
+        return loss / self.scalers[0].scale(torch.ones_like(loss)) if self.scalers else loss
+
+
+def _is_a(value: Any, kind: type) -> bool:
+    """`isinstance` would ask a lazy proxy for its class, and so run its code."""
+    return issubclass(type(value), kind)
+
+
+def _cells(step: Any) -> tuple[Any, ...]:
+    return step.__closure__ or ()
+
+
+def _variables_of(step: Any) -> Iterator[Any]:
+    yield from map(step.__globals__.get, step.__code__.co_names)
+    for cell in _cells(step):
+        with suppress(ValueError):  # The variable has not been assigned yet.
+            yield cell.cell_contents
