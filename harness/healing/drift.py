@@ -11,6 +11,7 @@ from harness.healing.runner import StepRunner
 from harness.healing.scales import FAR, LEVEL_STEPS, ROUNDING
 from harness.state.found.program import Saved
 from harness.state.registry import Snapshot
+from harness.step.stats import ModelStats, read
 from harness.tensors.sharding import local
 
 
@@ -74,9 +75,34 @@ def is_blown_up(weights: Mapping[str, torch.Tensor], replayed: Snapshot) -> bool
     )
 
 
-def describe_drift(ratios: dict[str, float]) -> str:
+def describe_drift(ratios: dict[str, float], when: str = "with the LR at zero") -> str:
     growth = ", ".join(f"{name} x{ratio:.3g}" for name, ratio in list(ratios.items())[:4])
     return (
-        "Weights change outside the optimizer step: with the LR at zero their norms still moved "
+        f"Weights change outside the optimizer step: {when} their norms still moved "
         f"({growth}). No LR can cure that. Look for in-place writes to .data, or under no_grad."
     )
+
+
+class GrowthBetweenSteps:
+    """Where steps cannot be replayed, no trial at an LR of zero can show who moves the weights."""
+
+    def __init__(self, stats: ModelStats) -> None:
+        self.stats = stats
+        self._growth = torch.ones(len(stats.weights))
+        self.after_a_step()
+
+    def after_a_step(self) -> None:
+        self._left_at = self._norms()
+
+    def before_a_step(self) -> None:
+        now = self._norms()
+        if len(now) == len(self._left_at) == len(self._growth):  # The loop may add weights.
+            self._growth *= (now / self._left_at).nan_to_num(1, 1)
+
+    def layers(self) -> dict[str, float]:
+        """Those that have grown far while no step was running, the fastest first."""
+        pairs = zip(self.stats.weights, self._growth.tolist(), strict=False)
+        return dict(sorted((pair for pair in pairs if pair[1] > FAR), key=lambda pair: -pair[1]))
+
+    def _norms(self) -> torch.Tensor:
+        return torch.tensor(read({"norms": self.stats.weight_norms()})["norms"])

@@ -16,7 +16,12 @@ from harness.data.source import BatchSource
 from harness.distributed import DistContext
 from harness.healing import events, failures, rollbacks
 from harness.healing.diagnosis.parts import recheck_the_split
-from harness.healing.drift import is_blown_up, makes_its_own_targets
+from harness.healing.drift import (
+    GrowthBetweenSteps,
+    describe_drift,
+    is_blown_up,
+    makes_its_own_targets,
+)
 from harness.healing.false_alarms import (
     OWN_TARGETS,
     dismiss,
@@ -86,6 +91,7 @@ class Healer:
         self.waiting: PendingTrial | None = None
         self._history: deque[StepResult] = deque(maxlen=HISTORY_STEPS)
         self._natural_changes_to = -1  # Up to this step, abrupt changes return on replay.
+        self._growth: GrowthBetweenSteps | None = None  # Since the last rewind.
         self._poll = poll
         self._may_wait = False  # For the running call.
         self._events = events.EventQueue()
@@ -108,6 +114,8 @@ class Healer:
         With `may_wait`, the source will get more steps, and an alarm may wait for those.
         """
         self._may_wait = may_wait
+        if self._growth:
+            self._growth.before_a_step()
         result = self._transaction().run()
         if isinstance(result, Symptom):
             self._heal(result)
@@ -123,6 +131,8 @@ class Healer:
             self._end_wait(self.waiting)
         if not self.config.enabled:
             self._forget_before(self.state.step - 1)
+        if self._growth:
+            self._growth.after_a_step()
         return self.take_events()
 
     def check(self, may_wait: bool = False) -> list[events.Event]:
@@ -343,9 +353,7 @@ class Healer:
         lowest = min(self.runner.overrides.lr_scales.values(), default=1.0)
         obstacle = obstacle_to_cut(symptom, self.module, lowest, self.log, config)
         if not self.module.can.replay:
-            lower = None if obstacle else lowest * config.lr_factor
-            rollbacks.rewind(self._transaction(), symptom, lower)
-            self.waiting = None
+            self._rewind(symptom, None if obstacle else lowest * config.lr_factor)
             return False
         if not symptom.is_fault and any(runner.dist.all_gather(makes_its_own_targets(runner))):
             obstacle = OWN_TARGETS
@@ -361,6 +369,14 @@ class Healer:
             return True
         result = trial.run(not obstacle, self._trial_budget(), self._may_wait)
         return self._act(trial, result, obstacle)
+
+    def _rewind(self, symptom: Symptom, lower_scale: float | None) -> None:
+        if self._growth and (layers := self._growth.layers()):
+            reason = describe_drift(layers, "between the steps")
+            raise Unhealable(symptom, reason, list(symptom.tried), cause=Cause.WEIGHT_WRITES)
+        rollbacks.rewind(self._transaction(), symptom, lower_scale)
+        self.waiting = None
+        self._growth = GrowthBetweenSteps(self.module.stats)
 
     def _act(self, trial: Trial, result: TrialResult, obstacle: str | None) -> bool:
         symptom, verdict, control = trial.symptom, result.verdict, result.branch

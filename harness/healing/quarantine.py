@@ -106,9 +106,8 @@ def describe_left_out(source: BatchSource, overrides: Overrides, log: IncidentLo
     """For the end of a run: the data that it has not trained on."""
     lines = []
     if reasons := {s: overrides.quarantine[s][1] for s in source.distinct(overrides.quarantine)}:
-        lines.append(
-            f"{name_samples(source, reasons)}, for good. {in_common(source, reasons, log)}"
-        )
+        how = "for good" if source.samples else "each time"
+        lines.append(f"{name_samples(source, reasons)}, {how}. {in_common(source, reasons, log)}")
     causes = (
         Cause.BAD_BATCH,
         Cause.FRAGILE_OP,

@@ -20,6 +20,8 @@ SHOWN_IN_FULL = 5  # Incidents of one cause. After that, only their count at eac
 
 
 class Console(logging.Handler):
+    uses_stderr = False  # Set for a whole process, if standard output belongs to a script.
+
     def __init__(self, total_steps: int, quiet: bool) -> None:
         super().__init__(logging.INFO)
         # No markup: file names and transcripts may hold brackets.
@@ -41,7 +43,7 @@ class Console(logging.Handler):
         level = logger.level
         logger.addHandler(self)
         logger.setLevel(logging.INFO)
-        self.out.file = self.stream = forgiving(sys.stdout)
+        self.out.file = self.stream = forgiving(sys.stderr if self.uses_stderr else sys.stdout)
         try:
             with self.bar if self.out.is_terminal and self.total_steps else nullcontext():
                 yield

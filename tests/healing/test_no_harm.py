@@ -184,3 +184,17 @@ def test_a_broken_weight_is_not_blamed_on_the_lr_because_of_a_harmless_alarm():
             step(*batch, number)
     (incident,) = log_of("run", "incidents")
     assert (incident["cause"], len(incident["evidence"]["tried"])) == ("corrupt_state", 1)
+
+
+def test_a_loop_that_blows_its_weights_up_between_steps_is_never_called_healed():
+    model = plain_mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+
+    def train_step(batch):
+        return descend(optimizer, loss_fn(model, batch))
+
+    with pytest.raises(harness.TrainingFailed, match=r"between the steps .* \(0.weight x"):  # noqa: SIM117
+        with harness.protect(train_step, quiet=True) as step:
+            for batch in torch.utils.data.DataLoader(Blobs(3200), 16):
+                model[0].weight.data.mul_(4)
+                step(batch)

@@ -20,10 +20,17 @@ def runaway_variables(runner: StepRunner) -> str:
 
 def reset_runaway_variables(case: Case) -> bool:
     """Then no sample is to blame. A trial has to show whether the LR has driven them there."""
-    if names := runaway_variables(case.runner) if case.symptom.is_fault else "":
-        case.note(f"Ran it with the first values of {names}", None)
+    if not (names := runaway_variables(case.runner) if case.symptom.is_fault else ""):
+        return False
+    case.note(f"Ran it with the first values of {names}", None)
+    # A step may also get its batch through variables, which the loop or the step before has set.
+    program = case.module.program
+    suspects = {name for change in runaways(program.heap) for name in change.names()}
+    if suspects <= program.tensors_set_before(case.symptom.step):
+        case.evidence.bad_batch = f" with this step's values of {names}, and not with earlier ones"
+    elif not move_variables_on(case):
         case.evidence.state_at_fault = True
-    return bool(names)
+    return True
 
 
 def move_variables_on(case: Case) -> bool:

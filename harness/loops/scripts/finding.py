@@ -20,11 +20,12 @@ BOTH = {BACKWARD, UPDATE}
 # These match the lower-case text of what is called.
 UPDATES = re.compile(r"(opt|scaler|adam|sgd)[^.]*\.step$")
 OTHER_STEPS = re.compile(r"(sched|lr|env|prof|ema|bar)[^.]*\.step$")
-TIDIES_UP = re.compile(r"\.zero_grad$|scaler\.update$")
+TIDIES_UP = re.compile(r"\.zero_grad$|scaler\.update$|\.data\.clamp_$")
 FETCHES = re.compile(r"^(next|iter)$|(get|load|next|fetch)_?batch$")
 MAY_FETCH = re.compile(r"(batch|sample)\w*$")
 CONVERTS = re.compile(r"\.(to|cuda|float|long)$")
 COLLECTS = re.compile(r"\.(append|extend|update)$")
+EDITS_WEIGHTS = re.compile(r"\.data(\.\w+_\(| [-+*/]?= )")
 ACCUMULATES = re.compile(r"accumulate|no_\w*sync")
 
 
@@ -146,8 +147,9 @@ class Finder:
                     _extend(region, depth, at)
                 needed |= self._needed_by_its_backward(statement)
         block, start = region.path[-1]
-        if start and _tidies_up(block[start - 1]):
-            _extend(region, len(region.path) - 1, start - 1)
+        while start and (_tidies_up(block[start - 1]) or _edits_weights(block[start - 1])):
+            start -= 1
+        _extend(region, len(region.path) - 1, start)
         return region
 
     def _parts_of(self, block: Block) -> list[int]:
@@ -207,8 +209,12 @@ def _subtracts_in_place(node: ast.AST) -> bool:
 
 
 def _tidies_up(statement: ast.stmt) -> bool:
-    calls = calls_in(statement)
-    return bool(calls) and all(TIDIES_UP.search(callee(call)) for call in calls)
+    texts = [text for text in map(callee, calls_in(statement)) if not text.endswith("parameters")]
+    return bool(texts) and all(map(TIDIES_UP.search, texts))
+
+
+def _edits_weights(statement: ast.stmt) -> bool:
+    return bool(EDITS_WEIGHTS.search(ast.unparse(statement)))
 
 
 def _only_repeats(node: ast.AST) -> bool:

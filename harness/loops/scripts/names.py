@@ -78,6 +78,8 @@ def flow(block: Iterable[ast.stmt], assigned: Set[str] = frozenset()) -> tuple[s
             sure |= bound_by_the_head(statement)
         elif isinstance(statement, ast.With) or (isinstance(statement, ast.If) and inner[1:]):
             sure = set.intersection(*(names for _, names in inner))
+        elif isinstance(statement, ast.Try):  # Its body ends, or one of its handlers does.
+            sure = set.intersection(*(names for _, names in inner[: len(statement.handlers) + 1]))
         sure -= stored(*(node for node in own_nodes(statement) if isinstance(node, ast.Delete)))
     return read, sure
 

@@ -190,6 +190,9 @@ def _assigned_just_before(region: Region) -> set[str]:
     """In the same pass of the loop, or in the same call of a function that takes one step."""
     path, scope = region.path, region.scope
     sure = names.parameters_of(scope) if isinstance(scope, Function) and not region.top else set()
+    # A loop further out may give a batch on which this one takes several steps.
+    outer = (level.statement for level in path[: region.top])
+    sure = sure.union(*(names.bound_by_the_head(each) for each in outer if isinstance(each, Loop)))
     for depth in range(region.top, len(path)):
         around = path[depth - 1].statement if depth else None
         block, at = path[depth]

@@ -8,7 +8,7 @@ import threading
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -78,7 +78,11 @@ class Session:
     def is_in_charge(self) -> bool:
         return not self.is_busy and self._owner == (os.getpid(), threading.get_ident())
 
-    def new_folder(self) -> Path:
+    def begin_record(self) -> Path:
+        """Returns a folder for it."""
+        from harness.reporting.console import Console
+
+        Console.uses_stderr = True
         self.records += 1
         names = (f"{self.run_dir}-{number}" for number in itertools.count(2))
         folders = itertools.chain([self.run_dir], map(Path, names))
@@ -175,9 +179,8 @@ class Session:
         from harness.loops.scripts.step import ScriptStep
 
         assert self.watch is not None
-        run = ScriptStep(site, step, self.new_folder())
-        with redirect_stdout(sys.stderr):  # The run's console keeps the stream that it finds.
-            run.__enter__()
+        run = ScriptStep(site, step, self.begin_record())
+        run.__enter__()
         run.born_at = self.watch.birth_of(run.optimizers)
         # A loop that began before the optimizers were made is one over folds or settings. And if
         # these steps have gone on after such an end before, only the script's end is certain.

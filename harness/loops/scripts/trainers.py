@@ -32,7 +32,7 @@ def _patch(session: Session, method: str, package: str, module: Any) -> None:
         kind = type(trainer)
         try:
             trainer.__class__ = _healing(kind, package, trainer)
-            trainer.start_healing(True, session.new_folder())
+            trainer.start_healing(True, session.begin_record())
             return own(trainer, *args, **kwargs)
         except InputError as refusal:
             if getattr(trainer, "summary", None):  # Its run had begun.

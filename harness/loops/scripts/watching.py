@@ -104,7 +104,7 @@ class Watch:
         from harness.postmortem.report import plain
         from harness.state import files
 
-        file = self.session.new_folder() / "postmortem" / "report.md"
+        file = self.session.begin_record() / "postmortem" / "report.md"
         lines = [f"# {title}", *(f"- {plain(fact)}" for fact in facts), ""]
         try:
             file.parent.mkdir(parents=True, exist_ok=True)

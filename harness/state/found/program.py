@@ -21,7 +21,7 @@ from harness.state.found.heap import Change, Heap
 from harness.state.found.held_output import Addition, Calls, holding_output
 from harness.state.found.ladder import Rung
 from harness.state.found.obstacles import Obstacles
-from harness.state.found.places import Entries, Place
+from harness.state.found.places import Entries, Place, is_dense
 from harness.state.found.search import Search
 from harness.state.found.tensor_watch import Copies, Moves, Slot, is_small
 from harness.state.found.walk import Found, is_inside
@@ -278,6 +278,14 @@ class Program:
         """The names of what the step's first failed attempt had changed."""
         changes = (change for change in self._progress.get(step, ()) if change.before is not None)
         return list(dict.fromkeys(name for change in changes for name in change.names()))
+
+    def tensors_set_before(self, step: int) -> set[str]:
+        """The variables to which the loop has just given a tensor with an axis."""
+        changes = (
+            c for gap in self.gaps.of(step) for c in gap.changes if isinstance(c.place, Entries)
+        )
+        pairs = chain(*(zip(change.names(), change.added(), strict=True) for change in changes))
+        return {name for name, (_, value) in pairs if is_dense(value) and value.ndim}
 
     def move_on(self, step: int) -> None:
         """Make those changes again. A loop that skips a step by itself would keep them too."""
