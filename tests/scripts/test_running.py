@@ -453,3 +453,21 @@ def test_a_wrong_command_gets_a_short_error(arguments, message):
     process = harness_run(*arguments)
     assert (process.returncode, process.stderr.count("\n")) == (2, 1)
     assert message in process.stderr
+
+
+def test_a_batch_that_is_only_asked_for_its_length_afterwards_can_be_split():
+    write("""
+        model, optimizer = make()
+        seen = 0
+        for x, y in loader:
+            x = x.to("cpu").clone()
+            if len(x) > int(sys.argv[1]):
+                raise torch.OutOfMemoryError("out of memory")
+            optimizer.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+            optimizer.step()
+            seen += x.size(0)
+        print(seen)
+    """)
+    assert harness_run("--run-dir", "run", "train.py", "8").stdout == "320\n"
+    assert "Split into 2 micro-batches" in log_of("run", "incidents")[0]["message"]

@@ -66,16 +66,19 @@ def captured(node: ast.AST) -> set[str]:
     return (mentioned(node) - own) | outer
 
 
-def flow(block: Iterable[ast.stmt], assigned: Set[str] = frozenset()) -> tuple[set[str], set[str]]:
+def flow(
+    block: Iterable[ast.stmt], assigned: Set[str] = frozenset(), skip: Set[ast.AST] = frozenset()
+) -> tuple[set[str], set[str]]:
     """The names that may be read before they are assigned, and those that end up assigned."""
     read: set[str] = set()
     sure = set(assigned)
     for statement in block:
-        read |= _read_by_the_head(statement) - sure
-        inner = [flow(each, sure | bound_by_the_head(statement)) for each in blocks_of(statement)]
+        read |= _read_by_the_head(statement, skip) - sure
+        given = sure | bound_by_the_head(statement)
+        inner = [flow(each, given, skip) for each in blocks_of(statement)]
         read = read.union(*(names for names, _ in inner))
         if not inner:
-            sure |= bound_by_the_head(statement)
+            sure = given
         elif isinstance(statement, ast.With) or (isinstance(statement, ast.If) and inner[1:]):
             sure = set.intersection(*(names for _, names in inner))
         elif isinstance(statement, ast.Try):  # Its body ends, or one of its handlers does.
@@ -100,7 +103,7 @@ def bound_by_the_head(statement: ast.stmt) -> set[str]:
     return stored(*targets)
 
 
-def _read_by_the_head(statement: ast.stmt) -> set[str]:
+def _read_by_the_head(statement: ast.stmt, skip: Set[ast.AST]) -> set[str]:
     if isinstance(statement, Function):
         return captured(statement) | mentioned(statement.args)
     names = mentioned(statement.target) if isinstance(statement, ast.AugAssign) else set()
@@ -110,5 +113,6 @@ def _read_by_the_head(statement: ast.stmt) -> set[str]:
         node = waiting.pop()
         if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Store):
             names.add(node.id)
-        waiting += (each for each in ast.iter_child_nodes(node) if each not in in_a_block)
+        children = ast.iter_child_nodes(node)
+        waiting += (each for each in children if not (each in in_a_block or each in skip))
     return names

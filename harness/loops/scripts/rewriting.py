@@ -9,6 +9,7 @@ import ast
 import copy
 import os
 import re
+from collections.abc import Set
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -33,6 +34,7 @@ else:
 MAY_TRAIN = re.compile(r"(train|epoch|fit|learn|update|optimi|step|run)\w*$")
 IS_COMPILED = re.compile(r"jit|compile|script|vectorize")
 COLLECTIVES = re.compile(r"all_?reduce|gather\w*tensor|all_?gather|barrier|broadcast\w*$")
+LENGTH = re.compile(r"len\(\w+\)|\w+\.(size\(0\)|shape\[0\])")
 LOOKS_AT_ITS_SCOPE = {"locals", "globals", "vars", "eval", "exec"}
 
 
@@ -44,6 +46,7 @@ class Site(NamedTuple):
     first_line: int
     last_line: int
     outputs: frozenset[str]  # The variables that the script reads afterwards.
+    measured: frozenset[str]  # Those of them that were inputs, and are only asked for their length.
     obstacle: str  # Why it cannot be made a function, if so.
     talks: bool  # Whether it calls a collective.
 
@@ -101,7 +104,10 @@ class _Lift:
         outputs = (assigned - self.carried) & (assigned if is_open else _read_after(region))
         lines = statements[0].lineno, statements[-1].end_lineno or 0
         talks = any(COLLECTIVES.search(callee(call)) for call in calls_in(*statements))
-        self.site = Site(key, file, *lines, frozenset(outputs), _obstacle_in(nested), talks)
+        used = assigned if is_open else _read_after(region, set(filter(_asks_for_a_length, scope)))
+        measured = frozenset(outputs.intersection(self.inputs) - used)
+        obstacle = _obstacle_in(nested)
+        self.site = Site(key, file, *lines, frozenset(outputs), measured, obstacle, talks)
         self.body = copy.deepcopy(statements)
 
     def put_in_place(self) -> None:
@@ -202,18 +208,20 @@ def _assigned_just_before(region: Region) -> set[str]:
     return sure
 
 
-def _read_after(region: Region) -> set[str]:
+def _read_after(region: Region, skip: Set[ast.AST] = frozenset()) -> set[str]:
     """Any block around the step may be left early, so each is followed by itself."""
     *outer, (block, _) = region.path
-    read = names.flow(block[region.stop :])[0]
+    following = [block[region.stop :]]
     for block, at in outer:
         around = block[at]
-        read |= names.flow(block[at + 1 :])[0]
-        if isinstance(around, Loop | ast.Try):
-            read |= names.flow([around])[0]
-        for clause in blocks_of(around)[1:]:
-            read |= names.flow(clause)[0]
-    return read
+        following += block[at + 1 :], *blocks_of(around)[1:]
+        following += [[around]] if isinstance(around, Loop | ast.Try) else []
+    return set().union(*(names.flow(each, skip=skip)[0] for each in following))
+
+
+def _asks_for_a_length(node: ast.AST) -> bool:
+    is_short = isinstance(node, ast.Call | ast.Subscript) and len(list(ast.walk(node))) < 10
+    return is_short and bool(LENGTH.fullmatch(ast.unparse(node)))
 
 
 def _obstacle_in(nodes: list[ast.AST]) -> str:

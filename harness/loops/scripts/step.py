@@ -48,12 +48,13 @@ class ScriptStep(ProtectedStep):
     def take(self, step: Callable[..., Variables], inputs: Variables) -> Variables:
         if list(map(id, _cells(step))) != list(map(id, _cells(self._script.step))):
             self._script.step = step
+        self._call.expect(inputs)
         with deferring_handlers():
             output = self(**inputs) or self._without_an_update(self.steps - 1)
         if self.steps == 1:
             rung = self._module.program.ladder.rung.name.capitalize()
             tell(f"protecting {self.site}, on the {rung} rung.")
-        variables = output[1] if output else {}
+        variables = (output[1] if output else {}) | self._call.measured
         if self._driver.has_trained:
             return variables
         return {name: value for name, value in variables.items() if name not in EXITS}
@@ -82,8 +83,18 @@ class _Call:
     """Gives the step's loss, which is all that it has called `backward` on, and its variables."""
 
     def __init__(self, site: Site) -> None:
-        self.names = [*sorted(site.outputs), *EXITS]
+        self.site = site
+        self.names = [*sorted(site.outputs - site.measured), *EXITS]
         self.scalers: list[torch.amp.GradScaler] = []
+        self.expect({})
+
+    def expect(self, inputs: Variables) -> None:
+        """A step that returns its batch could not be split, so that goes past `protect`.
+
+        If no call has ended with the loop's own batch, the loop keeps that, which is as long.
+        """
+        self._inputs = inputs
+        self.measured: Variables = {}
 
     def __call__(self, script: Any, /, **inputs: Any) -> tuple[Tensor | None, Variables]:
         own_backward = torch.autograd.backward
@@ -97,6 +108,8 @@ class _Call:
 
         with shadowed(torch.autograd, backward=backward):
             variables = script.step(**inputs)
+        if all(inputs[name] is self._inputs.get(name) for name in self.site.measured):
+            self.measured = {name: variables[name] for name in self.site.measured}
         loss = sum(losses[1:], losses[0]) if losses else None
         return loss, {name: variables[name] for name in self.names if name in variables}
 
