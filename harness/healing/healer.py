@@ -360,6 +360,7 @@ class Healer:
         if obstacle and dismiss_untried(runner, self.monitor, symptom, obstacle):
             return False
         trial = self._trial(symptom)
+        trial.has_own_targets = obstacle == OWN_TARGETS
         if not config.diagnoses:  # The classic policy.
             if symptom.kind not in NON_FINITE:
                 raise Unhealable(symptom, ONLY_NAN, tried)

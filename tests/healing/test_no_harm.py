@@ -198,3 +198,23 @@ def test_a_loop_that_blows_its_weights_up_between_steps_is_never_called_healed()
             for batch in torch.utils.data.DataLoader(Blobs(3200), 16):
                 model[0].weight.data.mul_(4)
                 step(batch)
+
+
+def test_a_rehearsal_gets_the_data_that_the_loop_had_put_into_variables():
+    """Frozen weights show the rise only if they see the later, harder data."""
+    model, rollout = plain_mlp(), {}
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+
+    def train_step(rows):
+        errors = model(rollout["x"][rows]) - rollout["y"][rows]
+        return descend(optimizer, errors.square().mean())
+
+    with harness.protect(train_step, quiet=True) as step:
+        for number in range(20):
+            x = torch.randn(160, 8)
+            rollout |= {"x": x, "y": x[:, :4] + torch.randn(160, 4) * (0.1 if number < 10 else 0.6)}
+            for rows in torch.arange(160).split(16):
+                step(rows)
+    (alarm,) = step.summary.false_alarms
+    assert "do no better on the batches since" in alarm["tried"][0]
+    assert step.summary.extra_steps < 40

@@ -30,6 +30,7 @@ class Branch:
         self.incidents: list[Incident] = []
         self.symptoms: dict[Kind, Symptom] = {}  # The first of each kind.
         self._reached: Measurement | None = None
+        self._found_at_first = state["found"]
 
     def advance(self, until: int, stop_on: Collection[Kind] = ()) -> Measurement:
         """Run on to step `until`, or to a fault, or to an alarm in `stop_on`."""
@@ -60,7 +61,13 @@ class Branch:
         # Healing is off, since no replay could lead back to such a state. So a fault ends it.
         unhealed = replace(self.main, config=replace(self.main.config, enabled=False))
         rehearsal = Branch(unhealed, self.state, self.overrides.fork(self.start))
-        rehearsal._take(itertools.takewhile(lambda _: not rehearsal._shows(), steps))
+
+        def visited() -> Iterator[int]:
+            for step in itertools.takewhile(lambda _: not rehearsal._shows(), steps):
+                self.main.runner.module.program.jump(self._found_at_first, self.start, step)
+                yield step
+
+        rehearsal._take(visited())
         self.main.runner.module.reject()
         return measure(self.main, self.overrides, self.start, rehearsal.results, ())
 

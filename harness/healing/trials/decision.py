@@ -39,7 +39,7 @@ def _conclude(replays: Replays) -> Requests[Verdict]:
         return (yield from RateSearch(replays).review(context.failed_scale))
     if context.symptom.kind == Kind.UNTRAINED and (yield from _was_an_easy_start(replays)):
         return replays.verdict(Conclusion.RECOVERS, "untrained")
-    if harmless := (yield from find_harmless_rise(replays)):
+    if not context.has_own_targets and (harmless := (yield from find_harmless_rise(replays))):
         return harmless
     verdict = yield from _find_cause(replays)
     repeatable = controls.is_repeatable(replays.branches[verdict.branch], context.original)
@@ -62,6 +62,9 @@ def _find_cause(replays: Replays) -> Requests[Verdict]:
     absent = not (replays.control.fault if context.symptom.is_fault else replays.control.symptoms)
     if absent and (verdict := (yield from controls.explain_absence(replays))):
         return verdict
+    is_only_a_spike = {each.kind for each in replays.control.symptoms} == {Kind.SPIKE}
+    if context.has_own_targets and is_only_a_spike and context.symptom.kind == Kind.SPIKE:
+        return replays.verdict(Conclusion.RECOVERS)  # New targets come with such a spike.
     control = yield from controls.run_unstruck_control(replays)
 
     def no_cut(verdict: Verdict) -> Requests[Verdict]:

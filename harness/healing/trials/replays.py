@@ -53,6 +53,7 @@ class TrialContext:
     warming_up: bool  # Whether the LR has only risen before `start`.
     budget: int  # The count of trial steps that optional replays must not exceed.
     may_wait: bool = False  # Whether steps beyond `last_step` may still come.
+    has_own_targets: bool = False  # Then the loss says nothing about the model, or about its data.
     failed_scale: float | None = None  # Set to review a cut: the lowest backoff that has failed.
 
     @property

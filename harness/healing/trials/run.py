@@ -50,6 +50,7 @@ class Trial:
         self.snapshots = main.snapshots
         self.symptom = symptom
         self.tried = list(symptom.tried)
+        self.has_own_targets = False  # As in `TrialContext`.
         self._history = history
         # A symptom soon after a rollback means that it was too short.
         recent = self.runner.log.rollbacks(since=symptom.step - TREND_STEPS)
@@ -75,6 +76,7 @@ class Trial:
             warming_up=False,
             budget=budget,
             may_wait=may_wait,
+            has_own_targets=self.has_own_targets,
             failed_scale=failed_scale,
         )
         try:

@@ -176,6 +176,22 @@ class Program:
                 self.tensors.write(values)
         self._cursor = Cursor(step, *(max(n, len(gaps)) for n in (changed, inner, outer)))
 
+    def jump(self, earlier: Saved | schemas.FoundState, start: int, step: int) -> None:
+        """For a step out of its order: the loop may have handed it its data through variables.
+
+        `earlier` is the state of step `start`. The weights and their followers stay as they are.
+        """
+        if not (isinstance(earlier, Saved) and self.search.has_a_loop):
+            return
+        self._look(is_thorough=True)
+        self.heap.write(earlier.copies.items())
+        self.heap.watch_as_new(earlier.newest)
+        done = earlier.cursor.changes if earlier.cursor.step == start else 0
+        for gap in [gap for each in range(start, step) for gap in self.gaps.of(each)][done:]:
+            self.heap.repeat(gap.changes)
+        self._cursor = earlier.cursor if step == start else Cursor()
+        self._log = []
+
     def take_savepoint(self, watches_weights: bool) -> None:
         self._held = set(self._undone)
         self._held_at = self._cursor.inner_moves
