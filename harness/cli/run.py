@@ -55,12 +55,11 @@ def _start(
         raise InputError("Name the script, as in: harness run train.py --lr 0.1")
     if (debug and not replay) or (replay and (watch or run_dir)):
         raise InputError("--debug needs --replay, which takes neither --watch nor --run-dir.")
-    only_site = None
     if replay:
         scratch = tempfile.TemporaryDirectory()
         StoredStep.requested = StoredStep(replay, debug, scratch)
-        run_dir, only_site = Path(scratch.name, "run"), StoredStep.requested.site
+        run_dir = Path(scratch.name, "run")
     name = Path(command[0]).name.removesuffix(".py")
     default = Path("runs", name, f"{datetime.now():%Y-%m-%d_%H-%M-%S_%f}")
-    entry.session = Session(run_dir or default, watch, only_site)
+    entry.session = Session(run_dir or default, watch)
     return entry.session

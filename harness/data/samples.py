@@ -148,9 +148,7 @@ class DatasetSamples(Samples):
 
     def file(self, index: int) -> Path | None:
         """A data set may keep a list of its files, alone or with their labels."""
-        data = self.dataset
-        while type(data) is Subset and _is_one_position(key := data.indices[index]):
-            data, index = data.dataset, int(key)
+        data, index = behind_subsets(self.dataset, index)
         lists = (each for each in getattr(data, "__dict__", {}).values() if type(each) is list)
         for entry in (each[index] for each in lists if index < len(each) == len(data)):
             name = entry[0] if type(entry) in (tuple, list) and entry else entry
@@ -171,6 +169,13 @@ class DatasetSamples(Samples):
         if type(data) is TensorDataset and all(map(_is_in_plain_rows, data.tensors)):
             return list(data[torch.tensor(indices, device="cpu")])
         return default_collate([data[i] for i in indices]) if type(data) in (list, tuple) else None
+
+
+def behind_subsets(data: Any, index: int) -> tuple[Any, int]:
+    """The whole data set that a sample of a split is from, and its index there."""
+    while type(data) is Subset and _is_one_position(key := data.indices[index]):
+        data, index = data.dataset, int(key)
+    return data, index
 
 
 def _is_one_position(key: Any) -> bool:

@@ -80,6 +80,10 @@ class BatchSource(ABC):
     def file(self, sample: int) -> Path | None:
         return self.samples.file(sample) if self.samples else None
 
+    def is_a_batch(self, sample: int) -> bool:
+        """Whether this stands for a whole batch, which could not be taken apart."""
+        return False
+
     def distinct(self, samples: Iterable[int]) -> list[int]:
         """Without those that are known to be an earlier one of the quarantine, come again."""
         return list(samples)

@@ -20,7 +20,7 @@ from harness.healing.first_weights import first_weights
 from harness.healing.mechanisms import of_the_optimizer
 from harness.healing.monitor import Monitor
 from harness.healing.runner import StepRunner
-from harness.healing.scales import LEVEL_STEPS, TREND_STEPS
+from harness.healing.scales import LEVEL_STEPS, RECENT_STEPS, TREND_STEPS
 from harness.numerics.precision import autocast
 from harness.state.registry import Snapshot
 from harness.state.snapshots import Snapshots
@@ -153,7 +153,8 @@ def _rate_looks_high(runner: StepRunner, monitor: Monitor, course: str) -> str |
     # Updates that no longer lower the loss are noise, which makes the weights wander outwards.
     gain, index = sizes.latest_gain()
     is_stuck = unsolved and curves.is_stalled(dict(enumerate(losses.losses)))
-    if not facts and is_stuck and gain > WANDERING_GAIN:
+    has_settled = runner.state.step >= 2 * RECENT_STEPS  # Until then, all weights grow.
+    if not facts and is_stuck and has_settled and gain > WANDERING_GAIN:
         facts.append(
             f"the loss has stopped falling, while {sizes.names[index]} gained {gain:.2g} times its "
             f"initial norm in the last {TREND_STEPS} steps"

@@ -54,8 +54,9 @@ class Overrides:
             part = whole
             if left_out or self.quarantine or self.absences:
                 part = [d for d in whole if d.sample not in left_out and self._admits(d, step)]
-            if _has_begun(self.refill_from, step):
-                part = list(itertools.islice(itertools.cycle(part), len(whole)))
+            if part and _has_begun(self.refill_from, step):  # The others keep their rows.
+                kept, repeats = set(part), itertools.cycle(part)
+                part = [draw if draw in kept else next(repeats) for draw in whole]
             if part:
                 parts += [part] if limit is None else self._split(step, part, sizes, limit)
         return parts

@@ -1,5 +1,6 @@
 """Samples that stay out of a run: reading a list of them, and describing them."""
 
+import itertools
 import os
 import re
 from collections import Counter
@@ -120,7 +121,10 @@ def describe_left_out(source: BatchSource, overrides: Overrides, log: IncidentLo
         counts = Counter(f"{each['symptom'].rstrip('.')} ({each['cause']})" for each in incidents)
         count = sum(map(len, overrides.left_out.values()))
         usual = f", most often for {counts.most_common(1)[0][0]}" if counts else ""
-        lines.append(f"{count} samples, each from one of {len(steps)} steps{usual}.")
+        if all(map(source.is_a_batch, itertools.chain(*overrides.left_out.values()))):
+            lines.append(f"{count} whole batches{usual}.")
+        else:
+            lines.append(f"{count} samples, each from one of {len(steps)} steps{usual}.")
     if skipped := overrides.skipped_steps:
         lines.append(f"{len(skipped)} whole steps of bad stretches, from step {min(skipped)}.")
     return lines

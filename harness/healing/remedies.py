@@ -78,8 +78,8 @@ def apply_remedy(proposal: Proposal, runner: StepRunner, config: HealConfig) -> 
             step if overrides.refill_from is None else min(step, overrides.refill_from)
         )
         runner.log.warnings["refill"] = (
-            "The step needs batches of one size, so repeats of a batch's other samples replace "
-            "those that are left out."
+            "Your code may need batches of one size, so repeats of a batch's other samples "
+            "replace those that are left out."
         )
     match remedy.action:
         case Action.STOP:

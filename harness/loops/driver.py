@@ -3,6 +3,7 @@
 For each step the loop calls `begin_step`, adds its batches to the source, and calls `take_step`.
 """
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -34,6 +35,8 @@ def loop_settings(heal: Heal, clip: Any = None, seed: int = 0, **trainer: Any) -
 
 
 class Driver:
+    _numbers = itertools.count()  # Of this process's runs.
+
     def __init__(
         self,
         entry: str,
@@ -45,14 +48,16 @@ class Driver:
         is_saved_elsewhere: bool = False,
     ) -> None:
         assert isinstance(module.settings, RecordedSettings)
+        number = next(self._numbers)
         if StoredStep.requested:  # The script's own run folder must stay as it is.
-            folder, quiet = RunFolder(Path(StoredStep.requested.scratch.name, "run")), True
+            folder, quiet = RunFolder(Path(StoredStep.requested.scratch.name, str(number))), True
         self.module = module
         self.source = source
         self.program = module.program
         self.recorded = module.settings
         module.state.register(loop=self.recorded, found=self.program)
         info = RunInfo(entry, settings.only("trainer.device", "heal"))
+        info.place = {"step": "", "after": [number]}
         options: dict[str, Any] = {"quiet": quiet, "is_saved_elsewhere": is_saved_elsewhere}
         self.run = Run(module, source, settings, folder, info, module.sync.dist, **options)
         self.run.loop.observers.append(self._observe)
@@ -123,7 +128,7 @@ class Driver:
     def take_step(self, is_prepared: bool = False) -> None:
         """Afterwards, call `hand_back`."""
         self.source.seal()
-        if StoredStep.requested:
+        if StoredStep.requested and StoredStep.requested.has_come(self.run.info.place):
             StoredStep.requested.take_and_exit(self)
         with self.ending_on_error():
             if is_prepared:

@@ -15,7 +15,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
-from harness.data.samples import Batch, DatasetSamples, Draw, Layout, Share, checksums, flatten
+from harness.data.samples import (
+    Batch,
+    DatasetSamples,
+    Draw,
+    Layout,
+    Share,
+    behind_subsets,
+    checksums,
+    flatten,
+)
 from harness.data.set_aside import DATA
 from harness.data.source import BatchSource
 from harness.distributed import DistContext
@@ -179,6 +188,9 @@ class RecordedSource(BatchSource):
         name = self._name(sample)
         return Path(name[1]) if name and name[1] else None
 
+    def is_a_batch(self, sample: int) -> bool:
+        return not (self.reloader or sample % RANK_SLOTS)
+
     def distinct(self, samples: Iterable[int]) -> list[int]:
         return [s for s in samples if self._firsts.setdefault(self.id(s), s) == s]
 
@@ -223,8 +235,9 @@ class RecordedSource(BatchSource):
             origin = record.origin = record.origin or origins.of(record.batch["values"])
             if origin and len(origin.indices) == len(record.samples):
                 with suppress(TypeError):  # A data set may have other keys than numbers.
-                    index = operator.index(origin.indices[record.samples.index(sample)])
-                    file = DatasetSamples(origin.dataset, None).file(index)
+                    key = origin.indices[record.samples.index(sample)]
+                    data, index = behind_subsets(origin.dataset, operator.index(key))
+                    file = DatasetSamples(data, None).file(index)
                     self._names[sample] = index, str(file or "")
         return self._names.get(sample)
 

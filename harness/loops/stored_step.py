@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, ClassVar, NoReturn
 from harness.errors import EXIT_BAD_INPUT, EXIT_FAILED, InputError
 from harness.postmortem.manifest import read_manifest
 from harness.process.output import say, say_error
+from harness.state import schemas
 
 if TYPE_CHECKING:
     from harness.loops.driver import Driver
@@ -26,9 +27,14 @@ class StoredStep:
         self.folder, manifest = read_manifest(run_dir.absolute())
         if manifest["entry"] in ("train", "fit"):
             raise InputError(f"{run_dir} is from harness.{manifest['entry']}. See its report.md.")
-        self.site = manifest["parameters"].get("step", "") if manifest["entry"] == "run" else ""
+        self.place = manifest.get("place") or schemas.Place(step="", after=[0])
         self.debug = debug
         self.scratch = scratch
+
+    def has_come(self, place: schemas.Place | None) -> bool:
+        """An earlier loop may have another loss or other data, so it must not take the step."""
+        own = self.place
+        return place is not None and place["step"] == own["step"] and place["after"] >= own["after"]
 
     def take_and_exit(self, driver: "Driver") -> NoReturn:
         """The script must not go on to save or to clean up, since its model is not its own now."""

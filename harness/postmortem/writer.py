@@ -105,6 +105,7 @@ def write_postmortem(
     manifest: schemas.Bundle = {
         "format": schemas.FORMATS["bundle"],
         "entry": info.entry,
+        "place": info.place,
         "step": symptom.step,
         "rank": symptom.rank,
         "symptom": symptom.text,

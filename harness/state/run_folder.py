@@ -12,7 +12,7 @@ from typing import Any
 import filelock
 
 from harness.errors import InputError
-from harness.state import files, stored_config
+from harness.state import files, schemas, stored_config
 from harness.state.migrations import upgrade
 from harness.state.schemas import FORMATS
 
@@ -36,6 +36,7 @@ class RunInfo:
     code: dict[str, Any] | None = None  # How to rebuild the task. Only "train" knows that.
     description: str = ""
     parameters: dict[str, Any] = field(default_factory=dict)  # For TensorBoard's HParams.
+    place: schemas.Place | None = None  # Of a user's loop, among those of its program.
 
 
 class _Entry:

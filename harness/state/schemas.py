@@ -205,11 +205,21 @@ class Conditions(TypedDict):
     rank: int
 
 
+class Place(TypedDict):
+    """Where a program was when a run began, so that a replay can wait until it is there again."""
+
+    step: str  # Under `harness run`: the step's file, and its number in that. Otherwise empty.
+    # Under `harness run`: the optimizers made, and the times that this step has come since the
+    # last of them. Otherwise: the runs that the process had begun.
+    after: list[int]
+
+
 class Bundle(TypedDict):
     """bundle.json"""
 
     format: int
     entry: str  # As in `RunInfo`.
+    place: NotRequired[Place | None]
     step: int
     rank: int | None
     symptom: str

@@ -32,6 +32,7 @@ from harness.step.returned_losses import is_single_loss, losses_in, total_of
 from harness.step.settings import StepSettings
 from harness.step.symptoms import STUCK_STEPS, Symptom, check_gradients
 from harness.step.update_hooks import AbandonCall, UpdateHooks
+from harness.tensors import nest
 
 
 class StepFunction(ABC):
@@ -81,6 +82,10 @@ class FunctionModule(TrainModule):
         self._has_loss = self._adversarial = False
         self._own_skips: set[int] = set()  # The steps that the function has passed over by itself.
         self._has_skipped = False  # Whether it has done so in the running attempt.
+
+    def declare(self, **capabilities: Any) -> None:
+        """Before the first step: what the caller knows about its function."""
+        self._can = self._can._replace(**capabilities)
 
     def read_parameters(self) -> None:
         super().read_parameters()
@@ -178,7 +183,7 @@ class FunctionModule(TrainModule):
             symptom = self._check_own_skip(symptom, conditions)
         symptom = symptom or check_gradients(step, norm, self._gradients.params)
         if math.isfinite(norm):
-            self._learn_from(output, list(losses), hooks, accumulates)
+            self._learn_from(output, list(losses), hooks, accumulates, len(batch.layout[-1]))
         if symptom and not self.can.redo:
             self.only_output = output
         return StepResult(
@@ -203,7 +208,7 @@ class FunctionModule(TrainModule):
         return replace(symptom, is_handled=True) if is_due and not conditions.is_tolerated else None
 
     def _learn_from(
-        self, output: Any, names: list[str], hooks: UpdateHooks, accumulates: bool
+        self, output: Any, names: list[str], hooks: UpdateHooks, accumulates: bool, rows: int
     ) -> None:
         """What a call that ran to its end shows about the function."""
         updated = set(hooks.updated)
@@ -217,6 +222,7 @@ class FunctionModule(TrainModule):
             self._adversarial |= not (together and is_single_loss(output))
         # The loop may hold a returned tensor against its own batch, row by row.
         returns_rows = any(math.prod(array.shape) > 1 for array in arrays_in(output))
+        returns_rows |= bool(nest.leaves(output, lambda v: type(v) is list and len(v) == rows > 2))
         self._can = self._can._replace(
             shrink_batches=self._can.shrink_batches and not returns_rows,
             split=self._can.split and not (returns_rows or accumulates),

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from harness.state.found.places import as_number
+
 
 def losses_in(output: Any) -> dict[str, Tensor | float]:
     """The named losses in what a step returned. A single one is named "loss"."""
@@ -22,6 +24,17 @@ def losses_in(output: Any) -> dict[str, Tensor | float]:
             loss = value.detach()
             losses[str(name)] = loss.float().mean() if loss.ndim else loss
     return losses
+
+
+def numbers_besides_losses(output: Any) -> dict[str, float]:
+    """Those in a tuple after its first entry, or in a dict under other names than losses have."""
+    named: dict[Any, Any] = {}
+    if isinstance(output, tuple | list):
+        for place, value in enumerate(output[1:], 1):
+            named |= value if isinstance(value, Mapping) else {f"returned value {place}": value}
+    elif isinstance(output, Mapping):
+        named = {name: value for name, value in output.items() if "loss" not in str(name).lower()}
+    return {str(name): as_number(value) for name, value in named.items()}
 
 
 def total_of(losses: Mapping[str, float]) -> float:

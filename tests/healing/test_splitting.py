@@ -305,3 +305,14 @@ def test_a_time_step_is_never_left_out_as_a_sample(spoilt):
     summary, _ = time_first(spoilt=spoilt, loss="noisy")
     assert (summary.incidents, summary.quarantined) == ({"bad_batch": 1}, 0)
     assert "whose rows are no samples" in log_of("run", "incidents")[0]["message"]
+
+
+def test_protect_never_takes_a_feature_for_a_sample():
+    model = plain_mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    inputs = X[:20, 0].clone()
+    inputs[0, 2] = math.nan
+    with quietly(lambda x, y: descend(optimizer, F.cross_entropy(model(x), y))) as step:
+        for x, y in zip(inputs, Y[:20, 0], strict=True):
+            step(x, y)
+    assert (step.summary.incidents, step.summary.quarantined) == ({"bad_batch": 1}, 0)

@@ -58,8 +58,8 @@ def test_a_bad_row_is_named_and_counted_once(options):
     assert DataLoader.__iter__ is own
 
 
-def test_the_index_is_the_loaders_and_the_file_is_found_through_a_subset():
-    assert train(Subset(Files(), range(32, 64)))[1] == [(5, "37.txt")]
+def test_a_sample_of_a_split_has_its_index_in_the_whole_data_set():
+    assert train(Subset(Files(), range(32, 64)))[1] == [(37, "37.txt")]
 
 
 @pytest.mark.parametrize(

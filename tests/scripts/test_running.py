@@ -264,7 +264,7 @@ def test_training_inside_another_loops_validation_is_only_watched():
         show(model)
     """)
     )
-    assert "on the Watch rung: another step is being protected" in as_without_us()
+    assert "on the Watch rung: another step or optimizer has the run" in as_without_us()
     assert summary_of("run")["steps"] == 20
 
 

@@ -20,6 +20,7 @@ from harness.process.shadowing import shadowed
 from harness.state.parts import optimized_parameters
 from harness.state.schemas import Weighing
 from harness.step.module import Observer, TrainModule
+from harness.step.returned_losses import numbers_besides_losses
 from harness.tensors.sharding import is_sharded, local
 
 SAME_GRADIENT = 0.05  # Half precision differs by less, and no training could tell.
@@ -37,6 +38,7 @@ class Outcome(NamedTuple):
     final: list[Tensor]  # As the optimizers got it, perhaps clipped by then.
     settings: Tensor  # The rates and the weights, as the first update found them.
     counters: dict[str, int]  # The program's whole numbers that the step has changed.
+    amounts: dict[str, float]  # What it has added to other numbers and to lists, or has returned.
 
 
 class Reference:
@@ -101,9 +103,10 @@ class Reference:
                 yield
 
         seed = None if module.seed is None else module.seed + draw
-        symptom = runner.probe(layout, self.batch_of, observing, seed=seed).symptom
-        if not outcomes or (symptom and symptom.is_fault):
+        result = runner.probe(layout, self.batch_of, observing, seed=seed)
+        if not outcomes or (result.symptom and result.symptom.is_fault):
             return None
+        outcomes[0].amounts.update(numbers_besides_losses(result.output))
         return outcomes[0] if any(each.any() for each in outcomes[0].raw) else None
 
 
@@ -183,7 +186,8 @@ def _recording(module: TrainModule, outcomes: list[Outcome]) -> Iterator[None]:
     at_first = next(iter(by_optimizer.values())) if by_optimizer else settings()
     left = {param: _elements(param, param.grad) for param in params}
     first, last = ([seen.get(param, left[param]) for param in params] for seen in (raw, final))
-    outcomes.append(Outcome(first, last, at_first, module.program.counters(earlier_changes)))
+    program, since = module.program, earlier_changes
+    outcomes.append(Outcome(first, last, at_first, program.counters(since), program.amounts(since)))
 
 
 def _elements(param: Tensor, values: Tensor | None) -> Tensor:

@@ -10,7 +10,7 @@ from harness.data.samples import Draw, Layout, flatten
 from harness.data.weighing import AS_A_SUM, BY_SAMPLES, describe
 from harness.healing.curves import BETTER
 from harness.healing.diagnosis.divisors import LossWatch, guesses, is_a_guess
-from harness.healing.diagnosis.gradients import Reference, has_running_statistics
+from harness.healing.diagnosis.gradients import Outcome, Reference, has_running_statistics
 from harness.healing.incidents import Cause, Unhealable
 from harness.healing.runner import StepRunner
 from harness.healing.scales import BRIEF_STEPS, REPEATS, ROUNDING
@@ -130,7 +130,8 @@ def _compare(
     note = f"Ran batches that fit whole, and in parts {describe(best)}: "
     note += f"the gradients differ by {max(distances):.1%}."
     furthest, _ = pairs[distances.index(max(distances))]
-    if side_effect := next(filter(None, (whole.side_effect for whole, _ in pairs)), None):
+    side_effect = next(filter(None, (whole.side_effect for whole, _ in pairs)), None)
+    if side_effect := side_effect or _sum_over_rows(runner, *pairs[0]):
         reason = f"The step runs once for each part of a batch, which would change {side_effect}."
         return Split(f"{reason} {ADVICE}", note=note)
     if not furthest.matches(max(distances)):
@@ -140,6 +141,22 @@ def _compare(
     if runner.source.axis:
         weighing["axis"] = runner.source.axis
     return Split(weighing=weighing, note=note)
+
+
+def _sum_over_rows(runner: StepRunner, whole: Reference, cut: Layout) -> str | None:
+    """A step that makes its own update keeps only the last part's numbers. A mean stays near."""
+    if not (whole.outcome and any(map(math.isfinite, whole.outcome.amounts.values()))):
+        return None
+    once, twice = (Reference(runner, [cut[0] * times]).outcome for times in (1, 2))
+    split = Reference(runner, [cut[0], cut[0]]).outcome
+    if not (once and twice and split):
+        return None
+
+    def has_doubled(outcome: Outcome, name: str) -> bool:
+        return math.isclose(outcome.amounts.get(name, 0), 2 * once.amounts[name], rel_tol=EXACT)
+
+    sums = (name for name, amount in once.amounts.items() if amount and has_doubled(twice, name))
+    return next((f"`{name}`" for name in sums if not has_doubled(split, name)), None)
 
 
 def _mixed(cut: Layout) -> list[Draw]:

@@ -2,6 +2,7 @@
 
 import random
 
+from harness.data.samples import flatten
 from harness.healing.diagnosis.case import Case
 from harness.healing.diagnosis.gradients import Reference
 from harness.healing.diagnosis.search import recent_layouts
@@ -30,6 +31,9 @@ def _shuffle_the_rows(case: Case) -> None:
     layout = case.without(blamed) if step is None else recent[step]
     with case.state.preserved():
         reference = Reference(case.runner, layout, batch_of=step)
+        if not reference.outcome and step is None and layout:  # It may take no other size.
+            layout = [(flatten(layout) * len(case.draws))[: len(case.draws)]]
+            reference = Reference(case.runner, layout)
         if not reference.outcome:
             return
         shuffled = [random.Random(0).sample(part, len(part)) for part in layout]

@@ -34,6 +34,8 @@ else:
 MAY_TRAIN = re.compile(r"(train|epoch|fit|learn|update|optimi|step|run)\w*$")
 IS_COMPILED = re.compile(r"jit|compile|script|vectorize")
 COLLECTIVES = re.compile(r"all_?reduce|gather\w*tensor|all_?gather|barrier|broadcast\w*$")
+TESTS_FOR_NAN = re.compile("isnan|isfinite|isinf")
+REACTS = re.compile(r"\b(break|return|load_state_dict|lr)\b")
 LENGTH = re.compile(r"len\(\w+\)|\w+\.(size\(0\)|shape\[0\])")
 LOOKS_AT_ITS_SCOPE = {"locals", "globals", "vars", "eval", "exec"}
 
@@ -49,6 +51,7 @@ class Site(NamedTuple):
     measured: frozenset[str]  # Those of them that were inputs, and are only asked for their length.
     obstacle: str  # Why it cannot be made a function, if so.
     talks: bool  # Whether it calls a collective.
+    meets_its_nans: bool  # Whether its loop does more about a NaN than to skip it or to give up.
 
     @property
     def name(self) -> str:
@@ -107,7 +110,8 @@ class _Lift:
         used = assigned if is_open else _read_after(region, set(filter(_asks_for_a_length, scope)))
         measured = frozenset(outputs.intersection(self.inputs) - used)
         obstacle = _obstacle_in(nested)
-        self.site = Site(key, file, *lines, frozenset(outputs), measured, obstacle, talks)
+        meets = any(map(_meets_a_nan, own_nodes(region.path[0].statement)))
+        self.site = Site(key, file, *lines, frozenset(outputs), measured, obstacle, talks, meets)
         self.body = copy.deepcopy(statements)
 
     def put_in_place(self) -> None:
@@ -165,7 +169,7 @@ class _Exits(ast.NodeTransformer):
 class _LoopMarker(ast.NodeTransformer):
     """The harness has to know when training ends, before the script saves or tests its model."""
 
-    def __init__(self, loops: list[Loop]) -> None:
+    def __init__(self, loops: list[ast.stmt]) -> None:
         self.loops = set(loops)
 
     def visit(self, node: ast.AST) -> Any:
@@ -177,19 +181,25 @@ class _LoopMarker(ast.NodeTransformer):
         return code
 
 
-def _loops_that_may_train(scope: Scope, finder: Finder) -> list[Loop]:
+def _loops_that_may_train(scope: Scope, finder: Finder) -> list[ast.stmt]:
     """The step may be in another file, so the names of what a loop calls have to do."""
     nodes = list(own_nodes(*scope.body))
     if isinstance(scope, Function):
         is_compiled = any(IS_COMPILED.search(ast.unparse(each)) for each in scope.decorator_list)
         if is_compiled or scope.name == "forward" or any(map(_suspends, nodes)):
             return []
-    loops = (node for node in nodes if isinstance(node, Loop))
-    return [
-        loop
-        for loop in loops
-        if finder.trains(loop) or any(MAY_TRAIN.search(callee(c)) for c in calls_in(*loop.body))
-    ]
+
+    def may_train(*repeated: ast.AST) -> bool:
+        return any(MAY_TRAIN.search(callee(call)) for call in calls_in(*repeated))
+
+    found: list[ast.stmt] = []
+    for node in nodes:
+        if isinstance(node, Loop):
+            found += [node] if finder.trains(node) or may_train(*node.body) else []
+        elif isinstance(node, ast.Assign | ast.Expr | ast.Return):
+            inner = (each for each in own_nodes(node) if isinstance(each, names.Comprehension))
+            found += [node] if may_train(*inner) else []
+    return found
 
 
 def _assigned_just_before(region: Region) -> set[str]:
@@ -217,6 +227,13 @@ def _read_after(region: Region, skip: Set[ast.AST] = frozenset()) -> set[str]:
         following += block[at + 1 :], *blocks_of(around)[1:]
         following += [[around]] if isinstance(around, Loop | ast.Try) else []
     return set().union(*(names.flow(each, skip=skip)[0] for each in following))
+
+
+def _meets_a_nan(node: ast.AST) -> bool:
+    if not (isinstance(node, ast.If) and TESTS_FOR_NAN.search(ast.unparse(node.test))):
+        return False
+    reaction = "\n".join(map(ast.unparse, [*node.body, *node.orelse]))
+    return bool(REACTS.search(reaction))
 
 
 def _asks_for_a_length(node: ast.AST) -> bool:

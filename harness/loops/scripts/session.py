@@ -3,12 +3,13 @@
 import itertools
 import logging
 import os
+import re
 import sys
 import threading
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,8 +17,10 @@ from harness.errors import InputError, TrainingFailed, is_a_signal
 from harness.loops.scripts import entry
 from harness.loops.scripts.entry import Variables
 from harness.loops.scripts.rewriting import Site
+from harness.loops.stored_step import StoredStep
 from harness.process.code_owners import owner_of
 from harness.process.output import printable
+from harness.state import schemas
 
 if TYPE_CHECKING:
     from harness.loops.scripts.step import ScriptStep
@@ -28,6 +31,7 @@ MAX_RECORDS = 100
 SHORT_STEPS = 20
 MAX_SHORT_RUNS = 3
 MAX_REFUSALS = 2  # Lazy layers are refused only until the first forward pass has made them.
+SEARCHES = re.compile("find|search|sweep|objective|range_test")  # In the name of a function.
 OURSELVES = str(Path(__file__).parent), str(Path(__file__).parents[2] / "cli")
 
 
@@ -44,12 +48,16 @@ def is_under_the_harness() -> bool:
     return any(not file.startswith(OURSELVES) for file in ours)
 
 
+def _is_in_a_search() -> bool:
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    own = (frame for frame in frames if owner_of(frame.f_code.co_filename) == "user")
+    return any(SEARCHES.search(frame.f_code.co_name.lower()) for frame in own)
+
+
 class Session:
-    def __init__(self, run_dir: Path, only_watches: bool, only_site: str | None = None) -> None:
-        """With `only_site`, the name of one step, all others are left to the script."""
+    def __init__(self, run_dir: Path, only_watches: bool) -> None:
         self.run_dir = run_dir.absolute()  # The script may change its directory.
         self.only_watches = only_watches
-        self.only_site = only_site
         self.sites: dict[str, Site] = {}
         self.refusals: dict[str, str] = {}  # By site: why it is left to the script.
         self.is_busy = False  # Whether a step is under way.
@@ -62,6 +70,8 @@ class Session:
         self._ends_with: int | None = None  # The loop at whose end that run is closed.
         self._loops: list[int] = []  # When each of the running loops began, the outermost first.
         self._closed: set[tuple[str, int]] = set()  # Sites, each with its optimizers' birth.
+        self._places: dict[str, tuple[int, int]] = {}  # By site, as in `schemas.Place`.
+        self._stopped: dict[str, int] = {}  # By site: the optimizers made when its run failed.
         self._setbacks: Counter[tuple[str, str]] = Counter()
 
     def meet_torch(self, torch: Any) -> None:
@@ -91,7 +101,13 @@ class Session:
     def protects(self, key: str) -> bool:
         if self.only_watches or key in self.refusals or not (self.watch and self.is_in_charge):
             return False
-        return sys.modules["torch"].is_grad_enabled()  # One loop may both train and validate.
+        if not sys.modules["torch"].is_grad_enabled():  # One loop may both train and validate.
+            return False
+        made, count = self._places.get(key, (0, -1))
+        self._places[key] = self.watch.made, count + 1 if made == self.watch.made else 0
+        if stored := StoredStep.requested:
+            return stored.has_come(self._place_of(self.sites[key]))
+        return self._stopped.get(key) != self.watch.made
 
     def take(self, key: str, step: Callable[..., Variables], inputs: Variables) -> Variables | None:
         with self._working():
@@ -102,9 +118,11 @@ class Session:
             except Exception as error:
                 if run.is_open:  # The step has raised to steer its loop.
                     raise
-                self.refusals[key] = "its run has stopped"
-                # The script takes that step itself, and so meets the error as it would have.
-                if not isinstance(error, TrainingFailed) or error.__cause__:
+                assert self.watch is not None
+                self._stopped[key] = self.watch.made
+                self.watch.leave_alone(run.optimizers)
+                # The script takes that step itself, and so meets the fault as it would have.
+                if run.keeps_the_lr or not isinstance(error, TrainingFailed) or error.__cause__:
                     return None
                 raise
             finally:
@@ -133,7 +151,7 @@ class Session:
         self._closed.add((key, run.born_at))
         if run.steps < SHORT_STEPS and self._count(key, "short") >= MAX_SHORT_RUNS:
             self.refusals[key] = "it keeps starting anew after a few steps"
-        with self._working():
+        with self._working(), suppress(TrainingFailed) if run.keeps_the_lr else nullcontext():
             run.finish(None if is_planned else error)
 
     def _end_loop(self, begun: int, error: BaseException | None) -> None:
@@ -167,8 +185,8 @@ class Session:
         distributed = sys.modules["torch"].distributed
         if site.talks and distributed.is_available() and distributed.is_initialized():
             return "it calls a collective, which an experiment on one rank would hang in"
-        if self.only_site not in (None, site.name) or is_under_the_harness():
-            return "it is another's to take"
+        if is_under_the_harness():
+            return "the harness has called it"
         if self.watch and self.watch.trainer_obstacle:
             return self.watch.trainer_obstacle
         if self.records >= MAX_RECORDS:
@@ -179,9 +197,12 @@ class Session:
         from harness.loops.scripts.step import ScriptStep
 
         assert self.watch is not None
-        run = ScriptStep(site, step, self.begin_record())
-        run.__enter__()
+        run = ScriptStep(site, step, self.begin_record(), self._place_of(site))
         run.born_at = self.watch.birth_of(run.optimizers)
+        is_one_of_several = any(begun < run.born_at for begun in self._loops)
+        if site.meets_its_nans or is_one_of_several or _is_in_a_search():
+            run.keep_the_lr()
+        run.__enter__()
         # A loop that began before the optimizers were made is one over folds or settings. And if
         # these steps have gone on after such an end before, only the script's end is certain.
         goes_on = (site.key, run.born_at) in self._closed
@@ -190,6 +211,9 @@ class Session:
         self._opened_at = next(self.clock)
         self._run = run
         return run
+
+    def _place_of(self, site: Site) -> schemas.Place:
+        return {"step": site.name, "after": list(self._places[site.key])}
 
     def _count(self, key: str, setback: str) -> int:
         self._setbacks[key, setback] += 1

@@ -17,6 +17,7 @@ from harness.loops.scripts.rewriting import Site
 from harness.loops.scripts.session import tell
 from harness.process.interrupts import deferring_handlers
 from harness.process.shadowing import shadowed
+from harness.state import schemas
 from harness.state.found.search import unwrapped
 from harness.state.found.walk import attributes_of
 
@@ -26,7 +27,9 @@ EXITS = "break", "continue", "return"
 class ScriptStep(ProtectedStep):
     entry = "run"
 
-    def __init__(self, site: Site, step: Callable[..., Variables], run_dir: Path) -> None:
+    def __init__(
+        self, site: Site, step: Callable[..., Variables], run_dir: Path, place: schemas.Place
+    ) -> None:
         self.site = site
         self.born_at = 0  # When the script made the last of its optimizers.
         # Each call of the function around the loop has variables of its own, and so another step.
@@ -36,7 +39,10 @@ class ScriptStep(ProtectedStep):
         function = partial(_Call.__call__, self._call, self._script)
         super().__init__(function, (), run_dir, heal=True, resume=False, quiet=False)
         self._call.scalers = self._module.function.scalers
-        self._run.info.parameters["step"] = site.name
+        self._run.info.place = place
+        self.keeps_the_lr = False
+        # The loop may hold what the step computes against its batch, in ways that nothing shows.
+        self._module.declare(shrink_batches=False, return_nothing=True)
         self.optimizers = self._module.optimizers
         self._is_by_hand = self._module.function.updates_by_hand
         self._owners = set(self._module.model.modules() if self._is_by_hand else self.optimizers)
@@ -45,7 +51,13 @@ class ScriptStep(ProtectedStep):
     def is_open(self) -> bool:
         return self._driver.is_open
 
-    def take(self, step: Callable[..., Variables], inputs: Variables) -> Variables:
+    def keep_the_lr(self) -> None:
+        """The script compares rates, or meets a divergence itself. A backoff would mislead it."""
+        self.keeps_the_lr = True
+        self._run.settings.heal.policy = "keep_lr"
+
+    def take(self, step: Callable[..., Variables], inputs: Variables) -> Variables | None:
+        """None if the step was passed over, and nothing can stand in for its variables."""
         if list(map(id, _cells(step))) != list(map(id, _cells(self._script.step))):
             self._script.step = step
         self._call.expect(inputs)
@@ -54,7 +66,9 @@ class ScriptStep(ProtectedStep):
         if self.steps == 1:
             rung = self._module.program.ladder.rung.name.capitalize()
             tell(f"protecting {self.site}, on the {rung} rung.")
-        variables = (output[1] if output else {}) | self._call.measured
+        if not output:
+            return None
+        variables = output[1] | self._call.measured
         if self._driver.has_trained:
             return variables
         return {name: value for name, value in variables.items() if name not in EXITS}

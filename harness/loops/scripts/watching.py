@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from harness.loops.scripts.session import is_under_the_harness, tell
+from harness.loops.stored_step import StoredStep
 from harness.process.code_owners import owner_of
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ class Watch:
     def __init__(self, session: "Session") -> None:
         self.session = session
         self.updates = 0  # That no run has protected, or that another part of the harness made.
+        self.made = 0  # The optimizers that the script has made outside its steps.
         self.is_patient = False  # The next update may yet be protected, so say nothing of this one.
         self.trainer_obstacle = ""  # Why the running trainer is not healed.
         self._births: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
@@ -40,6 +42,7 @@ class Watch:
         def init(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
             own_init(optimizer, *args, **kwargs)
             self._births[optimizer] = next(session.clock)
+            self.made += session.is_in_charge
             if not self._has_a_hook:
                 self._has_a_hook = True
                 register_optimizer_step_pre_hook(torch.compiler.disable(self._before_an_update))
@@ -50,8 +53,12 @@ class Watch:
         """When the script made the last of these optimizers."""
         return max((self._births.get(each, 0) for each in owners), default=0)
 
+    def leave_alone(self, optimizers: Iterable[Optimizer]) -> None:
+        """Their run has stopped, and has said why."""
+        self._is_watched.update(dict.fromkeys(optimizers, False))
+
     def _before_an_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if not self.session.is_in_charge:
+        if StoredStep.requested or not self.session.is_in_charge:
             return
         self.updates += 1
         if self.is_patient:
@@ -69,7 +76,7 @@ class Watch:
     def _announce(self) -> None:
         frames, session = _users_frames(), self.session
         reasons = (
-            site.obstacle or session.refusals.get(site.key, "another step is being protected")
+            site.obstacle or session.refusals.get(site.key, "another step or optimizer has the run")
             for frame in frames
             for site in session.sites.values()
             if site.file == frame.filename and site.first_line <= frame.lineno <= site.last_line

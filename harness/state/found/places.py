@@ -6,6 +6,7 @@ those is a place of its own. Putting a copy back writes into the object, so its 
 
 import inspect
 import itertools
+import math
 import operator
 import pickle
 from abc import ABC, abstractmethod
@@ -39,6 +40,14 @@ def is_dense(value: Any) -> bool:
     if value.is_nested or value.is_quantized or value.is_meta:
         return False
     return bool(value.untyped_storage().nbytes() or not value.numel())  # Offloading frees it.
+
+
+def as_number(value: Any) -> float:
+    """NaN for anything but a single real number."""
+    is_single = is_dense(value) and value.numel() == 1 and not value.is_complex()
+    if is_single or isinstance(value, int | float | np.integer | np.floating):
+        return float(value.detach() if is_single else value)
+    return math.nan
 
 
 def is_finite(value: Any) -> bool:

@@ -21,7 +21,7 @@ from harness.state.found.heap import Change, Heap
 from harness.state.found.held_output import Addition, Calls, holding_output
 from harness.state.found.ladder import Rung
 from harness.state.found.obstacles import Obstacles
-from harness.state.found.places import Entries, Place, is_dense
+from harness.state.found.places import Entries, Items, Place, as_number, is_dense
 from harness.state.found.search import Search
 from harness.state.found.tensor_watch import Copies, Moves, Slot, is_small
 from harness.state.found.walk import Found, is_inside
@@ -289,6 +289,19 @@ class Program:
         changes = (change for change in self._log[since:] if isinstance(change.place, Entries))
         pairs = (zip(change.names(), change.added(), strict=True) for change in changes)
         return {name: value for name, (_, value) in chain(*pairs) if type(value) is int}
+
+    def amounts(self, since: int) -> dict[str, float]:
+        """What this attempt has added to each number, and how many rows to each list."""
+        self._look(is_thorough=True)
+        added: dict[str, float] = {}
+        for change in (change for change in self._log[since:] if change.before is not None):
+            if isinstance(change.place, Items):
+                rows = (len(v) if getattr(v, "ndim", 0) else 1 for _, v in change.added())
+                added[change.place.path] = sum(rows)
+            elif isinstance(change.place, Entries):
+                for name, (key, value) in zip(change.names(), change.added(), strict=True):
+                    added[name] = as_number(value) - as_number(change.before.get(key))
+        return added
 
     def progress_in(self, step: int) -> list[str]:
         """The names of what the step's first failed attempt had changed."""
