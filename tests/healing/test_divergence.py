@@ -234,12 +234,11 @@ def test_a_learner_that_makes_its_own_targets_keeps_its_rate():
     assert step.summary.incidents == {} and step.summary.extra_steps < 40
 
 
-@pytest.mark.parametrize(("lr", "warns"), [(0.01, False), (0.3, True)])
+@pytest.mark.parametrize(("lr", "warns"), [(0.001, False), (0.009, True)])
 def test_weights_that_wander_while_the_loss_stands_still_are_evidence_of_a_high_rate(lr, warns):
     torch.manual_seed(0)
-    x = torch.randn(6400, 64)
+    x = torch.randn(6400, 256)
     data = torch.utils.data.TensorDataset(x, (x[:, :4] + torch.randn(6400, 4) / 2).argmax(1))
-    model = nn.Sequential(nn.Linear(64, 32), nn.Tanh(), nn.Linear(32, 4))
-    optimizer = torch.optim.SGD(model.parameters(), lr, momentum=0.7)
-    run = fit(data=data, model=model, optimizer=optimizer, max_steps=300)
+    model = nn.Sequential(nn.Linear(256, 32), nn.LayerNorm(32), nn.Tanh(), nn.Linear(32, 4))
+    run = fit(data=data, model=model, lr=lr, batch_size=32, max_steps=300)
     assert ("the loss has stopped falling" in str(run.warnings)) == warns, run.warnings

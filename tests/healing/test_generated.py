@@ -10,7 +10,7 @@ from benchmarks.generated.programs import FAULTS, Program, draw, shrink
 from benchmarks.generated.runs import run
 
 # The first seeds, and later ones that have shown a harm. A change to `draw` changes their programs.
-SEEDS = (*range(25), 85, 112, 127, 135)
+SEEDS = (*range(25), 85, 112, 127, 135, 865)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -54,6 +54,11 @@ def run_unstruck_control(replays: Replays) -> Requests[Measurement]:
     return (yield from run_new_control(replays, context.end))
 
 
+def was_struck_by_chance(control: Measurement, again: Measurement) -> bool:
+    """Whether a second control has got past the first one's fault, by the very same steps."""
+    return not again.fault and _equal_steps(control, again) >= len(control.grad_norms) - 1 > 0
+
+
 def run_new_control(replays: Replays, until: int, note: bool = True) -> Requests[Measurement]:
     replays.control_name = f"control {len(replays.branches)}"
     return (yield from replays.run_control(until, note))

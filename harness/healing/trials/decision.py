@@ -91,7 +91,10 @@ def _find_cause(replays: Replays) -> Requests[Verdict]:
         again = yield from controls.run_new_control(replays, until, note=False)
         if not again.symptoms and (verdict := (yield from controls.explain_absence(replays))):
             return verdict
-        replays.branches[replays.control_name] = control  # That it failed once is enough.
+        if context.symptom.is_fault or not controls.was_struck_by_chance(control, again):
+            replays.branches[replays.control_name] = control  # That it failed once is enough.
+        elif not (yield from replays.run_control(context.end)).shows(UNSTABLE) and data:
+            return replace(data, branch=replays.control_name, tried=replays.tried)
     verdict = yield from rates.choose()
     is_cut = verdict.conclusion == Conclusion.LOWER_LR_HELPS
     return verdict if is_cut else (yield from no_cut(data or verdict))
