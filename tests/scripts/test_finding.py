@@ -91,6 +91,13 @@ FORMS = {
             loss = forward()
             update(loss)  # >
     """,
+    "a loss in an attribute": """
+        for x in loader:
+            self.logits = model(x)  # <
+            self.loss = criterion(self.logits)
+            self.loss.backward()
+            self.optimizer.step()  # >
+    """,
     "a closure": """
         def closure():
             loss = model(X)

@@ -143,7 +143,7 @@ class Finder:
                     needed -= names.stored(statement)
                 elif _changed_by(statement) & needed:
                     read, assigned = names.flow([statement])
-                    needed = (needed - assigned) | read
+                    needed = (needed - assigned) | read | _attributes(statement, ast.Load)
                     _extend(region, depth, at)
                 needed |= self._needed_by_its_backward(statement)
         block, start = region.path[-1]
@@ -174,7 +174,7 @@ class Finder:
         if not calls:
             return set()
         if blocks_of(statement) or not all(map(self._makes_its_loss, calls)):
-            return names.flow([statement])[0]
+            return names.flow([statement])[0] | _attributes(statement, ast.Load)
         return names.mentioned(*(call.func for call in calls))
 
     def _makes_its_loss(self, call: ast.Call) -> bool:
@@ -224,12 +224,18 @@ def _only_repeats(node: ast.AST) -> bool:
 
 
 def _changed_by(statement: ast.stmt) -> set[str]:
-    """The variables that it assigns, or the containers that it fills."""
+    """The variables and attributes that it assigns, or the containers that it fills."""
     items = (node for node in own_nodes(statement) if isinstance(node, ast.Subscript))
     filled = [item.value for item in items if isinstance(item.ctx, ast.Store)]
     calls = (call for call in calls_in(statement) if COLLECTS.search(callee(call)))
     filled += (call.func.value for call in calls if isinstance(call.func, ast.Attribute))
-    return names.stored(statement) | {each.id for each in filled if isinstance(each, ast.Name)}
+    return names.stored(statement) | _attributes(statement, ast.Store) | {*map(ast.unparse, filled)}
+
+
+def _attributes(statement: ast.stmt, use: type[ast.expr_context]) -> set[str]:
+    """Such as `self.loss`."""
+    nodes = (node for node in own_nodes(statement) if isinstance(node, ast.Attribute))
+    return {ast.unparse(node) for node in nodes if isinstance(node.ctx, use)}
 
 
 def _paired_indices(block: Block) -> set[str]:
