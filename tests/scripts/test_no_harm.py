@@ -128,3 +128,22 @@ def test_a_feature_is_never_taken_for_a_sample():
     """)
     harness_run("--run-dir", "run", "train.py", "nan")
     assert [each["cause"] for each in log_of("run", "incidents")] == ["bad_batch"]
+
+
+@pytest.mark.parametrize(("epochs", "is_late"), [(4, False), (2, True)])
+def test_a_model_that_the_loop_tests_in_each_epoch_is_the_healed_one(epochs, is_late):
+    write(f"""
+        model, optimizer = make(3.0)
+        for epoch in range({epochs}):
+            model.train()
+            for x, y in loader:
+                optimizer.zero_grad()
+                F.cross_entropy(model(x), y).backward()
+                optimizer.step()
+            show(model)
+    """)
+    accuracy = accuracy_in(harness_run("--run-dir", "run", "train.py"))
+    summary = summary_of("run")
+    assert summary["incidents"] == {"divergence": 1}
+    assert ("The last rollback came when" in str(summary["warnings"])) == is_late
+    assert is_late or accuracy > 0.75

@@ -113,20 +113,9 @@ class Session:
         with self._working():
             if not (run := self._run_for(self.sites[key], step, inputs)):
                 return None
-            try:
+            with self._giving_way(run):
                 return run.take(step, inputs)
-            except Exception as error:
-                if run.is_open:  # The step has raised to steer its loop.
-                    raise
-                assert self.watch is not None
-                self._stopped[key] = self.watch.made
-                self.watch.leave_alone(run.optimizers)
-                # The script takes that step itself, and so meets the fault as it would have.
-                if run.keeps_the_lr or not isinstance(error, TrainingFailed) or error.__cause__:
-                    return None
-                raise
-            finally:
-                self._run = run if run.is_open else None
+        return None
 
     @contextmanager
     def loop(self) -> Iterator[None]:
@@ -134,12 +123,16 @@ class Session:
             yield
             return
         self._loops.append(begun := next(self.clock))
+        steps = self._run.steps if self._run else 0
         try:
             yield
         except BaseException as error:
             self._end_loop(begun, error)
             raise
         self._end_loop(begun, None)
+        if (run := self._run) and run.steps - steps >= SHORT_STEPS:
+            with self._working(), self._giving_way(run):
+                run.end_an_epoch()
 
     def close(self, error: BaseException | None = None) -> None:
         """End the run that is open, if one is."""
@@ -218,6 +211,24 @@ class Session:
     def _count(self, key: str, setback: str) -> int:
         self._setbacks[key, setback] += 1
         return self._setbacks[key, setback]
+
+    @contextmanager
+    def _giving_way(self, run: "ScriptStep") -> Iterator[None]:
+        """If the run stops in this block, the script may get to meet the fault by itself."""
+        try:
+            yield
+        except Exception as error:
+            if run.is_open:  # The step has raised to steer its loop.
+                raise
+            assert self.watch is not None
+            self._stopped[run.site.key] = self.watch.made
+            self.watch.leave_alone(run.optimizers)
+            if isinstance(error, TrainingFailed) and not (error.__cause__ or run.keeps_the_lr):
+                raise
+        finally:
+            if not run.is_open:
+                self._run = None
+                run.finish(None)
 
     @contextmanager
     def _working(self) -> Iterator[None]:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from harness.healing.trials.replays import MIN_BRANCH_STEPS
 from harness.loops.protect import ProtectedStep
 from harness.loops.scripts.entry import Variables
 from harness.loops.scripts.rewriting import Site
@@ -82,15 +83,29 @@ class ScriptStep(ProtectedStep):
             owners += (each for each in named if _is_a(each, nn.Module) and [*each.parameters()])
         return owners if self._owners.isdisjoint(owners) else []
 
+    def end_an_epoch(self) -> None:
+        """The script may test or save its model now, so one that is hurt cannot wait for more."""
+        healer = self._run.healer
+        if healer.waiting and self.steps >= MIN_BRANCH_STEPS and not healer.monitor.is_learning():
+            self._settle()
+
     def finish(self, error: BaseException | None) -> None:
+        try:
+            if self.is_open and not error and self._run.healer.waiting and self._settle():
+                self._run.healer.log.warnings["late rollback"] = (
+                    "The last rollback came when the loop had ended. What the loop itself has "
+                    f"tested or saved since step {self.rolled_back_to} is the model before it."
+                )
+        finally:
+            self.__exit__(type(error) if error else None, error, None)
+
+    def _settle(self) -> bool:
+        """Give the alarm that waits its trial. Returns whether that has rolled back."""
         self._driver.rolled_back_to = None
         with deferring_handlers():
-            self.__exit__(type(error) if error else None, error, None)
-        if self.rolled_back_to is not None:
-            tell(
-                f"the last rollback, to step {self.rolled_back_to}, came after the loop had ended. "
-                "What the loop itself has saved since then has the weights from before it."
-            )
+            if self._driver.needs_healing(is_last=True):
+                self._driver.heal(is_last=True)
+        return self.rolled_back_to is not None
 
 
 class _Call:
