@@ -200,6 +200,23 @@ def two_averages_that_only_the_loop_has(protect):
 
 
 @pattern()
+def an_average_of_weights_that_stand_still(protect):
+    model, optimizer = start()
+    model[0].requires_grad_(False)
+    task = nn.ModuleDict({"model": model, "average": copy.deepcopy(model)})
+
+    @torch.no_grad()
+    def between(number):
+        for mean, weight in zip(task["average"].parameters(), model.parameters(), strict=True):
+            mean.lerp_(weight, 0.1 if number else 1.0)
+
+    def train_step(x, y):
+        return descend(optimizer, F.cross_entropy(task["model"](x), y))
+
+    return drive(protect, train_step, between), task
+
+
+@pattern()
 def pruning_and_thawing(protect):
     model, optimizer = start()
     model[0].requires_grad_(False)

@@ -54,6 +54,10 @@ class Slot:
             return first
         return first.where(first.isfinite(), self.source.look_up().detach().to(first))
 
+    def has_never_changed(self) -> bool:
+        first = None if self.is_kept else self.first_value
+        return first is not None and torch.equal(first, self.tensor.detach().to(first))
+
     def look_up(self) -> Tensor:
         holder, key = self.found.holder, self.found.key
         if isinstance(holder, Route):
@@ -227,6 +231,8 @@ class TensorWatch:
             slot = self.slots[row]
             if row >= own and slot.tensor is not before.tensors[row]:
                 continue  # The variable has another tensor now, which is a change of its holder.
+            if not has_moved[row] and slot.has_never_changed():
+                continue  # An average also writes to its copy of a weight that stands still.
             is_a_weight = row < own and isinstance(slot.tensor, nn.Parameter)
             if self.keep(slot) and is_small(slot.tensor) and not is_a_weight:
                 if not nest.non_finite(slot.tensor):
@@ -269,6 +275,15 @@ class TensorWatch:
 
     def _follow(self, before: np.ndarray, has_moved: np.ndarray, moves: Moves) -> np.ndarray:
         """Add the pulls to `moves`. Returns which rows they explain."""
+        known = [slot for slot in self.slots if slot.source]
+        found = self._find_pulls(before, has_moved)
+        if not all(slot.source for slot in known):  # Two weights may have been equal so far.
+            found = self._find_pulls(before, has_moved)
+        self._add_pulls({self.slots[row]: pull for row, pull in found.items()}, moves)
+        return np.isin(np.arange(len(self.slots)), list(found))
+
+    def _find_pulls(self, before: np.ndarray, has_moved: np.ndarray) -> dict[int, Pull]:
+        """By row. A tensor that has not followed its source loses it."""
         # A weight that has only broken meanwhile can still be followed.
         is_steady = ((self._seen.values == before) | ~np.isfinite(self._seen.values)).all(1)
         for row in np.flatnonzero(has_moved).tolist():
@@ -290,8 +305,7 @@ class TensorWatch:
         for row in set(rows[has_moved[rows]].tolist()) - found.keys():
             # It was a wrong guess, or this change is of another kind.
             self.slots[row].source = None
-        self._add_pulls({self.slots[row]: pull for row, pull in found.items()}, moves)
-        return np.isin(np.arange(len(self.slots)), list(found))
+        return found
 
     def _add_pulls(self, pulls: dict[Slot, Pull], moves: Moves) -> None:
         """A plain copy that only the loop has, such as the best weights so far, stays as it is."""
