@@ -134,9 +134,13 @@ class SizeDetector:
         for spread in filter(math.isfinite, readings["spread"]):
             self.spreads = [*self.spreads, spread][-3:]
             self.widest = max(self.widest, min(self.spreads))
-            if max(self.spreads) * tolerance.get(Kind.COLLAPSE, 1) < self.widest / FAR**2:
+            if self.has_collapsed(tolerance.get(Kind.COLLAPSE, 1)):
                 onset = max(0, step - TREND_STEPS)
                 yield Symptom(Kind.COLLAPSE, step, "collapse to a constant output", onset=onset)
+
+    def has_collapsed(self, tolerance: float = 1.0) -> bool:
+        """Whether the output has become the same for all samples."""
+        return max(self.spreads, default=math.inf) * tolerance < self.widest / FAR**2
 
     def latest_gain(self) -> tuple[float, int]:
         """The most initial norms that a weight has gained in the last steps, and its index."""

@@ -1,6 +1,6 @@
 """A run that learns little, or at too high a rate, must not pass in silence.
 
-At its end this gathers the evidence for a warning. It takes no extra pass in a healthy run.
+At its end this gathers the evidence for that. It takes no extra pass in a healthy run.
 """
 
 import math
@@ -17,6 +17,7 @@ from harness.healing import curves
 from harness.healing.detectors import LossDetector
 from harness.healing.drift import makes_its_own_targets
 from harness.healing.first_weights import first_weights
+from harness.healing.incidents import Cause, Unhealable
 from harness.healing.mechanisms import of_the_optimizer
 from harness.healing.monitor import Monitor
 from harness.healing.runner import StepRunner
@@ -27,6 +28,7 @@ from harness.state.snapshots import Snapshots
 from harness.step.module import TrainModule
 from harness.step.result import StepResult
 from harness.step.scoring import evaluating
+from harness.step.symptoms import Kind, Symptom
 from harness.tasks.recipe import Task
 from harness.tensors.sharding import is_sharded, local
 
@@ -56,6 +58,26 @@ def learning_warning(
     warning = warning or _never_learned(runner, losses, snapshots, course + _clipping(latest))
     warning = warning or _rate_looks_high(runner, monitor, course)
     return None if warning and runner.module.can.redo and makes_its_own_targets(runner) else warning
+
+
+def failed_backoff(runner: StepRunner, monitor: Monitor, snapshots: Snapshots) -> Unhealable | None:
+    """A lower LR came too late if the model ends with a constant output, and never was of use."""
+    can, step = runner.module.can, runner.state.step
+    is_suspect = runner.log.count(Cause.DIVERGENCE) and monitor.sizes.has_collapsed()
+    if not (is_suspect and can.replay and can.compare_losses):
+        return None
+    best = min(monitor.loss.best, monitor.level)
+    at_random = _untrained_loss(runner, snapshots, shuffled=True)
+    if not math.isfinite(at_random) or best < at_random - curves.FAR_BETTER * abs(at_random):
+        return None
+    lr = runner.module.settings.peak_lr * runner.overrides.lr_scale(step - 1)
+    reason = (
+        f"The run diverged, and a lower LR has not brought it back: its best loss is {best:.3g}, "
+        f"and random weights give {at_random:.3g}."
+    )
+    advice = f"The LR was too high, and its harm stayed. Start again below lr={lr:.3g}."
+    symptom = Symptom(Kind.COLLAPSE, step, "the model ends with a constant output")
+    return Unhealable(symptom, reason, in_step=False, cause=Cause.DIVERGENCE, advice=advice)
 
 
 def _clipping(latest: Sequence[StepResult]) -> str:
@@ -115,17 +137,18 @@ def _beats_untrained_weights(
     """In the last step. A model may begin well, and KL annealing raises the loss over time."""
     if not runner.module.can.replay:
         return False
-
-    def untrained(shuffled: bool) -> float:
-        with runner.state.preserved(), first_weights(runner.module, snapshots, shuffled):
-            runner.state.step -= 1
-            return runner.probe().loss
-
+    untrained = partial(_untrained_loss, runner, snapshots)
     trained = max(losses.losses[-1], median(losses.losses[-LEVEL_STEPS:]))
     if not runner.module.task and curves.has_fallen(untrained(shuffled=False), trained):
         return True
     at_random = untrained(shuffled=True)
     return trained < at_random - curves.FAR_BETTER * abs(at_random)
+
+
+def _untrained_loss(runner: StepRunner, snapshots: Snapshots, shuffled: bool) -> float:
+    with runner.state.preserved(), first_weights(runner.module, snapshots, shuffled):
+        runner.state.step -= 1
+        return runner.probe().loss
 
 
 def _rate_looks_high(runner: StepRunner, monitor: Monitor, course: str) -> str | None:

@@ -19,7 +19,7 @@ from harness.errors import (
 )
 from harness.healing import endings, failures
 from harness.healing.incidents import Cause, Unhealable
-from harness.healing.learning import learning_warning
+from harness.healing.learning import failed_backoff, learning_warning
 from harness.healing.quarantine import describe_left_out
 from harness.postmortem.writer import write_postmortem
 from harness.reporting.summary import Summary
@@ -60,9 +60,13 @@ class Finalizer:
             )
         self.reporter.flush()
         logged = self.reporter.last_loss, self.reporter.history
+        evidence = healer.runner, healer.monitor, healer.snapshots
         with self.module.program.aside():
-            warnings = [learning_warning(healer.runner, healer.monitor, healer.snapshots, *logged)]
-        self.dist.barrier()  # Another rank may still need this one's shards as they are.
+            warnings = [learning_warning(*evidence, *logged)]
+            own_failure = failed_backoff(*evidence)
+        # This also waits for the other ranks, which may still need this one's shards as they are.
+        if failure := self.dist.first(own_failure):
+            raise failure
         self.module.average.apply()
         try:
             if source.samples and self.module.task:

@@ -120,6 +120,46 @@ def test_weights_that_keep_breaking_get_a_lower_lr():
     assert step.lr_scale < 1 and step.losses[-1] < 1
 
 
+def test_an_average_finds_its_own_weight_among_two_that_were_equal():
+    model, optimizer = start()
+    biases = nn.ParameterList([torch.zeros(4), torch.zeros(4)])
+    optimizer.add_param_group({"params": biases})
+    task = nn.ModuleDict({"model": model, "biases": biases, "means": copy.deepcopy(biases)})
+
+    def train_step(x, y):
+        one, other = biases
+        logits = task["model"](x) + one + other * (1 + 50 * other)
+        return descend(optimizer, F.cross_entropy(logits, y))
+
+    @torch.no_grad()
+    def between(number):
+        for mean, weight in zip(task["means"], biases, strict=True):
+            mean.lerp_(weight, 0.1 if number else 1.0)
+
+    step = drive(quietly, train_step, between)
+    assert min(step._run.healer.snapshots.held) == 0
+
+
+def test_a_lower_lr_that_comes_too_late_is_not_called_healed():
+    def run(seed, edited_at):
+        torch.manual_seed(seed)
+        layers = nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 8), nn.ReLU(), nn.Linear(8, 4)
+        model = nn.Sequential(*layers)
+        optimizer = torch.optim.SGD(model.parameters(), 10, momentum=0.9)
+        with quietly(lambda *batch: descend(optimizer, loss_fn(model, batch))) as step:
+            for number, batch in enumerate(batches(150)):
+                step(*batch)
+                if number == edited_at:  # No rollback goes back beyond this.
+                    model[0].weight.data[:, 0] = 0
+        assert step.summary.status != "healed" or step.losses[-1] < 1
+        return step.summary.status
+
+    assert run(0, edited_at=None) == "healed"
+    with pytest.raises(harness.TrainingFailed, match="a lower LR has not brought it back"):
+        for seed in range(4):  # A divergence is chaotic, so not each of them gets a cut.
+            run(seed, edited_at=3)
+
+
 def test_an_error_justifies_a_redo_that_leaves_a_trace_and_says_so():
     (model, optimizer), stream, calls = start(), batches(100), 0
     due = once(5)
