@@ -46,7 +46,8 @@ class ScriptStep(ProtectedStep):
         self._module.declare(shrink_batches=False, return_nothing=True)
         self.optimizers = self._module.optimizers
         self._is_by_hand = self._module.function.updates_by_hand
-        self._owners = set(self._module.model.modules() if self._is_by_hand else self.optimizers)
+        layers = filter(_has_weights, self._module.model.modules())
+        self._owners = {id(e): e for e in (layers if self._is_by_hand else self.optimizers)}
 
     @property
     def is_open(self) -> bool:
@@ -77,11 +78,13 @@ class ScriptStep(ProtectedStep):
     def other_owners(self, step: Any, inputs: Variables) -> list[Any]:
         """The optimizers that this step names, unless one of them is this run's."""
         named = [*inputs.values(), *_variables_of(step)]
+        if self._is_among(named):  # The usual case, which every step pays for.
+            return []
         nearby = [*named, *(value for each in named for value in attributes_of(each).values())]
         owners: list[Any] = [unwrapped(each) for each in nearby if _is_a(each, Optimizer)]
         if self._is_by_hand:
-            owners += (each for each in named if _is_a(each, nn.Module) and [*each.parameters()])
-        return owners if self._owners.isdisjoint(owners) else []
+            owners += filter(_has_weights, named)
+        return [] if self._is_among(owners) else owners
 
     def end_an_epoch(self) -> None:
         """The script may test or save its model now, so one that is hurt cannot wait for more."""
@@ -98,6 +101,9 @@ class ScriptStep(ProtectedStep):
                 )
         finally:
             self.__exit__(type(error) if error else None, error, None)
+
+    def _is_among(self, objects: list[Any]) -> bool:
+        return not self._owners.keys().isdisjoint(map(id, objects))
 
     def _settle(self) -> bool:
         """Give the alarm that waits its trial. Returns whether that has rolled back."""
@@ -150,6 +156,10 @@ class _Call:
 def _is_a(value: Any, kind: type) -> bool:
     """`isinstance` would ask a lazy proxy for its class, and so run its code."""
     return issubclass(type(value), kind)
+
+
+def _has_weights(value: Any) -> bool:
+    return _is_a(value, nn.Module) and any(True for _ in value.parameters())
 
 
 def _cells(step: Any) -> tuple[Any, ...]:
