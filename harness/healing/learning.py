@@ -75,7 +75,10 @@ def failed_backoff(runner: StepRunner, monitor: Monitor, snapshots: Snapshots) -
         f"The run diverged, and a lower LR has not brought it back: its best loss is {best:.3g}, "
         f"and random weights give {at_random:.3g}."
     )
-    advice = f"The LR was too high, and its harm stayed. Start again below lr={lr:.3g}."
+    known = (
+        text for each in runner.log.incidents for text in each["evidence"].get("mechanisms", ())
+    )
+    advice = next(known, f"The harm may be older than the rollback. Start again below lr={lr:.3g}.")
     symptom = Symptom(Kind.COLLAPSE, step, "the model ends with a constant output")
     return Unhealable(symptom, reason, in_step=False, cause=Cause.DIVERGENCE, advice=advice)
 

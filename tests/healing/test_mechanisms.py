@@ -199,8 +199,10 @@ def test_a_loss_scale_at_its_floor():
 
 def test_weight_decay_that_overshoots():
     model = plain_mlp()
-    run = fit(model=model, optimizer=torch.optim.AdamW(model.parameters(), 0.05, weight_decay=50))
-    assert "Weight decay times the LR is 2.5" in mechanisms_of(run)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.05, weight_decay=50)
+    # A lower LR ends the growth, but so much decay then takes all weights to zero.
+    with pytest.raises(harness.TrainingFailed, match=r"Weight decay times the LR is 2\.5"):
+        fit(model=model, optimizer=optimizer)
 
 
 def test_an_ordinary_divergence_gets_no_made_up_mechanism():

@@ -81,6 +81,11 @@ class Pull:
     def is_a_copy(self) -> bool:
         return abs(self.rate - 1) < 1e-6
 
+    @cached_property
+    def is_only_rounding(self) -> bool:
+        """A follower that equals its weight moves in its last digit, which fits any other one."""
+        return self.rate < 1e-6
+
     def apply(self, follower: Tensor, weight: Tensor) -> Tensor:
         weight = weight.detach().to(follower.device, follower.dtype)
         if self.is_a_copy:

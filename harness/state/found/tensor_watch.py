@@ -275,7 +275,7 @@ class TensorWatch:
 
     def _follow(self, before: np.ndarray, has_moved: np.ndarray, moves: Moves) -> np.ndarray:
         """Add the pulls to `moves`. Returns which rows they explain."""
-        known = [slot for slot in self.slots if slot.source]
+        known = [s for s in self.slots if s.source and s.pull and not s.pull.is_only_rounding]
         found = self._find_pulls(before, has_moved)
         if not all(slot.source for slot in known):  # Two weights may have been equal so far.
             found = self._find_pulls(before, has_moved)
