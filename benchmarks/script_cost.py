@@ -20,7 +20,8 @@ COMMANDS = {
 }
 ROUNDS = 5  # Each starts new processes, whose speeds differ a little.
 WARM_UP_TURNS, TURNS = 125, 250
-# Freed memory stays with each process. Otherwise its page faults are most of the difference.
+# Freed memory stays with each process, as with `harness.cli.allocator`. The script cannot call
+# that, since `harness run` leaves a file alone that imports the harness.
 ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 
 

@@ -1,6 +1,6 @@
 """A run that learns little, or at too high a rate, must not pass in silence.
 
-At its end this gathers the evidence for that. It takes no extra pass in a healthy run.
+At its end this gathers the evidence for a warning or a failure. A healthy run takes no extra pass.
 """
 
 import math
@@ -68,7 +68,7 @@ def failed_backoff(runner: StepRunner, monitor: Monitor, snapshots: Snapshots) -
         return None
     best = min(monitor.loss.best, monitor.level)
     at_random = _untrained_loss(runner, snapshots, shuffled=True)
-    if not math.isfinite(at_random) or best < at_random - curves.FAR_BETTER * abs(at_random):
+    if not math.isfinite(at_random) or _is_far_below(best, at_random):
         return None
     lr = runner.module.settings.peak_lr * runner.overrides.lr_scale(step - 1)
     reason = (
@@ -144,8 +144,11 @@ def _beats_untrained_weights(
     trained = max(losses.losses[-1], median(losses.losses[-LEVEL_STEPS:]))
     if not runner.module.task and curves.has_fallen(untrained(shuffled=False), trained):
         return True
-    at_random = untrained(shuffled=True)
-    return trained < at_random - curves.FAR_BETTER * abs(at_random)
+    return _is_far_below(trained, untrained(shuffled=True))
+
+
+def _is_far_below(loss: float, other: float) -> bool:
+    return loss < other - curves.FAR_BETTER * abs(other)
 
 
 def _untrained_loss(runner: StepRunner, snapshots: Snapshots, shuffled: bool) -> float:
