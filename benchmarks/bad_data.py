@@ -13,7 +13,7 @@ import soundfile
 from benchmarks.commands import an4, cifar, train
 from benchmarks.jobs import Result, print_table, run_jobs
 
-BROKEN_SHARE, WRONG_SHARE, TOP_SHARE = 0.03, 0.02, 0.05
+BROKEN_SHARE, WRONG_SHARE = 0.03, 0.02
 BREAKS = (
     *("missing", "empty file", "not audio", "truncated", "NaN", "silent", "no frames"),
     *("too short", "no transcript", "torn line"),
@@ -70,14 +70,11 @@ def broken(folder: Path) -> Result:
     }
 
 
-def _found(folder: Path, wrong: set[str], total: int) -> Result:
+def _found(folder: Path, wrong: set[str]) -> Result:
     with (folder / "run/suspects.csv").open(encoding="utf-8-sig") as file:
-        ranks = [n for n, row in enumerate(csv.DictReader(file)) if row["id"] in wrong]
-    return {
-        "wrong": len(wrong),
-        "found": sum(n < int(TOP_SHARE * total) for n in ranks),
-        "ranks": ranks,
-    }
+        # A row with a note is a likely error, or has a transcript that cannot fit its clip.
+        called = {row["id"] for row in csv.DictReader(file) if row["note"]}
+    return {"wrong": len(wrong), "found": len(called & wrong), "others": len(called - wrong)}
 
 
 def swapped(folder: Path) -> Result:
@@ -90,9 +87,7 @@ def swapped(folder: Path) -> Result:
             a["text"], b["text"] = b["text"], a["text"]
             pairs.append([a, b])
     result = _train_an4(folder, list(map(json.dumps, rows)))
-    return result | _found(
-        folder, {row["audio_filepath"] for pair in pairs for row in pair}, len(rows)
-    )
+    return result | _found(folder, {row["audio_filepath"] for pair in pairs for row in pair})
 
 
 def flipped(folder: Path) -> Result:
@@ -105,11 +100,11 @@ def flipped(folder: Path) -> Result:
         csv.writer(file).writerows([("path", "label"), *labels.items()])
     data = f"data.train={folder}/train.csv", f"data.valid={cifar()}/test"
     result = train(folder, "recipe=vision", *data, "trainer.max_epochs=10", threads=1)
-    return result | _found(folder, set(wrong), len(labels))
+    return result | _found(folder, set(wrong))
 
 
 def clean(folder: Path) -> Result:
-    return _train_an4(folder, list(map(json.dumps, _an4_rows())))
+    return _train_an4(folder, list(map(json.dumps, _an4_rows()))) | _found(folder, set())
 
 
 CASES = {case.__name__: case for case in (clean, broken, swapped, flipped)}

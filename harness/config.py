@@ -8,6 +8,7 @@ import codecs
 import math
 import re
 import signal
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from os import PathLike
 from typing import Any
@@ -47,6 +48,14 @@ def _paths(key: str, value: Any) -> str | list[str] | None:
 
 def as_list(paths: Any) -> list[Any]:
     return list(paths) if isinstance(paths, list | tuple) else [paths] if paths else []
+
+
+def flatten(config: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in config.items():
+        if isinstance(value, dict):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", list(value) if isinstance(value, tuple) else value
 
 
 DECIMAL_MARKS = {"point": ".", "comma": ","}
@@ -245,6 +254,7 @@ class HealConfig:
     max_bundle_mb: int = 2048  # The tensors of a post-mortem.
     max_recorded_mb: int = 2048  # Batches kept for replay: of your loop or trainer, or a stream.
     skip_checks: list[str] = field(default_factory=list)  # Names from CHECKS, or `all`.
+    report_samples: bool = True  # False keeps the samples out of report.html and the trackers.
 
     def __post_init__(self) -> None:
         require(isinstance(self.skip_checks, list), "heal.skip_checks", self.skip_checks, "a list")
@@ -296,8 +306,12 @@ class Settings:
     # The processes that a step's batch is made for. A run notes them when it starts, so that a
     # resume on more or fewer takes the same batches.
     processes: int | None = None
+    trackers: list[str] = field(default_factory=list)  # `wandb` and `mlflow`.
 
     def __post_init__(self) -> None:
+        require(isinstance(self.trackers, list), "trackers", self.trackers, "a list")
+        for name in self.trackers:
+            require_choice("trackers", name, ("wandb", "mlflow"))
         require(self.seed >= 0, "seed", self.seed, "0 or more")
         require(
             self.processes is None or self.processes > 0, "processes", self.processes, "1 or more"

@@ -73,13 +73,22 @@ def import_extra(module: str, extra: str) -> Any:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError:
-        raise InputError(f"This needs {module}: pip install 'healing-harness[{extra}]'") from None
+        raise missing_extra(module, extra) from None
+
+
+def missing_extra(module: str, extra: str) -> InputError:
+    return InputError(f"This needs {module}: pip install 'healing-harness[{extra}]'")
 
 
 def describe(error: BaseException) -> str:
     """An exception in one line."""
     text = str(error).strip().partition("\n")[0][:300]
     return text if isinstance(error, BadSample | InputError) else f"{type(error).__name__}: {text}"
+
+
+def pattern_of(message: str) -> str:
+    """What messages of one kind share: each word with a number or a path in it becomes #."""
+    return " ".join("#" if re.search(r"[\d/\\]", word) else word for word in message.split())
 
 
 _SHAPE_MISMATCH = re.compile(

@@ -49,8 +49,13 @@ def _parser() -> argparse.ArgumentParser:
     _add_run(verbs.add_parser("run", help="heal a training script that nobody has changed"))
     doctor = verbs.add_parser("doctor", help="test this machine's devices with real faults")
     doctor.add_argument("--device", action="append", help="default: the CPU and each accelerator")
-    report = verbs.add_parser("report", help="print the results of a run or a sweep")
+    report = verbs.add_parser(
+        "report", help="print a run's or a sweep's results, and write its page"
+    )
     report.add_argument("folder", type=Path, help="a run's or a sweep's folder")
+    report.add_argument(
+        "--no-samples", dest="shows_samples", action="store_false", help="for private data"
+    )
     evaluate = verbs.add_parser("evaluate", help="score a trained model, sample by sample")
     predict = verbs.add_parser("predict", help="print what a trained model makes of some files")
     export = verbs.add_parser("export", help="write a trained model for use without this package")

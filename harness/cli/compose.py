@@ -2,7 +2,6 @@
 
 import difflib
 import re
-from collections.abc import Iterator
 from typing import Any, TypeVar, cast
 
 from hydra.core.config_store import ConfigStore
@@ -10,7 +9,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from harness.cli.arguments import literal, read_value
-from harness.config import DataConfig, RunConfig, as_list
+from harness.config import DataConfig, RunConfig, as_list, flatten
 from harness.errors import InputError
 from harness.tasks.metric_names import minimises
 
@@ -79,14 +78,6 @@ def _without_the_files(data: dict[str, Any]) -> dict[str, Any]:
     """Reset the settings that belong to the run's own files."""
     columns = data["columns"] | {"group": None}
     return data | {"root": None, "group_pattern": None, "encoding": None, "columns": columns}
-
-
-def flatten(config: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in config.items():
-        if isinstance(value, dict):
-            yield from flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", list(value) if isinstance(value, tuple) else value
 
 
 def unknown_key_message(key: str) -> str:

@@ -8,12 +8,11 @@ import numpy as np
 
 from harness.cli.arguments import AUGMENT_PATHS, DATA_PATHS
 from harness.cli.build import build_for_training, locate
-from harness.cli.compose import flatten
 from harness.cli.request import Request
 from harness.cli.resume import changes_on_resume
 from harness.cli.stored_settings import OF_ONE_ATTEMPT, continued, differences, fitted_to_init_from
 from harness.cli.trust import require_trust
-from harness.config import RunConfig, as_list
+from harness.config import RunConfig, as_list, flatten
 from harness.data.samples import Samples
 from harness.data.set_aside import with_later_ones
 from harness.devices.allocator import keep_freed_memory
@@ -72,7 +71,9 @@ def run_job(config: RunConfig, path: Path, request: Request) -> Summary:
         entry="train",
         config=stored | {"choices": choices},
         labels=corpus.labels,
-        code={"recipe": config.recipe, "model": config.model},
+        code={key: stored[key] for key in ("recipe", "model")},
+        command=request.command,
+        arguments={"overrides": request.overrides},
         description="\n".join(filter(None, [corpus.description, *kept, *notes])),
         parameters={key: values.get(key, swept.get(key)) for key in (*HYPERPARAMETERS, *swept)},
     )
@@ -104,7 +105,10 @@ def _newest_description(folder: RunFolder) -> dict[str, Any] | None:
 
 
 def _to_store(config: RunConfig) -> dict[str, Any]:
-    return {key: value for key, value in asdict(config).items() if key not in OF_ONE_ATTEMPT}
+    stored = {key: value for key, value in asdict(config).items() if key not in OF_ONE_ATTEMPT}
+    if str(stored["model"].get("token")).startswith("hf_"):  # It is for the hub, and a secret.
+        del stored["model"]["token"]
+    return stored
 
 
 def _first_sizes(samples: Samples, folder: RunFolder, resume: bool) -> np.ndarray | None:

@@ -39,6 +39,7 @@ class Request:
     choices: dict[str, str | None]  # Of the config groups.
     overrides: list[str]  # Of the command line.
     trust: bool  # Whether a run that it continues may name code of its own.
+    command: list[str]  # As it was typed, for the run's record.
     swept: dict[str, str] = field(default_factory=dict)  # A sweep's overrides.
 
 

@@ -6,7 +6,8 @@ from typing import Any
 from hydra.core.config_store import ConfigStore
 
 from harness.cli.arguments import AUGMENT_PATHS, is_sweep, literal
-from harness.cli.compose import GROUPS, flatten
+from harness.cli.compose import GROUPS
+from harness.config import flatten
 from harness.errors import InputError
 from harness.state.run_folder import RunFolder
 
@@ -15,7 +16,7 @@ RESUMED = "resumed_run"
 MAY_CHANGE_ON_RESUME = (
     *("optim.lr", "schedule.", "clip.", "trainer.", "heal.", "drill."),
     *("data.worker", "data.cache", "data.train", "data.valid", "data.exclude", "data.root"),
-    *("data.allow_commands", "data.encoding", "callback", "init_from"),
+    *("data.allow_commands", "data.encoding", "callback", "trackers", "init_from"),
     *(f"recipe.augment.{key}" for key in AUGMENT_PATHS),
 )
 KERNEL_CHOICE = "_backend"  # A recipe key with this suffix chooses a kernel, and may change too.

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from harness.cli.arguments import key_of
-from harness.cli.compose import GROUPS, flatten, typed
-from harness.config import RunConfig
+from harness.cli.compose import GROUPS, typed
+from harness.config import RunConfig, flatten
 from harness.state.checkpoints import find_trained
 from harness.state.tensor_files import peek
 

@@ -14,6 +14,7 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
 from harness.cli.compose import typed
+from harness.cli.report import write_pages
 from harness.cli.request import LAUNCHER_SIGNALS, Request
 from harness.config import RunConfig
 from harness.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_INTERRUPTED, InputError
@@ -75,6 +76,7 @@ def conclude(folder: Path) -> int:
     write_results(folder / "sweep.csv", results)
     print_results(results)
     say(f"Table: {folder / 'sweep.csv'}")
+    write_pages(folder, results, only_missing=True)
     return max(EXIT_FAILED if r.job.exit_code is None else r.job.exit_code for r in results)
 
 

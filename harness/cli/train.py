@@ -29,6 +29,7 @@ def train(arguments: list[str]) -> int:
             {group: hydra.runtime.choices.get(group) for group in compose.GROUPS},
             list(hydra.overrides.task),
             trust.FLAG in arguments,
+            ["harness", "train", *arguments],
         )
         if hydra.mode == RunMode.MULTIRUN:
             return sweep.run_member(request, hydra.job.num)

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from harness.cli.compose import flatten
+from harness.config import flatten
 from harness.errors import InputError
 
 FLAG = "--trust"

@@ -5,6 +5,7 @@ import itertools
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -13,7 +14,7 @@ import numpy as np
 import torch
 from torch.utils.data import Subset, TensorDataset, default_collate
 
-from harness.data import storage
+from harness.data import previews, storage
 from harness.devices.seeding import seed_host
 from harness.errors import BadSample
 from harness.tensors import nest
@@ -103,6 +104,13 @@ class Samples(ABC):
     def strata(self) -> np.ndarray | None:
         """A number for each sample. Suspects are ranked against those with the same number."""
         return None
+
+    def preview(self, index: int) -> previews.Preview:
+        """For the run's page: the sample's file, or else the image that it loads as."""
+        found = previews.of_item(self.load(index, augment=False))
+        with suppress(Exception):  # The file is of some other kind.
+            return found._replace(media=previews.of_file(self.file(index)) or found.media)
+        return found
 
     def inspect(self, index: int) -> Inspection:
         """Read a sample in full, and raise if it cannot be used."""

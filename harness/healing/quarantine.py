@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -12,7 +11,7 @@ import numpy as np
 from harness.data.samples import Samples
 from harness.data.source import BatchSource
 from harness.data.tables import read_table
-from harness.errors import InputError
+from harness.errors import InputError, pattern_of
 from harness.healing.incidents import Cause, IncidentLog
 from harness.healing.overrides import Overrides
 
@@ -60,17 +59,22 @@ def _name(source: BatchSource, sample: int) -> str:
 
 
 def in_common(source: BatchSource, reasons: Mapping[int, str], log: IncidentLog) -> str:
-    """What bad samples share: reason and class, and a size, folder or type that the rest lack."""
-    patterns = {sample: re.sub(r"\S*[\d/\\]\S*", "#", text) for sample, text in reasons.items()}
+    """What bad samples share, beginning with their most common reason."""
+    patterns = {sample: pattern_of(text) for sample, text in reasons.items()}
     pattern, count = Counter(patterns.values()).most_common(1)[0]
     sample = next(s for s, p in patterns.items() if p == pattern)
     share = "All" if count == len(reasons) else f"{count} of them"
     facts = [f"{share} fail like sample {source.id(sample)}: {reasons[sample]}"]
-    total = len(source.samples or ())
-    others = [i for i in range(0, total, total // 1000 + 1) if i not in reasons]
-    if len(reasons) > 1:
-        facts += [*_class_in_common(source, reasons, log), *_size_in_common(source, reasons)]
-    bad_files = [file for file in map(source.file, reasons) if file]
+    return ". ".join(fact.rstrip(".") for fact in facts + shared_by(source, {*reasons}, log)) + "."
+
+
+def shared_by(source: BatchSource, bad: set[int], log: IncidentLog) -> list[str]:
+    """A class that these samples share, and a size, folder or type that the rest lack."""
+    facts, total = [], len(source.samples or ())
+    others = [i for i in range(0, total, total // 1000 + 1) if i not in bad]
+    if len(bad) > 1:
+        facts += [*_class_in_common(source, bad, log), *_size_in_common(source, bad)]
+    bad_files = [file for file in map(source.file, bad) if file]
     other_files = [file for file in map(source.file, others) if file]
     if bad_files and other_files:
         folder = Path(os.path.commonpath([file.parent for file in bad_files]))
@@ -79,7 +83,7 @@ def in_common(source: BatchSource, reasons: Mapping[int, str], log: IncidentLog)
         suffixes = {file.suffix for file in bad_files}
         if len(suffixes) == 1 and any(file.suffix not in suffixes for file in other_files):
             facts.append(f"All are {suffixes.pop()} files")
-    return ". ".join(fact.rstrip(".") for fact in facts) + "."
+    return facts
 
 
 def _class_in_common(source: BatchSource, bad: Collection[int], log: IncidentLog) -> Iterator[str]:

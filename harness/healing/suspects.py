@@ -13,6 +13,11 @@ import torch
 from harness.healing.scales import FAR, LEVEL_STEPS, MANY
 from harness.step.result import StepResult
 
+# These were chosen on CIFAR-10, Fashion-MNIST and AN4, with up to a tenth of their labels wrong.
+DOUBTFUL, SURE = 6.0, 9.0
+HARD_SHARE = 0.02
+THIN_TAIL = 0.2
+
 
 class SampleLosses:
     def __init__(self, num_samples: int) -> None:
@@ -76,3 +81,16 @@ def standardise(values: np.ndarray, strata: np.ndarray) -> np.ndarray:
         # The spread of a small stratum is drawn towards that of all strata.
         scores[members] /= (own + MANY * pooled) / (len(members) + MANY)
     return scores
+
+
+def likely_errors(evidence: dict[int, float], num_samples: int) -> list[int]:
+    """The samples whose labels are probably wrong, the surest first.
+
+    Their `evidence` is their score, plus the log of the odds that the final model gives against
+    their label. That of right labels thins out quickly past DOUBTFUL. So unless many samples lie
+    there, or a good part of them lies far beyond, they are only the hard end of the right ones.
+    """
+    doubtful = sorted((s for s in evidence if evidence[s] > DOUBTFUL), key=evidence.__getitem__)
+    sure = [sample for sample in doubtful if evidence[sample] > SURE]
+    are_many = len(doubtful) > max(MANY, HARD_SHARE * num_samples)
+    return (doubtful if are_many or len(sure) > THIN_TAIL * len(doubtful) else sure)[::-1]

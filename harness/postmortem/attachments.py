@@ -5,9 +5,7 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from PIL import Image
-from torch import Tensor
-
+from harness.data.previews import picture_of
 from harness.data.samples import Draw
 from harness.data.source import BatchSource
 from harness.errors import describe
@@ -89,20 +87,7 @@ def export_samples(folder: Path, source: BatchSource, step: int, draws: list[Dra
             lines.append(f"\n{item!r:.4000}")
             if nest.bytes_in(tensors) <= MAX_SAMPLE_BYTES:
                 save_tensors(folder / f"{stem}.pt", {"sample": pack(item)})
-                if tensors:
-                    _draw(folder / f"{stem}.png", tensors[0][1])
+                if tensors and (picture := picture_of(tensors[0][1])):
+                    picture.save(folder / f"{stem}.png")
         files.write_text(folder / f"{stem}.txt", "\n".join(lines) + "\n")
     return sorted(path.name for path in folder.iterdir())
-
-
-def _draw(path: Path, tensor: Tensor) -> None:
-    """An image or a spectrogram as a picture, with NaN and infinity in red."""
-    x = tensor.detach().float()
-    x = x.T[None] if x.ndim == 2 else x
-    if x.ndim != 3 or len(x) not in (1, 3) or not x.numel():
-        return
-    bad, x = ~x.isfinite().all(0), x.nan_to_num(0, 0, 0)
-    x = ((x - x.min()) / (x.max() - x.min()).clamp(min=1e-30) * 255).expand(3, -1, -1)
-    pixels = x.permute(1, 2, 0).byte().numpy().copy()
-    pixels[bad.numpy()] = 255, 0, 0
-    Image.fromarray(pixels).save(path)

@@ -11,14 +11,16 @@ from statistics import fmean
 from typing import Any
 
 from harness.checks.finding import Finding
-from harness.config import TrainerConfig
+from harness.config import Settings
 from harness.errors import describe
 from harness.healing import events
 from harness.reporting.board import Board
 from harness.reporting.console import Console
+from harness.reporting.handover import Handover
+from harness.reporting.record import Attempt
 from harness.reporting.summary import Summary, closing_lines, format_metrics
 from harness.state import files
-from harness.state.run_folder import RunFolder
+from harness.state.run_folder import RunFolder, RunInfo
 from harness.state.schemas import Incident
 from harness.step.result import StepResult
 
@@ -34,19 +36,22 @@ class Reporter:
     def __init__(
         self,
         folder: RunFolder,
-        config: TrainerConfig,
+        settings: Settings,
         console: Console,
         layers: Sequence[str],
         callback: Callback | None,
         is_main: bool,
     ) -> None:
         self.folder = folder
-        self.every_steps = config.log_every_steps
+        self.every_steps = settings.trainer.log_every_steps
         self.console = console
         self.layers = layers  # Whose gradients and updates are charted.
         self.callback = callback
         self.is_main = is_main
-        self.board = Board(config.best_metric)
+        self.board = Board(settings.trainer.best_metric)
+        self.handover = Handover(folder, settings)
+        self._summary: Summary | None = None
+        self._is_behind: set[str] = set()  # The trackers of which the console has said so.
         self.history: deque[StepResult] = deque(maxlen=HISTORY_STEPS)
         self._warnings: dict[str, str] = {}
         self.tick = 0  # The count of steps ever committed; see board.py.
@@ -61,21 +66,31 @@ class Reporter:
 
     @contextmanager
     def writing(
-        self, parameters: Mapping[str, Any], earlier: list[events.Event], steps_computed: int
+        self,
+        info: RunInfo,
+        attempt: Callable[[], Attempt],
+        earlier: list[events.Event],
+        steps_computed: int,
     ) -> Iterator[None]:
         """Open the logs. They begin with the `earlier` events, which a checkpoint has kept."""
         if not self.is_main:
             yield
             return
-        self._incidents.update(
-            e.incident["cause"] for e in earlier if isinstance(e, events.IncidentRecorded)
-        )
+        incidents = [e.incident for e in earlier if isinstance(e, events.IncidentRecorded)]
+        self._incidents.update(each["cause"] for each in incidents)
         self._charted = self._incidents.total()
-        self._window_start = time.monotonic(), steps_computed
-        self.board.parameters = dict(parameters)
+        self.board.parameters = dict(info.parameters)
+        with self._or_warn("record.json"):
+            self.handover.attempt = attempt()
         with self.board.running():
             self.open_logs(earlier)
-            yield
+            try:
+                with self._or_warn("A tracker"):
+                    self.handover.start_trackers(info.config, incidents)
+                self._window_start = time.monotonic(), steps_computed
+                yield
+            finally:
+                self._close_trackers()
 
     def open_logs(self, earlier: list[events.Event]) -> None:
         """Also in the middle of a run, when its folder is a new one."""
@@ -89,6 +104,18 @@ class Reporter:
         with self._or_warn("quarantine.jsonl"):
             files.write_jsonl(self.folder.quarantine, rows)
         self.board.open(self.folder.tensorboard, self.tick)
+        with self._or_warn("record.json"):
+            self.handover.write_record()
+        self._write_page()
+
+    def look_around(self) -> None:
+        """Now and then, at a time when the run may be slow."""
+        if self.is_main and self.handover.page_is_due():
+            self._write_page()
+        for name, why in self.handover.trouble().items():
+            if name not in self._is_behind:
+                self._is_behind.add(name)
+                self.console.say(f"{name} is behind, and will be tried again: {why}", "yellow")
 
     def warn(self, kind: str, text: str) -> None:
         """Once for each kind: on the console, and in the summary."""
@@ -177,14 +204,39 @@ class Reporter:
             self._shown_at = time.monotonic()
         self._window_start = (time.monotonic(), self._computed)
 
+    def trainers_validation(self, step: int, metrics: dict[str, float]) -> None:
+        """Another trainer shows its results itself."""
+        self.flush()
+        if self.is_main:
+            self._log("valid", step, metrics)
+
     def end(self, summary: Summary, entry: str) -> None:
         if self.is_main:
             self.flush()
             self.board.end(summary, self.tick)
             self._call("end", asdict(summary))
-            with self._or_warn("summary.json"):
-                files.write_text(self.folder.summary, files.to_json(asdict(summary), indent=2))
+            self._write_summary(summary)
+            self.handover.end(summary)
             self.console.say("\n".join(closing_lines(summary, entry)))
+
+    def _write_summary(self, summary: Summary) -> None:
+        self._summary = summary
+        with self._or_warn("summary.json"):
+            files.write_text(self.folder.summary, files.to_json(asdict(summary), indent=2))
+        self._write_page()
+
+    def _write_page(self) -> None:
+        with self._or_warn("report.html"):
+            self.handover.write_page()
+
+    def _close_trackers(self) -> None:
+        """They get the page, so only after that is written can it be known what they lack."""
+        warnings = self.handover.close_trackers()
+        for text in warnings:
+            self.console.say(text, "yellow")
+        if warnings and self._summary:
+            self._summary.warnings += warnings
+            self._write_summary(self._summary)
 
     def _step(self, result: StepResult) -> None:
         self.tick += 1
@@ -205,6 +257,7 @@ class Reporter:
         self.console.incident(incident)
         count = self._incidents[incident["cause"]]
         self.board.incident(self._incidents.total(), incident, count, self.tick)
+        self.handover.incident(incident, count, self.tick)
         self._call("incident", incident)
 
     def _log(self, split: str, step: int, values: dict[str, float]) -> None:
@@ -212,6 +265,7 @@ class Reporter:
         with self._or_warn("metrics.jsonl"):
             files.append_jsonl(self.folder.metrics, [row])
         self.board.scalars(split, values, self.tick)
+        self.handover.values(split, step, self.tick, values)
         self._call(split, row)
 
     def _call(self, event: str, record: Mapping[str, Any]) -> None:

@@ -103,21 +103,25 @@ def read_results(path: Path) -> list[Result]:
     return results
 
 
-def _columns(results: list[Result]) -> tuple[list[str], list[str]]:
+def columns_of(results: list[Result]) -> tuple[list[str], list[str]]:
     settings = dict.fromkeys(key for result in results for key in result.job.settings)
     metrics = dict.fromkeys(key for result in results for key in result.summary.get("metrics", {}))
     return list(settings), [name for name in metrics if "/" not in name]
 
 
+def varied_settings(results: list[Result]) -> list[str]:
+    settings = columns_of(results)[0]
+    return [key for key in settings if len({r.job.settings.get(key) for r in results}) > 1]
+
+
 def write_results(path: Path, results: list[Result]) -> None:
-    settings, metrics = _columns(results)
+    settings, metrics = columns_of(results)
     header = ["job", *settings, "status", *metrics, *FIXED, "error"]
     files.write_csv(path, header, ([*r.cells(settings, metrics), r.error] for r in results))
 
 
 def print_results(results: list[Result]) -> None:
-    settings, metrics = _columns(results)
-    varied = [key for key in settings if len({r.job.settings.get(key) for r in results}) > 1]
+    varied, metrics = varied_settings(results), columns_of(results)[1]
     table = Table("job", *varied, "status", *metrics, *FIXED, box=box.SIMPLE_HEAD, pad_edge=False)
     for result in results:
         cells = result.cells(varied, metrics)

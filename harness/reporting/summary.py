@@ -31,6 +31,11 @@ class Summary:
     notes: list[str] = field(default_factory=list)  # Facts that the checks saw, and may be meant.
     left_out: list[str] = field(default_factory=list)  # The data, and what it has in common.
 
+    def _repr_html_(self) -> str:
+        from harness.reporting.page.run_page import for_a_notebook  # It imports this module.
+
+        return for_a_notebook(self)
+
 
 def read_summary(folder: Path) -> Summary | None:
     """None if it is missing or damaged."""
@@ -40,22 +45,35 @@ def read_summary(folder: Path) -> Summary | None:
     return None
 
 
-def format_metrics(metrics: dict[str, float]) -> str:
-    """With `SET/wer` for each of several validation sets, but no family such as `recall/CLASS`."""
+def headline_metrics(metrics: dict[str, float]) -> dict[str, float]:
+    """With `SET/wer` for each of several validation sets, but no family such as `recall/CLASS`.
+
+    Another trainer's metrics may all have a slash, as in `val/loss`.
+    """
     shown = (name for name in metrics if name.count("/") < 2 and name.split("/")[-1] in metrics)
-    return "  ".join(f"{name} {metrics[name]:.4g}" for name in shown if metrics[name] is not None)
+    return {name: metrics[name] for name in shown} or metrics
+
+
+def format_metrics(metrics: dict[str, float]) -> str:
+    shown = headline_metrics(metrics).items()
+    return "  ".join(f"{name} {value:.4g}" for name, value in shown if value is not None)
+
+
+def rate_that_worked(summary: Summary, entry: str) -> str:
+    return f"{'optim.' * (entry == 'train')}lr={summary.lr:.3g}"
+
+
+def how_to_resume(run_dir: str, entry: str) -> str:
+    if entry.endswith(".Trainer") or entry == "run":
+        return f"resume from the {'script' if entry == 'run' else 'trainer'}'s last checkpoint"
+    return f"resume={shlex.quote(run_dir) if entry == 'train' else repr(run_dir)}"
 
 
 def closing_lines(summary: Summary, entry: str) -> list[str]:
-    folder, from_hydra = shlex.quote(summary.run_dir), entry == "train"
+    folder, report = shlex.quote(summary.run_dir), RunFolder(Path(summary.run_dir)).report
     extra = f" (and {summary.extra_steps} for healing)" if summary.extra_steps else ""
     best = summary.best
-    peak = f"optim.lr={summary.lr:.3g}" if from_hydra else f"lr={summary.lr:.3g}"
-    resume = f"resume={folder}" if from_hydra else f"resume={summary.run_dir!r}"
-    if entry.endswith(".Trainer"):
-        resume = "resume from the trainer's last checkpoint"
-    elif entry == "run":
-        resume = "resume from the script's last checkpoint"
+    peak = rate_that_worked(summary, entry)
     rows = {
         "Metrics": format_metrics(summary.metrics),
         "Best": best and f"step {best['step']}: {format_metrics(best['metrics'])}",
@@ -65,8 +83,9 @@ def closing_lines(summary: Summary, entry: str) -> list[str]:
         "LR": summary.lr_scale != 1 and f"backed off x{summary.lr_scale:.3g}; next time use {peak}",
         "Run folder": summary.run_dir,
         "Curves": f"tensorboard --logdir {folder}",
-        "Report": summary.status == "failed" and f"{summary.run_dir}/postmortem/report.md",
-        "To go on": summary.status == "interrupted" and resume,
+        "Report": report.exists() and report,
+        "Post-mortem": summary.status == "failed" and f"{summary.run_dir}/postmortem/report.md",
+        "To go on": summary.status == "interrupted" and how_to_resume(summary.run_dir, entry),
     }
     return [
         f"{summary.status.capitalize()} after {summary.steps} steps{extra}.",

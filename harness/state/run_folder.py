@@ -37,6 +37,8 @@ class RunInfo:
     description: str = ""
     parameters: dict[str, Any] = field(default_factory=dict)  # For TensorBoard's HParams.
     place: schemas.Place | None = None  # Of a user's loop, among those of its program.
+    command: list[str] | None = None  # None: that of this process.
+    arguments: dict[str, Any] = field(default_factory=dict)  # Those that `config` does not hold.
 
 
 class _Entry:
@@ -58,6 +60,10 @@ class RunFolder:
     incidents = _Entry("incidents.jsonl")
     quarantine = _Entry("quarantine.jsonl")
     suspects = _Entry("suspects.csv")
+    record = _Entry("record.json")
+    previews = _Entry("previews.json")
+    report = _Entry("report.html")
+    trackers = _Entry("trackers")
     sizes = _Entry("sizes.npy")
     job = _Entry("job.json")
     set_aside = _Entry(".set-aside")
@@ -135,7 +141,7 @@ class RunFolder:
         return self.read_json(self.summary, SUMMARY_KEYS)
 
     def read_json(self, path: Path, keys: Collection[str]) -> dict[str, Any] | None:
-        """The content of `self.summary` or `self.job`, if that file exists. Raises Damaged."""
+        """The content of one of the folder's JSON files, if it exists. Raises Damaged."""
         if not path.exists():
             return None
         content = files.read_json(path, keys)

@@ -52,7 +52,11 @@ class Task(ABC):
     def loss(self, batch: Any) -> Loss: ...
 
     def score(self, batch: Any, size: int) -> list[Row]:
-        """A row for each of the `size` samples of a batch. Its `prediction` is shown to people."""
+        """A row for each of the `size` samples of a batch. Its `prediction` is shown to people.
+
+        A `margin`, the log of the odds of the best other answer against the label, helps to tell
+        wrong labels from hard ones.
+        """
         return rows_of({"loss": total_loss(self.loss(batch))}, size)
 
     def score_unusable(self, samples: Any, index: int) -> Row:

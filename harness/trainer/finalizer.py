@@ -28,6 +28,7 @@ from harness.state.run_folder import RunFolder
 from harness.step.symptoms import Kind, error_symptom
 from harness.trainer.device_loss import prepare_restart
 from harness.trainer.loop import Loop
+from harness.trainer.showcase import Showcase
 from harness.trainer.suspect_list import write_suspects
 from harness.watchdog.reports import outlasted
 
@@ -47,6 +48,7 @@ class Finalizer:
         self.checkpointer = loop.checkpointer
         self.reporter = loop.reporter
         self.store = loop.checkpointer.store
+        self.showcase = Showcase(self.healer, self.validator)
 
     def complete(self) -> None:
         healer, source, step = self.healer, self.healer.source, self.healer.state.step
@@ -75,7 +77,8 @@ class Finalizer:
             if source.samples and self.module.task:
                 with self.module.program.aside():
                     scorer = self.validator.scorer()
-                    write_suspects(self.folder.suspects, source.samples, healer, scorer)
+                    listed = write_suspects(self.folder.suspects, source.samples, healer, scorer)
+                    self.showcase.suspects = listed
         except OSError as error:
             warnings.append(f"suspects.csv is missing: {describe(error)}")
         self._close("healed" if healer.log.incidents else "completed", warnings=warnings)
@@ -104,6 +107,7 @@ class Finalizer:
                 _try(lambda: verdict.extend(self._write_postmortem(failure)))
         _try(lambda: self._say(self.dist.first(verdict or None) or [], cause))
         endings.record_failure(self.healer.log, failure)
+        self.showcase.blamed = failure.samples if failure.symptom.kind != Kind.LOAD else []
         _try(lambda: self._close("failed", str(failure)))
         failed = TrainingFailed(str(failure))
         if restarts:
@@ -205,6 +209,11 @@ class Finalizer:
             notes=found.texts(mistakes=False),
             left_out=describe_left_out(healer.source, healer.runner.overrides, record),
         )
+        if self.dist.is_main and healer.config.report_samples:
+            try:
+                self.showcase.write(self.folder)
+            except Exception as problem:
+                log.warning("The report will show no samples: %s", describe(problem))
         self.reporter.end(self.summary, self.checkpointer.info.entry)
 
 

@@ -4,6 +4,7 @@ import functools
 import multiprocessing
 import signal
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +64,7 @@ def fit(
     readmit: bool = False,
     quiet: bool = False,
     callback: Callback | None = None,
+    trackers: list[str] | None = None,
     **trainer: Any,
 ) -> Summary:
     """Train `model` in place, healing what goes wrong. docs/python.md has the details.
@@ -81,6 +83,7 @@ def fit(
             "auto" continues the run in `run_dir` if there is one.
         readmit: With `resume`, quarantined samples that have been repaired come back.
         callback: (event, record), for each thing that is logged. It can only observe.
+        trackers: "wandb" and "mlflow", which get the curves, the incidents and the report.
         **trainer: Any `trainer.*` setting, such as max_steps, device or precision.
 
     Raises:
@@ -114,6 +117,7 @@ def fit(
     # Half precision changes what a model can learn, so it is never chosen unasked either.
     trainer.setdefault("precision", stored.get("trainer", {}).get("precision", "fp32"))
     settings = make_settings(seed, data, schedule, clip_of(clip, stored), trainer, heal)
+    settings = replace(settings, trackers=trackers or [])
     may_rerun = resume == "auto"
     dist, folder, _, resume = open_run(settings, lambda: named_folder, resume)
     task = FunctionTask(model, loss_fn, metrics_fn)
@@ -135,7 +139,7 @@ def fit(
     valid_samples = {} if valid is None else {"valid": DatasetSamples(valid, collate_fn)}
     shown = {"batch_size": settings.data.batch_size, "seed": settings.seed}
     used = settings.only(
-        "seed", "clip", "trainer", "heal", "processes", *(f"data.{k}" for k in data)
+        "seed", "clip", "trainer", "heal", "processes", "trackers", *(f"data.{k}" for k in data)
     )
     used |= {} if function else settings.only("schedule")
     info = RunInfo("fit", used, parameters={"lr": module.settings.peak_lr} | shown)

@@ -59,7 +59,8 @@ class FolderKeeper:
         if (sizes := self.checkpointer.source.sizes) is not None:
             write_sizes(folder.sizes, sizes)
         folder.write_config(self.checkpointer.info.config)
-        folder.summary.unlink(missing_ok=True)  # It describes an earlier attempt.
+        for path in folder.summary, folder.previews, folder.report:  # Of an earlier attempt.
+            path.unlink(missing_ok=True)
         with suppress(FileExistsError):  # If it is a file, the save will say so.
             folder.checkpoints.mkdir()
         if notes := read_notes(folder.set_aside):

@@ -106,6 +106,7 @@ class Loop:
                 self.program.arrive(self.state.step)
             if Due.SNAPSHOT in due:
                 self._retry_unreadable()
+                self.reporter.look_around()
             if Due.FORGET in due:
                 self.program.obstacles.is_edited = False
                 self.healer.forget_the_past(is_another_model=False)

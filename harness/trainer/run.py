@@ -4,6 +4,7 @@ import hashlib
 import logging
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,7 @@ from harness.process.interrupts import Interrupts, handling
 from harness.process.output import forgiving_output
 from harness.process.restart import continues_a_launch, restart_if_uncaught
 from harness.reporting.console import Console
+from harness.reporting.record import describe_attempt
 from harness.reporting.reporter import Callback, Reporter
 from harness.reporting.summary import Summary
 from harness.resources.watch import ResourceWatch
@@ -85,7 +87,7 @@ class Run:
         console = Console(source.num_steps, quiet or not dist.is_main)
         self._callback = callback
         callback = self._call_back if callback else None
-        reporter = Reporter(folder, config, console, module.stats.layers, callback, dist.is_main)
+        reporter = Reporter(folder, settings, console, module.stats.layers, callback, dist.is_main)
         # The checks for mistakes follow whole weights through the graph.
         skipped = ["all"] if module.sync.is_sharded else settings.heal.skip_checks
         inspector = Inspector(module, source, dist, skipped, info.entry)
@@ -152,7 +154,8 @@ class Run:
             stack.callback(self.crashes.close, forget=True)
             self._take_up_the_clock()
             earlier, computed = healer.take_events(), healer.log.steps_computed
-            stack.enter_context(reporter.writing(self.info.parameters, earlier, computed))
+            attempt = partial(describe_attempt, self.info, self.module, self.dist.world_size)
+            stack.enter_context(reporter.writing(self.info, attempt, earlier, computed))
             stack.enter_context(self.module.running())
             stack.callback(self.source.close)
             stack.enter_context(self.loop.inspector.running())

@@ -128,13 +128,21 @@ class Validator:
         ]
         return [*of_the_sets, *filter(None, [self._without_workers])]
 
+    def adopt(self, course: Course) -> None:
+        """Another trainer has validated. The best is that by the first metric that it goes by."""
+        for metric, mode in list(course.chosen.items())[:1]:
+            scores = {step: own.get(metric, math.nan) for step, own in self.results.items()}
+            if steps := [step for step in scores if math.isfinite(scores[step])]:
+                step = (min if mode == "min" else max)(steps, key=scores.__getitem__)
+                self.best = {"step": step, "metrics": self.results[step]}
+
     def tell(self, course: Course, best: Path) -> None:
-        """Give the checks the results. `best` is where the best checkpoint is kept."""
-        if not self.best:
-            return
-        metric, best_step = self.config.best_metric, self.best["step"]
+        """Give the checks the results. `best` is where our own best checkpoint is kept."""
         for step, metrics in self.results.items():
             course.add_validation(step, metrics)
+        if not (self.best and self.sets):
+            return
+        metric, best_step = self.config.best_metric, self.best["step"]
         course.chosen = {metric: "min" if minimises(metric, self.config.best_mode) else "max"}
         course.checkpoint_of = lambda step, metric: step == best_step and best
 

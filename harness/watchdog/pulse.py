@@ -23,3 +23,4 @@ class Orders:
     least_s: float  # Without a timeout, no shorter stall is reported.
     advice: str  # For a hang that is only reported.
     quiet: bool
+    last_command: list[str]  # To run once the training process has died, if there is one.

@@ -6,7 +6,6 @@ import mmap
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -18,6 +17,7 @@ from typing import IO
 from harness.devices import cgroup
 from harness.distributed import DistContext
 from harness.errors import EXIT_INTERRUPTED, require
+from harness.process.helpers import command_for
 from harness.state.registry import StateRegistry
 from harness.state.run_folder import RunFolder
 from harness.watchdog import kills
@@ -25,7 +25,8 @@ from harness.watchdog.pulse import EXIT, IDLE, PULSE, SLOW, STEP, Orders
 
 LEAST_S = 30.0
 SETTINGS = {"train": "trainer.step_timeout_s", "fit": "step_timeout_s"}
-START = "import sys; sys.path.append(sys.argv[2]); import harness.watchdog.watcher as w; w.main()"
+WATCHER = "harness.watchdog.watcher"
+PAGE_WRITER = "harness.reporting.page.run_page"  # For a run that dies without a word.
 
 _dump_files: list[IO[bytes]] = []  # Of the runs that are open. The last has the signal.
 
@@ -107,14 +108,14 @@ class Watchdog:
             least_s=LEAST_S,
             advice=self.advice,
             quiet=self.quiet,
+            last_command=[] if self.rank else command_for(PAGE_WRITER, self.folder.path),
         )
-        root = Path(__file__).parents[2]
         # The watcher inherits the mask, so Ctrl-C and the like pass it by. Ctrl-Z stops it too.
         ends = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, ends)
         try:
             watcher = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-c", START, json.dumps(asdict(orders)), root],
+                command_for(WATCHER, json.dumps(asdict(orders)), flags=("-I", "-S")),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 pass_fds=(orders.pulse_fd, orders.stacks_fd),

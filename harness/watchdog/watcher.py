@@ -8,6 +8,7 @@ import mmap
 import os
 import select
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -109,6 +110,9 @@ class Watcher:
                 note, step = Path(self.orders.memory_note), self._read()[1]
                 text = kills.record_a_kill(note, step, self.orders.rank)
                 print(printable(text), file=sys.stderr, flush=True)
+        if self.orders.last_command:
+            nowhere = subprocess.DEVNULL
+            subprocess.run(self.orders.last_command, stdout=nowhere, stderr=nowhere, check=False)
 
     def _excuse(self) -> None:
         if self.orders.rank is not None:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from harness.config import DataConfig
 from harness.data.packed import Packed, Rows
+from harness.data.previews import Preview, of_audio
 from harness.data.sampler import bucket_of
 from harness.data.samples import Inspection, digest_of
 from harness.devices.seeding import derive_seed
@@ -201,6 +202,9 @@ class SpeechSamples(ManifestSamples):
             "label_lengths": torch.tensor([item["labels"].shape[0] for item in items]),
             "texts": [item["text"] for item in items],
         }
+
+    def preview(self, index: int) -> Preview:
+        return Preview(of_audio(self.waveform(index).numpy(), self.input_spec.frontend.sample_rate))
 
     def inspect(self, index: int) -> Inspection:
         clip, features = self.rows[index], self.load(index, augment=False)["features"]

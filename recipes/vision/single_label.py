@@ -1,5 +1,6 @@
 """The task of the `vision` recipe: one class for each image."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,10 +50,12 @@ class VisionTask(ImageTask):
 
     def score(self, batch: list[Tensor], size: int) -> list[Row]:
         logits, names = self.logits(batch[0]), self.outputs()
-        columns = batch[1], logits.argmax(1), self.losses(logits, batch[1], False)
+        losses, own = self.losses(logits, batch[1], False), send(batch[1][:, None], logits.device)
+        margins = logits.scatter(1, own, -math.inf).amax(1) - logits.gather(1, own)[:, 0]
+        columns = (each.tolist() for each in (batch[1], logits.argmax(1), losses, margins))
         return [
-            {"label": names[label], "prediction": names[guess], "loss": loss}
-            for label, guess, loss in zip(*(column.tolist() for column in columns), strict=True)
+            {"label": names[label], "prediction": names[guess], "loss": loss, "margin": margin}
+            for label, guess, loss, margin in zip(*columns, strict=True)
         ]
 
     def score_unusable(self, samples: ImageSamples, index: int) -> Row:

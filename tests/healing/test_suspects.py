@@ -3,7 +3,7 @@ from pathlib import Path
 import numpy as np
 import torch.nn.functional as F
 
-from harness.healing.suspects import standardise
+from harness.healing.suspects import likely_errors, standardise
 from tests import helpers
 from tests.helpers import TINY_SPEECH, TINY_VISION, Blobs, clip, fit, table_of, train
 
@@ -20,8 +20,20 @@ def test_wrong_labels_top_the_list_and_a_rollback_does_not_change_it():
     rows = table_of(f"{fit(each_loss, data).run_dir}/suspects.csv")
     assert (next(iter(rows[0])), len(rows)) == ("id", 320)
     assert {row["id"] for row in rows[:4]} >= {"5", "77", "210"}
+    assert {row["id"] for row in rows if row["note"] == "likely error"} >= {"5", "77", "210"}
+    assert sum(bool(row["note"]) for row in rows) < 6
     healed = fit(helpers.on_calls({91}, helpers.nan_weight, each_loss), data)
     assert table_of(f"{healed.run_dir}/suspects.csv") == rows
+
+
+def test_the_hard_end_of_right_labels_is_not_called_wrong_but_a_heap_beyond_it_is():
+    rng = np.random.default_rng(0)
+    right = dict(enumerate(rng.normal(0, 2.4, 10_000)))
+    assert len(likely_errors(right, 10_000)) < 3 < 50 < sum(value > 6 for value in right.values())
+    for count, mean in (200, 9), (1000, 6):
+        wrong = dict(enumerate(rng.normal(mean, 1.5, count), 10_000))
+        called = likely_errors(right | wrong, 10_000 + count)
+        assert len(wrong.keys() & called) > max(0.7 * len(called), 0.4 * count)
 
 
 def test_a_hard_stratum_does_not_flood_the_top():

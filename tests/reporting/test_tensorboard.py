@@ -1,6 +1,5 @@
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -9,7 +8,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from selenium import webdriver
 from selenium.webdriver.support.ui import WebDriverWait
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -82,17 +80,9 @@ def test_the_hparams_table_has_a_row_for_a_failed_run_too():
     assert "final/accuracy" in {metric["name"]["tag"] for metric in rows["healed"]["metricValues"]}
 
 
-@pytest.mark.skipif(not shutil.which("chromedriver"), reason="needs Chromium and its driver")
-def test_every_view_loads_in_a_browser():
+@pytest.mark.further
+def test_every_view_loads_in_a_browser(browser):
     two_runs()
-    options = webdriver.ChromeOptions()
-    for argument in (
-        "--headless",
-        "--no-sandbox",
-        "--disable-background-networking",
-        "--window-size=1400,1000",
-    ):
-        options.add_argument(argument)
     views = {
         "timeseries": "health",
         "custom_scalars": "Overview",
@@ -100,8 +90,7 @@ def test_every_view_loads_in_a_browser():
         "images": "examples/confusion",
         "hparams": "healed",
     }
-    service = webdriver.ChromeService(shutil.which("chromedriver"))
-    with serving("runs") as address, webdriver.Chrome(options, service) as browser:
+    with serving("runs") as address:
         for view, words in views.items():
             browser.get("about:blank")
             browser.get(f"{address}#{view}")

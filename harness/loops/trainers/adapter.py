@@ -78,6 +78,10 @@ class Adapter(ABC):
         """To the trainer's loggers."""
 
     @abstractmethod
+    def arguments(self) -> dict[str, Any]:
+        """Those that the trainer works with, for the run's record."""
+
+    @abstractmethod
     def roots(self) -> list[Found]:
         """The objects whose methods compute a step."""
 

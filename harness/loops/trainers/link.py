@@ -1,6 +1,6 @@
 """Between another trainer's loop and the driver: its windows, its counters and its loggers."""
 
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator, Mapping, Sized
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import datetime
 from pathlib import Path
@@ -8,7 +8,6 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from harness.checks.course import Course
 from harness.data.samples import DatasetSamples
 from harness.data.weighing import weigh
 from harness.distributed import DistContext
@@ -25,6 +24,7 @@ from harness.loops.trainers.manual_step import ManualStep
 from harness.loops.trainers.tracked_loader import Fetched, Tracker
 from harness.loops.trainers.window_passes import WindowPasses
 from harness.reporting.summary import Summary
+from harness.state.found.places import as_number
 from harness.state.found.program import Program
 from harness.state.found.search import Search
 from harness.state.generators import RandomState
@@ -79,6 +79,7 @@ class TrainerLink:
         self.driver.position = lambda: {"arrivals": self._arrivals}
         self._run = self.driver.run
         self._run.loop.observers.append(self._observe)
+        self._run.info.arguments = adapter.arguments()
         self.is_busy = False  # Then the state may be in the middle of a step, or of an experiment.
         self._is_intact = True  # False if the run has ended in such a place.
         self._arrivals: list[Arrival] = []  # Of the step that has begun.
@@ -95,10 +96,6 @@ class TrainerLink:
     def summary(self) -> Summary | None:
         """Once the run has ended."""
         return getattr(self._run.finalizer, "summary", None)
-
-    @property
-    def course(self) -> Course:
-        return self._run.loop.inspector.course
 
     def healing_state(self) -> dict[str, Any]:
         """For the trainer to put into its checkpoint."""
@@ -168,6 +165,14 @@ class TrainerLink:
                     self.driver.heal(is_last)
         self._report()
 
+    def validated(self, results: Mapping[str, object]) -> None:
+        """The trainer has validated the weights as they are now."""
+        step, loop = self.driver.module.state.step, self._run.loop
+        numbers = {name: as_number(value) for name, value in results.items()}
+        if self.driver.is_open and numbers:
+            loop.validator.results[step] = loop.validator.results.get(step, {}) | numbers
+            loop.reporter.trainers_validation(step, numbers)
+
     def save_if_memory_is_short(self) -> None:
         """The trainer has ended a step. Nobody has asked for this save, so it may fail."""
         relief = self._run.loop.relief
@@ -185,7 +190,9 @@ class TrainerLink:
         if not self.driver.is_open:
             return
         self._is_intact = not (error and self.driver.module.state.non_finite())
-        self.adapter.tell(self.course)
+        course = self._run.loop.inspector.course
+        self.adapter.tell(course)
+        self._run.loop.validator.adopt(course)
         try:
             with self.adapter.training():
                 self.driver.close(error)

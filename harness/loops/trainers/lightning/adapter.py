@@ -81,6 +81,14 @@ class LightningAdapter(Adapter):
         self._last: tuple[Any, Piece] | None = None  # The batch that was computed last.
         self._loss: Tensor | None = None
 
+    def arguments(self) -> dict[str, Any]:
+        """Lightning keeps no list of them, but has an attribute for most."""
+        trainer, names = self.trainer, inspect.signature(pl.Trainer.__init__).parameters
+        values = {name: getattr(trainer, name) for name in names if hasattr(trainer, name)}
+        values |= {"devices": trainer.num_devices}
+        batch_size = getattr(trainer.train_dataloader, "batch_size", None)
+        return {"trainer": values, "batch_size": batch_size, "hparams": dict(self.module.hparams)}
+
     def roots(self) -> list[Found]:
         roots = [Found("self", self.module)]
         methods = filter(inspect.isfunction, vars(type(self.module)).values())

@@ -57,8 +57,8 @@ class Fit:
                 return validate()
             self.run.check()
             results = validate()
-            for metrics in results:  # One for each loader.
-                self.run.course.add_validation(self.run.driver.module.state.step, metrics)
+            # There is one dict for each loader.
+            self.run.validated({name: value for own in results for name, value in own.items()})
             return results
 
         def closing_end() -> None:

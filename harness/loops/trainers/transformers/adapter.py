@@ -70,6 +70,9 @@ class TransformersAdapter(Adapter):
         ):
             yield
 
+    def arguments(self) -> dict[str, Any]:
+        return {"trainer": self.trainer.args.to_dict()}
+
     def roots(self) -> list[Found]:
         """What a subclass adds to the trainer, such as running metrics, belongs to the step."""
         trainer = self.trainer
@@ -164,9 +167,6 @@ class TransformersAdapter(Adapter):
 
     def tell(self, course: Course) -> None:
         args = self.trainer.args
-        for entry in self.trainer.state.log_history:
-            if metrics := {name: v for name, v in entry.items() if name.startswith("eval_")}:
-                course.add_validation(entry["step"], metrics)
         if metric := args.metric_for_best_model:
             mode = "max" if args.greater_is_better else "min"
             course.chosen = {f"eval_{metric.removeprefix('eval_')}": mode}

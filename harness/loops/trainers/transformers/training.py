@@ -17,6 +17,8 @@ from harness.loops.trainers.transformers.adapter import TransformersAdapter
 from harness.process.shadowing import shadowed
 from harness.trainer.options import Heal
 
+TIMINGS = "_runtime", "_per_second", "_preparation_time"
+
 
 class Training:
     def __init__(self, trainer: Any, run_dir: Path, heal: Heal, saved: Any) -> None:
@@ -51,8 +53,10 @@ class Training:
             control = trainer.control
             if self.run and (control.should_evaluate or control.should_training_stop):
                 self.run.check(is_last=control.should_training_stop)
+            logged = len(trainer.state.log_history)
             observe(*args, **kwargs)
             if self.run:
+                self.run.validated(_scores_in(trainer.state.log_history[logged:]))
                 self.run.save_if_memory_is_short()
 
         def close_first(*args: Any, **kwargs: Any) -> Any:
@@ -115,3 +119,8 @@ class Training:
         for loss in earlier:  # One by one, so that its sum is rounded as it would have been.
             self.trainer._tr_loss += loss.nan_to_num(0, 0, 0)
         return last
+
+
+def _scores_in(entries: list[dict[str, Any]]) -> dict[str, Any]:
+    pairs = (pair for entry in entries for pair in entry.items())
+    return {k: v for k, v in pairs if k.startswith("eval_") and not k.endswith(TIMINGS)}

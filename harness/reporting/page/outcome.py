@@ -1,0 +1,191 @@
+"""The first sentences of a run's page: can the model be used, what happened, and what to change."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from harness.reporting.page.course import Course
+from harness.reporting.page.stored import Row, StoredRun
+from harness.reporting.summary import how_to_resume, rate_that_worked
+
+MAX_FIXES = 3
+
+
+class Story(NamedTuple):
+    what: str  # Completes "Twice, ...".
+    change: str = ""  # Unless the operation that was found has advice of its own.
+
+
+STORIES = {
+    "bad_sample": Story("a step failed on bad samples, which were left out from then on"),
+    "bad_batch": Story(
+        "a batch could not be trained on as it was made up",
+        "Make the loss work for every batch, also for one with a single sample or no target.",
+    ),
+    "fragile_op": Story(
+        "an operation failed for the weights of that moment, so its samples sat out one step",
+        "Give that operation a numerically stable form.",
+    ),
+    "transient": Story(
+        "a step failed, and was clean when it was redone",
+        "If steps keep failing by chance, test the machine with `harness doctor`.",
+    ),
+    "precision": Story(
+        "a step failed in half precision, and was redone in fp32",
+        "Compute that part of the model in fp32, or train in bf16.",
+    ),
+    "corrupt_state": Story(
+        "the model's state was corrupt, and the run went back to a good one",
+        "Look for code that writes to the weights, and test the machine with `harness doctor`.",
+    ),
+    "divergence": Story("training diverged, and the run went back and lowered its learning rate"),
+    "bad_update": Story("the optimizer's own arithmetic failed"),
+    "bad_stretch": Story(
+        "a stretch of bad batches was passed over",
+        "Look at the samples of that stretch, which its incident lists.",
+    ),
+    "storage": Story("the data could not be read", "Check the disk or the network."),
+    "out_of_memory": Story("a step ran out of memory", "Lower the batch size."),
+    "host_memory": Story(
+        "the process used up its memory, and was replaced", "Mend the leak that the incident names."
+    ),
+    "hang": Story("the run hung, and was resumed", "Look at the line where it hung."),
+    "device_lost": Story(
+        "the device was lost, and the run went on in a new process",
+        "Test the device with `harness doctor`.",
+    ),
+    "process_lost": Story("a process failed, and all of them were restarted"),
+    "bad_machine": Story(
+        "one machine computed wrongly, and another did its work",
+        "Replace the machine that the incident names.",
+    ),
+    "outside_state": Story(
+        "a step failed on the program's own variables, and was passed over",
+        "Check the variables that the incident names.",
+    ),
+    "unknown": Story(
+        "a step failed that could not be run again, so its cause is not known",
+        "To name the operation, put `with harness.explain(model):` around the step.",
+    ),
+}
+
+
+@dataclass
+class Outcome:
+    tone: str  # "good", "doubtful" or "bad"
+    title: str
+    sentences: list[str]
+    warnings: list[str]
+    changes: list[str]
+
+
+def outcome_of(course: Course, likely_errors: int = 0) -> Outcome:
+    run, summary = course.run, course.run.summary
+    happened, changes = _what_happened(run), list(_changes(run, likely_errors))
+    warnings = summary.warnings if summary else []
+    if warnings and not run.shows_samples:  # They may name samples.
+        warnings = [f"summary.json has {plural(len(warnings), 'warning')}."]
+    if not summary:
+        ending = run.last_words()
+        first = ending or "It was still going when this page was written, or it had been killed."
+        reached = f"Its log goes up to step {course.step:,}."
+        title = "The run was killed" if ending else "The run has not finished"
+        return Outcome("doubtful", title, [first, reached, *happened], [], changes)
+    steps = plural(summary.steps, "step")
+    if summary.status == "failed":
+        told = [f"It stopped after {steps}.", *_why_it_failed(run), *happened]
+        return Outcome("bad", "The run failed, and left no model to use", told, warnings, changes)
+    if summary.status == "interrupted":
+        why = [summary.error] if summary.error and run.shows_samples else []
+        told = [f"It stopped after {steps}, so its model is not finished.", *why, *happened]
+        changes.insert(0, f"To go on: {how_to_resume(str(run.folder.path), _entry(run))}")
+        return Outcome("doubtful", "The run was interrupted", told, warnings, changes)
+    score = _score(course)
+    if warnings:
+        count = len(summary.warnings)
+        title = (
+            f"The run {'was healed' if happened else 'finished'}, with {plural(count, 'warning')}"
+        )
+        told = [f"Read {'it' if count == 1 else 'them'} before you use the model."]
+        told.append(
+            f"It trained for {steps}"
+            + (f", and its validation score is {score}." if score else ".")
+        )
+        return Outcome("doubtful", title, [*told, *happened], warnings, changes)
+    usable = f"The model can be used, if its validation score is good enough for you: {score}."
+    if not score:
+        usable = "Nothing speaks against the model, but this run has no validation score for it."
+    title = "The run was healed" if happened else "The run was healthy"
+    told = [usable, f"It trained for {steps}{'' if happened else ', without a fault'}.", *happened]
+    return Outcome("good", title, told, [], changes)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _entry(run: StoredRun) -> str:
+    return "train" if run.is_a_recipe else run.attempts[-1]["entry"] if run.attempts else "fit"
+
+
+def _score(course: Course) -> str:
+    if not (name := course.score_name):
+        return ""
+    step, metrics = next(reversed(course.validations.items()))
+    earlier = f", as last measured at step {step:,}" * (step != course.step)
+    return f"{course.metrics.name(name)} {course.metrics.value(name, metrics[name])}{earlier}"
+
+
+def _what_happened(run: StoredRun) -> list[str]:
+    counts = Counter(each["cause"] for each in run.incidents) or Counter(
+        run.summary.incidents if run.summary else {}
+    )
+    firsts = {each["cause"]: each["step"] for each in reversed(run.incidents)}
+    sentences = []
+    for cause, count in counts.items():
+        if cause != "unhealable":
+            times = {1: "Once", 2: "Twice"}.get(count, f"{count:,} times")
+            when = f"At step {firsts[cause]:,}" if count == 1 and cause in firsts else times
+            sentences.append(f"{when}, {STORIES.get(cause, Story(cause)).what}.")
+    return sentences
+
+
+def _why_it_failed(run: StoredRun) -> Iterator[str]:
+    bundle, finding = run.bundle, run.bundle.get("finding")
+    if run.shows_samples:
+        assert run.summary is not None
+        error = str(run.summary.error)
+        yield f"{bundle['symptom'].rstrip('.')}. {bundle['reason']}" if bundle else error
+    if finding:
+        yield f"It arises in {_place(finding)}. {finding['cause']}"
+
+
+def _changes(run: StoredRun, likely_errors: int) -> Iterator[str]:
+    summary, finding = run.summary, run.bundle.get("finding")
+    if advice := run.bundle.get("advice") or (finding and finding["fix"]):
+        yield advice
+    elif run.status == "failed":
+        yield "The evidence names no single fix. The post-mortem below lists what was ruled out."
+    causes = dict.fromkeys(each["cause"] for each in run.incidents)
+    if summary and summary.lr_scale != 1 and run.status != "failed":
+        yield f"Start at the learning rate that worked: `{rate_that_worked(summary, _entry(run))}`"
+    elif "divergence" in causes and run.status != "failed":
+        yield "Lengthen the warm-up, or clip the gradients."
+    fixes = {}
+    for each in run.incidents:
+        found = each["evidence"].get("operation")
+        if found and each["cause"] in ("fragile_op", "bad_batch", "precision"):
+            causes.pop(each["cause"], None)
+            fixes[f"Mend {_place(found)}. {found['cause']} {found['fix']}"] = None
+    yield from list(fixes)[:MAX_FIXES]
+    yield from filter(None, (STORIES.get(cause, Story(cause)).change for cause in causes))
+    if summary and summary.quarantined:
+        yield f"Repair or remove the {plural(summary.quarantined, 'sample')} that it left out."
+    if likely_errors:
+        yield f"Check the {plural(likely_errors, 'label')} that the run suspects."
+
+
+def _place(finding: Row) -> str:
+    where = f" at {finding['file']}:{finding['line']}" if finding["file"] else ""
+    return f"{finding['operation']}{where}"
