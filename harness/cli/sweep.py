@@ -20,6 +20,7 @@ from harness.config import RunConfig
 from harness.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_INTERRUPTED, InputError
 from harness.process.interrupts import handling
 from harness.process.output import printable, say, say_error
+from harness.process.secrets import command_without_secrets
 from harness.reporting.results import Job, print_results, read_results, write_results
 from harness.reporting.summary import read_summary
 from harness.state.run_folder import RunFolder
@@ -41,7 +42,7 @@ class Watcher(Callback):
 def run_member(request: Request, number: int) -> float:
     """Returns the job's objective: the worst possible if it failed, so that a search goes on."""
     print(printable(f"\nJob {number}: {' '.join(request.overrides)}"), flush=True)
-    folder, job = RunFolder(Path(request.folder)), Job(request.overrides)
+    folder, job = RunFolder(Path(request.folder)), Job(command_without_secrets(request.overrides))
     earlier = Job.read(folder) if folder.is_used() else None
     request.swept = job.settings
     stopped: list[int] = []

@@ -13,8 +13,9 @@ def confusions(label: str, answer: str, is_speech: bool) -> Iterator[tuple[str, 
     """Each word or class, with what the model gave in its place. Either may be nothing."""
     if is_speech:
         said, heard = label.split(), answer.split()
-        for tag, here, there in Levenshtein.editops(said, heard):
-            yield "" if tag == "insert" else said[here], "" if tag == "delete" else heard[there]
+        for edit in Levenshtein.editops(said, heard):
+            word = "" if edit.tag == "insert" else said[edit.src_pos]
+            yield word, "" if edit.tag == "delete" else heard[edit.dest_pos]
         return
     actual, given = ({*text.split("; ")} - {""} for text in (label, answer))
     missed, extra = sorted(actual - given), sorted(given - actual)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from markupsafe import Markup
 
 from harness.reporting.page import charts
-from harness.reporting.page.charts import Line, Mark
+from harness.reporting.page.charts import Line, Mark, Point
 from harness.reporting.page.stored import Row, StoredRun
 from harness.reporting.summary import headline_metrics
 from harness.tasks.metric_names import known_mode
@@ -116,7 +116,9 @@ class Course:
 
     def _training(self, name: str) -> list[Line]:
         """A step was discarded if a later row has come back to it."""
-        kept, branches, lowest = [], [], math.inf
+        kept: list[Point] = []
+        branches: list[list[Point]] = []
+        lowest = math.inf
         for point in zip(reversed(self._steps), reversed(self._values[name]), strict=True):
             if point[0] < lowest:
                 if branches and branches[-1][-1][0] >= lowest:

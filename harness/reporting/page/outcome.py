@@ -172,7 +172,7 @@ def _changes(run: StoredRun, likely_errors: int) -> Iterator[str]:
         yield f"Start at the learning rate that worked: `{rate_that_worked(summary, _entry(run))}`"
     elif "divergence" in causes and run.status != "failed":
         yield "Lengthen the warm-up, or clip the gradients."
-    fixes = {}
+    fixes: dict[str, None] = {}
     for each in run.incidents:
         found = each["evidence"].get("operation")
         if found and each["cause"] in ("fragile_op", "bad_batch", "precision"):

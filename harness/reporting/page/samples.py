@@ -123,7 +123,8 @@ def grouped(members: Iterable[Any], reasons: list[str]) -> dict[str, list[Any]]:
 def _word_differences(label: str, answer: str) -> tuple[list[Words], list[Words]]:
     said, heard = label.split(), answer.split()
     both: tuple[list[Words], list[Words]] = [], []
-    for tag, start, end, other_start, other_end in Levenshtein.opcodes(said, heard):
-        for parts, words in zip(both, (said[start:end], heard[other_start:other_end]), strict=True):
-            parts += [Words(" ".join(words), tag != "equal")] * bool(words)
+    for block in Levenshtein.opcodes(said, heard):
+        own = said[block.src_start : block.src_end], heard[block.dest_start : block.dest_end]
+        for parts, words in zip(both, own, strict=True):
+            parts += [Words(" ".join(words), block.tag != "equal")] * bool(words)
     return both[0], both[1] or [Words("")]

@@ -22,7 +22,7 @@ MAX_JOBS = 2000
 
 def write_sweep_page(path: Path, results: list[Result], shows_samples: bool = True) -> None:
     runs = [StoredRun(path / result.name, shows_samples) for result in results]
-    trainer = next((run.config["trainer"] for run in runs if "trainer" in run.config), {})
+    trainer: Any = next((run.config["trainer"] for run in runs if "trainer" in run.config), {})
     metrics = Metrics(all(run.is_a_recipe for run in runs if run.config))
     settings, names = columns_of(results)
     varied = varied_settings(results)
