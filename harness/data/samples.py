@@ -109,7 +109,7 @@ class Samples(ABC):
         """For the run's page: the sample's file, or else the image that it loads as."""
         found = previews.of_item(self.load(index, augment=False))
         with suppress(Exception):  # The file is of some other kind.
-            return found._replace(media=previews.of_file(self.file(index)) or found.media)
+            return found._replace(content=previews.of_file(self.file(index)) or found.content)
         return found
 
     def inspect(self, index: int) -> Inspection:

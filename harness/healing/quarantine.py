@@ -78,12 +78,17 @@ def shared_by(source: BatchSource, bad: set[int], log: IncidentLog) -> list[str]
     other_files = [file for file in map(source.file, others) if file]
     if bad_files and other_files:
         folder = Path(os.path.commonpath([file.parent for file in bad_files]))
-        if not all(file.is_relative_to(folder) for file in other_files):
+        if _are_rare_enough([file.is_relative_to(folder) for file in other_files]):
             facts.append(f"All are in {folder}")
-        suffixes = {file.suffix for file in bad_files}
-        if len(suffixes) == 1 and any(file.suffix not in suffixes for file in other_files):
-            facts.append(f"All are {suffixes.pop()} files")
+        suffix, *more = {file.suffix for file in bad_files}
+        if suffix and not more and _are_rare_enough([f.suffix == suffix for f in other_files]):
+            facts.append(f"All are {suffix} files")
     return facts
+
+
+def _are_rare_enough(have_it: list[bool]) -> bool:
+    """What nearly all samples have says nothing about the bad ones."""
+    return sum(have_it) <= 0.9 * len(have_it)
 
 
 def _class_in_common(source: BatchSource, bad: Collection[int], log: IncidentLog) -> Iterator[str]:
@@ -103,7 +108,7 @@ def _size_in_common(source: BatchSource, bad: Collection[int]) -> Iterator[str]:
     if source.sizes is not None:
         own = source.sizes[list(bad)]
         low, high = np.quantile(source.sizes, [0.25, 0.75])
-        if own.max() < low or own.min() > high:
+        if own.min() > 0 and (own.max() < low or own.min() > high):  # Zero is unknown.
             yield f"All are among the {'shortest' if own.max() < low else 'longest'} quarter"
 
 

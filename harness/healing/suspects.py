@@ -86,8 +86,8 @@ def standardise(values: np.ndarray, strata: np.ndarray) -> np.ndarray:
 def likely_errors(evidence: dict[int, float], num_samples: int) -> list[int]:
     """The samples whose labels are probably wrong, the surest first.
 
-    Their `evidence` is their score, plus the log of the odds that the final model gives against
-    their label. That of right labels thins out quickly past DOUBTFUL. So unless many samples lie
+    Their `evidence` is their score, plus the log of the odds that a classifier ends up giving
+    against their label. Right labels thin out quickly past DOUBTFUL. So unless many samples lie
     there, or a good part of them lies far beyond, they are only the hard end of the right ones.
     """
     doubtful = sorted((s for s in evidence if evidence[s] > DOUBTFUL), key=evidence.__getitem__)

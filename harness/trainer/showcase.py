@@ -3,9 +3,11 @@
 import heapq
 import itertools
 import math
+import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
@@ -27,8 +29,9 @@ from harness.tasks.answers import confusions, differs
 from harness.tasks.recipe import Row
 from harness.trainer.validation import ValidationSet, Validator
 
-MAX_BYTES = 6_000_000
+MAX_BYTES = 5_000_000
 MAX_S = 2.0
+AT_ONCE = min(8, os.cpu_count() or 1)
 WORST = 18  # Of each validation set.
 CONFUSIONS = 12
 
@@ -53,10 +56,8 @@ class Showcase:
         }
         groups = grouped(reasons, list(reasons.values()))
         may_load = self._can_be_loaded()
-        wanted = [
-            [self._want(s) for s in members[:MAX_OF_A_GROUP] if may_load(s)]
-            for members in groups.values()
-        ]
+        left_out = ({s: self._want(s) for s in own[:MAX_OF_A_GROUP]} for own in groups.values())
+        wanted = [[want for s, want in own.items() if may_load(s)] for own in left_out]
         wanted.append(list(map(self._want, self.blamed[:MAX_OF_A_GROUP])))
         wanted.append([self._want(s, is_scored=scored) for s, scored in self.suspects.items()])
         validation = []
@@ -91,9 +92,9 @@ class Showcase:
         return can_be_loaded
 
     def _want(self, sample: int, **facts: Any) -> Wanted:
-        label = self.samples.label(sample) if self.samples else ""
-        row = self.train.setdefault(str(self.source.id(sample)), {"label": label} | facts)
+        row = self.train.setdefault(str(self.source.id(sample)), {"label": ""} | facts)
         if self.samples:
+            row |= {"label": self.samples.label(sample), "where": self.samples.where(sample)}
             return row, partial(self.samples.preview, sample)
         return row, lambda: Preview(previews.of_file(self.source.file(sample)))
 
@@ -123,14 +124,28 @@ class Showcase:
     def _make(self, lists: Iterable[list[Wanted]]) -> int:
         """The lists take turns, while time and room last. Returns how many were not made."""
         turns = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*lists)))
-        waiting, room, deadline = list(turns)[::-1], MAX_BYTES, time.monotonic() + MAX_S
+        waiting, room, deadline = list(turns), MAX_BYTES, time.monotonic() + MAX_S
         is_users_code = bool(waiting and self.samples)
         aside = self.healer.module.program.aside() if is_users_code else nullcontext()
-        with aside, RandomState(torch.device("cpu")).preserved():
+        with aside, RandomState(torch.device("cpu")).preserved(), ThreadPoolExecutor() as threads:
             while waiting and room > 0 and time.monotonic() < deadline:
-                row, make = waiting.pop()
-                with suppress(Exception):  # The page does without it.
-                    preview = make()
-                    row |= {"media": preview.media, "label": row["label"] or preview.label}
-                    room -= len(preview.media)
+                # Encoding is the slow part. Loading may run a user's code, so it stays here.
+                loaded = [(row, _attempt(load)) for row, load in waiting[:AT_ONCE]]
+                room -= sum(threads.map(_fill_in, loaded))
+                del waiting[:AT_ONCE]
         return len(waiting)
+
+
+def _attempt(load: Callable[[], Preview]) -> Preview:
+    with suppress(Exception):  # The page does without it.
+        return load()
+    return Preview()
+
+
+def _fill_in(loaded: tuple[Row, Preview]) -> int:
+    """Returns the bytes that this takes."""
+    row, preview = loaded
+    row["label"] = row["label"] or preview.label
+    with suppress(Exception):
+        row["media"] = previews.data_url(preview.content) if preview.content else ""
+    return len(row.get("media", ""))

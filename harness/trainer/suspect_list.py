@@ -9,11 +9,10 @@ from typing import Any
 from harness.data.samples import Samples
 from harness.errors import Infeasible, Interrupted
 from harness.healing.healer import Healer
-from harness.healing.suspects import DOUBTFUL, SURE, likely_errors
+from harness.healing.suspects import likely_errors
 from harness.reporting.page.stored import AFTER_THE_LIKELY, LIKELY_ERROR, MAX_LIKELY
 from harness.state import files
 from harness.step.scoring import Scorer
-from harness.tasks.answers import differs
 
 COLUMNS = ("id", "score", "loss", "label", "prediction", "where", "note")
 # Only the worst samples get a prediction, so that it costs this share of the run's forward passes.
@@ -42,8 +41,7 @@ def write_suspects(path: Path, samples: Samples, healer: Healer, scorer: Scorer)
         answer = predicted.get(index, {})
         if "prediction" not in answer:  # It counts only if it fares worse than before any training.
             return score * (losses.last_loss(index) > healer.monitor.baseline.first_loss)
-        agrees = not differs(samples.label(index), answer["prediction"])
-        return score + answer.get("margin", (DOUBTFUL - SURE) * agrees)
+        return score + answer.get("margin", 0)
 
     top = dict(itertools.islice(in_order(), count))
     likely = dict.fromkeys(likely_errors({i: evidence(i, s) for i, s in top.items()}, len(ranked)))

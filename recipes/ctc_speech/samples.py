@@ -15,7 +15,7 @@ from torch import Tensor
 
 from harness.config import DataConfig
 from harness.data.packed import Packed, Rows
-from harness.data.previews import Preview, of_audio
+from harness.data.previews import Preview, Sound
 from harness.data.sampler import bucket_of
 from harness.data.samples import Inspection, digest_of
 from harness.devices.seeding import derive_seed
@@ -204,7 +204,7 @@ class SpeechSamples(ManifestSamples):
         }
 
     def preview(self, index: int) -> Preview:
-        return Preview(of_audio(self.waveform(index).numpy(), self.input_spec.frontend.sample_rate))
+        return Preview(Sound(self.waveform(index).numpy(), self.input_spec.frontend.sample_rate))
 
     def inspect(self, index: int) -> Inspection:
         clip, features = self.rows[index], self.load(index, augment=False)["features"]

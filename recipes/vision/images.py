@@ -12,7 +12,7 @@ from torch import Tensor
 from harness.config import DataConfig
 from harness.data.near_duplicates import sketch_of
 from harness.data.packed import Rows
-from harness.data.previews import Preview, of_image
+from harness.data.previews import Preview
 from harness.data.samples import Inspection, digest_of
 from harness.errors import BadSample
 
@@ -89,7 +89,7 @@ class ImageSamples(ManifestSamples):
         return flags
 
     def preview(self, index: int) -> Preview:
-        return Preview(of_image(Image.fromarray(self.pixels(index).transpose(1, 2, 0))))
+        return Preview(Image.fromarray(self.pixels(index).transpose(1, 2, 0)))
 
     def inspect(self, index: int) -> Inspection:
         self.load(index, augment=False)

@@ -45,7 +45,7 @@ class MultilabelTask(ImageTask):
         logits = self.logits(batch[0])
         losses = self.losses(logits, batch[1], False).tolist()
         return [
-            {"prediction": self.decode(scores), "loss": loss}
+            {"prediction": self.decode(scores), "loss": loss, "margin": _margin(scores, target)}
             | {"scores": scores.tolist(), "target": target, "chosen": self._predicted(scores)}
             for scores, target, loss in zip(
                 self.log_probs(logits.cpu().double()), batch[1].tolist(), losses, strict=True
@@ -85,6 +85,12 @@ class MultilabelTask(ImageTask):
         widths = [max(map(len, column)) for column in zip(*shown, strict=True)]
         lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in shown]
         return [*lines, f"Each label's result: {folder / 'labels.csv'}"]
+
+
+def _margin(log_probs: Tensor, target: list[float]) -> float:
+    """The log of the odds against the label that the model doubts most."""
+    log_odds = log_probs - (-log_probs.expm1()).log()
+    return float((log_odds * (1 - 2 * torch.tensor(target))).max())
 
 
 def _cell(value: object) -> str:

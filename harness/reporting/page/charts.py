@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median_low
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
@@ -72,18 +72,19 @@ class Axis:
         return leather.Axis(places[:: len(places) // 7 + 1], text)
 
 
-class _Steps(leather.Linear):
-    """It ends at the last step, and not at the next round number."""
+class _Tight(leather.Linear):
+    """It ends where its axis does, and not at the next round number."""
 
-    def __init__(self, last: float) -> None:
-        super().__init__(0, last)
-        self.last = last
+    def __init__(self, axis: Axis) -> None:
+        super().__init__(axis.low, axis.high)
+        self.axis = axis
 
     def project(self, value: Any, start: float, end: float) -> float:
-        return start + (end - start) * float(value) / self.last
+        share = (float(value) - self.axis.low) / (self.axis.high - self.axis.low)
+        return start + (end - start) * share
 
     def ticks(self) -> list[Any]:
-        return [tick for tick in super().ticks() if tick <= self.last]
+        return [tick for tick in super().ticks() if self.contains(tick)]
 
 
 class _Bare(leather.Shape):
@@ -146,7 +147,6 @@ def curves(
         everything = [*kept, min(max(everything), 5 * max(kept))]
     x, y = Axis(0, max(last_step, 4)), Axis.over(everything)
     chart = _chart(x, x.ticks(_step_label), y, label)
-    chart.set_x_scale(_Steps(x.high))
     if rows := [(x.place(m.x), y.low, x.place(m.end or m.x), m) for m in marks]:
         chart.add_series(leather.Series(rows), _Bare(_Marks(), "marks"))
     for line in (line for line in lines if _values([line])):
@@ -164,6 +164,8 @@ def scatter(
     """Scores against a setting's values, which are numbers or else texts."""
     if all(isinstance(value, float) for value, _ in pairs):
         x = Axis.over([value for value, _ in pairs])
+        edge = (x.high - x.low) / 20
+        x = replace(x, low=x.low - edge, high=x.high + edge)
         ticks = x.ticks(number)
     else:
         places = {name: n for n, name in enumerate(dict.fromkeys(str(v) for v, _ in pairs))}
@@ -183,8 +185,8 @@ def scatter(
 
 def _chart(x: Axis, ticks: leather.Axis, y: Axis, label: Callable[[float], str]) -> leather.Chart:
     chart = leather.Chart()
-    chart.add_x_scale(x.low, x.high)
-    chart.add_y_scale(y.low, y.high)
+    chart.set_x_scale(_Tight(x))
+    chart.set_y_scale(_Tight(y) if y.is_log else leather.Linear(y.low, y.high))
     chart.set_x_axis(ticks)
     chart.set_y_axis(y.ticks(label))
     return chart

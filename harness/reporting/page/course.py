@@ -18,7 +18,7 @@ from harness.tasks.metric_names import known_mode
 OF_TRAINING = "loss", "lr", "grad_norm"
 # The recipes' own metrics, which are shares.
 SHARES = {"wer": "WER", "cer": "CER", "accuracy": "accuracy", "macro_f1": "macro F1", "map": "mAP"}
-MAX_OF_A_CAUSE = 40  # Incidents.
+FIRST_OF_A_CAUSE, MAX_OF_A_CAUSE = 5, 40  # Incidents.
 MAX_DISCARDED = 30  # Curves of discarded steps.
 
 
@@ -56,7 +56,8 @@ class Course:
         self._values = {name: array("d") for name in OF_TRAINING}
         self.validations: dict[int, dict[str, float]] = {}  # By step, without discarded ones.
         run.attempt("metrics.jsonl", self._read)
-        self.incidents = _chosen(run.incidents)
+        self.incidents = _chosen(run.incidents, MAX_OF_A_CAUSE)
+        self.first_incidents = _chosen(run.incidents, FIRST_OF_A_CAUSE)  # The others are folded.
         self.trials = run.summary.false_alarms[:MAX_OF_A_CAUSE] if run.summary else []
 
     @property
@@ -150,13 +151,13 @@ class Course:
         return marks
 
 
-def _chosen(incidents: list[Row]) -> dict[int, Row]:
+def _chosen(incidents: list[Row], most: int) -> dict[int, Row]:
     """By their number: the first of each cause, so that a common one hides no rare one."""
     counts: Counter[str] = Counter()
     chosen = {}
     for number, incident in enumerate(incidents, 1):
         counts[cause := str(incident["cause"])] += 1
-        if counts[cause] <= MAX_OF_A_CAUSE:
+        if counts[cause] <= most:
             chosen[number] = incident
     return chosen
 

@@ -13,7 +13,7 @@ MAX_FIXES = 3
 
 
 class Story(NamedTuple):
-    what: str  # Completes "Twice, ...".
+    what: str  # Completes "At step 12, ...".
     change: str = ""  # Unless the operation that was found has advice of its own.
 
 
@@ -138,15 +138,13 @@ def _score(course: Course) -> str:
 
 
 def _what_happened(run: StoredRun) -> list[str]:
-    counts = Counter(each["cause"] for each in run.incidents) or Counter(
-        run.summary.incidents if run.summary else {}
-    )
+    counts = run.summary.incidents if run.summary else Counter(i["cause"] for i in run.incidents)
     firsts = {each["cause"]: each["step"] for each in reversed(run.incidents)}
     sentences = []
     for cause, count in counts.items():
         if cause != "unhealable":
-            times = {1: "Once", 2: "Twice"}.get(count, f"{count:,} times")
-            when = f"At step {firsts[cause]:,}" if count == 1 and cause in firsts else times
+            when = f"At step {firsts[cause]:,}" if cause in firsts else "At one step"
+            when += f" and {plural(count - 1, 'other')}" * (count > 1)
             sentences.append(f"{when}, {STORIES.get(cause, Story(cause)).what}.")
     return sentences
 

@@ -63,9 +63,13 @@ class Gallery:
             first, rest = members[:MAX_OF_A_GROUP], members[MAX_OF_A_GROUP:]
             alike = {row["reason"] for row in members} == {first[0]["reason"]}
             reason = first[0]["reason"] if alike else pattern.replace("#", "…") or "Other reasons"
-            group = Group(reason, shared.get(pattern, []), count=len(members))
+            group = Group(
+                reason, shared.get(pattern, []) if members[1:] else [], count=len(members)
+            )
             for row in first:
-                remarks = [row.get("path"), not alike and row["reason"]]
+                where = self.run.previews.get("train", {}).get(str(row["id"]), {}).get("where", "")
+                remarks = [row.get("path"), where not in row["reason"] and where]
+                remarks.append(not alike and row["reason"])
                 group.cards.append(self._card(row, remarks, row["reason"]))
             for name in (str(row["id"]) for row in rest):
                 room -= len(ascii(name)) + 2

@@ -4,7 +4,8 @@ const all = (selector, within = document) => [...within.querySelectorAll(selecto
 // A mark on a curve links to its incident, which then opens.
 function openTarget() {
   const target = document.getElementById(location.hash.slice(1));
-  if (target && target.tagName === "DETAILS") target.open = true;
+  for (let each = target; each; each = each.parentElement.closest("details")) each.open = true;
+  target?.scrollIntoView();
 }
 addEventListener("hashchange", openTarget);
 openTarget();
