@@ -12,6 +12,8 @@ EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
 EXIT_INTERRUPTED = 75  # EX_TEMPFAIL: the run is saved, and can be resumed.
 
+RAISED = "Your program raised"  # How a run that a user's own error has ended says so.
+
 
 class InputError(ValueError):
     """A setting, path or file cannot be used. The message says what, where and what to do."""

@@ -21,6 +21,7 @@ from harness.doctor import drills
 from harness.errors import InputError
 from harness.numerics.optimizers import make_optimizer
 from harness.process.output import say
+from harness.process.secrets import command_without_secrets
 from harness.reporting.summary import Summary, read_summary
 from harness.state.run_folder import RunFolder, RunInfo
 from harness.state.sizes import read_sizes
@@ -73,7 +74,7 @@ def run_job(config: RunConfig, path: Path, request: Request) -> Summary:
         labels=corpus.labels,
         code={key: stored[key] for key in ("recipe", "model")},
         command=request.command,
-        arguments={"overrides": request.overrides},
+        arguments=lambda: {"overrides": command_without_secrets(request.overrides)},
         description="\n".join(filter(None, [corpus.description, *kept, *notes])),
         parameters={key: values.get(key, swept.get(key)) for key in (*HYPERPARAMETERS, *swept)},
     )

@@ -27,9 +27,7 @@ def write_pages(
             write_run_page(folder.path, shows_samples)
         else:
             for job in (RunFolder(folder.path / result.name) for result in results):
-                if job.is_used() and not (
-                    only_missing and job.summary.exists() and job.report.exists()
-                ):
+                if not (only_missing and job.summary.exists() and job.report.exists()):
                     write_run_page(job.path, shows_samples)
             write_sweep_page(folder.path, results, shows_samples)
     except OSError as error:

@@ -29,7 +29,7 @@ def run(
         try:
             run_as_main(importer, command[0], is_a_module, command[1:])
         except BaseException as error:
-            session.close(error)
+            session.end_with(error)
             raise
         session.close()
     except InputError as error:

@@ -11,7 +11,7 @@ from typing import Any
 
 from harness.config import Settings
 from harness.data.storage import is_storage_error
-from harness.errors import Interrupted, TrainingFailed, describe
+from harness.errors import RAISED, Interrupted, TrainingFailed, describe
 from harness.healing import events
 from harness.healing.incidents import Cause, Unhealable
 from harness.loops.recorded_settings import RecordedSettings
@@ -180,6 +180,8 @@ class Driver:
                     raise _read_failure(self._read_error, self.module.state.step)
                 if isinstance(error, Exception) and self.run.loop.relief.is_the_cause(error):
                     raise error
+                if isinstance(error, Exception):
+                    raise Interrupted(f"{RAISED} {describe(error)}")
                 if error is not None:
                     raise Interrupted
                 self.run.loop.run()

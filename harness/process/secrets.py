@@ -13,14 +13,14 @@ _OF_A_VOCABULARY = "".join(
 )
 _NAME = (
     rf"(?:(?:api|access|private|secret|wandb|license)[_-]?key|secret|passw(?:or)?d|passphrase"
-    rf"|credentials?|authorization|{_OF_A_VOCABULARY}token)"
+    rf"|credentials?|authorization|(?<![a-z])(?:auth|pass|pwd)|{_OF_A_VOCABULARY}token)"
 )
 _IN_A_QUERY = r"[?&](?:sig|key|[\w-]{0,12}signature)"
 _ENDS_IN_A_NAME = re.compile(rf"(?i){_NAME}$")
 _IN_TEXT = re.compile(
     rf"""(?i:(?P<lead>(?:{_NAME}|{_IN_A_QUERY})(?:=|["']: ?)["']?|bearer ))"""
     r"""[^\s&"',)]+"""
-    r"|(?<=://)[^\s/@]{1,200}(?=@)"  # The user and the password in an address.
+    r"|(?<=://)[^\s/@:]{0,200}(?::[^\s@]{1,200})?(?=@)"  # The user and the password in an address.
     r"|(?<![\w/.-])(?:hf_[A-Za-z0-9]{20,}|gh[pousr]_\w{20,}|(?:sk-|wandb_v1_)[\w-]{20,})"
 )
 
@@ -41,6 +41,12 @@ def hider() -> Callable[[str], str]:
     return hide
 
 
+def _is_secret(name: str, value: str) -> bool:
+    """A `label_key` is a word. Any key that is long and has a digit is taken for a secret."""
+    is_a_key = name.lower().endswith("key") and len(value) > 12 and re.search(r"\d", value)
+    return bool(is_a_key or _ENDS_IN_A_NAME.search(name))
+
+
 def without_secrets(values: Any) -> Any:
     """A copy of plain data. The value of a key such as `hub_token` is hidden whole."""
     hide = hider()
@@ -51,7 +57,7 @@ def without_secrets(values: Any) -> Any:
         if isinstance(value, list | tuple):
             return [clean(inner, key) for inner in value]
         if isinstance(value, str):
-            return HIDDEN if _ENDS_IN_A_NAME.search(key) else hide(value)
+            return HIDDEN if _is_secret(key, value) else hide(value)
         return value
 
     return clean(values, "")
@@ -61,10 +67,10 @@ def command_without_secrets(words: Sequence[str]) -> list[str]:
     """Both `--api-key=VALUE` and `--api-key VALUE` lose their value."""
     hide, cleaned = hider(), []
     for before, word in zip(["", *words], words, strict=False):
-        name, equals, _ = word.partition("=")
-        if before.startswith("-") and _ENDS_IN_A_NAME.search(before) and not word.startswith("--"):
+        name, equals, value = word.partition("=")
+        if "=" not in before and _is_secret(before, word) and not word.startswith("--"):
             word = HIDDEN
-        elif equals and _ENDS_IN_A_NAME.search(name) and " " not in name:
+        elif equals and _is_secret(name, value) and " " not in name:
             word = f"{name}={HIDDEN}"
         cleaned.append(hide(word))
     return cleaned

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from contextlib import suppress
 from datetime import datetime
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from harness.step.module import TrainModule
 GIT_TIMEOUT_S = 5
 MAX_CHANGED = 50
 MAX_GROUPS = 8  # Of an optimizer. Layer-wise rates make one for each layer.
-MAX_DEPTH = 4
+MAX_DEPTH, MAX_ITEMS = 6, 300  # Of the arguments, which may hold a whole vocabulary.
 CODE = ".py", ".yaml", ".yml"  # A new file of these kinds may be a part of what ran.
 
 Attempt = dict[str, Any]
@@ -36,7 +37,7 @@ def describe_attempt(info: RunInfo, module: TrainModule, processes: int) -> Atte
         }
         for each in module.optimizers
     ]
-    arguments = {"model": type(module.model).__name__, "optimizers": optimizers, **info.arguments}
+    arguments = {"model": type(module.model).__name__, "optimizers": optimizers} | info.arguments()
     return {
         "started": datetime.now().astimezone().isoformat(sep=" ", timespec="milliseconds"),
         "step": module.state.step,
@@ -44,7 +45,7 @@ def describe_attempt(info: RunInfo, module: TrainModule, processes: int) -> Atte
         "command": command_without_secrets(info.command or sys.orig_argv),
         "folder": _working_folder(),
         "git": _git(),
-        "arguments": without_secrets(_plain(arguments, MAX_DEPTH + 2)),
+        "arguments": without_secrets(_plain(arguments, MAX_DEPTH)),
         "hardware": _hardware(module.device) | {"processes": processes},
         "packages": _packages(),
     }
@@ -53,13 +54,9 @@ def describe_attempt(info: RunInfo, module: TrainModule, processes: int) -> Atte
 def write_record(folder: RunFolder, attempt: Attempt) -> None:
     """After the earlier attempts, unless the file is damaged."""
     earlier = []
-    with suppress(files.Damaged, TypeError):
-        stored = folder.read_json(folder.record, ["attempts"])
-        earlier = (
-            [each for each in stored["attempts"] if each["started"] != attempt["started"]]
-            if stored
-            else []
-        )
+    with suppress(files.Damaged, TypeError, KeyError):
+        stored = folder.read_json(folder.record, ["attempts"]) or {"attempts": []}
+        earlier = [each for each in stored["attempts"] if each["started"] != attempt["started"]]
     content = {"format": FORMAT, "attempts": [*earlier, attempt]}
     files.write_text(folder.record, files.to_json(content, indent=1))
 
@@ -71,9 +68,11 @@ def _settings(group: dict[str, Any]) -> dict[str, Any]:
 def _plain(value: Any, depth: int) -> Any:
     """An object is given by its class alone, since its text could hold anything."""
     if isinstance(value, dict) and depth:
-        return {str(key): _plain(inner, depth - 1) for key, inner in value.items()}
+        return {
+            str(key): _plain(inner, depth - 1) for key, inner in islice(value.items(), MAX_ITEMS)
+        }
     if isinstance(value, list | tuple) and depth:
-        return [_plain(inner, depth - 1) for inner in value[:100]]
+        return [_plain(inner, depth - 1) for inner in value[:MAX_ITEMS]]
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, os.PathLike | torch.dtype | torch.device):

@@ -17,8 +17,9 @@ from harness.healing import events
 from harness.reporting.board import Board
 from harness.reporting.console import Console
 from harness.reporting.handover import Handover
+from harness.reporting.page.run_page import add_warnings
 from harness.reporting.record import Attempt
-from harness.reporting.summary import Summary, closing_lines, format_metrics
+from harness.reporting.summary import Summary, closing_lines, format_metrics, write_summary
 from harness.state import files
 from harness.state.run_folder import RunFolder, RunInfo
 from harness.state.schemas import Incident
@@ -215,15 +216,12 @@ class Reporter:
             self.flush()
             self.board.end(summary, self.tick)
             self._call("end", asdict(summary))
-            self._write_summary(summary)
+            with self._or_warn("summary.json"):
+                write_summary(self.folder, summary)
+            self._summary = summary
+            self._write_page()
             self.handover.end(summary)
             self.console.say("\n".join(closing_lines(summary, entry)))
-
-    def _write_summary(self, summary: Summary) -> None:
-        self._summary = summary
-        with self._or_warn("summary.json"):
-            files.write_text(self.folder.summary, files.to_json(asdict(summary), indent=2))
-        self._write_page()
 
     def _write_page(self) -> None:
         with self._or_warn("report.html"):
@@ -235,8 +233,8 @@ class Reporter:
         for text in warnings:
             self.console.say(text, "yellow")
         if warnings and self._summary:
-            self._summary.warnings += warnings
-            self._write_summary(self._summary)
+            with self._or_warn("summary.json"):
+                add_warnings(self.folder, self._summary, warnings)
 
     def _step(self, result: StepResult) -> None:
         self.tick += 1

@@ -2,11 +2,11 @@
 
 import shlex
 from contextlib import suppress
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from harness.state.files import Damaged
+from harness.state import files
 from harness.state.run_folder import FORMAT, RunFolder
 
 
@@ -39,10 +39,14 @@ class Summary:
 
 def read_summary(folder: Path) -> Summary | None:
     """None if it is missing or damaged."""
-    with suppress(Damaged):
+    with suppress(files.Damaged):
         if stored := RunFolder(folder).read_summary():
             return Summary(**{f.name: stored[f.name] for f in fields(Summary) if f.name in stored})
     return None
+
+
+def write_summary(folder: RunFolder, summary: Summary) -> None:
+    files.write_text(folder.summary, files.to_json(asdict(summary), indent=2))
 
 
 def headline_metrics(metrics: dict[str, float]) -> dict[str, float]:

@@ -3,7 +3,7 @@
 import functools
 import logging
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -38,7 +38,7 @@ class RunInfo:
     parameters: dict[str, Any] = field(default_factory=dict)  # For TensorBoard's HParams.
     place: schemas.Place | None = None  # Of a user's loop, among those of its program.
     command: list[str] | None = None  # None: that of this process.
-    arguments: dict[str, Any] = field(default_factory=dict)  # Those that `config` does not hold.
+    arguments: Callable[[], dict[str, Any]] = dict  # Those that `config` does not hold.
 
 
 class _Entry:

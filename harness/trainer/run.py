@@ -174,7 +174,8 @@ class Run:
             except (Interrupted, KeyboardInterrupt, SystemExit) as interrupt:
                 if not isinstance(interrupt, Interrupted):  # The other ranks know nothing of it.
                     self.dist.leave()
-                self.finalizer.interrupt()
+                why = str(interrupt) if isinstance(interrupt, Interrupted) else ""
+                self.finalizer.interrupt(why or None)
                 if isinstance(interrupt, Interrupted):
                     return
                 raise

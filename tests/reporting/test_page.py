@@ -50,6 +50,32 @@ def test_a_run_with_a_warning_is_not_called_usable():
     assert "before you use the model" in text_of(run)
 
 
+def test_a_model_that_only_guesses_is_not_called_usable():
+    assert train(*helpers.TINY_SPEECH, "trainer.max_steps=1")["metrics"]["wer"] >= 1
+    assert "its model has learned little" in text_of("run")
+
+
+@pytest.mark.parametrize(
+    ("indent", "words"), [("    ", "Mend that error"), ("", "Check that it has saved the model")]
+)
+def test_an_error_of_the_users_script_is_on_the_page(indent, words):
+    Path("mine.py").write_text(
+        "import torch\n"
+        "model = torch.nn.Linear(2, 1)\n"
+        "optimizer = torch.optim.SGD(model.parameters(), 0.1)\n"
+        "for epoch in range(2):\n"
+        "    for x in torch.randn(30, 4, 2):\n"
+        "        optimizer.zero_grad()\n"
+        "        model(x).square().mean().backward()\n"
+        "        optimizer.step()\n"
+        f"{indent}raise OSError('the `disk` is full')\n"
+    )
+    command = [sys.executable, "-m", "harness", "run", "--run-dir", "run", "mine.py"]
+    assert subprocess.run(command).returncode == 1
+    assert "Your program raised OSError: the `disk` is full" in text_of("run")
+    assert words in text_of("run")
+
+
 def test_a_lowered_rate_is_the_thing_to_change():
     run = fit(lr=30, max_steps=200)
     assert f"Start at the learning rate that worked: lr={run.lr:.3g}" in text_of(run)
@@ -75,7 +101,7 @@ def test_a_killed_run_gets_its_page_from_the_watchdog():
 
 
 def test_the_steps_that_a_rollback_undid_are_apart_from_those_that_count():
-    run = fit(on_calls({85}, helpers.nan_weight), valid=Blobs(seed=1), validate_every_steps=120)
+    run = fit(on_calls({105}, helpers.nan_weight), valid=Blobs(seed=1), validate_every_steps=120)
     (incident,) = log_of(run, "incidents")
     course = Course(StoredRun(Path(run.run_dir)))
     discarded, kept = course._training("loss")

@@ -122,6 +122,7 @@ def test_a_sweeps_table_sorts_and_leads_to_its_runs(browser):
     assert page.text("h1").startswith("Job 2 has the best loss")
     assert len(page.all("#settings .dots.main circle")) == 3
     assert "optim.lr=-1.0 is not valid" in page.text("#jobs li")
+    assert "did not start" in Path("sweep/1/report.html").read_text("utf-8")
     page.click("th:nth-child(2) button")
     assert page.text("td:nth-child(2)").split() == ["-1", "0.0001", "0.002", "0.03"]
     page.click("th:nth-child(2) button")

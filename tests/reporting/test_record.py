@@ -69,6 +69,10 @@ def test_the_optimizers_real_settings_are_recorded():
     "words",
     [
         ["--hub_token", SECRET],
+        ["--openai_key", SECRET],
+        ["--pass", "s3cr3t"],
+        ["--opts", "HUB.TOKEN", SECRET],
+        [f"postgres://me:a/{SECRET}@example.invalid"],
         [f"--wandb-key={SECRET}"],
         [f"+model.token={SECRET}"],
         [f"db.password={SECRET} and more"],
@@ -88,6 +92,7 @@ def test_ordinary_words_are_kept(monkeypatch):
     monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")
     words = ["--max_tokens", "512", "--pad_token", "<pad>", "--tokenizer=gpt2", "x=false"]
     words += ["--use-token", "--fast", "data/task-aaaaaaaaaaaaaaaaaaaaaaaaaa", "me@host:data"]
+    words += ["--label_key", "text", "--bypass", "all"]
     assert command_without_secrets(words) == words
     assert hider()("invalid token: 5") == "invalid token: 5"
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from harness.devices.limits import collect_if_tight
-from harness.errors import InputError, TrainingFailed, is_a_signal
+from harness.errors import RAISED, InputError, TrainingFailed, describe, is_a_signal
 from harness.loops.scripts import entry
 from harness.loops.scripts.entry import Variables
 from harness.loops.scripts.rewriting import Site
@@ -22,6 +22,7 @@ from harness.loops.stored_step import StoredStep
 from harness.process.code_owners import owner_of
 from harness.process.output import printable
 from harness.state import schemas
+from harness.state.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from harness.loops.scripts.step import ScriptStep
@@ -67,6 +68,7 @@ class Session:
         self.clock = itertools.count(1)  # It orders the starts of loops, optimizers and runs.
         self._owner = os.getpid(), threading.get_ident()
         self._run: ScriptStep | None = None
+        self._last_folder: Path | None = None
         self._opened_at = 0
         self._ends_with: int | None = None  # The loop at whose end that run is closed.
         self._loops: list[int] = []  # When each of the running loops began, the outermost first.
@@ -97,7 +99,22 @@ class Session:
         self.records += 1
         names = (f"{self.run_dir}-{number}" for number in itertools.count(2))
         folders = itertools.chain([self.run_dir], map(Path, names))
-        return next(each for each in folders if not (each.exists() and any(each.iterdir())))
+        self._last_folder = next(f for f in folders if not (f.exists() and any(f.iterdir())))
+        return self._last_folder
+
+    def end_with(self, error: BaseException) -> None:
+        """The script has raised. If its last run had finished, it may not have saved the model."""
+        self.close(error)
+        if not (isinstance(error, Exception) and self._last_folder and self.is_in_charge):
+            return
+        from harness.reporting.page.run_page import add_warnings
+        from harness.reporting.summary import read_summary
+
+        summary, is_main = read_summary(self._last_folder), os.environ.get("RANK", "0") == "0"
+        if summary and summary.status in ("completed", "healed") and is_main:
+            text = f"{RAISED} {describe(error)}, after this run. Check that it has saved the model."
+            with suppress(Exception):
+                add_warnings(RunFolder(self._last_folder), summary, [text])
 
     def protects(self, key: str) -> bool:
         if self.only_watches or key in self.refusals or not (self.watch and self.is_in_charge):

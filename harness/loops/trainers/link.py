@@ -79,7 +79,7 @@ class TrainerLink:
         self.driver.position = lambda: {"arrivals": self._arrivals}
         self._run = self.driver.run
         self._run.loop.observers.append(self._observe)
-        self._run.info.arguments = adapter.arguments()
+        self._run.info.arguments = adapter.arguments
         self.is_busy = False  # Then the state may be in the middle of a step, or of an experiment.
         self._is_intact = True  # False if the run has ended in such a place.
         self._arrivals: list[Arrival] = []  # Of the step that has begun.

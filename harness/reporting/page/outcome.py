@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from harness.errors import RAISED
 from harness.reporting.page.course import Course
 from harness.reporting.page.stored import Row, StoredRun
-from harness.reporting.summary import how_to_resume, rate_that_worked
+from harness.reporting.summary import Summary, how_to_resume, rate_that_worked
 
 MAX_FIXES = 3
 
@@ -82,43 +83,48 @@ class Outcome:
 
 def outcome_of(course: Course, likely_errors: int = 0) -> Outcome:
     run, summary = course.run, course.run.summary
-    happened, changes = _what_happened(run), list(_changes(run, likely_errors))
+    if not summary:
+        tone, title, told = "doubtful", *_without_an_end(course)
+    elif summary.status == "failed":
+        tone, title, told = "bad", "The run failed", list(_why_it_failed(run, summary))
+    elif summary.status == "interrupted":
+        tone, title = "doubtful", "The run was interrupted"
+        told = [
+            f"It stopped after {plural(summary.steps, 'step')}, so its model may be unfinished."
+        ]
+        told += [summary.error] if summary.error and run.shows_samples else []
+    else:
+        tone, title, told = _finished(course, summary)
     warnings = summary.warnings if summary else []
     if warnings and not run.shows_samples:  # They may name samples.
         warnings = [f"summary.json has {plural(len(warnings), 'warning')}."]
-    if not summary:
-        ending = run.last_words()
-        first = ending or "It was still going when this page was written, or it had been killed."
-        reached = f"Its log goes up to step {course.step:,}."
-        title = "The run was killed" if ending else "The run has not finished"
-        return Outcome("doubtful", title, [first, reached, *happened], [], changes)
-    steps = plural(summary.steps, "step")
-    if summary.status == "failed":
-        told = [f"It stopped after {steps}.", *_why_it_failed(run), *happened]
-        return Outcome("bad", "The run failed, and left no model to use", told, warnings, changes)
-    if summary.status == "interrupted":
-        why = [summary.error] if summary.error and run.shows_samples else []
-        told = [f"It stopped after {steps}, so its model is not finished.", *why, *happened]
-        changes.insert(0, f"To go on: {how_to_resume(str(run.folder.path), _entry(run))}")
-        return Outcome("doubtful", "The run was interrupted", told, warnings, changes)
-    score = _score(course)
-    if warnings:
-        count = len(summary.warnings)
-        title = (
-            f"The run {'was healed' if happened else 'finished'}, with {plural(count, 'warning')}"
-        )
-        told = [f"Read {'it' if count == 1 else 'them'} before you use the model."]
-        told.append(
-            f"It trained for {steps}"
-            + (f", and its validation score is {score}." if score else ".")
-        )
-        return Outcome("doubtful", title, [*told, *happened], warnings, changes)
+    changes = list(_changes(run, likely_errors))
+    return Outcome(tone, title, [*told, *_what_happened(run)], warnings, changes)
+
+
+def _without_an_end(course: Course) -> tuple[str, list[str]]:
+    run, reached = course.run, f"Its log goes up to step {course.step:,}."
+    if run.job and run.job.error and not run.folder.is_used():
+        return "The run did not start", [run.job.error]
+    if ending := run.last_words():
+        return "The run was killed", [ending, reached]
+    doubt = "It was still going when this page was written, or it had been killed."
+    return "The run has not finished", [doubt, reached]
+
+
+def _finished(course: Course, summary: Summary) -> tuple[str, str, list[str]]:
+    score, length = _score(course), f"It trained for {plural(summary.steps, 'step')}."
+    facts = [length, *[f"Its validation score is {score}."] * bool(score)]
+    if not summary.steps or course.is_no_better_than_a_guess():
+        return "doubtful", "The run finished, but its model has learned little", facts
+    if count := len(summary.warnings):
+        ending = "was healed" if summary.incidents else "finished"
+        advice = f"Read {'it' if count == 1 else 'them'} before you use the model."
+        return "doubtful", f"The run {ending}, with {plural(count, 'warning')}", [advice, *facts]
     usable = f"The model can be used, if its validation score is good enough for you: {score}."
     if not score:
         usable = "Nothing speaks against the model, but this run has no validation score for it."
-    title = "The run was healed" if happened else "The run was healthy"
-    told = [usable, f"It trained for {steps}{'' if happened else ', without a fault'}.", *happened]
-    return Outcome("good", title, told, [], changes)
+    return "good", f"The run was {'healed' if summary.incidents else 'healthy'}", [usable, length]
 
 
 def plural(count: int, noun: str) -> str:
@@ -144,18 +150,22 @@ def _what_happened(run: StoredRun) -> list[str]:
     for cause, count in counts.items():
         if cause != "unhealable":
             when = f"At step {firsts[cause]:,}" if cause in firsts else "At one step"
-            when += f" and {plural(count - 1, 'other')}" * (count > 1)
+            when = f"In {count:,} incidents" if count > 1 else when
             sentences.append(f"{when}, {STORIES.get(cause, Story(cause)).what}.")
     return sentences
 
 
-def _why_it_failed(run: StoredRun) -> Iterator[str]:
+def _why_it_failed(run: StoredRun, summary: Summary) -> Iterator[str]:
     bundle, finding = run.bundle, run.bundle.get("finding")
-    if run.shows_samples:
-        assert run.summary is not None
-        error = str(run.summary.error)
-        yield f"{bundle['symptom'].rstrip('.')}. {bundle['reason']}" if bundle else error
-    if finding:
+    yield f"Its model is not one to use: it stopped after {plural(summary.steps, 'step')}."
+    told = f"{bundle['symptom'].rstrip('.')}. {bundle['reason']}" if bundle else str(summary.error)
+    if not run.shows_samples:
+        fault = bundle.get("error_type") or bundle.get("kind", "a fault")
+        told = f"It met {fault}" + (
+            f", whose cause is {bundle['cause']}." if bundle.get("cause") else "."
+        )
+    yield told
+    if finding and finding["cause"] not in told:
         yield f"It arises in {_place(finding)}. {finding['cause']}"
 
 
@@ -165,6 +175,9 @@ def _changes(run: StoredRun, likely_errors: int) -> Iterator[str]:
         yield advice
     elif run.status == "failed":
         yield "The evidence names no single fix. The post-mortem below lists what was ruled out."
+    elif summary and run.status == "interrupted":
+        first = "Mend that error. " * bool(summary.error and summary.error.startswith(RAISED))
+        yield f"{first}To go on: {how_to_resume(str(run.folder.path), _entry(run))}"
     causes = dict.fromkeys(each["cause"] for each in run.incidents)
     if summary and summary.lr_scale != 1 and run.status != "failed":
         yield f"Start at the learning rate that worked: `{rate_that_worked(summary, _entry(run))}`"
@@ -179,7 +192,11 @@ def _changes(run: StoredRun, likely_errors: int) -> Iterator[str]:
     yield from list(fixes)[:MAX_FIXES]
     yield from filter(None, (STORIES.get(cause, Story(cause)).change for cause in causes))
     if summary and summary.quarantined:
-        yield f"Repair or remove the {plural(summary.quarantined, 'sample')} that it left out."
+        left_out = plural(summary.quarantined, "sample")
+        if not run.config.get("data", {}).get("exclude"):
+            yield f"Repair or remove the {left_out} that it left out."
+        elif "bad_sample" in causes:
+            yield f"It left out {left_out}, more than your table lists. Repair or remove the rest."
     if likely_errors:
         yield f"Check the {plural(likely_errors, 'label')} that the run suspects."
 

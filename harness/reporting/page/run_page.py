@@ -12,8 +12,9 @@ from harness.reporting.page.outcome import outcome_of
 from harness.reporting.page.rendering import render
 from harness.reporting.page.samples import Gallery
 from harness.reporting.page.stored import StoredRun
-from harness.reporting.summary import Summary
+from harness.reporting.summary import Summary, write_summary
 from harness.state import files
+from harness.state.run_folder import RunFolder
 
 
 def write_run_page(path: Path, shows_samples: bool = True, has_died: bool = False) -> None:
@@ -38,6 +39,13 @@ def write_run_page(path: Path, shows_samples: bool = True, has_died: bool = Fals
         attempts=run.attempt("record.json", lambda: list(map(_for_people, run.attempts))),
     )
     files.write_text(run.folder.report, page)
+
+
+def add_warnings(folder: RunFolder, summary: Summary, warnings: list[str]) -> None:
+    """What has only come to light after the run's end."""
+    summary.warnings += warnings
+    write_summary(folder, summary)
+    write_run_page(folder.path)
 
 
 def for_a_notebook(summary: Summary) -> str:

@@ -62,9 +62,10 @@ class Gallery:
         for pattern, members in grouped(rows, [row["reason"] for row in rows]).items():
             first, rest = members[:MAX_OF_A_GROUP], members[MAX_OF_A_GROUP:]
             alike = {row["reason"] for row in members} == {first[0]["reason"]}
-            reason = first[0]["reason"] if alike else pattern.replace("#", "…") or "Other reasons"
+            common = re.sub(r"^\S+, line # ", "", pattern).replace("#", "…")
+            reason = first[0]["reason"] if alike else common or "Other reasons"
             group = Group(
-                reason, shared.get(pattern, []) if members[1:] else [], count=len(members)
+                reason, shared.get(pattern, []) if members[2:] else [], count=len(members)
             )
             for row in first:
                 where = self.run.previews.get("train", {}).get(str(row["id"]), {}).get("where", "")

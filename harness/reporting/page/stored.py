@@ -37,7 +37,7 @@ class StoredRun:
         # The config's checksum may fail because a user has edited this very setting.
         allows = config and config.get("heal", {}).get("report_samples", True)
         self.shows_samples = bool(shows_samples and allows)
-        if not config:
+        if not config and self.folder.is_used():
             self.problems.append("config.yaml is missing or damaged, so no sample is shown.")
 
     def attempt(self, what: str, read: Callable[[], T]) -> T | None:
