@@ -5,6 +5,7 @@ over the run. Samples are then compared with their own kind, so that a rare clas
 clip is not suspect for being one.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -93,4 +94,5 @@ def likely_errors(evidence: dict[int, float], num_samples: int) -> list[int]:
     doubtful = sorted((s for s in evidence if evidence[s] > DOUBTFUL), key=evidence.__getitem__)
     sure = [sample for sample in doubtful if evidence[sample] > SURE]
     are_many = len(doubtful) > max(MANY, HARD_SHARE * num_samples)
-    return (doubtful if are_many or len(sure) > THIN_TAIL * len(doubtful) else sure)[::-1]
+    is_thick = len(sure) - math.sqrt(len(sure)) > THIN_TAIL * len(doubtful)  # Beyond chance.
+    return (doubtful if are_many or is_thick else sure)[::-1]

@@ -26,11 +26,14 @@ _IN_TEXT = re.compile(
 
 
 def hider() -> Callable[[str], str]:
-    """A function that hides the secrets in a text, among them those of the environment."""
+    """A function that hides the secrets in a text, among them those of the environment.
+
+    A variable such as PWD, or one that names a file of credentials, holds only a path.
+    """
     values = [
         value
         for name, value in os.environ.items()
-        if (name.endswith("_KEY") or _ENDS_IN_A_NAME.search(name)) and len(value) >= SHORTEST
+        if _is_secret(name, value) and len(value) >= SHORTEST and not os.path.exists(value)
     ]
 
     def hide(text: str) -> str:

@@ -30,7 +30,7 @@ from harness.tasks.recipe import Row
 from harness.trainer.validation import ValidationSet, Validator
 
 MAX_BYTES = 5_000_000
-MAX_S = 2.0
+MAX_S = 1.7
 AT_ONCE = min(8, os.cpu_count() or 1)
 WORST = 18  # Of each validation set.
 CONFUSIONS = 12

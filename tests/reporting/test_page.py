@@ -101,7 +101,7 @@ def test_a_killed_run_gets_its_page_from_the_watchdog():
 
 
 def test_the_steps_that_a_rollback_undid_are_apart_from_those_that_count():
-    run = fit(on_calls({105}, helpers.nan_weight), valid=Blobs(seed=1), validate_every_steps=120)
+    run = fit(on_calls({85}, helpers.nan_weight), valid=Blobs(seed=1), validate_every_steps=120)
     (incident,) = log_of(run, "incidents")
     course = Course(StoredRun(Path(run.run_dir)))
     discarded, kept = course._training("loss")

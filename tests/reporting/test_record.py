@@ -90,9 +90,10 @@ def test_a_secret_in_a_command_is_hidden(words, monkeypatch):
 
 def test_ordinary_words_are_kept(monkeypatch):
     monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")
+    monkeypatch.setenv("PWD", str(Path.cwd()))
     words = ["--max_tokens", "512", "--pad_token", "<pad>", "--tokenizer=gpt2", "x=false"]
     words += ["--use-token", "--fast", "data/task-aaaaaaaaaaaaaaaaaaaaaaaaaa", "me@host:data"]
-    words += ["--label_key", "text", "--bypass", "all"]
+    words += ["--label_key", "text", "--bypass", "all", f"{Path.cwd()}/run"]
     assert command_without_secrets(words) == words
     assert hider()("invalid token: 5") == "invalid token: 5"
 

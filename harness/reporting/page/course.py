@@ -128,17 +128,17 @@ class Course:
         """A step was discarded if a later row has come back to it."""
         kept: list[Point] = []
         branches: list[list[Point]] = []
-        lowest = math.inf
+        branch: list[Point] = []  # The one that is being followed back.
         for point in zip(reversed(self._steps), reversed(self._values[name]), strict=True):
-            if point[0] < lowest:
-                if branches and branches[-1][-1][0] >= lowest:
-                    branches[-1].append(point)  # Where it left the curve that stands.
+            if not kept or point[0] < kept[-1][0]:
                 kept.append(point)
-                lowest = point[0]
-            elif branches and lowest <= branches[-1][-1][0] > point[0]:
-                branches[-1].append(point)
+                branch.append(point)  # Where it has left the curve that stands.
+                branch = []
+            elif branch and point[0] < branch[-1][0]:
+                branch.append(point)
             else:
-                branches.append([point])
+                branch = [point]
+                branches.append(branch)
         discarded = [Line(each[::-1], "discarded") for each in branches[:MAX_DISCARDED]]
         return [*discarded, Line(kept[::-1])]
 

@@ -11,6 +11,7 @@ from harness.reporting.page.stored import Row, StoredRun
 from harness.reporting.summary import Summary, how_to_resume, rate_that_worked
 
 MAX_FIXES = 3
+IN_THE_CODE = "fragile_op", "bad_batch", "precision", "bad_sample"  # An operation may be to blame.
 
 
 class Story(NamedTuple):
@@ -178,7 +179,7 @@ def _changes(run: StoredRun, likely_errors: int) -> Iterator[str]:
     elif summary and run.status == "interrupted":
         first = "Mend that error. " * bool(summary.error and summary.error.startswith(RAISED))
         yield f"{first}To go on: {how_to_resume(str(run.folder.path), _entry(run))}"
-    causes = dict.fromkeys(each["cause"] for each in run.incidents)
+    causes = {each["cause"]: True for each in run.incidents}  # Whether each still needs advice.
     if summary and summary.lr_scale != 1 and run.status != "failed":
         yield f"Start at the learning rate that worked: `{rate_that_worked(summary, _entry(run))}`"
     elif "divergence" in causes and run.status != "failed":
@@ -186,12 +187,12 @@ def _changes(run: StoredRun, likely_errors: int) -> Iterator[str]:
     fixes: dict[str, None] = {}
     for each in run.incidents:
         found = each["evidence"].get("operation")
-        if found and each["cause"] in ("fragile_op", "bad_batch", "precision"):
-            causes.pop(each["cause"], None)
-            fixes[f"Mend {_place(found)}. {found['cause']} {found['fix']}"] = None
-    yield from list(fixes)[:MAX_FIXES]
-    yield from filter(None, (STORIES.get(cause, Story(cause)).change for cause in causes))
-    if summary and summary.quarantined:
+        if found and each["cause"] in IN_THE_CODE and found.get("pattern") != "non_finite_input":
+            causes[each["cause"]] = False
+            fixes[f"Look at {_place(found)}. {found['cause']} {found['fix']}"] = None
+    yield from (fix for fix in list(fixes)[:MAX_FIXES] if not (advice and advice in fix))
+    yield from filter(None, (STORIES.get(c, Story(c)).change for c in causes if causes[c]))
+    if summary and summary.quarantined and not advice:
         left_out = plural(summary.quarantined, "sample")
         if not run.config.get("data", {}).get("exclude"):
             yield f"Repair or remove the {left_out} that it left out."
