@@ -115,7 +115,10 @@ class Course:
             step = row["step"]
             if row["split"] != "train":
                 own = {k: v for k, v in row.items() if k not in ("split", "step", "tick")}
-                self.validations.setdefault(step, {}).update(headline_metrics(own))
+                # A recipe has a metric for each class, and a private page must not name those.
+                is_brief = self.run.is_a_recipe or not self.run.shows_samples
+                own = headline_metrics(own) if is_brief else own
+                self.validations.setdefault(step, {}).update(own)
                 continue
             values = [_as_float(row.get(name)) for name in OF_TRAINING]
             self._steps.append(step)
