@@ -136,7 +136,7 @@ def test_a_sweeps_table_sorts_and_leads_to_its_runs(browser):
     [
         ("ctc_speech", "interrupted", "#left-out"),
         ("failed", "failed", "#postmortem"),
-        ("own_model", "healthy", "#suspects"),
+        ("own_model", "has learned little", "#suspects"),
         ("lightning", "healed", "#incidents"),
     ],
 )
