@@ -179,10 +179,6 @@ def is_visible(name: str) -> bool:
     return not name.startswith((".", "__MACOSX", "@eaDir"))
 
 
-def plural(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
 def evenly_spaced(total: int, count: int) -> range:
     """At most `count` indices below `total`."""
     return range(0, total, -(-total // count) or 1)

@@ -10,9 +10,10 @@ from harness.config import DataConfig
 from harness.data.cache import DiskCache, MemoryCache
 from harness.data.packed import Rows
 from harness.data.samples import Samples
+from harness.process.output import plural
 
 from .deleted import entry_of
-from .listing import first_few, plural
+from .listing import first_few
 from .shards import parts
 
 

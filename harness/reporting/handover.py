@@ -26,7 +26,6 @@ class Handover:
         self.shows_samples = settings.heal.report_samples
         self.feeds = [Feed(name) for name in dict.fromkeys(settings.trackers)]
         self.attempt: Attempt = {}
-        self._incidents = 0
         self._paged_at = self._asked_at = time.monotonic()
 
     def write_record(self) -> None:
@@ -42,7 +41,6 @@ class Handover:
     def start_trackers(self, config: dict[str, Any], incidents: list[Incident]) -> None:
         for feed in self.feeds:
             feed.start(self.folder)
-        self._incidents = len(incidents)
         earlier = list(map(self._of_an_incident, incidents)) if self.feeds else []
         self._send("start", {"config": config, "attempt": self.attempt, "incidents": earlier})
 
@@ -52,10 +50,9 @@ class Handover:
         named = {f"{split}/{name}": value for name, value in values.items()}
         self._send("values", {"tick": tick, "values": named | {"step": step}})
 
-    def incident(self, incident: Incident, count: int, tick: int) -> None:
+    def incident(self, incident: Incident, total: int, count: int, tick: int) -> None:
         """`count` is that of its cause."""
-        self._incidents += 1
-        counts = {"incidents/all": self._incidents, f"incidents/{incident['cause']}": count}
+        counts = {"incidents/all": total, f"incidents/{incident['cause']}": count}
         self._send("incident", self._of_an_incident(incident))
         self._send("values", {"tick": tick, "values": counts})
 

@@ -255,7 +255,7 @@ class Reporter:
         self.console.incident(incident)
         count = self._incidents[incident["cause"]]
         self.board.incident(self._incidents.total(), incident, count, self.tick)
-        self.handover.incident(incident, count, self.tick)
+        self.handover.incident(incident, self._incidents.total(), count, self.tick)
         self._call("incident", incident)
 
     def _log(self, split: str, step: int, values: dict[str, float]) -> None:

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from harness.data.storage import is_storage_error
 from harness.errors import BadSample, InputError, describe
+from harness.process.output import plural
 
-from .. import listing
 from . import audio
 from .clip import Clip
 from .features import AugmentConfig
@@ -65,7 +65,7 @@ class Surroundings:
 
     def describe(self) -> list[str]:
         kinds = {"noise": self.noises, "room response": self.rooms}
-        counts = [listing.plural(len(own.files), name) for name, own in kinds.items() if own]
+        counts = [plural(len(own.files), name) for name, own in kinds.items() if own]
         return [f"Augmenting with {' and '.join(counts)}."] if counts else []
 
     def applied(self, read: Callable[[], Tensor], rate: int) -> Tensor | None:

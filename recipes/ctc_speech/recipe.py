@@ -14,11 +14,12 @@ from harness.data.packed import Packed, Rows
 from harness.data.splits import hold_out
 from harness.errors import InputError, require, require_choice
 from harness.numerics.ctc import BACKENDS
+from harness.process.output import plural
 from harness.tasks.recipe import Corpus, Labels, Recipe, Task
 
 from .. import mixing
 from ..deleted import with_deleted
-from ..listing import evenly_spaced, plural
+from ..listing import evenly_spaced
 from .clip import Clip
 from .features import AugmentConfig, FeatureConfig, LogMel
 from .manifest import find_splits, read_clips, read_untranscribed

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from harness.tasks.answers import differs
 from harness.tasks.recipe import Row
 
 from .images import ImageSamples
@@ -28,8 +29,7 @@ def show_mistakes(board: Any, tick: int, samples: ImageSamples, rows: list[Row])
     wrong = [
         index
         for index, row in enumerate(rows)
-        if "loss" in row
-        and set(row["prediction"].split("; ")) != set(samples.label(index).split("; "))
+        if "loss" in row and differs(samples.label(index), row["prediction"])
     ]
     if not wrong:
         return

@@ -16,6 +16,7 @@ from harness.data import packed
 from harness.data.packed import Packed
 from harness.data.splits import hold_out
 from harness.errors import InputError, require, require_choice
+from harness.process.output import plural
 from harness.tasks.recipe import Corpus, Labels, Recipe, Task
 
 from .. import listing, mixing
@@ -82,7 +83,7 @@ class ImageRecipe(Recipe):
         valid = self._eval_samples(valid_rows, data, labels)
         source = mixing.describe_data(train_rows, data) or "the built-in synthetic shapes"
         description = (
-            f"Data: {source}; {listing.plural(len(train), 'image')} to train, "
+            f"Data: {source}; {plural(len(train), 'image')} to train, "
             f"{len(valid):,} to validate, {len(classes)} classes."
         )
         train.look_alikes = look_alikes(counts)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from harness.errors import RAISED
+from harness.process.output import plural
 from harness.reporting.page.course import Course
 from harness.reporting.page.stored import Row, StoredRun
 from harness.reporting.summary import Summary, how_to_resume, rate_that_worked
@@ -126,10 +127,6 @@ def _finished(course: Course, summary: Summary) -> tuple[str, str, list[str]]:
     if not score:
         usable = "Nothing speaks against the model, but this run has no validation score for it."
     return "good", f"The run was {'healed' if summary.incidents else 'healthy'}", [usable, length]
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _entry(run: StoredRun) -> str:

@@ -13,9 +13,8 @@ from markupsafe import Markup, escape
 
 from harness import __version__
 from harness.errors import InputError
-from harness.process.output import printable
+from harness.process.output import plural, printable
 from harness.process.secrets import hider
-from harness.reporting.page.outcome import plural
 
 TEMPLATES = Path(__file__).with_name("templates")
 MAX_BYTES = 10_000_000
