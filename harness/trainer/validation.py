@@ -130,6 +130,8 @@ class Validator:
 
     def adopt(self, course: Course) -> None:
         """Another trainer has validated. The best is that by the first metric that it goes by."""
+        if course.first_step:  # The best may be from before the resume, and those are not known.
+            return
         for metric, mode in list(course.chosen.items())[:1]:
             scores = {step: own.get(metric, math.nan) for step, own in self.results.items()}
             if steps := [step for step in scores if math.isfinite(scores[step])]:

@@ -131,6 +131,21 @@ def test_lightning_gives_its_arguments_and_its_validations():
 
 
 @pytest.mark.filterwarnings("ignore")
+def test_a_resumed_trainer_names_no_best_since_that_may_lie_before_its_checkpoint():
+    def trained(epochs, checkpoint=None):
+        saver = pl.callbacks.ModelCheckpoint("saved", "best", monitor="val/loss")
+        options = {"callbacks": [saver], "enable_checkpointing": True}
+        trainer = trainers.lightning_trainer(max_epochs=epochs, **options)
+        loaders = DataLoader(Blobs(), 16), DataLoader(Blobs(seed=1), 32)
+        trainer.fit(Validated(), *loaders, ckpt_path=checkpoint)
+        return trainer.summary
+
+    assert trained(1).best["step"] == 20
+    resumed = trained(2, "saved/best.ckpt")
+    assert (resumed.steps, resumed.best, "val/loss" in resumed.metrics) == (40, None, True)
+
+
+@pytest.mark.filterwarnings("ignore")
 def test_transformers_gives_its_arguments_and_its_validations():
     args = trainers.arguments(max_steps=20, eval_strategy="steps", eval_steps=10, hub_token=SECRET)
     data = Blobs(), Blobs(seed=1)

@@ -167,6 +167,9 @@ class TransformersAdapter(Adapter):
 
     def tell(self, course: Course) -> None:
         args = self.trainer.args
+        for entry in self.trainer.state.log_history:  # It also has those before a resume.
+            if metrics := {name: v for name, v in entry.items() if name.startswith("eval_")}:
+                course.add_validation(entry["step"], metrics)
         if metric := args.metric_for_best_model:
             mode = "max" if args.greater_is_better else "min"
             course.chosen = {f"eval_{metric.removeprefix('eval_')}": mode}
