@@ -92,6 +92,7 @@ class DataConfig:
     blank: str | None = None  # What an empty cell means. None: `negative`.
     decimal: str | None = None  # `point` or `comma`. None: as the table's own numbers show.
     root: str | None = None  # Where a table's relative paths start.
+    label_files: str | None = None  # A pattern for those that a corpus's folder is labelled by.
     encoding: str | None = None  # Of tables without a byte-order mark. None: UTF-8.
     allow_commands: bool = False  # Run those that a wav.scp or Lhotse's cuts give for audio.
     cache_dir: str | None = None  # None: healing-harness in the user's cache folder.
@@ -184,6 +185,7 @@ class TrainerConfig:
     average_decay: float | None = None  # Score and return a moving average of the weights.
     validate_every_epochs: int = 1
     validate_every_steps: int | None = None  # Wins over `validate_every_epochs` when set.
+    validate_first: bool | None = None  # Before the first step too. None: with `init_from`.
     # Chooses checkpoints/best.pt, and drives early stopping. `auto`: the recipe does, by its data.
     best_metric: str = "loss"
     best_mode: str = "auto"  # `min` or `max`. `auto` knows the usual names, and refuses others.

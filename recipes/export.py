@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from harness.devices.private_names import find
 from harness.errors import InputError, describe, import_extra
+from harness.state.schemas import FORMATS
 
 ANY_LENGTH = ({0: torch.export.Dim.AUTO},)
 # Without these, a recurrent layer is fixed to the example's length, and its export is refused.
@@ -83,7 +84,7 @@ class Deployable:
             )
 
     def _describe(self, folder: Path) -> None:
-        text = json.dumps({"format": 1} | self.about, indent=2, ensure_ascii=False)
+        text = json.dumps({"format": FORMATS["export"]} | self.about, indent=2, ensure_ascii=False)
         (folder / "model.json").write_text(text + "\n", encoding="utf-8")
 
 

@@ -4,6 +4,7 @@ import itertools
 import os
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from .locating import Locator, locate
 
 PATH_COLUMNS = ("path", "file", "filename", "filepath")
 ID_COLUMNS = ("image_id", "audio_id", "utt_id", "utterance_id", "file_id", "id")  # Failing those.
+KEY_COLUMNS = PATH_COLUMNS + ID_COLUMNS
 GROUP_COLUMNS = ("group", "speaker", "speaker_id", "client_id", "spk_id", "patient", "patient_id")
 TRAIN_NAMES = ("train", "training")
 VALID_NAMES = ("valid", "val", "validation", "dev", "eval", "test", "testing")
@@ -47,7 +49,7 @@ def read_entries(
     table: Path, usual_paths: tuple[str, ...], suffixes: Sequence[str], data: DataConfig
 ) -> Iterator[Entry]:
     """The files may be given by ids, which lack one of the `suffixes`."""
-    paths = column_names(data.columns.path, usual_paths + PATH_COLUMNS + ID_COLUMNS)
+    paths = column_names(data.columns.path, usual_paths + KEY_COLUMNS)
     groups, source = column_names(data.columns.group, GROUP_COLUMNS), table.name
     records = read_table(table, paths, data.encoding, needs_header=False)
     top = list(itertools.islice(records, PROBED_ROWS))
@@ -71,6 +73,15 @@ def read_entries(
             record.problem or ("" if name else "the row names no file"),
             record.column(paths),
         )
+
+
+def is_readable(
+    table: Path, usual_paths: tuple[str, ...], suffixes: Sequence[str], data: DataConfig
+) -> bool:
+    """Whether it is a table, and its files are in one of the usual places."""
+    with suppress(InputError):
+        return bool(next(read_entries(table, usual_paths, suffixes, data)))
+    return False
 
 
 def require_files(

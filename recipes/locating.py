@@ -37,6 +37,7 @@ def locate(
     beside = (table.parent / name for name in MEDIA_FOLDERS)
     own = (table.parent / f"{table.stem}{ending}" for ending in ("", "_images", "_audio"))
     folders = [table.parent, *beside, Path.cwd(), *own]
+    folders += (table.parent / name / table.stem for name in MEDIA_FOLDERS)
     if any("/" in name for name in names):  # Kaldi's start two folders up, above data/train.
         folders += table.absolute().parents[1:3]
     folders = [Path(data.root).expanduser()] if data.root else folders

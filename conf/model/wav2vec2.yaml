@@ -16,3 +16,4 @@ optim:
 trainer:
   max_epochs: 5
   validate_every_epochs: 1
+  validate_first: true

@@ -8,12 +8,19 @@ recipe:
   ctc_backend: auto # auto, cudnn or native
   max_seconds: 600 # A longer clip is refused.
   consistency: 0.2 # CR-CTC: two views of a clip must agree. 0 halves the cost of a step.
-  text:
+  text: # What the model learns to write.
     form: NFC # Or NFD, NFKC, NFKD, none. Combining marks are always kept.
     lowercase: true
-    punctuation: true # false drops it, apart from apostrophes within words.
+    punctuation: false # false drops it, apart from apostrophes within words.
+    tags: false # false drops those such as [noise] and <unk>.
     characters: null # The alphabet. null: that of the training transcripts.
     subwords: null # How many SentencePiece pieces to learn from them. null: characters.
+  scoring: # What counts as an error in wer and cer. wer/raw and cer/raw have no rules.
+    form: NFC
+    lowercase: true
+    punctuation: false
+    tags: false
+    spaces: false # Whether cer counts those in a script that needs none, such as Chinese.
   features: {sample_rate: 16000, mel_bands: 40, window_ms: 25, hop_ms: 10, normalise: speech}
   augment:
     stretch: 0.2

@@ -60,11 +60,15 @@ def _parser() -> argparse.ArgumentParser:
     predict = verbs.add_parser("predict", help="print what a trained model makes of some files")
     export = verbs.add_parser("export", help="write a trained model for use without this package")
     for verb in (evaluate, predict, export):
-        verb.add_argument("run", type=Path, help="a run folder, or one of its checkpoints")
+        others = "" if verb is export else ", an export, or a model's name on the hub"
+        verb.add_argument("run", type=Path, help=f"a run folder, one of its checkpoints{others}")
         verb.add_argument("--best", action="store_true", help="take best.pt, not the last weights")
     evaluate.add_argument(
-        "overrides", nargs="*", help="the data (default: the run's validation data), and data.*=..."
+        "overrides",
+        nargs="*",
+        help="the data (default: the run's validation data), data.*=... and recipe.scoring.*=...",
     )
+    evaluate.add_argument("--against", type=Path, metavar="OTHER", help="a model to compare with")
     evaluate.add_argument("--output", type=Path, help="default: a new folder in RUN/evaluations")
     predict.add_argument("inputs", nargs="+", help="files, folders or manifests, and data.*=...")
     predict.add_argument("--log-probs", type=Path, metavar="FOLDER", help="also write .npy files")

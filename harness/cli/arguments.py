@@ -21,6 +21,7 @@ PATH_KEYS = (
 LIST_KEYS = ("data.train", "data.valid", "data.columns.labels")
 TEXT_KEYS = (
     "data.group_pattern",
+    "data.label_files",
     "data.label_separator",
     "data.columns.",
     "recipe.text.characters",

@@ -65,9 +65,18 @@ def with_overrides(data: dict[str, Any], overrides: list[str]) -> DataConfig:
     config = OmegaConf.create({"data": literal(data)})
     for key, value in pairs:
         if not key.startswith("data."):
-            raise InputError(f"{key} cannot change here. Give the data, and data.* settings only.")
+            raise InputError(
+                f"{key} cannot change here. Give the data, and data.* settings only. `evaluate` also takes recipe.scoring.*."
+            )
         OmegaConf.update(config, key, None if value == "null" else literal(value))
     return typed(DataConfig, plain(config.data), "data.")
+
+
+def scoring_overrides(overrides: list[str]) -> tuple[dict[str, str], list[str]]:
+    """The settings under `recipe.scoring` by their last name, and the other overrides."""
+    matches = {text: re.fullmatch(r"recipe\.scoring\.(\w+)=(.*)", text) for text in overrides}
+    rules = {match[1]: match[2] for match in matches.values() if match}
+    return rules, [text for text in overrides if not matches[text]]
 
 
 def for_other_data(data: dict[str, Any], overrides: list[str]) -> DataConfig:
@@ -77,7 +86,13 @@ def for_other_data(data: dict[str, Any], overrides: list[str]) -> DataConfig:
 def _without_the_files(data: dict[str, Any]) -> dict[str, Any]:
     """Reset the settings that belong to the run's own files."""
     columns = data["columns"] | {"group": None}
-    return data | {"root": None, "group_pattern": None, "encoding": None, "columns": columns}
+    return data | {
+        "root": None,
+        "label_files": None,
+        "group_pattern": None,
+        "encoding": None,
+        "columns": columns,
+    }
 
 
 def unknown_key_message(key: str) -> str:

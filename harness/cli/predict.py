@@ -38,9 +38,9 @@ def predict(
     trained = Trained.load(run, best, trust)
     task = trained.transcriber("--timestamps") if timestamps else trained.task
     trained.decode_with(search_flags)
-    data = for_other_data(trained.saved["config"]["data"], overrides)
+    data = for_other_data(trained.config["data"], overrides)
     data.cache_gb = 0
-    samples = trained.recipe.read_files(paths, data, trained.saved["labels"])
+    samples = trained.recipe.read_files(paths, data, trained.labels)
     if timestamps == "srt" and len(samples) > 1 and not output:
         raise InputError("Each recording needs an SRT file of its own. Give --output FOLDER.")
     task.prepare(samples)

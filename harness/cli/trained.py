@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.cli.build import build_recipe, build_task
+from harness.cli.published import configs_to_try, find_published
 from harness.cli.trust import require_trust
 from harness.config import DataConfig
 from harness.devices.choice import choose_device
@@ -13,26 +14,35 @@ from harness.numerics.precision import choose_precision
 from harness.state.checkpoints import load_trained
 from harness.step.scoring import Scorer
 from harness.step.transcriber import Search, Transcriber
-from harness.tasks.recipe import Recipe, Task
+from harness.tasks.recipe import Labels, Published, Recipe, Task
 
 
 @dataclass
 class Trained:
     recipe: Recipe
     task: Task
-    saved: dict[str, Any]
-    home: Path  # The run folder, or the folder of a checkpoint that stands alone.
+    config: dict[str, Any]
+    labels: Labels
+    step: int | None  # None: it is not known, as for a model from a hub.
+    home: Path | None  # The run folder, or that of a checkpoint alone. None: it has no run.
+    is_a_program: bool = False  # An exported one stays on the CPU.
 
     @classmethod
-    def load(cls, run: Path, best: bool, trust: bool) -> "Trained":
-        saved, run = load_trained(run, best), run.expanduser()
+    def load(
+        cls, run: Path, best: bool, trust: bool, scoring: dict[str, Any] | None = None
+    ) -> "Trained":
+        """`scoring` has the settings under `recipe.scoring` that replace its own."""
+        run = run.expanduser()
+        if published := find_published(run, trust):
+            return cls._open(*published, trust, scoring)
+        saved = load_trained(run, best)
         config = saved["config"]
         if "recipe" not in config:
             raise InputError(
                 f"{run} is not a recipe's run, so only your program can build its model."
             )
         require_trust({key: config[key] for key in ("recipe", "model")}, run, trust)
-        recipe = build_recipe(config["recipe"])
+        recipe = _recipe(config, scoring)
         task = build_task(recipe, config["model"], saved["labels"])
         try:
             task.model.load_state_dict(saved["weights"])
@@ -40,12 +50,29 @@ class Trained:
             detail = " ".join(str(error).split())[:300]
             raise InputError(f"The model's code no longer fits {run}. {detail}") from None
         home = run if run.is_dir() else run.parent
-        return cls(recipe, task, saved, home.parent if home.name == "checkpoints" else home)
+        home = home.parent if home.name == "checkpoints" else home
+        return cls(recipe, task, config, saved["labels"], saved["step"], home)
+
+    @classmethod
+    def _open(
+        cls, model: Published, run: dict[str, Any], trust: bool, scoring: dict[str, Any] | None
+    ) -> "Trained":
+        for config in configs_to_try(run):
+            require_trust({"recipe": config["recipe"]}, Path(model.name), trust)
+            recipe = _recipe(config, scoring)
+            if opened := recipe.open(model):
+                task, labels = opened
+                return cls(recipe, task, config, labels, run.get("step"), None, bool(model.program))
+        raise InputError(
+            f"No recipe can run {model.name}. Give an export of ours, a `transformers` model that "
+            "`model=wav2vec2` takes and that was trained to transcribe, or a `timm` classifier."
+        )
 
     def scorer(self, data: DataConfig, device_name: str) -> Scorer:
-        device, precision = choose_device(device_name), self.saved["config"]["trainer"]["precision"]
+        device = choose_device("cpu" if self.is_a_program else device_name)
         self.task.model.to(device)
-        return Scorer(self.task, device, choose_precision(precision, device), data)
+        precision = choose_precision(self.config["trainer"]["precision"], device)
+        return Scorer(self.task, device, precision, data)
 
     def transcriber(self, flag: str) -> Transcriber:
         if not isinstance(self.task, Transcriber):
@@ -62,6 +89,13 @@ class Trained:
             search := Search(**given)
         )
         return search
+
+
+def _recipe(config: dict[str, Any], scoring: dict[str, Any] | None) -> Recipe:
+    node = config["recipe"]
+    if scoring and "scoring" in node:
+        node = node | {"scoring": node["scoring"] | scoring}
+    return build_recipe(node)
 
 
 def unused(folder: Path) -> Path:

@@ -1,13 +1,16 @@
 """A stored config must not choose what code runs, unless the user says that it may."""
 
+import hashlib
 from collections.abc import Collection
+from contextlib import suppress
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from harness.config import flatten
+from harness.config import DataConfig, flatten
+from harness.data.cache import cache_folder
 from harness.errors import InputError
 
 FLAG = "--trust"
@@ -42,6 +45,27 @@ def require_trust(
             f"This has to run code that the stored run names: {named}. "
             f"If you trust that code and {source}, add {FLAG}."
         )
+
+
+def note_own_export(file: Path) -> None:
+    with suppress(OSError):  # It then needs the flag, as anyone else's does.
+        (mark := _mark_of(file)).parent.mkdir(parents=True, exist_ok=True)
+        mark.touch()
+
+
+def require_own_export(file: Path) -> None:
+    """torch unpickles parts of an exported program, so only one that this user wrote is safe."""
+    if not _mark_of(file).exists():
+        raise InputError(
+            f"Loading {file} can run code, and it was not exported here. If you trust it, add "
+            f"{FLAG}. An ONNX export needs no trust."
+        )
+
+
+def _mark_of(file: Path) -> Path:
+    with file.open("rb") as content:
+        digest = hashlib.file_digest(content, "sha256").hexdigest()
+    return cache_folder(DataConfig()) / "exports" / digest
 
 
 def _own_targets() -> set[str]:

@@ -3,6 +3,9 @@
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 def short_names(paths: Sequence[str]) -> list[str]:
@@ -20,12 +23,12 @@ def short_names(paths: Sequence[str]) -> list[str]:
     return [str(number) for number in range(1, len(paths) + 1)]
 
 
-def by_set(metrics: Mapping[str, dict[str, float]]) -> dict[str, float]:
+def by_set(metrics: Mapping[str, dict[str, T]]) -> dict[str, T]:
     """The first set's under their own keys. With several, each set's also under `NAME/key`."""
     return next(iter(metrics.values())) | under_set_names(metrics)
 
 
-def under_set_names(metrics: Mapping[str, dict[str, float]]) -> dict[str, float]:
+def under_set_names(metrics: Mapping[str, dict[str, T]]) -> dict[str, T]:
     """Each set's under `NAME/key`. A single set's keep their own keys."""
     if len(metrics) == 1:
         return next(iter(metrics.values()))

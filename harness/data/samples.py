@@ -48,6 +48,7 @@ class Samples(ABC):
     # Seeding NumPy's global generator takes as long as loading a small sample. Only the samples
     # can say that it is not needed: a draw cannot be detected if its state is put back.
     draws_from_numpy = True
+    group_name = "group"  # What `group` gives.
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -87,6 +88,14 @@ class Samples(ABC):
         return ""
 
     def label(self, index: int) -> str:
+        return ""
+
+    def group(self, index: int) -> str:
+        """Its speaker, patient or the like. Scores and their intervals go by these."""
+        return ""
+
+    def recording(self, index: int) -> str:
+        """What it is cut from. That stands in for the group, unless there are several groups."""
         return ""
 
     def listing(self) -> Iterator[tuple[str | int, str]]:

@@ -4,7 +4,7 @@ import errno
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any
 
@@ -77,3 +77,16 @@ def forgiving_output() -> Iterator[None]:
         finally:
             for stream in streams:
                 stream.flush()
+
+
+def aligned(table: Iterable[Iterable[object]]) -> list[str]:
+    """A small table as indented lines."""
+    rows = [
+        [
+            f"{cell:.3f}" if isinstance(cell, float) else "" if cell is None else str(cell)
+            for cell in row
+        ]
+        for row in table
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=False)]
+    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -8,10 +8,11 @@ from harness.config import Settings
 from harness.process.secrets import without_secrets
 from harness.reporting.page.run_page import write_run_page
 from harness.reporting.record import Attempt, write_record
-from harness.reporting.summary import Summary, headline_metrics
+from harness.reporting.summary import Summary
 from harness.reporting.trackers.feed import Feed
 from harness.state.run_folder import RunFolder
 from harness.state.schemas import Incident
+from harness.tasks.metric_names import headline_metrics
 
 PAGE_EVERY_S = 600  # A kill may take the watchdog too, and then the last of these pages stays.
 ASK_EVERY_S = 15  # Whether a tracker has a problem.

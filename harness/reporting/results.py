@@ -12,10 +12,14 @@ from rich.table import Table
 
 from harness.errors import EXIT_INTERRUPTED, InputError
 from harness.process.output import printable
-from harness.state import files
+from harness.reporting.summary import read_spreads
+from harness.state import files, stored_config
 from harness.state.run_folder import FORMAT, RunFolder
+from harness.tasks.intervals import LEAST_P, LEVEL, Spread
+from harness.tasks.metric_names import minimises
 
 FIXED = ("incidents", "lr_scale", "lr")
+BEST, AS_GOOD, WORSE = "best", "cannot be told from the best", "worse"
 
 
 @dataclass
@@ -49,6 +53,7 @@ class Result:
     name: str
     job: Job
     summary: dict[str, Any]
+    standing: str = ""  # Against the sweep's best job, if they can be compared.
 
     @property
     def status(self) -> str:
@@ -100,7 +105,33 @@ def read_results(path: Path) -> list[Result]:
     inner = sorted(path.glob("*/"), key=lambda p: (len(p.name) * p.name.isdecimal(), p.name))
     if not (results := list(filter(None, map(result, map(RunFolder, inner))))):
         raise InputError(f"{path} holds no run. Give a run's or a sweep's folder.")
+    _compare(path, results)
     return results
+
+
+def _compare(path: Path, results: list[Result]) -> None:
+    """A paired test of each job against the best. Its level is shared among all of those."""
+    folders = [RunFolder(path / result.name) for result in results]
+    configs = (stored_config.read(folder.config)[0] or {} for folder in folders)
+    trainer = next((config["trainer"] for config in configs if "trainer" in config), {})
+    metric = trainer.get("best_metric", "")
+    scores = [result.summary.get("metrics", {}).get(metric) for result in results]
+    if len(scored := [job for job, score in enumerate(scores) if score is not None]) < 2:
+        return
+    sign = 1 if minimises(metric, trainer.get("best_mode", "auto")) else -1
+    best = min(scored, key=lambda job: sign * scores[job])
+    of_a_set, _, name = metric.rpartition("/")
+
+    def spread(job: int) -> Spread | None:
+        sets = read_spreads(folders[job])
+        return sets.get(of_a_set or next(iter(sets), ""))
+
+    results[best].standing, of_the_best = BEST, spread(best)
+    for job in set(scored) - {best}:
+        own = spread(job)
+        if own and of_the_best and (difference := own.minus(of_the_best, name)):
+            is_worse = difference.p <= max((1 - LEVEL) / (len(scored) - 1), LEAST_P)
+            results[job].standing = WORSE if is_worse else AS_GOOD
 
 
 def columns_of(results: list[Result]) -> tuple[list[str], list[str]]:
@@ -116,15 +147,18 @@ def varied_settings(results: list[Result]) -> list[str]:
 
 def write_results(path: Path, results: list[Result]) -> None:
     settings, metrics = columns_of(results)
-    header = ["job", *settings, "status", *metrics, *FIXED, "error"]
-    files.write_csv(path, header, ([*r.cells(settings, metrics), r.error] for r in results))
+    header = ["job", *settings, "status", *metrics, *FIXED, "error", "standing"]
+    rows = ([*r.cells(settings, metrics), r.error, r.standing] for r in results)
+    files.write_csv(path, header, rows)
 
 
 def print_results(results: list[Result]) -> None:
     varied, metrics = varied_settings(results), columns_of(results)[1]
     table = Table("job", *varied, "status", *metrics, *FIXED, box=box.SIMPLE_HEAD, pad_edge=False)
+    if is_compared := any(result.standing for result in results):
+        table.add_column("standing")
     for result in results:
-        cells = result.cells(varied, metrics)
+        cells = result.cells(varied, metrics) + [result.standing] * is_compared
         table.add_row(
             *(f"{c:.4g}" if isinstance(c, int | float) else printable(c or "") for c in cells)
         )

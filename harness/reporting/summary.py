@@ -8,6 +8,8 @@ from typing import Any
 
 from harness.state import files
 from harness.state.run_folder import FORMAT, RunFolder
+from harness.tasks.intervals import Spread
+from harness.tasks.metric_names import headline_metrics
 
 
 @dataclass
@@ -30,6 +32,11 @@ class Summary:
     format: int = FORMAT
     notes: list[str] = field(default_factory=list)  # Facts that the checks saw, and may be meant.
     left_out: list[str] = field(default_factory=list)  # The data, and what it has in common.
+    intervals: dict[str, list[float]] = field(default_factory=dict)  # At 95%, for `metrics`.
+    intervals_by: str = ""  # What was resampled in the first validation set.
+    scoring: dict[str, Any] = field(default_factory=dict)  # The rules behind `metrics`.
+    start: dict[str, float] = field(default_factory=dict)  # The metrics before the first step.
+    gain: dict[str, float] = field(default_factory=dict)  # Since then. Above 0 is better.
 
     def _repr_html_(self) -> str:
         from harness.reporting.page.run_page import for_a_notebook  # It imports this module.
@@ -49,13 +56,17 @@ def write_summary(folder: RunFolder, summary: Summary) -> None:
     files.write_text(folder.summary, files.to_json(asdict(summary), indent=2))
 
 
-def headline_metrics(metrics: dict[str, float]) -> dict[str, float]:
-    """With `SET/wer` for each of several validation sets, but no family such as `recall/CLASS`.
+def write_spreads(folder: RunFolder, spreads: dict[str, Spread]) -> None:
+    sets = {name: asdict(spread) for name, spread in spreads.items()}
+    files.write_text(folder.spreads, files.to_json({"format": FORMAT, "sets": sets}))
 
-    Another trainer's metrics may all have a slash, as in `val/loss`.
-    """
-    shown = (name for name in metrics if name.count("/") < 2 and name.split("/")[-1] in metrics)
-    return {name: metrics[name] for name in shown} or metrics
+
+def read_spreads(folder: RunFolder) -> dict[str, Spread]:
+    """Empty if they are missing or damaged."""
+    with suppress(files.Damaged, TypeError, AttributeError):
+        if stored := folder.read_json(folder.spreads, ["sets"]):
+            return {name: Spread(**own) for name, own in stored["sets"].items()}
+    return {}
 
 
 def format_metrics(metrics: dict[str, float]) -> str:
@@ -78,8 +89,17 @@ def closing_lines(summary: Summary, entry: str) -> list[str]:
     extra = f" (and {summary.extra_steps} for healing)" if summary.extra_steps else ""
     best = summary.best
     peak = rate_that_worked(summary, entry)
+    raw = {n: summary.metrics[f"{n}/raw"] for n in summary.metrics if f"{n}/raw" in summary.metrics}
+    raw = {name: value for name, value in raw.items() if "/" not in name and summary.scoring}
+    ranges = "  ".join(
+        f"{n} {low:.3g} to {high:.3g}" for n, (low, high) in summary.intervals.items()
+    )
     rows = {
         "Metrics": format_metrics(summary.metrics),
+        "Raw text": any(raw[name] != summary.metrics[name] for name in raw) and format_metrics(raw),
+        "Interval": ranges and f"{ranges}  (95%, by {summary.intervals_by})",
+        "At step 0": format_metrics(summary.start),
+        "Gain": format_metrics(summary.gain),
         "Best": best and f"step {best['step']}: {format_metrics(best['metrics'])}",
         "Incidents": ", ".join(f"{n} {cause}" for cause, n in summary.incidents.items()),
         "Error": summary.status == "interrupted" and summary.error,

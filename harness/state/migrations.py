@@ -13,6 +13,7 @@ from harness.state.stored_config import OPTIONAL
 Content = dict[str, Any]
 
 # By `_target_`: the settings that a config of version 1 may lack, and what its run then had.
+_TEXT: Content = {"form": "NFC", "lowercase": True, "punctuation": True, "tags": True}
 _SPEECH: Content = {
     "consistency": 0.0,
     "text": {"subwords": None},
@@ -55,6 +56,11 @@ def _config_1_to_2(config: Content) -> None:
     for node in (config.get("recipe"), config.get("model")):
         if isinstance(node, dict):
             _fill(node, _UNSTATED.get(str(node.get("_target_")), {}))
+    recipe = config.get("recipe")
+    if isinstance(recipe, dict) and _UNSTATED.get(str(recipe.get("_target_"))) is _SPEECH:
+        # Its scores were on the text that it was trained on.
+        text = recipe["text"] = _TEXT | recipe.get("text", {})
+        recipe.setdefault("scoring", {key: text[key] for key in _TEXT} | {"spaces": True})
     # A user's class in the place of a default model got these two only if it took them.
     model = config.get("model")
     if isinstance(model, dict) and not str(model.get("_target_")).startswith("harness."):

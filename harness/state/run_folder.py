@@ -56,6 +56,7 @@ class RunFolder:
 
     config = _Entry("config.yaml")
     summary = _Entry("summary.json")
+    spreads = _Entry("spreads.json")
     metrics = _Entry("metrics.jsonl")
     incidents = _Entry("incidents.jsonl")
     quarantine = _Entry("quarantine.jsonl")

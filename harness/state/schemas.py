@@ -7,7 +7,14 @@ the files that people read: the logs, summary.json and config.yaml.
 import copy
 from typing import Any, Literal, NotRequired, TypedDict
 
-FORMATS = {"run folder": 1, "config": 2, "checkpoint": 3, "bundle": 3, "healing state": 2}
+FORMATS = {
+    "run folder": 1,
+    "config": 2,
+    "checkpoint": 3,
+    "bundle": 3,
+    "healing state": 2,
+    "export": 1,
+}
 
 
 def to_stored(schema: Any, source: object) -> Any:

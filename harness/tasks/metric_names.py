@@ -1,4 +1,4 @@
-"""Which way a metric improves, as far as its name says."""
+"""What a metric's name says: which way it improves, and whether it is a headline."""
 
 import re
 
@@ -39,3 +39,18 @@ def minimises(metric: str, mode: str = "auto") -> bool:
 def require_mode(metric: str, mode: str) -> None:
     expected = f"min or max, since the name {metric!r} does not say which is better"
     require(mode != "auto" or bool(known_mode(metric)), "trainer.best_mode", mode, expected)
+
+
+def headline_metrics(metrics: dict[str, float]) -> dict[str, float]:
+    """With `SET/wer` for each of several validation sets, but no family such as `recall/CLASS`.
+
+    Another trainer's metrics may all have a slash, as in `val/loss`.
+    """
+    shown = (name for name in metrics if name.count("/") < 2 and name.split("/")[-1] in metrics)
+    return {name: metrics[name] for name in shown} or metrics
+
+
+def gains(before: dict[str, float], after: dict[str, float]) -> dict[str, float]:
+    """By how much each headline metric with a known direction has got better."""
+    names = (name for name in headline_metrics(after) if name in before and known_mode(name))
+    return {name: (after[name] - before[name]) * (-1 if minimises(name) else 1) for name in names}

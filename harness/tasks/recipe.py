@@ -14,6 +14,7 @@ from harness.config import DataConfig
 from harness.data.samples import Samples
 from harness.devices.transfers import send_pinned
 from harness.errors import InputError, require
+from harness.tasks.intervals import OF_A_BATCH
 from harness.tasks.metric_names import minimises
 from harness.tensors.nest import map_tensors
 
@@ -67,6 +68,10 @@ class Task(ABC):
         """The metrics of a whole validation set. Names with a slash stay off the console."""
         names = dict.fromkeys(k for r in rows for k, v in r.items() if isinstance(v, int | float))
         return {name: mean_of(rows, name) for name in names}
+
+    def rules(self) -> dict[str, Any]:
+        """The settings that say what counts as an error. They are recorded with the scores."""
+        return {}
 
     def outputs(self) -> Sequence[str]:
         """What each output of the model's last layer stands for."""
@@ -146,6 +151,16 @@ class Corpus:
         return self.named_valid or ({"valid": self.valid} if self.valid else {})
 
 
+@dataclass
+class Published:
+    """A model that comes without a run: an export, or one from a hub."""
+
+    name: str  # Its folder, or its name on the hub.
+    about: dict[str, Any]  # Its model.json, or a library's config.json.
+    labels: Labels  # Those of its run, if the export has them.
+    program: Callable[[Tensor], Tensor] | None = None  # From inputs to log-probabilities.
+
+
 class Recipe(ABC):
     """A dataclass of options that reads a corpus and builds a task."""
 
@@ -174,6 +189,10 @@ class Recipe(ABC):
         """Samples without labels, to predict on."""
         raise InputError(f"{type(self).__name__} cannot predict. Give it a `read_files` method.")
 
+    def open(self, model: Published) -> tuple[Task, Labels] | None:
+        """The task of a model as it is, with its own outputs. None if it is of another kind."""
+        return None
+
 
 def rows_of(columns: Mapping[str, Any], size: int) -> list[Row]:
     """Rows from values that are each a batch's mean, or one for each sample."""
@@ -183,6 +202,8 @@ def rows_of(columns: Mapping[str, Any], size: int) -> list[Row]:
         each = values if values.shape == (size,) else values.mean().expand(size)
         for row, number in zip(rows, each.tolist(), strict=True):
             row[name] = number
+            if values.shape != (size,) and size > 1:
+                row[OF_A_BATCH] = (*row.get(OF_A_BATCH, ()), name)
     return rows
 
 

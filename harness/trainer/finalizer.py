@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
+from harness.data.names import by_set
 from harness.data.storage import is_storage_error
 from harness.distributed import PeerFailed
 from harness.errors import (
@@ -22,10 +23,11 @@ from harness.healing.incidents import Cause, Unhealable
 from harness.healing.learning import failed_backoff, learning_warning
 from harness.healing.quarantine import describe_left_out
 from harness.postmortem.writer import write_postmortem
-from harness.reporting.summary import Summary
+from harness.reporting.summary import Summary, write_spreads
 from harness.state.parts import weights_sha256
 from harness.state.run_folder import RunFolder
 from harness.step.symptoms import Kind, error_symptom
+from harness.tasks.metric_names import gains
 from harness.trainer.device_loss import prepare_restart
 from harness.trainer.loop import Loop
 from harness.trainer.showcase import Showcase
@@ -81,6 +83,7 @@ class Finalizer:
                     self.showcase.suspects = listed
         except OSError as error:
             warnings.append(f"suspects.csv is missing: {describe(error)}")
+        warnings.append(self.validator.no_gain())
         self._close("healed" if healer.log.incidents else "completed", warnings=warnings)
 
     def interrupt(self, error: str | None = None) -> None:
@@ -209,12 +212,29 @@ class Finalizer:
             notes=found.texts(mistakes=False),
             left_out=describe_left_out(healer.source, healer.runner.overrides, record),
         )
+        if self.summary.metrics and self.validator.sets:
+            self._describe_the_scores()
         if self.dist.is_main and healer.config.report_samples:
             try:
                 self.showcase.write(self.folder)
             except Exception as problem:
                 log.warning("The report will show no samples: %s", describe(problem))
         self.reporter.end(self.summary, self.checkpointer.info.entry)
+
+    def _describe_the_scores(self) -> None:
+        summary, task = self.summary, self.module.task
+        summary.start = self.validator.results.get(0, {})
+        summary.gain = gains(summary.start, summary.metrics)
+        summary.scoring = task.rules() if task else {}
+        try:
+            with self.module.program.aside():  # The metrics may be a user's code.
+                spreads = self.validator.spreads()
+            summary.intervals = by_set({name: own.intervals() for name, own in spreads.items()})
+            summary.intervals_by = next(iter(spreads.values())).units
+            if self.dist.is_main:
+                write_spreads(self.folder, spreads)
+        except Exception as problem:
+            log.warning("The scores have no intervals: %s", describe(problem))
 
 
 def _try(action: Callable[[], object]) -> object:

@@ -16,6 +16,7 @@ from harness.errors import InputError
 from harness.healing.healer import Healer
 from harness.state.registry import StateRegistry
 from harness.step.scoring import Scorer
+from harness.tasks.intervals import Spread
 from harness.tasks.metric_names import minimises
 from harness.tasks.recipe import Row
 from harness.trainer.evaluation_faults import EvaluationFaults, all_raised
@@ -70,6 +71,8 @@ class Validator:
         self.data = settings.data
         self.config = config = settings.trainer
         self.should_stop = should_stop
+        wanted = config.validate_first
+        self._validates_first = getattr(settings, "init_from", None) if wanted is None else wanted
         self._without_workers: str | None = None  # The warning, once it has given up on them.
         self.results: dict[int, dict[str, float]] = {}  # By step.
         self.best: dict[str, Any] | None = None  # The step and metrics of best.pt.
@@ -93,7 +96,8 @@ class Validator:
         step, last = self.module.state.step, max(self.results, default=0)
         at_the_end = step == self.source.num_steps != last
         passed = step // self.every_steps > last // self.every_steps
-        return bool(self.sets) and (passed or at_the_end)
+        at_the_start = step == 0 and self._validates_first and not self.results
+        return bool(self.sets) and (passed or at_the_end or at_the_start)
 
     def run(self) -> dict[str, float]:
         state, sets = self.module.state, self.sets.items()
@@ -140,7 +144,7 @@ class Validator:
 
     def tell(self, course: Course, best: Path) -> None:
         """Give the checks the results. `best` is where our own best checkpoint is kept."""
-        for step, metrics in self.results.items():
+        for step, metrics in self._of_the_training().items():
             course.add_validation(step, metrics)
         if not (self.best and self.sets):
             return
@@ -161,7 +165,28 @@ class Validator:
         return self.best is None or self.rank(metrics) < self.rank(self.best["metrics"])
 
     def out_of_patience(self) -> bool:
-        if self.config.patience is None or not self.results:
+        if self.config.patience is None or not (results := self._of_the_training()):
             return False
-        ranks = [self.rank(metrics) for metrics in self.results.values()]
+        ranks = [self.rank(metrics) for metrics in results.values()]
         return len(ranks) - 1 - ranks.index(min(ranks)) >= self.config.patience
+
+    def _of_the_training(self) -> dict[int, dict[str, float]]:
+        """A fine-tune often gets worse at first. That is no overfitting, nor a reason to stop."""
+        return {step: own for step, own in self.results.items() if step or not self.sets}
+
+    def no_gain(self) -> str | None:
+        """A warning for a fine-tune that ends worse than it began."""
+        start, end = self.results.get(0), self.results.get(self.module.state.step)
+        if not (self.sets and self.best and start and end) or self.rank(end) <= self.rank(start):
+            return None
+        name, step = self.config.best_metric, self.best["step"]
+        return (
+            f"Training has made {name} worse: it was {start[name]:.4g} before the first step, and "
+            f"is {end[name]:.4g} now. best.pt has the weights of step {step}."
+        )
+
+    def spreads(self) -> dict[str, Spread]:
+        """Of the latest validation, by set."""
+        task = self.module.task
+        scored = {name: each for name, each in self.sets.items() if each.rows}
+        return {n: Spread.of(s.rows, task.metrics, s.samples) for n, s in scored.items() if task}

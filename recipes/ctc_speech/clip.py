@@ -1,7 +1,6 @@
 """One row of a speech corpus, whatever its format."""
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from harness.config import DataConfig
@@ -10,9 +9,10 @@ from harness.errors import InputError
 
 from ..shards import parts
 
+AUDIO_COLUMNS = ("audio_filepath", "audio", "audio_path", "audio_file", "wav", "wav_filename")
+TEXT_COLUMNS = ("text", "sentence", "transcript", "transcription", "wrd", "normalized_text", "txt")
+CHANNEL = "channel of the segment"  # A column in rows that we make.
 BAD_BOUNDS = "the segment's bounds are not seconds, such as 2.5"
-
-Normalise = Callable[[str], str]  # A reader that is given None for this reads no transcripts.
 
 
 class Clip(NamedTuple):
@@ -27,6 +27,16 @@ class Clip(NamedTuple):
     part: parts.Part = ()
     channel: int | None = None  # None: all of them, mixed down.
     recording: str = ""  # Its name, if the id does not begin with that.
+    before_normalising: str = ""  # The transcript, if that has changed it.
+
+    @property
+    def written(self) -> str:
+        return self.before_normalising or self.text
+
+    @property
+    def source(self) -> str:
+        """The recording that it is cut from, or else the clip itself."""
+        return self.recording or (self.id.rpartition("@")[0] if self.offset_s else self.id)
 
 
 def seconds(value: Any, decimal: str | None = ".") -> float | None:

@@ -11,7 +11,7 @@ from harness.data.lines import read_lines
 from harness.errors import InputError
 
 from .. import listing
-from .clip import BAD_BOUNDS, Clip, Normalise, command_part, seconds
+from .clip import BAD_BOUNDS, Clip, command_part, seconds
 
 Table = dict[str, tuple[int, str]]  # By its first word: a line's number, and the rest of it.
 
@@ -20,8 +20,8 @@ def is_kaldi(folder: Path) -> bool:
     return os.path.isfile(folder / "wav.scp")
 
 
-def read_kaldi(folder: Path, data: DataConfig, normalise: Normalise | None) -> Iterator[Clip]:
-    if normalise and not (folder / "text").is_file():
+def read_kaldi(folder: Path, data: DataConfig, with_text: bool) -> Iterator[Clip]:
+    if with_text and not (folder / "text").is_file():
         raise InputError(f"{folder} has a wav.scp and no file named text. Add the transcripts.")
     scp, texts, segments, speakers, durations = (
         _table(folder / name, data)
@@ -31,18 +31,18 @@ def read_kaldi(folder: Path, data: DataConfig, normalise: Normalise | None) -> I
     top = [_without_ark_offset(name) for name in itertools.islice(files, listing.PROBED_ROWS)]
     locator = listing.require_files(folder / "wav.scp", top, (), data) if top else None
     listed, source = (segments, "segments") if segments else (scp, "wav.scp")
-    for name in texts | listed if normalise else listed:
+    for name in texts | listed if with_text else listed:
         line, text = texts.get(name, (0, ""))
         where = f"text, line {line}" if line else f"{source}, line {listed[name][0]}"
         speaker = listing.group_of(name, speakers.get(name, (0, ""))[1], data)
-        text = normalise(text) if normalise else ""
+        text = text if with_text else ""
         clip = Clip(name, "", text, speaker=speaker, where=f"{folder.name}/{where}")
         if name in segments:
             clip = _cut(clip, segments[name][1])
         elif name in durations:
             clip = clip._replace(duration_s=seconds(durations[name][1]) or 0.0)
         scp_line, audio = scp.get(recording := clip.recording or name, (0, ""))
-        if normalise and not line:
+        if with_text and not line:
             yield clip._replace(problem="it has no line in text")
         elif not audio:
             missing = "wav.scp" if name in listed else source

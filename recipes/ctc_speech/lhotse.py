@@ -12,7 +12,7 @@ from harness.data.tables import read_table
 from harness.errors import BadSample
 
 from .. import listing
-from .clip import BAD_BOUNDS, Clip, Normalise, command_part, seconds
+from .clip import BAD_BOUNDS, Clip, command_part, seconds
 
 SLACK_S = 0.01  # By which a supervision may reach past its cut.
 MALFORMED = LookupError, TypeError, AttributeError, ValueError
@@ -25,7 +25,7 @@ def is_lhotse(path: Path) -> bool:
     return False
 
 
-def read_cuts(path: Path, data: DataConfig, normalise: Normalise | None) -> Iterator[Clip]:
+def read_cuts(path: Path, data: DataConfig, with_text: bool) -> Iterator[Clip]:
     def clips() -> Iterator[Clip]:
         for record in read_table(path, ("id",), data.encoding):
             name = record.text(("id",)) or f"{path.name}:{record.line}"
@@ -33,7 +33,7 @@ def read_cuts(path: Path, data: DataConfig, normalise: Normalise | None) -> Iter
             try:
                 if not clip.problem:
                     whole = _with_audio(clip, record.values)
-                    clip = _with_text(whole, record.values) if normalise else whole
+                    clip = _with_text(whole, record.values) if with_text else whole
             except BadSample as error:
                 clip = clip._replace(problem=str(error))
             except MALFORMED:
@@ -43,7 +43,7 @@ def read_cuts(path: Path, data: DataConfig, normalise: Normalise | None) -> Iter
                     part=command_part(f"{path}, line {record.line}", clip.file, data)
                 )
             speaker = clip.speaker if clip.problem else listing.group_of(name, clip.speaker, data)
-            yield clip._replace(text=normalise(clip.text) if normalise else "", speaker=speaker)
+            yield clip._replace(speaker=speaker)
 
     rest = clips()
     top = list(itertools.islice(rest, listing.PROBED_ROWS))

@@ -4,6 +4,7 @@ import itertools
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from harness.config import DECIMAL_MARKS, DataConfig
@@ -16,33 +17,54 @@ from harness.errors import InputError
 from .. import listing
 from ..shards.entries import Source, indexed, listed_inputs, read_entries
 from ..shards.finding import find_shards, refuse_archive
-from .clip import BAD_BOUNDS, Clip, Normalise, seconds
+from ..unpacked.splits import Listed
+from ..unpacked.tree import Tree, around
+from .clip import AUDIO_COLUMNS, BAD_BOUNDS, CHANNEL, TEXT_COLUMNS, Clip, seconds
 from .kaldi import is_kaldi, read_kaldi
 from .lhotse import is_lhotse, read_cuts
+from .text import TextConfig
+from .transcripts import find_transcripts
 
-AUDIO_COLUMNS = ("audio_filepath", "audio", "audio_path", "audio_file", "wav", "wav_filename")
-TEXT_COLUMNS = ("text", "sentence", "transcript", "transcription", "wrd", "normalized_text", "txt")
 DURATION_COLUMNS = ("duration", "duration_s", "duration_sec", "duration_seconds")
 OFFSET_COLUMNS = ("offset", "start", "start_time", "begin", "begin_time")
 END_COLUMNS = ("end", "end_time", "stop")
+LIBRISPEECH = ".trans.txt"
 AUDIO_SUFFIXES = (
     *(".flac", ".wav", ".mp3", ".ogg", ".opus", ".sph"),
-    *(".m4a", ".webm", ".aac", ".wma", ".amr"),  # These need the `audio` extra.
+    *(".m4a", ".webm", ".aac", ".wma", ".amr", ".wv1"),  # These need the `audio` extra.
 )
 
 
-def find_splits(path: Path) -> tuple[Sequence[Source], Sequence[Source]]:
+def find_splits(path: Path, data: DataConfig) -> tuple[Sequence[Source], Sequence[Source]]:
     """The training and validation sources at `path`: a manifest, a pattern or a folder."""
     if path.name == "wav.scp" and path.is_file():
         return [path.parent], []
     refuse_archive(path)
+    if path.is_dir() and data.label_files:
+        return find_transcripts(Tree(path, AUDIO_SUFFIXES, data))
     if path.is_dir() and (found := _listed_splits(path)):
-        return found
+        return _or_searched(found, lambda: Tree(path, AUDIO_SUFFIXES, data), data)
     if shards := find_shards(path, AUDIO_SUFFIXES):
         return [shards[0]], [shards[1]] if shards[1] else []
     root = path / "LibriSpeech" if (path / "LibriSpeech").is_dir() else path
     parts, dev = ([p for p in sorted(root.glob(f"{n}-*")) if p.is_dir()] for n in ("train", "dev"))
-    return (parts, dev) if parts or dev else ([path], [])
+    if not path.is_dir():
+        return _or_searched(([path], []), lambda: around(path, AUDIO_SUFFIXES, data), data)
+    if any(file.endswith(LIBRISPEECH) for file in listing.visible_files(path)):
+        return (parts, dev) if parts or dev else ([path], [])
+    return find_transcripts(Tree(path, AUDIO_SUFFIXES, data))
+
+
+def _or_searched(
+    found: tuple[list[Path], list[Path]], tree: Callable[[], Tree], data: DataConfig
+) -> tuple[Sequence[Source], Sequence[Source]]:
+    """A table that cannot be read as it is may be a plain list, or its clips may lie deeper."""
+    first = [*found[0], *found[1]][0]
+    is_a_table = first.is_file() and _reader(first) is _table
+    if is_a_table and not listing.is_readable(first, AUDIO_COLUMNS, AUDIO_SUFFIXES, data):
+        with suppress(InputError):  # Reading the table says more.
+            return find_transcripts(tree())
+    return found
 
 
 def _listed_splits(folder: Path) -> tuple[list[Path], list[Path]] | None:
@@ -61,15 +83,18 @@ def _listed_splits(folder: Path) -> tuple[list[Path], list[Path]] | None:
     return train, valid
 
 
-def read_clips(sources: Sequence[Source], data: DataConfig, normalise: Normalise) -> Packed[Clip]:
+def read_clips(sources: Sequence[Source], data: DataConfig, rules: TextConfig) -> Packed[Clip]:
     def read() -> Iterator[Clip]:
         for source in sources:
-            yield from _reader(source)(source, data, normalise)
+            for clip in _reader(source)(source, data, with_text=True):
+                text = rules.normalise(clip.text)
+                is_same = text == clip.text
+                yield clip if is_same else clip._replace(text=text, before_normalising=clip.text)
 
     if any(_reader(source) is _librispeech for source in sources):  # It has no one list.
         clips = Packed(Clip, read())
     else:
-        clips = indexed(Clip, sources, read, data, normalise)
+        clips = indexed(Clip, sources, read, data, rules)
     if not clips:
         raise InputError(f"{sources[0]} lists no clips. Check its transcripts.")
     return clips
@@ -83,9 +108,9 @@ def read_untranscribed(path: Path, data: DataConfig) -> Iterator[Clip]:
     """A recording, or all those in a folder, a manifest or shards. Transcripts are ignored."""
     path = path.parent if path.name == "wav.scp" and path.is_file() else path
     if is_kaldi(path):
-        return read_kaldi(path, data, None)
+        return read_kaldi(path, data, with_text=False)
     if source := listed_inputs(path, AUDIO_SUFFIXES):
-        return _reader(source)(source, data, None)
+        return _reader(source)(source, data, with_text=False)
     if not (files := list(audio_files(path)) if path.is_dir() else [str(path)]):
         raise InputError(f"{path} holds no audio. Check the path.")
     return (Clip(file, file) for file in files)
@@ -99,14 +124,14 @@ def _reader(source: Source) -> Callable[..., Iterator[Clip]]:
     return read_cuts if is_lhotse(source) else _table
 
 
-def _table(source: Source, data: DataConfig, normalise: Normalise | None) -> Iterator[Clip]:
+def _table(source: Source, data: DataConfig, with_text: bool) -> Iterator[Clip]:
     texts = listing.column_names(data.columns.text, TEXT_COLUMNS)
     entries = read_entries(source, AUDIO_COLUMNS, AUDIO_SUFFIXES, data)
     top = list(itertools.islice(entries, listing.PROBED_ROWS))
     records = [entry.record for entry in top]
-    if normalise and records[0].header.is_numbered and not data.columns.text:
+    if with_text and records[0].header.is_numbered and not data.columns.text:
         texts = (listing.only_column(records, _text_columns(top), "text"),)
-    if normalise:
+    if with_text:
         listing.require_column(records, texts, "text")
     timed = (r.get(c) for r in records for c in (DURATION_COLUMNS, OFFSET_COLUMNS, END_COLUMNS))
     decimal = DECIMAL_MARKS[data.decimal] if data.decimal else decimal_mark(timed)
@@ -124,37 +149,43 @@ def _table(source: Source, data: DataConfig, normalise: Normalise | None) -> Ite
                     f"the comma in {bound} may mark decimals or thousands. "
                     "Set data.decimal=comma for the first, or data.decimal=point."
                 )
-        if text is None and normalise:
+        if text is None and with_text:
             problem = problem or "the row has no transcript"
         # A bad duration alone is read from the file instead. A segment needs valid bounds.
         elif offset not in (None, "") and (offset_s is None or (duration and duration_s is None)):
             problem = problem or BAD_BOUNDS
         if data.group_pattern and not problem:
             speaker = listing.group_of(name, speaker, data)
+        recording, channel = name * isinstance(source, Listed), record.values.get(CHANNEL)
+        name += f":{channel + 1}" if isinstance(channel, int) else ""
         name += f"@{offset_s:.10g}" if offset_s else ""
-        text = normalise(text or "") if normalise else ""
-        yield Clip(name, file, text, duration_s or 0.0, offset_s, speaker, where, problem, part)
+        text = (text or "") if with_text else ""
+        bounds = duration_s or 0.0, offset_s
+        yield Clip(name, file, text, *bounds, speaker, where, problem, part, channel, recording)
 
 
 def _text_columns(top: list[listing.Entry]) -> list[str]:
-    """Those with words. Of two that mostly say the same, the last is the normalised one."""
+    """Those with words. Of several that mostly say the same, the last is the normalised one."""
     cells = {c: [e.record.values.get(c, "") for e in top] for c in listing.other_columns(top)}
     words = [c for c, own in cells.items() if any(v and to_number(v, ".") is None for v in own)]
-    if len(words) == 2:
-        pairs = zip(cells[words[0]], cells[words[1]], strict=True)
-        if sum(canonical(a) == canonical(b) for a, b in pairs) > len(top) / 2:
-            return words[1:]
+    if any(len(set(cells[c])) > len(top) / 2 and " " in "".join(cells[c]) for c in words):
+        words = [
+            c for c in words if len(set(cells[c])) > 3 or " " in "".join(cells[c])
+        ]  # No gender.
+
+    def says_the_same(column: str) -> bool:
+        pairs = zip(cells[words[0]], cells[column], strict=True)
+        return sum(canonical(a) == canonical(b) for a, b in pairs) > len(top) / 2
+
+    if len(words) > 1 and all(map(says_the_same, words)):
+        counts = {column: len(" ".join(cells[column]).split()) for column in words}
+        return [c for c in words if counts[c] < 2 * min(counts.values())][-1:]  # Not spelled out.
     return words
 
 
-def _librispeech(folder: Path, data: DataConfig, normalise: Normalise) -> Iterator[Clip]:
+def _librispeech(folder: Path, data: DataConfig, with_text: bool) -> Iterator[Clip]:
     """SPEAKER/CHAPTER/ holds the audio, and a *.trans.txt with a line for each clip."""
-    lists = [file for file in listing.visible_files(folder) if file.endswith(".trans.txt")]
-    if not lists:
-        raise InputError(
-            f"{folder} has no train.jsonl, train.tsv, train.csv, wav.scp, shards or *.trans.txt. "
-            "Give a manifest, or use recipe=vision for folders of images."
-        )
+    lists = [file for file in listing.visible_files(folder) if file.endswith(LIBRISPEECH)]
     for file in lists:
         parent, source = os.path.split(file)
         audio = {
@@ -169,7 +200,7 @@ def _librispeech(folder: Path, data: DataConfig, normalise: Normalise) -> Iterat
                 yield Clip(
                     id=f"{prefix}/{name}",
                     file=os.path.join(parent, name),
-                    text=normalise(match[2]),
+                    text=match[2].strip(),
                     speaker=listing.group_of(f"{prefix}/{name}", name.partition("-")[0], data),
                     where=f"{source}, line {number}",
                 )

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +16,21 @@ from harness.data.splits import hold_out
 from harness.errors import InputError, require, require_choice
 from harness.numerics.ctc import BACKENDS
 from harness.process.output import plural
-from harness.tasks.recipe import Corpus, Labels, Recipe, Task
+from harness.tasks.recipe import Corpus, Labels, Published, Recipe, Task
 
 from .. import mixing
 from ..deleted import with_deleted
 from ..listing import evenly_spaced
 from .clip import Clip
+from .exported import ExportedRecogniser
 from .features import AugmentConfig, FeatureConfig, LogMel
 from .manifest import find_splits, read_clips, read_untranscribed
+from .remarks import describe_transcripts
 from .samples import ONE_CHANNEL, SpeechSamples
 from .task import SpeechTask
-from .text import TextConfig, is_unspaced
-from .vocabulary import Vocabulary, learn_pieces
+from .text import ScoringConfig, TextConfig, is_unspaced
+from .vocabulary import Vocabulary, labels_of, learn_pieces
+from .wav2vec2 import Wav2Vec2
 
 SAMPLE = Path(__file__).parent / "sample"
 HEARD_CLIPS = 20  # These are decoded at the start, if any clip has several channels.
@@ -44,6 +48,7 @@ class SpeechRecipe(Recipe):
     augment: AugmentConfig
     consistency: float  # The weight of CR-CTC's loss between two views. 0: one view.
     text: TextConfig = field(default_factory=TextConfig)
+    scoring: ScoringConfig = field(default_factory=ScoringConfig)
     max_seconds: float = 600.0  # A longer clip is refused by its header.
 
     def __post_init__(self) -> None:
@@ -64,12 +69,14 @@ class SpeechRecipe(Recipe):
         vocabulary = Vocabulary.of(labels)
         train.set_vocabulary(vocabulary)
         valid.set_vocabulary(vocabulary)
+        train.intended = valid.intended = self.text.characters or ""
         pieces = f" in {len(labels['pieces']):,} subwords" if "pieces" in labels else ""
         source = mixing.describe_data(train_clips, data) or "the built-in synthetic speech sample"
         lines = [
             f"Data: {source}; {_size(train)} to train, {_size(valid)} to validate, "
             f"{len(vocabulary.characters)} characters{pieces}.",
             *map(_describe_held_out, held_out),
+            *describe_transcripts(train, self.text),
             *(train.surroundings.describe() if train.surroundings else ()),
         ]
         if torn := train.torn_shards(train.broken_rows):
@@ -111,12 +118,26 @@ class SpeechRecipe(Recipe):
             )
         frontend = model.frontend() if hasattr(model, "frontend") else LogMel(self.features)
         return SpeechTask(
-            model, frontend, vocabulary, self.text, self.ctc_backend, self.consistency
+            model, frontend, vocabulary, self.text, self.scoring, self.ctc_backend, self.consistency
         )
 
+    def open(self, model: Published) -> tuple[Task, Labels] | None:
+        net: nn.Module
+        if model.program and "sample_rate" in model.about:
+            net = ExportedRecogniser(model.program, model.about["sample_rate"])
+            tokens = model.about["outputs"][1:]
+        elif any(name.endswith("ForCTC") for name in model.about.get("architectures") or ()):
+            known = Vocabulary.of(model.labels).tokens[1:] if model.labels else None
+            net = Wav2Vec2(known, name=model.name)
+            tokens = net.characters
+        else:
+            return None
+        labels = model.labels or labels_of(tokens)
+        return self.build(lambda **offered: net, labels), labels
+
     def _valid(self, path: Path, data: DataConfig) -> Rows[Clip]:
-        train, valid = find_splits(path)
-        return read_clips(valid or train, data, self.text.normalise)
+        train, valid = find_splits(path, data)
+        return read_clips(valid or train, data, self.text)
 
     def _eval_samples(self, clips: Rows[Clip], data: DataConfig, labels: Labels) -> SpeechSamples:
         samples = SpeechSamples(clips, data, self.max_seconds)
@@ -127,12 +148,14 @@ class SpeechRecipe(Recipe):
         self, data: DataConfig, set_aside: Sequence[Any], held_out: list[Rows[Clip]] | None = None
     ) -> tuple[Rows[Clip], Rows[Clip]]:
         """Validation clips that are taken from the training set are added to `held_out` too."""
-        train, valid = find_splits(Path(data.train or SAMPLE))
+        train, valid = find_splits(Path(data.train or SAMPLE), data)
         if not train:
             raise InputError(f"{data.train} has no training split. Give its manifest or folder.")
-        clips = with_deleted(read_clips(train, data, self.text.normalise), set_aside)
-        if data.valid or valid:
-            return clips, self._valid(Path(data.valid or data.train or SAMPLE), data)
+        clips = with_deleted(read_clips(train, data, self.text), set_aside)
+        if data.valid:
+            return clips, self._valid(Path(data.valid), data)
+        if valid:
+            return clips, read_clips(valid, data, self.text)
         (held,) = clips.derived(
             ("held out", data.valid_share),
             lambda: (hold_out(map(_group_key(clips), clips), data.valid_share),),
@@ -142,10 +165,10 @@ class SpeechRecipe(Recipe):
         return clips.select(~held), clips.select(held)
 
     def _labels(self, train: SpeechSamples, data: DataConfig) -> Labels:
-        if not train.characters - {" "}:
+        if not train.characters.keys() - {" "}:
             first = next(iter(train.broken_rows.values()), "Check data.columns.text")
             raise InputError(f"{data.train} has no usable transcript. {first}.")
-        if self.resumed_labels and train.characters <= set(self.resumed_labels["characters"]):
+        if self.resumed_labels and set(train.characters) <= set(self.resumed_labels["characters"]):
             return self.resumed_labels
         given = self.text.characters
         vocabulary = Vocabulary(sorted(set(f" {given}") if given else train.characters))
@@ -186,15 +209,11 @@ def _describe_held_out(clips: Rows[Clip]) -> str:
 
 def _group_key(clips: Rows[Clip]) -> Callable[[Clip], str]:
     """Split by speaker if there are several, else by recording, else by clip."""
-
-    def recording(clip: Clip) -> str:
-        return clip.recording or (clip.id.rpartition("@")[0] if clip.offset_s else clip.id)
-
-    for unit in (lambda clip: clip.speaker, recording):
+    for unit in map(attrgetter, ("speaker", "source")):
         values = filter(None, map(unit, clips))
         first = next(values, None)
         if any(value != first for value in values):
-            return lambda clip: unit(clip) or recording(clip)
+            return lambda clip: unit(clip) or clip.source
     return lambda clip: clip.id
 
 

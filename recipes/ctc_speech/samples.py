@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -26,7 +27,7 @@ from . import audio
 from .clip import Clip
 from .features import AugmentConfig, Frontend, LogMel, augment
 from .noise import Surroundings
-from .text import characters_and_frames
+from .text import characters_and_frames, unspoken
 from .vocabulary import Subwords, Vocabulary
 
 # CPU kernels are built and cached for each shape, so fewer shapes save time and memory.
@@ -76,21 +77,25 @@ def _padded(clips: list[np.ndarray]) -> Tensor:
 
 
 def _survey(clips: Rows[Clip]) -> tuple[np.ndarray, ...]:
-    """Each clip's listed seconds and needed frames, the broken ones, and all characters."""
-    seconds, needed, is_broken, characters = [], [], [], set()
+    """Each clip's listed seconds and needed frames, the broken ones, and the characters' counts."""
+    seconds, needed, is_broken = [], [], []
+    characters: Counter[str] = Counter()
     for chunk in clips.chunks():
         own, frames = characters_and_frames(["" if clip.problem else clip.text for clip in chunk])
-        characters |= own
+        characters += own
         needed.append(frames.astype(np.int32))
         seconds.append(np.array([clip.duration_s for clip in chunk], float))
         is_broken.append(np.array([bool(clip.problem) for clip in chunk]))
-    broken, codes = np.flatnonzero(np.concatenate(is_broken)), sorted(map(ord, characters))
-    return np.concatenate(seconds), np.concatenate(needed), broken, np.array(codes, int)
+    broken = np.flatnonzero(np.concatenate(is_broken))
+    counts = np.array([(ord(character), n) for character, n in characters.items()], int)
+    return np.concatenate(seconds), np.concatenate(needed), broken, counts
 
 
 class SpeechSamples(ManifestSamples):
     rows: Rows[Clip]
     sizes: np.ndarray
+    group_name = "speaker"
+    intended = ""  # The characters that the user has asked for. They need no remark.
     vocabulary: Vocabulary  # The recipe gives it, once it has seen the training transcripts.
     input_spec: InputSpec  # `SpeechTask.prepare` sets this.
 
@@ -109,7 +114,7 @@ class SpeechSamples(ManifestSamples):
         self.seconds, self._frames_needed, broken, characters = clips.derived(
             "survey", lambda: _survey(clips)
         )
-        self.characters = set(map(chr, characters.tolist()))
+        self.characters = {chr(code): count for code, count in characters.tolist()}
         self.broken_rows = {i: f"{clips[i].where}: {clips[i].problem}" for i in broken.tolist()}
         self.headers = self._read_headers()
         self.sizes = np.ceil(self.seconds.clip(max=max_seconds) * SIZES_PER_S).astype(np.int32)
@@ -155,6 +160,12 @@ class SpeechSamples(ManifestSamples):
     def label(self, index: int) -> str:
         return self.rows[index].text
 
+    def group(self, index: int) -> str:
+        return self.rows[index].speaker
+
+    def recording(self, index: int) -> str:
+        return self.rows[index].source
+
     def listing(self) -> Iterator[tuple[str, str]]:
         return map(attrgetter("id", "text"), self.rows)
 
@@ -183,16 +194,16 @@ class SpeechSamples(ManifestSamples):
         if index in self.broken_rows:
             raise BadSample(self.rows[index].problem)
         features = self._memory.get(index, partial(self._features, index))
-        text = self.rows[index].text
+        clip = self.rows[index]
         item = torch.from_numpy(features)
-        if text and not features.any():
+        if clip.text and not features.any():
             raise BadSample("the audio is silent, and its transcript is not empty")
         given = self.input_spec.output_frames(item)
         if self.augment and given < self._frames_needed[index]:
             raise Infeasible(self._infeasible_message(index, given))
         views = [item] if epoch is None else self._augmented(index, item, epoch)
-        labels = torch.from_numpy(np.array(self.vocabulary.encode(text), np.int64))
-        return dict(zip(VIEWS, views, strict=False)) | {"text": text, "labels": labels}
+        labels = torch.from_numpy(np.array(self.vocabulary.encode(clip.text), np.int64))
+        return dict(zip(VIEWS, views, strict=False)) | {"text": clip.written, "labels": labels}
 
     def collate(self, items: list[dict[str, Any]]) -> dict[str, Any]:
         views = (key for key in VIEWS if all(key in item for item in items))
@@ -210,8 +221,10 @@ class SpeechSamples(ManifestSamples):
         clip, features = self.rows[index], self.load(index, augment=False)["features"]
         seconds, rate, channels = audio.header(clip)
         unknown, given = self.vocabulary.unknown(clip.text), self.input_spec.output_frames(features)
+        marks = " ".join(sorted(unspoken(clip.written).difference(self.intended)))
         remarks = {
-            "the transcript is empty": not clip.text,
+            "the transcript is empty": not clip.written.strip(),
+            f"nobody speaks {marks} as written. Write out what is said": marks,
             "the audio is silent": not features.any(),
             f"unknown characters: {unknown}": unknown,
             self._infeasible_message(index, given): given < self._frames_needed[index],

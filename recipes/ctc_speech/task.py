@@ -1,9 +1,10 @@
 """Training and scoring an acoustic model with CTC."""
 
 import math
+import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from harness.devices.transfers import send
 from harness.numerics.ctc import ctc_loss
+from harness.state import files
 from harness.step.scoring import Scorer
 from harness.step.transcriber import Search, Transcriber
 from harness.tasks.recipe import Row, mean_of
@@ -24,7 +26,7 @@ from .beam import BeamSearch
 from .features import Frontend, spectrogram_image
 from .models import valid_frames
 from .samples import PAD_FRAMES_TO, VIEWS, SpeechSamples, padded_length
-from .text import EDITS, TextConfig, count_errors
+from .text import EDITS, ScoringConfig, TextConfig
 from .transcription import transcribe
 from .vocabulary import BLANK, Subwords, Vocabulary
 
@@ -40,6 +42,7 @@ class SpeechTask(Transcriber):
     frontend: Frontend
     vocabulary: Vocabulary
     text: TextConfig
+    scoring: ScoringConfig
     backend: str
     consistency: float
     beam_search: BeamSearch | None = None
@@ -76,14 +79,18 @@ class SpeechTask(Transcriber):
         losses = self._losses(batch, logits, lengths).tolist()
         hypotheses = map(self.vocabulary.decode, self._paths(logits, lengths))
         return [
-            {"prediction": hypothesis, **count_errors(text, hypothesis)}
+            {"prediction": hypothesis, **self.scoring.errors(text, hypothesis), "written": text}
             # An infeasible clip has no loss. It is counted, and its errors count too.
             | ({"infeasible": 1} if loss == math.inf else {"loss": loss})
             for text, hypothesis, loss in zip(batch["texts"], hypotheses, losses, strict=True)
         ]
 
     def score_unusable(self, samples: SpeechSamples, index: int) -> Row:
-        return count_errors(samples.label(index) or "?", "")
+        written = samples.rows[index].written
+        written = (
+            written if self.scoring.normalise(written) else "unknown"
+        )  # It has to cost a word.
+        return self.scoring.errors(written, "") | {"written": written}
 
     def metrics(self, rows: list[Row]) -> dict[str, float]:
         def total(key: str) -> int:
@@ -95,8 +102,23 @@ class SpeechTask(Transcriber):
             "cer": total("character_errors") / max(1, total("characters")),
             "loss": mean_of(rows, "loss"),
             **{f"wer/{edit}": total(edit) / words for edit in EDITS.values()},
+            "wer/raw": total("raw_word_errors") / max(1, total("raw_words")),
+            "cer/raw": total("raw_character_errors") / max(1, total("raw_characters")),
         }
         return metrics | ({"infeasible": total("infeasible")} if total("infeasible") else {})
+
+    def rules(self) -> dict[str, Any]:
+        return asdict(self.scoring)
+
+    def write_analysis(self, folder: Path, rows: list[Row]) -> list[str]:
+        """The scored text in NIST's format, where an id is a speaker and a number."""
+        speakers = (re.sub(r"[\W_]", "", row.get("group", "")) or "all" for row in rows)
+        ids = [f"({speaker}_{number})" for number, speaker in enumerate(speakers, 1)]
+        for name, key in ("ref.trn", "written"), ("hyp.trn", "prediction"):
+            texts = (self.scoring.normalise(row.get(key, "")) for row in rows)
+            lines = (f"{text} {id_}\n" for text, id_ in zip(texts, ids, strict=True))
+            files.write_text(folder / name, "".join(lines))
+        return []
 
     def predict(self, batch: dict[str, Any], size: int) -> list[Row]:
         logits, lengths = self._forward_as_if_alone(batch)

@@ -80,6 +80,14 @@ class Subwords(Vocabulary):
         return np.fromiter(map(frames_needed, self._encoder.encode(texts)), np.int32)
 
 
+def labels_of(tokens: Sequence[str]) -> Labels:
+    """For a model that comes with only the text of each output after the blank."""
+    if not any(token.startswith(" ") and token.strip() for token in tokens):
+        return {"characters": list(tokens)}
+    pieces = [token.replace(" ", WORD_START) for token in tokens]
+    return {"characters": sorted(set("".join(tokens))), "pieces": pieces}
+
+
 def learn_pieces(texts: Iterable[str], characters: Sequence[str], count: int) -> list[str]:
     """Each character is a piece. There are fewer than `count` if the texts give no more."""
     if count < len(alphabet := set(characters) | {" "}):

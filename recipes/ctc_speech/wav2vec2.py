@@ -14,18 +14,20 @@ from .models import valid_frames
 
 
 class Wav2Vec2(nn.Module):
-    """A new CTC head for `characters`, with the pretrained rows of those that the model knew."""
+    """A new CTC head for `characters`, with the pretrained rows of those that the model knew.
+
+    With None for those, it has the outputs that it was published with.
+    """
 
     def __init__(
         self,
-        characters: Sequence[str],
+        characters: Sequence[str] | None,
         *,
         name: str,
         gradient_checkpointing: bool = False,
         **config: object,
     ) -> None:
         super().__init__()
-        self.characters = list(characters)
         transformers = import_extra("transformers", "transformers")
         transformers.logging.disable_progress_bar()
         try:
@@ -47,12 +49,24 @@ class Wav2Vec2(nn.Module):
             known |= {"": tokenizer.pad_token_id, " ": tokenizer.word_delimiter_token_id}
         except (OSError, TypeError, ValueError):  # It was never trained for CTC.
             known = {}
+        self.characters = list(characters or self._own_characters(known, name))
         self._replace_head(known)
         if gradient_checkpointing:
             self.net.gradient_checkpointing_enable({"use_reentrant": False})
         # Otherwise backward runs down to the waveform, even through frozen layers.
         self.net.base_model.feature_extractor._requires_grad = False
         self.train()
+
+    def _own_characters(self, known: dict[str, int], name: str) -> list[str]:
+        """A model that knows only capitals writes small letters, as it does once fine-tuned."""
+        if not known:
+            raise InputError(f"{name} has no alphabet. Fine-tune it first, with model=wav2vec2.")
+        by_row = {row: token for token, row in known.items()}
+        tokens = [
+            token for row in range(self.net.lm_head.out_features) if (token := by_row.get(row))
+        ]
+        has_small_ones = any(token.islower() for token in tokens if len(token) == 1)
+        return [t.lower() if len(t) == 1 and not has_small_ones else t for t in tokens]
 
     @torch.no_grad()
     def _replace_head(self, known: dict[str, int]) -> None:

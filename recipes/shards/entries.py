@@ -14,11 +14,12 @@ from harness.data.packed import Packed
 from harness.errors import InputError
 
 from .. import listing
+from ..unpacked.splits import Listed
 from . import nemo, parquet, parts, webdataset
 from .finding import Shards, find_shards
 
 T = TypeVar("T", bound=tuple)
-Source = Path | Shards
+Source = Path | Shards | Listed
 
 INDEXED_FROM_BYTES = 2**22  # A smaller table is read in a moment.
 
@@ -29,6 +30,9 @@ def read_entries(
     """`columns` are the usual names of the files' column, and `suffixes` the files' own."""
     if isinstance(source, Path):
         yield from listing.read_entries(source, columns, suffixes, data)
+        return
+    if isinstance(source, Listed):
+        yield from source.entries()
         return
     is_empty, named = True, zip(source.files, source.names(), strict=True)
     for _, group in itertools.groupby(named, lambda pair: pair[0].parent):
@@ -69,6 +73,8 @@ def indexed(
 ) -> Packed[T]:
     """The rows that `read` gives. They depend only on the `sources`, `data` and `settings`."""
     parts.forget()
+    if any(isinstance(source, Listed) for source in sources):  # It may be in thousands of files.
+        return Packed(kind, read())
     files = [file for source in sources for file in _files(source)]
     named = [(file, fingerprint(str(file))) for file in files]
     key: list[object] = [list(kind.__annotations__), settings, _without_the_run(data), named]
@@ -83,6 +89,7 @@ def indexed(
 def _files(source: Source) -> list[Path]:
     if isinstance(source, Path):
         return sorted(filter(Path.is_file, source.iterdir())) if source.is_dir() else [source]
+    assert isinstance(source, Shards)
     folders = {file.parent: file for file in source.files}
     manifests = (source.manifest or nemo.manifest_beside(file) for file in folders.values())
     return [*source.files, *filter(None, manifests)]

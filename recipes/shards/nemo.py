@@ -1,6 +1,7 @@
 """NeMo's tarred sets: audio_N.tar holds the clips, and one manifest their transcripts."""
 
 import itertools
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -37,10 +38,15 @@ def entries(
             name, members = f"audio_{number}.tar" if number else manifest.name, []
             damage = "its shard is missing" if number else "the row has no shard_id"
         by_name = {member.name: member for member in members if not member.is_cut}
+        by_stem = {os.path.splitext(name)[0]: member for name, member in by_name.items()}
         for record in own:
             key = record.text(PATH) or str(record.line)
             # Further segments of one recording are listed as NAME-sub1.wav, and so on.
-            member = by_name.get(key) or by_name.get(re.sub(r"-sub\d+(?=\.\w+$)", "", key))
+            whole = re.sub(r"-sub\d+(?=\.\w+$)", "", key)
+            member = by_name.get(key) or by_name.get(whole)
+            # A set that was made with --force_codec stores x.flac, and still lists x.wav.
+            for stem in (os.path.splitext(name)[0] for name in (key, whole)):
+                member = member or by_stem.get(stem)
             yield Entry(
                 record,
                 f"{name}/{key}",

@@ -20,6 +20,9 @@ from PIL import Image
 
 from harness.errors import InputError, describe
 
+from .. import listing
+from ..unpacked.splits import EVAL, TEST, TRAIN, VALID, split_in
+from . import matlab
 from .manifest import IMAGE_SUFFIXES, ImageRow, InMemoryImages
 
 IDX_IMAGES = re.compile(r"(.*)(train|t10k|test)-images[-.]idx3-ubyte(\.gz)?")
@@ -28,6 +31,7 @@ CIFAR_FILES = {
     "test": re.compile(r"(test_batch|test)(\.bin)?"),
     "names": re.compile(r"batches\.meta(\.txt)?|meta|fine_label_names\.txt"),
 }
+ARRAY_SUFFIXES = (".npy", ".npz", ".mat", ".bin")
 CIFAR_BYTES = 3 * 32 * 32
 DAMAGE = (
     OSError,
@@ -43,7 +47,7 @@ DAMAGE = (
 def read_archive(path: Path, split: str) -> InMemoryImages | None:
     """The "train" or "test" images at `path`. None if it holds no such files."""
     try:
-        return _idx(path, split) or _cifar(path, split)
+        return _idx(path, split) or _cifar(path, split) or _arrays(path, split)
     except InputError:
         raise
     except DAMAGE as error:
@@ -100,6 +104,47 @@ def _idx_array(file: Path) -> np.ndarray:
         raise ValueError(f"{file.name} is not an IDX file of bytes")
     shape = np.frombuffer(raw, ">u4", raw[3], offset=4).tolist()
     return np.frombuffer(raw, np.uint8, math.prod(shape), offset=4 + 4 * len(shape)).reshape(shape)
+
+
+def _arrays(path: Path, split: str) -> InMemoryImages | None:
+    """An array of images and one of labels, whose files or keys are named after their split."""
+    files = [file for file in _files(path) if file.suffix in ARRAY_SUFFIXES]
+    if not files or any(f.lower().endswith(IMAGE_SUFFIXES) for f in listing.visible_files(path)):
+        return None
+    for wanted in [TRAIN] if split == "train" else [VALID, EVAL, TEST]:
+        arrays = [array for file in files for array in _arrays_of(file, wanted)]
+        labels = min(arrays, key=lambda array: array.size, default=np.zeros(0)).squeeze()
+        if len(arrays) > 1 and labels.ndim == 1 and len(labels):
+            pixels = _as_images(max(arrays, key=lambda array: array.size), len(labels))
+            return _in_memory(split, pixels, [str(n).removesuffix(".0") for n in labels.tolist()])
+    return None
+
+
+def _arrays_of(file: Path, split: str) -> list[np.ndarray]:
+    named = split_in(file.name)
+    if named not in (split, None):
+        return []
+    if file.suffix == ".bin":
+        return [np.fromfile(file, np.uint8)] if named else []
+    content = matlab.read_arrays(file) if file.suffix == ".mat" else np.load(file)
+    content = {"": content} if isinstance(content, np.ndarray) else content
+    return [content[key] for key in content if (named or split_in(key)) == split]
+
+
+def _as_images(array: np.ndarray, count: int) -> np.ndarray:
+    """As [images, height, width] and perhaps colours. MATLAB has the images last."""
+    if array.ndim == 1:  # Bare bytes, as MATLAB writes square colour images.
+        side = math.isqrt(array.size // count // 3)
+        array = np.moveaxis(array.reshape((side, side, 3, count), order="F"), -1, 0)
+    elif array.shape[0] != count or array.shape[2:] == (3, count):
+        array = np.moveaxis(array, -1, 0)
+    if array.ndim == 4 and array.shape[-1] > 4:
+        array = np.moveaxis(array, 1, -1)
+    if array.dtype != np.uint8 or array.ndim not in (3, 4):
+        raise InputError(
+            f"An array of {array.dtype} {list(array.shape)} is no set of 8-bit images. Convert it."
+        )
+    return array[..., 0] if array.shape[3:] == (1,) else array
 
 
 def _cifar(path: Path, split: str) -> InMemoryImages | None:

@@ -53,6 +53,9 @@ class ImageSamples(ManifestSamples):
     def label(self, index: int) -> str:
         return "; ".join(self.rows[index].labels)
 
+    def group(self, index: int) -> str:
+        return self.rows[index].group
+
     def strata(self) -> np.ndarray | None:
         return self.rarest_labels
 

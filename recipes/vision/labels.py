@@ -8,14 +8,29 @@ from typing import Any
 from harness.config import DataConfig
 from harness.data.numbers import to_number
 from harness.data.tables import Record, canonical
+from harness.errors import InputError
 
 from .. import listing
 
 IMAGE_COLUMNS = ("image", "image_path", "image_file", "image_name", "img", "img_path")
-LABEL_COLUMNS = ("labels", "label", "tags", "class", "classes", "class_name", "category", "cls")
+LABEL_COLUMNS = (
+    "labels",
+    "label",
+    "tags",
+    "class",
+    "classes",
+    "class_name",
+    "category",
+    "cls",
+    "class_id",
+)
 FLAGS = {"true": 1, "yes": 1, "x": 1, "false": 0, "no": 0}
 UNSURE = -1
 NOT_LABELS = ("id", "index", "unnamed0", "note", "notes", "remarks", "comment", "comments")
+
+
+class Unlabelled(InputError):
+    """No row of a table, of shards or of a folder has labels that can be read."""
 
 
 class LeftOut(Exception):

@@ -5,7 +5,7 @@ import logging
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -21,17 +21,16 @@ from .. import listing
 from ..shards import parts
 from ..shards.entries import Source, listed_inputs, read_entries
 from ..shards.finding import find_shards, refuse_archive
-from .labels import IMAGE_COLUMNS, LABEL_COLUMNS, LabelReader, LeftOut
+from ..unpacked.splits import Listed
+from ..unpacked.tree import Tree, around
+from .beside import Beside, may_be_a_part
+from .labels import IMAGE_COLUMNS, LABEL_COLUMNS, LabelReader, LeftOut, Unlabelled
 
 log = logging.getLogger(__name__)
 
 IMAGE_SUFFIXES = (".jpg", ".png", ".jpeg", ".tif", ".tiff", ".bmp", ".webp")  # That an id may lack.
 # Pillow claims these, but in a data set they are other data.
 NOT_IMAGES = {"HDF5", "MPEG", "EPS", "BUFR", "GRIB", "WMF"}
-
-
-class Unlabelled(InputError):
-    """No row of a table or of shards has labels that can be read."""
 
 
 class ImageRow(NamedTuple):
@@ -52,17 +51,62 @@ class InMemoryImages(Packed[ImageRow]):
         self.image = image
 
 
-def find_splits(path: Path, data: DataConfig) -> tuple[Source, Source | None]:
+def find_splits(
+    path: Path, data: DataConfig, multilabel: bool, classes: Collection[str] = ()
+) -> tuple[Sequence[Source], Sequence[Source]]:
+    """The training and validation sources at `path`. `classes` are those of a trained model."""
+
+    def search(tree: Tree, known: Collection[str] = classes) -> tuple[list[Listed], list[Listed]]:
+        return Beside(tree, multilabel).find(known)
+
+    suffixes = _pillows_suffixes()
+    if path.is_dir() and data.label_files:
+        return search(Tree(path, suffixes, data))
+    if tables := _tables(path, data):
+        if not listing.is_readable(tables[0], IMAGE_COLUMNS, IMAGE_SUFFIXES, data):
+            with suppress(InputError):  # Reading the table says more.
+                return search(
+                    Tree(path, suffixes, data) if path.is_dir() else around(path, suffixes, data)
+                )
+        return tables[:1], tables[1:]
+    if shards := find_shards(path, suffixes):
+        return [shards[0]], [shards[1]] if shards[1] else []
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Check the path.")
+    train, valid = _split_folders(path)
+    names = _class_names(train)
+    if len(names) < 2 or sum(map(may_be_a_part, names)) >= len(names) / 2:
+        try:
+            return search(Tree(path, suffixes, data))
+        except Unlabelled:
+            if not names or {"images", "annotations", "masks"}.intersection(map(str.lower, names)):
+                raise
+    _refuse_a_split_as_a_class(train, path)
+    if valid and not {*names} & {*(own := _class_names(valid))} and len(own) < 2:
+
+        def entries() -> Iterator[listing.Entry]:
+            found = search(Tree(path, suffixes, data, valid), names)[0]
+            return (entry for each in found for entry in each.entries())
+
+        return [train], [Listed(str(valid), entries)]
+    return [train], [valid] if valid else []
+
+
+def _tables(path: Path, data: DataConfig) -> list[Path]:
+    """To train on, and perhaps to validate on."""
     if path.is_dir():
         for table, valid in listing.find_split_tables(path), listing.find_split_metadata(path):
             if table and (table.stem != "metadata" or _lists_the_images(table, data)):
-                return table, valid
-    if shards := find_shards(path, _pillows_suffixes()):
-        return shards
-    if not path.exists():
-        raise InputError(f"{path} does not exist. Check the path.")
-    refuse_archive(path)
-    return _split_folders(path) if path.is_dir() else (path, None)
+                return [table, valid] if valid else [table]
+    elif path.is_file() and not find_shards(path, ()):
+        refuse_archive(path)
+        return [path]
+    return []
+
+
+def _class_names(root: Path) -> list[str]:
+    folders = (folder for folder in root.iterdir() if listing.is_visible(folder.name))
+    return [folder.name for folder in folders if any(_images_in(folder))]
 
 
 def _lists_the_images(metadata: Path, data: DataConfig) -> bool:
@@ -106,13 +150,17 @@ def _split_folders(root: Path) -> tuple[Path, Path | None]:
     # A `train` folder beside others, with no validation folder, is a class: pictures of trains.
     if train and (valid or len(folders) == 1):
         return train, valid
-    for name, folder in folders.items():
-        if "train" in re.split(r"[\W_]|ing", name) and sum(1 for _ in folder.glob("[!.]*/")) > 1:
+    return root, None
+
+
+def _refuse_a_split_as_a_class(classes: Path, root: Path) -> None:
+    for folder in root.glob("[!.]*/") if classes == root else ():
+        words = re.split(r"[\W_]|ing", folder.name.lower())
+        if "train" in words and sum(1 for _ in folder.glob("[!.]*/")) > 1:
             raise InputError(
                 f"{folder} looks like a split, not a class. Give it as data.train, and another "
                 "as data.valid."
             )
-    return root, None
 
 
 def _images_in(folder: Path) -> Iterator[str]:

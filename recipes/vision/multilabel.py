@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from harness.devices.transfers import send
+from harness.process.output import aligned
 from harness.state import files
 from harness.tasks.recipe import Row, mean_of
 
@@ -81,9 +82,7 @@ class MultilabelTask(ImageTask):
             cells = [None if math.isnan(value) else float(value) for value in (*rates, *best)]
             table.append([self.outputs()[number], int(actual), *cells])
         files.write_csv(folder / "labels.csv", COLUMNS, table)
-        shown = [COLUMNS, *([_cell(value) for value in row] for row in table[:MAX_PRINTED])]
-        widths = [max(map(len, column)) for column in zip(*shown, strict=True)]
-        lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in shown]
+        lines = aligned([COLUMNS, *table[:MAX_PRINTED]])
         return [*lines, f"Each label's result: {folder / 'labels.csv'}"]
 
 
@@ -91,10 +90,6 @@ def _margin(log_probs: Tensor, target: list[float]) -> float:
     """The log of the odds against the label that the model doubts most."""
     log_odds = log_probs - (-log_probs.expm1()).log()
     return float((log_odds * (1 - 2 * torch.tensor(target))).max())
-
-
-def _cell(value: object) -> str:
-    return f"{value:.3f}" if isinstance(value, float) else "" if value is None else str(value)
 
 
 def _by_label(rows: list[Row]) -> tuple[Tensor, Tensor, Tensor]:

@@ -3,8 +3,8 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -17,7 +17,7 @@ from harness.data.packed import Packed
 from harness.data.splits import hold_out
 from harness.errors import InputError, require, require_choice
 from harness.process.output import plural
-from harness.tasks.recipe import Corpus, Labels, Recipe, Task
+from harness.tasks.recipe import Corpus, Labels, Published, Recipe, Task
 
 from .. import listing, mixing
 from ..deleted import with_deleted
@@ -26,11 +26,11 @@ from ..shards.entries import Source, indexed
 from . import synthetic
 from .archives import read_archive
 from .config import ImageConfig
+from .exported import ExportedClassifier
 from .images import ImageSamples
-from .labels import look_alikes
+from .labels import Unlabelled, look_alikes
 from .manifest import (
     ImageRow,
-    Unlabelled,
     find_splits,
     read_class_folders,
     read_image_table,
@@ -39,6 +39,7 @@ from .manifest import (
 from .mirroring import harm_of_mirrors
 from .multilabel import MultilabelTask
 from .single_label import VisionTask
+from .timm_model import Timm
 
 log = logging.getLogger(__name__)
 
@@ -118,13 +119,38 @@ class ImageRecipe(Recipe):
         return Corpus(train, valid, labels, description)
 
     def read_test(self, data: DataConfig, labels: Labels) -> ImageSamples:
-        given = data.valid and self._valid(Path(data.valid), data)
+        given = data.valid and self._valid(Path(data.valid), data, labels["classes"])
         rows = given or mixing.read_splits(data, self._splits)[1]
         return self._eval_samples(rows, data, labels)
 
     def read_files(self, files: list[Path], data: DataConfig, labels: Labels) -> ImageSamples:
         rows = Packed(ImageRow, (row for path in files for row in read_unlabelled(path, data)))
         return self._eval_samples(rows, data, labels)
+
+    def open(self, model: Published) -> tuple[Task, Labels] | None:
+        net: Any
+        if model.program and "size" in model.about:
+            net = ExportedClassifier(model.program, model.about)
+            labels = model.labels or {"classes": model.about["outputs"]}
+            if not (model.labels or self._adopt(labels["classes"], net.exclusive)):
+                return None
+            net.exclusive = len(getattr(self, "exclusive", labels["classes"]))
+            self.images = replace(self.images, flip=False, fit=net.input_spec.fit)
+        elif "architecture" in model.about:
+            net = Timm(None, name=model.name)
+            labels = model.labels or net.own_labels()
+            if not model.labels:  # It is scored as its authors score it.
+                is_squashed = net.net.pretrained_cfg.get("crop_mode") == "squash"
+                self.images = replace(
+                    self.images, flip=False, fit="squash" if is_squashed else "crop"
+                )
+        else:
+            return None
+        return self.build(lambda **offered: net, labels), labels
+
+    def _adopt(self, classes: list[str], exclusive: int) -> bool:
+        """Whether a model fits this recipe, if that many of its outputs share a softmax."""
+        return exclusive == len(classes)
 
     def _classes(self, counts: Counter[str], data: DataConfig) -> list[str]:
         if len(counts) < 2 - self.multilabel:
@@ -144,22 +170,24 @@ class ImageRecipe(Recipe):
         return ImageSamples(rows, self.images, data, labels["classes"], self.multilabel)
 
     def _splits(self, data: DataConfig, set_aside: Sequence[Any]) -> tuple[Rows, Rows]:
-        valid = self._valid(Path(data.valid), data) if data.valid else None
+        valid: Rows | None = None
         if not data.train:
             train: Rows = synthetic.shapes("train", self.multilabel)
-            valid = valid or synthetic.shapes("valid", self.multilabel)
+            valid = synthetic.shapes("valid", self.multilabel)
         elif archived := read_archive(path := Path(data.train), "train"):
             train = archived
-            if not (valid or "-ubyte" in path.name):
+            if not (data.valid or "-ubyte" in path.name):
                 valid = read_archive(path, "test")
         else:
-            source, own_valid = find_splits(path, data)
+            source, own_valid = find_splits(path, data, self.multilabel)
             train = with_deleted(self._read_rows(source, data), set_aside)
             try:
-                valid = valid or (self._read_rows(own_valid, data) if own_valid else None)
+                valid = self._read_rows(own_valid, data) if own_valid and not data.valid else None
             except Unlabelled as error:  # As a competition's test set is.
                 held_out = "Part of the training set is held out, since %s gives no labels (%s)"
-                log.warning(held_out, own_valid, error)
+                log.warning(held_out, own_valid[0], error)
+        if data.valid:
+            valid = self._valid(Path(data.valid), data, _count_labels(train))
         if valid:
             return train, valid
 
@@ -171,21 +199,22 @@ class ImageRecipe(Recipe):
         (held,) = train.derived(("held out", data.valid_share), choose)
         return train.select(~held), train.select(held)
 
-    def _valid(self, path: Path, data: DataConfig) -> Rows:
+    def _valid(self, path: Path, data: DataConfig, classes: Collection[str]) -> Rows:
         if archived := read_archive(path, "test"):
             return archived
-        train, valid = find_splits(path, data)
+        train, valid = find_splits(path, data, self.multilabel, classes)
         return self._read_rows(valid or train, data)
 
-    def _read_rows(self, source: Source, data: DataConfig) -> Rows:
-        if isinstance(source, Path) and source.is_dir():
-            return Packed(ImageRow, self._checked(read_class_folders(source, data)))
+    def _read_rows(self, sources: Sequence[Source], data: DataConfig) -> Rows:
+        if isinstance(folder := sources[0], Path) and folder.is_dir():
+            return Packed(ImageRow, self._checked(read_class_folders(folder, data)))
 
         def read() -> Iterator[ImageRow]:
-            return self._checked(read_image_table(source, data, self.multilabel))
+            for source in sources:
+                yield from self._checked(read_image_table(source, data, self.multilabel))
 
         settings = self.multilabel, getattr(self, "exclusive", None)
-        return indexed(ImageRow, [source], read, data, settings)
+        return indexed(ImageRow, sources, read, data, settings)
 
     def _checked(self, rows: Iterator[ImageRow]) -> Iterator[ImageRow]:
         return rows
@@ -226,6 +255,10 @@ class MultilabelRecipe(ImageRecipe):
         return MultilabelTask(
             model, labels, self.images, self.mixup, self.cutmix, len(self.exclusive)
         )
+
+    def _adopt(self, classes: list[str], exclusive: int) -> bool:
+        self.exclusive = classes[:exclusive] if exclusive > 1 else []
+        return True
 
     def _classes(self, counts: Counter[str], data: DataConfig) -> list[str]:
         if missing := [name for name in self.exclusive if name not in counts]:

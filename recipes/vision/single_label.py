@@ -46,7 +46,7 @@ class VisionTask(ImageTask):
         return logits.log_softmax(1)
 
     def decode(self, log_probs: Tensor) -> str:
-        return self.outputs()[int(log_probs.argmax())]
+        return self.labels.get("titles", self.outputs())[int(log_probs.argmax())]
 
     def score(self, batch: list[Tensor], size: int) -> list[Row]:
         logits, names = self.logits(batch[0]), self.outputs()

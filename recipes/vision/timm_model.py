@@ -8,16 +8,20 @@ import torch
 from torch import Tensor, nn
 
 from harness.errors import InputError, describe, import_extra
+from harness.tasks.recipe import Labels
 
 from .config import InputSpec
 
 
 class Timm(nn.Module):
-    """`name` is timm's own, a hub's `owner/model`, or a folder. The head is always a new one."""
+    """`name` is timm's own, a hub's `owner/model`, or a folder.
+
+    The head is a new one, unless `num_classes` is None.
+    """
 
     def __init__(
         self,
-        num_classes: int,
+        num_classes: int | None,
         *,
         name: str,
         pretrained: bool = True,
@@ -40,6 +44,7 @@ class Timm(nn.Module):
         found = self.net.get_classifier()  # A distilled model has two, and averages them.
         heads: Any = nn.ModuleList(found if isinstance(found, tuple) else [found])
         self.parallel_heads = len(heads)
+        heads = heads if num_classes else nn.ModuleList()
         for layer in heads.modules():
             if hasattr(layer, "reset_parameters"):
                 layer.reset_parameters()
@@ -56,6 +61,24 @@ class Timm(nn.Module):
             options.get("img_size", size), own["crop_pct"], own["interpolation"], mean, std
         )
         self.to(memory_format=torch.channels_last)
+
+    def own_labels(self) -> Labels:
+        """Those that it was published with. ImageNet's classes are ids, so they get titles too."""
+        import timm
+
+        config = self.net.pretrained_cfg
+        if isinstance(names := config.get("label_names"), list):
+            return {"classes": names}
+        if subset := timm.data.infer_imagenet_subset(self.net):
+            info = timm.data.ImageNetInfo(subset)
+            ids = info.label_names()
+            return {
+                "classes": ids,
+                "titles": [f"{i} {info.label_name_to_description(i)}" for i in ids],
+            }
+        if not self.net.num_classes:
+            raise InputError("This model has no classes. Fine-tune it first, with model=timm.")
+        return {"classes": list(map(str, range(self.net.num_classes)))}
 
     def resize_input(self, size: int) -> None:
         """A transformer's position embeddings are interpolated. Some models take one size only."""

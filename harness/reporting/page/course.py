@@ -12,8 +12,7 @@ from markupsafe import Markup
 from harness.reporting.page import charts
 from harness.reporting.page.charts import Line, Mark, Point
 from harness.reporting.page.stored import Row, StoredRun
-from harness.reporting.summary import headline_metrics
-from harness.tasks.metric_names import known_mode
+from harness.tasks.metric_names import headline_metrics, known_mode
 
 OF_TRAINING = "loss", "lr", "grad_norm"
 # The recipes' own metrics, which are shares.

@@ -12,7 +12,7 @@ from harness.reporting.page import charts
 from harness.reporting.page.course import Figure, Metrics
 from harness.reporting.page.rendering import render
 from harness.reporting.page.stored import StoredRun
-from harness.reporting.results import Result, columns_of, varied_settings
+from harness.reporting.results import AS_GOOD, Result, columns_of, varied_settings
 from harness.state import files
 from harness.state.run_folder import RunFolder
 from harness.tasks.metric_names import minimises
@@ -46,6 +46,7 @@ def write_sweep_page(path: Path, results: list[Result], shows_samples: bool = Tr
         most=MAX_JOBS,
         best=scored[0] if scored else None,
         statuses=Counter(result.status for result in results),
+        as_good=[result.name for result in results if result.standing == AS_GOOD],
         varied=varied,
         common={key: jobs[0]["settings"].get(key) for key in settings if key not in varied},
         metrics=metrics,
@@ -65,6 +66,7 @@ def _job(result: Result, run: StoredRun, score_name: str) -> dict[str, Any]:
         and f"{quote(result.name, errors='replace')}/report.html",
         "settings": without_secrets(result.job.settings),
         "status": result.status,
+        "standing": result.standing,
         "summary": summary,
         "score": summary.get("metrics", {}).get(score_name),
         "error": result.error if run.shows_samples or not run.folder.is_used() else "",

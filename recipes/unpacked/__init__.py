@@ -1,0 +1,1 @@
+"""A corpus's folder as it unpacks: its media, the files that label them, and its splits."""

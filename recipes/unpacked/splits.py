@@ -1,0 +1,172 @@
+"""Which split each file is in, by the corpus's lists or else by its folders."""
+
+import logging
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
+from pathlib import Path
+
+from harness.data.tables import Record
+from harness.errors import InputError
+from harness.process.output import plural
+
+from .. import listing
+from .sheets import Sheet, spaced
+from .tree import Tree
+
+log = logging.getLogger(__name__)
+
+TRAIN, VALID, EVAL, TEST = "train", "valid", "eval", "test"
+SPLITS = {
+    **dict.fromkeys((*listing.TRAIN_NAMES, "trainval", "trnid"), TRAIN),
+    **dict.fromkeys(("valid", "val", "validation", "dev", "development"), VALID),
+    **dict.fromkeys(("test", "testing", "tstid"), TEST),
+    EVAL: EVAL,
+}
+MOST_NEIGHBOURS = 4  # Among more folders that are no splits, `train` is a class.
+
+
+def split_in(path: str) -> str | None:
+    """By the last part of a path that names one. A name with two, such as `train_test`, has none."""
+    for part in reversed(os.path.splitext(path)[0].lower().split("/")):
+        if found := {SPLITS[word] for word in re.split(r"[\W\d_]+", part) if word in SPLITS}:
+            return found.pop() if len(found) == 1 else None
+    return None
+
+
+def split_column(sheet: Sheet) -> str | None:
+    named = (
+        c for c, cells in sheet.columns.items() if {cell.lower() for cell in cells} <= {*SPLITS}
+    )
+    return next(named, None)
+
+
+def is_of_splits(name: str) -> bool:
+    """Whether a file's name says that it gives each sample's split, as a number."""
+    return bool(re.search(r"(?i)split|partition", os.path.basename(name)))
+
+
+class Splits:
+    def __init__(self, tree: Tree, sheets: Sequence[Sheet]) -> None:
+        self.tree = tree
+        self._listed: dict[str, str] = {}
+
+        def order(sheet: Sheet) -> tuple[list[int], bool]:
+            """Of several folds the first counts. What a fold holds out is never trained on."""
+            fold = re.findall(r"\d+", os.path.basename(sheet.name))[-1:]
+            return list(map(int, fold)), split_in(sheet.name) == TRAIN
+
+        for sheet in sorted(sheets, key=order):
+            for file, split in self._said_by(sheet, sheets):
+                self._listed.setdefault(file, split)
+        self._of_a_folder = cache(self._by_the_folders)
+        found = {*self._listed.values(), *map(self._of_a_folder, tree.folders)}
+        self.valid = next((split for split in (VALID, EVAL, TEST) if split in found), None)
+        # Without a training split, all that is not held out is for training.
+        self._rest = None if TRAIN in found and (self.valid or self._listed) else TRAIN
+
+    def of(self, file: str) -> str | None:
+        return self._listed.get(file) or self._of_a_folder(os.path.dirname(file)) or self._rest
+
+    def _said_by(self, sheet: Sheet, sheets: Sequence[Sheet]) -> Iterator[tuple[str, str]]:
+        if column := split_column(sheet):
+            cells = (
+                (file, (record.text((column,)) or "").lower()) for file, record in sheet.rows()
+            )
+            yield from ((file, SPLITS[cell]) for file, cell in cells if file and cell in SPLITS)
+        elif len(sheet.columns) == 1 and is_of_splits(sheet.name):
+            (column,) = sheet.columns
+            yield from _by_number({f: r.text((column,)) or "" for f, r in sheet.rows() if f})
+        elif split := split_in(sheet.name):
+            yield from ((file, split) for file in sheet.files)
+        elif sheet.key == "2":  # It numbers the files, and another table may go by those numbers.
+            files = {record.text(("1",)): file for file, record in sheet.rows() if file}
+            for table in filter(is_of_splits, self.tree.others):
+                with suppress(InputError):
+                    cells = (r.values.values() for r in spaced(Path(table), (), None))
+                    yield from _by_number({files[key]: cell for key, cell in cells if key in files})
+
+    def _by_the_folders(self, folder: str) -> str | None:
+        parts = self.tree.name(folder).split("/")
+        for depth, part in enumerate(parts):
+            if split := split_in(f"{part}/"):
+                above = "/".join(parts[:depth])
+                return split if self._neighbours[above] <= MOST_NEIGHBOURS else None
+        return None
+
+    @cached_property
+    def _neighbours(self) -> Counter[str]:
+        """For each folder: how many in it hold media, and are no split."""
+        paths = (self.tree.name(folder).split("/") for folder in self.tree.folders)
+        pairs = {("/".join(own[:n]), part) for own in paths for n, part in enumerate(own)}
+        return Counter(above for above, part in pairs if not split_in(f"{part}/"))
+
+
+def _by_number(numbers: dict[str, str]) -> Iterator[tuple[str, str]]:
+    """The largest part is for training, and the next by its number for validation."""
+    counts = Counter(numbers.values())
+    if 1 < len(counts) <= 3:
+        train = max(counts, key=lambda number: (counts[number], number))
+        splits = dict(
+            zip([train, *sorted(counts.keys() - {train})], (TRAIN, VALID, TEST), strict=False)
+        )
+        yield from ((file, splits[number]) for file, number in numbers.items())
+
+
+@dataclass(frozen=True)
+class Listed:
+    """The rows of one split that one sheet labels. It is read as a table is."""
+
+    name: str
+    entries: Callable[[], Iterator[listing.Entry]]
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def by_split(
+    sheets: Sequence[Sheet], splits: Splits, group_of: Callable[[str], str] = lambda file: ""
+) -> tuple[list[Listed], list[Listed]]:
+    """Those to train and to validate on. This says what they are, and what is left out."""
+    tree, owners = splits.tree, {file: s for s in reversed(sheets) for file in s.files}
+    groups = listing.column_names(tree.data.columns.group, listing.GROUP_COLUMNS)
+
+    def entries(sheet: Sheet, split: str | None) -> Iterator[listing.Entry]:
+        for file, record in sheet.rows():
+            if file and owners[file] is sheet and splits.of(file) == split:
+                group = record.text(groups) or group_of(file)
+                where = _where(tree, record)
+                yield listing.Entry(
+                    record, tree.name(file), file, group, where, record.problem, sheet.key
+                )
+
+    used = {(sheet, splits.of(file)) for file, sheet in owners.items()}
+    train, valid = (
+        [Listed(s.name, partial(entries, s, split)) for s in sheets if split and (s, split) in used]
+        for split in (TRAIN, splits.valid)
+    )
+    names = listing.first_few([*dict.fromkeys(each.name for each in (*train, *valid))])
+    notes = [f"The labels in {tree.root} are taken from {names}."]
+    wanted = (
+        file for file in tree.media if splits.of(file) in (TRAIN, splits.valid if valid else TRAIN)
+    )
+    if unlabelled := [file for file in wanted if file not in owners]:
+        count, first = plural(len(unlabelled), "file"), tree.name(unlabelled[0])
+        notes += [f"Left out for lack of a label: {count}, such as {first}.", tree.doubt]
+    if missing := [
+        r for s in sheets if {(s, TRAIN), (s, splits.valid)} & used for f, r in s.rows() if not f
+    ]:
+        count, first = plural(len(missing), "row"), _where(tree, missing[0])
+        notes.append(f"Left out for lack of a file: {count}, such as {first}.")
+    if splits.valid and train and not valid:
+        notes += [f"Its {splits.valid} split has no labels.", tree.doubt]
+    log.warning(" ".join(dict.fromkeys(filter(None, notes))))
+    return (train, valid) if train else (valid, [])
+
+
+def _where(tree: Tree, record: Record) -> str:
+    return tree.name(record.path) + f", {record.header.unit} {record.line}" * bool(record.line)

@@ -1,0 +1,115 @@
+"""The files in a corpus's folder, and which recording or image a name in one of them means."""
+
+import fnmatch
+import glob
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from harness.config import DataConfig
+from harness.errors import InputError
+
+from .. import listing
+
+# Folders of images that are about the samples, and share their names.
+NOT_SAMPLES = re.compile(r"(?i)segm|trimap|annotation|masks$|thumbnails$")
+LISTS_FOLDER = re.compile(r"(?i)(meta(data)?|annotation|label|list|split|transcript|etc)s?")
+
+
+class Tree:
+    def __init__(
+        self, root: Path, suffixes: Sequence[str], data: DataConfig, within: Path | None = None
+    ) -> None:
+        """Only the media `within` one folder count, or else those in `data.root`."""
+        self.root, self.data, self._suffixes = root.absolute(), data, tuple(suffixes)
+        self.doubt = ""  # What may have kept some labels from being found.
+        files = list(listing.visible_files(self.root))
+        self.others = [file for file in files if not file.lower().endswith(self._suffixes)]
+        if data.label_files:
+            self.others = self._named(data.label_files)
+        within = within or (Path(data.root).expanduser() if data.root else None)
+        files = list(listing.visible_files(within.absolute())) if within else files
+        self.folders: dict[str, list[str]] = defaultdict(list)  # The media in each.
+        for file in files:
+            if file.lower().endswith(self._suffixes):
+                self.folders[os.path.dirname(file)].append(file)
+        for folder in list(self.folders):
+            below = os.path.relpath(folder, within or self.root).split(os.sep)
+            if any(map(NOT_SAMPLES.match, below)):
+                del self.folders[folder]
+        self.media = [file for own in self.folders.values() for file in own]
+        self._by_name = by_name((self.stem(file), file) for file in self.media)
+
+    def _named(self, pattern: str) -> list[str]:
+        found = [f for f in self.others if fnmatch.fnmatch(f"/{self.name(f)}", f"*/{pattern}")]
+        found = found or sorted(map(os.path.abspath, glob.glob(os.path.expanduser(pattern))))
+        if not found:
+            raise InputError(f"data.label_files={pattern} fits no file in {self.root}. Check it.")
+        return found
+
+    def name(self, file: str | Path) -> str:
+        """For people and for ids: its path from the corpus's folder."""
+        text, start = str(file), os.path.join(self.root, "")
+        own = text[len(start) :] if text.startswith(start) else os.path.relpath(text, self.root)
+        return own.replace(os.sep, "/")
+
+    def stem(self, name: str) -> str:
+        name = os.path.basename(name)
+        return name.rpartition(".")[0] if name.lower().endswith(self._suffixes) else name
+
+    def has(self, stem: str) -> bool:
+        return stem in self._by_name
+
+    def find(self, name: str, source: str) -> str | None:
+        """The file that `source` means by a name, which may lack its ending and its top folders."""
+        *folders, last = name.strip().replace("\\", "/").split("/")
+        parent = folders[-1].strip(".") if folders else ""
+        stem, beside = self.stem(last), os.path.basename(os.path.dirname(source))
+        found = self._by_name.get(f"{parent or beside}/{stem}")
+        found = found or (None if parent else self._by_name.get(stem))
+        if not found or len(found) == 1:
+            return found[0] if found else None
+        file = nearest(found, f"{source}/{name}", last)
+        if not file:
+            first, second = map(self.name, found[:2])
+            self.doubt = (
+                f"In {self.name(source)}, {name} may mean {first} or {second}. "
+                "Set data.root to the folder of the right ones."
+            )
+        return file
+
+
+def by_name(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
+    """Files by their stem, and by `FOLDER/stem`, since thousands may share a stem."""
+    index = defaultdict(list)
+    for stem, file in pairs:
+        index[stem].append(file)
+        index[f"{os.path.basename(os.path.dirname(file))}/{stem}"].append(file)
+    return dict(index)
+
+
+def nearest(files: list[str], path: str, name: str = "") -> str | None:
+    """The one whose folders have most words in common with `path`. None if two folders tie."""
+    words = set(re.split(r"[\W_]+", path.lower()))
+
+    def likeness(file: str) -> tuple[bool, int]:
+        own = re.split(r"[\W_]+", os.path.dirname(file).lower())
+        return os.path.basename(file) == name, len(words.intersection(own))
+
+    first, *rest = sorted(files, key=likeness, reverse=True)
+    rivals = (file for file in rest if os.path.dirname(file) != os.path.dirname(first))
+    return None if likeness(next(rivals, "")) == likeness(first) else first
+
+
+def around(table: Path, suffixes: Sequence[str], data: DataConfig) -> Tree:
+    """For a list that is given alone. Its media are below it, or else beside its folder."""
+    data, folder = (
+        replace(data, label_files=glob.escape(str(table.absolute()))),
+        table.absolute().parent,
+    )
+    if not data.root and LISTS_FOLDER.fullmatch(folder.name):
+        folder = folder.parent
+    return Tree(folder, suffixes, data)
