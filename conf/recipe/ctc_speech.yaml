@@ -11,7 +11,7 @@ recipe:
   text: # What the model learns to write.
     form: NFC # Or NFD, NFKC, NFKD, none. Combining marks are always kept.
     lowercase: true
-    punctuation: false # false drops it, apart from apostrophes within words.
+    punctuation: true # false drops it, apart from apostrophes within words.
     tags: false # false drops those such as [noise] and <unk>.
     characters: null # The alphabet. null: that of the training transcripts.
     subwords: null # How many SentencePiece pieces to learn from them. null: characters.

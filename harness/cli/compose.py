@@ -66,7 +66,8 @@ def with_overrides(data: dict[str, Any], overrides: list[str]) -> DataConfig:
     for key, value in pairs:
         if not key.startswith("data."):
             raise InputError(
-                f"{key} cannot change here. Give the data, and data.* settings only. `evaluate` also takes recipe.scoring.*."
+                f"{key} cannot change here. Give the data, and data.* settings only. "
+                "`evaluate` also takes recipe.scoring.*."
             )
         OmegaConf.update(config, key, None if value == "null" else literal(value))
     return typed(DataConfig, plain(config.data), "data.")

@@ -113,7 +113,7 @@ def _compare(path: Path, results: list[Result]) -> None:
     """A paired test of each job against the best. Its level is shared among all of those."""
     folders = [RunFolder(path / result.name) for result in results]
     configs = (stored_config.read(folder.config)[0] or {} for folder in folders)
-    trainer = next((config["trainer"] for config in configs if "trainer" in config), {})
+    trainer: Any = next((config["trainer"] for config in configs if "trainer" in config), {})
     metric = trainer.get("best_metric", "")
     scores = [result.summary.get("metrics", {}).get(metric) for result in results]
     if len(scored := [job for job, score in enumerate(scores) if score is not None]) < 2:

@@ -72,7 +72,9 @@ class Validator:
         self.config = config = settings.trainer
         self.should_stop = should_stop
         wanted = config.validate_first
-        self._validates_first = getattr(settings, "init_from", None) if wanted is None else wanted
+        self._validates_first = (
+            bool(getattr(settings, "init_from", None)) if wanted is None else wanted
+        )
         self._without_workers: str | None = None  # The warning, once it has given up on them.
         self.results: dict[int, dict[str, float]] = {}  # By step.
         self.best: dict[str, Any] | None = None  # The step and metrics of best.pt.

@@ -10,7 +10,17 @@ from harness.errors import InputError
 from ..shards import parts
 
 AUDIO_COLUMNS = ("audio_filepath", "audio", "audio_path", "audio_file", "wav", "wav_filename")
-TEXT_COLUMNS = ("text", "sentence", "transcript", "transcription", "wrd", "normalized_text", "txt")
+TEXT_COLUMNS = (
+    "text",
+    "sentence",
+    "transcript",
+    "transcription",
+    "wrd",
+    "normalized_text",
+    "txt",
+    "normed_text",
+    "text_tn",
+)
 CHANNEL = "channel of the segment"  # A column in rows that we make.
 BAD_BOUNDS = "the segment's bounds are not seconds, such as 2.5"
 

@@ -2,6 +2,7 @@
 
 import bisect
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +21,7 @@ class ExportedRecogniser(nn.Module):
     def __init__(self, program: Callable[[Tensor], Tensor], sample_rate: int) -> None:
         super().__init__()
         self.sample_rate = sample_rate
-        self._run = program.__call__  # An exported module refuses to change its mode.
+        self._run = partial(program)  # As a submodule, it would refuse to change its mode.
 
         def frames(samples: int) -> int:
             return len(program(torch.zeros(samples)))

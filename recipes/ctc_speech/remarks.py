@@ -13,8 +13,6 @@ from .clip import Clip
 from .samples import SpeechSamples
 from .text import TAG, TextConfig, unspoken
 
-RARE = 4  # A character that occurs no more often than this cannot be learned.
-RARE_AMONG = 20_000  # Characters. In less text, ordinary letters are rare too.
 MAX_SHOWN = 30
 
 
@@ -33,9 +31,7 @@ def describe_transcripts(train: SpeechSamples, text: TextConfig) -> Iterator[str
             f"Nobody speaks these as written: {_some(unmeant)}. They are in "
             f"{plural(count, 'transcript')}, which `harness check` lists."
         )
-    rare = {character for character, n in train.characters.items() if n <= RARE}
-    rare -= {*unmeant, *train.intended}
-    if rare and sum(train.characters.values()) >= RARE_AMONG:
+    if rare := train.rare_characters - unmeant:
         yield f"These characters are too rare to be learned: {_some(rare)}."
 
 

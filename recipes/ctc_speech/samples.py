@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from operator import attrgetter
 from typing import Any
 
@@ -27,7 +27,7 @@ from . import audio
 from .clip import Clip
 from .features import AugmentConfig, Frontend, LogMel, augment
 from .noise import Surroundings
-from .text import characters_and_frames, unspoken
+from .text import characters_and_frames, script_of, unspoken
 from .vocabulary import Subwords, Vocabulary
 
 # CPU kernels are built and cached for each shape, so fewer shapes save time and memory.
@@ -36,6 +36,8 @@ SIZES_PER_S = 100
 SAMPLED_CLIPS = 1000  # How many headers are read to spot-check a manifest's durations.
 LENGTH_STRATA = 8
 LENGTH_BITS = 31
+RARE = 4  # A character that occurs no more often than this cannot be learned.
+RARE_AMONG = 20_000  # Characters. In less text, ordinary letters are rare too.
 VIEWS = "features", "second_view"
 ONE_CHANNEL = "read from one channel, because the channels cancel each other"
 
@@ -151,6 +153,17 @@ class SpeechSamples(ManifestSamples):
         longest = int(self._frames_needed.max(initial=0))
         self.input_spec = InputSpec(frontend, _shortest_inputs(output_lengths, longest))
 
+    @cached_property
+    def rare_characters(self) -> set[str]:
+        rare = {character for character, count in self.characters.items() if count <= RARE}
+        return rare - {*self.intended} if sum(self.characters.values()) >= RARE_AMONG else set()
+
+    @cached_property
+    def _stray_letters(self) -> set[str]:
+        """The rare ones of a script that the rest of the text is not in."""
+        scripts = set(map(script_of, self.characters.keys() - self.rare_characters))
+        return {c for c in self.rare_characters if c.isalpha() and script_of(c) not in scripts}
+
     def of_other_clips(self, clips: list[Clip]) -> "SpeechSamples":
         """Untranscribed ones, for the same model."""
         other = SpeechSamples(Packed(Clip, clips), self._data, math.inf)
@@ -222,7 +235,9 @@ class SpeechSamples(ManifestSamples):
         seconds, rate, channels = audio.header(clip)
         unknown, given = self.vocabulary.unknown(clip.text), self.input_spec.output_frames(features)
         marks = " ".join(sorted(unspoken(clip.written).difference(self.intended)))
+        stray = " ".join(sorted(self._stray_letters.intersection(clip.text)))
         remarks = {
+            f"these letters are of another script than the rest: {stray}": stray,
             "the transcript is empty": not clip.written.strip(),
             f"nobody speaks {marks} as written. Write out what is said": marks,
             "the audio is silent": not features.any(),

@@ -59,6 +59,7 @@ class TextRules:
 class TextConfig(TextRules):
     """What the model learns to write."""
 
+    punctuation: bool = True
     characters: str | None = None  # The alphabet. None: that of the training transcripts.
     subwords: int | None = None  # How many pieces to learn from them. None: characters.
 
@@ -105,6 +106,10 @@ def unspoken(written: str) -> set[str]:
         for mark in marks
         if mark in SPOKEN_MARKS or unicodedata.category(mark) in ("Nd", "No", "Sc", "Sm", "So")
     }
+
+
+def script_of(letter: str) -> str:
+    return unicodedata.name(letter, "").partition(" ")[0]
 
 
 def characters_and_frames(texts: list[str]) -> tuple[Counter[str], np.ndarray]:

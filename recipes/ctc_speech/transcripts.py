@@ -59,7 +59,7 @@ def _small(tree: Tree, column: str) -> Iterator[Sheet]:
             continue
         top = [_lines(tree, file) for file in itertools.islice(own.values(), 50)]
         lines = [line for each in top for line in each]
-        # A clip's first and last sample may stand before its text. In many lines, it is an alignment.
+        # The first and last sample may stand before the text. In many lines, that is an alignment.
         has_span = all(re.match(r"\d+\s+\d+\s", line) for line in lines)
         if has_span and len(lines) > len(top):
             continue
@@ -77,6 +77,8 @@ def _small(tree: Tree, column: str) -> Iterator[Sheet]:
             for file, small in own.items():
                 lines = _lines(tree, small)
                 text = " ".join(lines[int(column) - 1 :][:1] if column.isdecimal() else lines)
+                name = re.escape(os.path.basename(small).partition(".")[0])
+                text = re.sub(rf"^(?=\S*\d){name}\s|\s\({name}\)$", "", text)
                 yield file, small, re.sub(r"^\d+\s+\d+\s+", "", text) if has_span else text
 
         yield made_of(f"*{ending}", column, cells)

@@ -1,13 +1,14 @@
 """Whatever says something about a corpus's media, as rows that each have their file."""
 
 import itertools
+import json
 import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,6 @@ KEY = "path"  # The column of the files, in rows that we make.
 NOT_LISTS = (".xml", ".html", ".md", ".pdf", ".py", ".m", ".mat", ".npy", ".npz", ".tar", ".zip")
 SPLIT_WORDS = re.compile(r"(?i)(?<![a-z])(trainval|train|valid|val|dev|test)(?![a-z])")
 MAY_DIFFER = 0.1  # Of the rows of two files that count as saying the same.
-FEW_ENDINGS = 4
 
 Rows = Iterator[tuple[str | None, Record]]  # None: its file is not there.
 
@@ -71,7 +71,7 @@ def lists(tree: Tree, files: Iterable[str], key_names: tuple[str, ...]) -> Itera
     """The text files with a column that names the media."""
     keys = listing.column_names(tree.data.columns.path, key_names + listing.KEY_COLUMNS)
     for file in files:
-        if file.lower().endswith(NOT_LISTS) or tree.has(os.path.basename(file).partition(".")[0]):
+        if file.lower().endswith(NOT_LISTS) or _named_after(tree, file):
             continue
         # Any bytes decode as Latin-1. A list that is not in `data.encoding` fails when it is read.
         for encoding, read in itertools.product((tree.data.encoding, "latin-1"), READERS):
@@ -104,7 +104,7 @@ def key_of(tree: Tree, top: list[Record]) -> str | None:
         return len(found) * (len(found) > len(top) / 2 or not all(map(str.isdecimal, found)))
 
     counts = {
-        c: hits(c) for c in (top[0].header.names[: listing.MAX_SEARCHED_COLUMNS] if top else ())
+        c: hits(c) for c in (top[0].header.names[: listing.MAX_SEARCHED_COLUMNS * 2] if top else ())
     }
     return max(counts, key=counts.__getitem__) if any(counts.values()) else None
 
@@ -133,8 +133,31 @@ def spaced(path: Path, keys: tuple[str, ...], encoding: str | None) -> Iterator[
     return _by_pattern(r"(?P<key>\S+)(?:\s+(?P<rest>.*))?", path, keys, encoding)
 
 
-READERS = (
+def _nested(path: Path, keys: tuple[str, ...], encoding: str | None) -> Iterator[Record]:
+    """One JSON document. A row is an innermost object of a list, with the values around it."""
+
+    def rows(node: Any, around: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        if isinstance(node, list):
+            yield from (row for each in node for row in rows(each, around))
+        elif isinstance(node, dict):
+            inner = [v for v in node.values() if isinstance(v, list) and v and type(v[0]) is dict]
+            own = {k: v for k, v in node.items() if not (isinstance(v, dict) or v in inner)}
+            # A recording's duration is not that of its segments.
+            passed = around | {
+                k: v for k, v in own.items() if not isinstance(v, int | float | list)
+            }
+            yield from rows(inner[0], passed) if inner else [around | own]
+
+    if path.suffix.lower() == ".json":
+        header = cache(partial(Header, unit="row"))
+        with suppress(ValueError, RecursionError, OSError):
+            for number, values in enumerate(rows(json.loads(path.read_bytes()), {}), 1):
+                yield Record(path, number, header(tuple(values)), values)
+
+
+READERS: tuple[Callable[[Path, tuple[str, ...], str | None], Iterator[Record]], ...] = (
     _delimited,
+    _nested,
     spaced,
     partial(
         _by_pattern, r"(?P<key>.+?\.[A-Za-z]\w{2,3})(?:\s+(?P<rest>.*))?"
@@ -144,27 +167,24 @@ READERS = (
 )
 
 
+def _named_after(tree: Tree, file: str) -> str | None:
+    """The stem of a recording or an image, if the file's name is that and an ending."""
+    name = os.path.basename(file)
+    starts = (name[: dot.start()] for dot in reversed(list(re.finditer(r"\.", name))))
+    return next(filter(tree.has, starts), None)
+
+
 def small_files(tree: Tree) -> dict[str, dict[str, str]]:
     """By their ending, such as `.normalized.txt`: the file that is named after each medium."""
-    stems = {file: tree.stem(file) for file in tree.media}
-    # Several takes may share one, as `a_mic1.flac` and `a_mic2.flac` share `a.txt`.
-    takes = {re.sub(r"^.*[_.-]", "", stem) for stem in stems.values()}
-    if len(takes) <= FEW_ENDINGS and all(take[:1].isalpha() for take in takes):
-        shared = {file: re.sub(r"[_.-][^_.-]*$", "", stem) for file, stem in stems.items()}
-    else:
-        shared = {}
-    known = {*stems.values(), *shared.values()}
     kinds = defaultdict(list)
     for file in tree.others:
-        name = os.path.basename(file)
-        starts = (name[: dot.start()] for dot in reversed(list(re.finditer(r"\.", name))))
-        if stem := next(filter(known.__contains__, starts), None):
-            kinds[name[len(stem) :]].append((stem, file))
+        if stem := _named_after(tree, file):
+            kinds[os.path.basename(file)[len(stem) :]].append((stem, file))
 
     def pair(index: dict[str, list[str]]) -> Iterator[tuple[str, str]]:
-        for file, stem in stems.items():
+        for file in tree.media:
             folder = os.path.basename(os.path.dirname(file))
-            keys = (f"{start}{s}" for s in (stem, shared.get(file)) for start in (f"{folder}/", ""))
+            keys = (f"{start}{s}" for s in tree.stems(file) for start in (f"{folder}/", ""))
             found = next(filter(None, map(index.get, keys)), None)
             if found and (own := found[0] if len(found) == 1 else nearest(found, file)):
                 yield file, own
@@ -179,23 +199,25 @@ def without_rivals(sheets: Collection[Sheet], hints: tuple[str, ...]) -> list[Sh
         return [not re.search(hint, os.path.basename(sheet.name), re.IGNORECASE) for hint in hints]
 
     chosen: list[Sheet] = []
+    rivals: dict[str, str] = {}  # By the pattern that chooses it: a file's name.
     owners: dict[str, Sheet] = {}
     for sheet in sorted(sheets, key=lambda sheet: (rank(sheet), -len(sheet.files))):
         rival = next((owners[file] for file in sorted(sheet.files) if file in owners), None)
         if rival and rank(rival) != rank(sheet) and sheet.files <= owners.keys():
             continue
         if rival and _differ(sheet, rival):
-            if rank(rival) != rank(sheet):
-                continue
-            first, second = sorted([rival.name, sheet.name])
-            raise InputError(
-                f"Both {first} and {second} seem to hold the labels, and they differ. Set "
-                f"'data.label_files={_pattern(first, second)}' or "
-                f"'data.label_files={_pattern(second, first)}'."
-            )
-        if new := sheet.files - owners.keys():
+            if rank(rival) == rank(sheet):
+                for own, other in itertools.permutations([rival.name, sheet.name]):
+                    rivals.setdefault(_pattern(own, other), own)
+        elif new := sheet.files - owners.keys():
             chosen.append(sheet)
             owners |= dict.fromkeys(new, sheet)
+    if rivals:
+        overrides = [f"'data.label_files={pattern}'" for pattern in sorted(rivals)]
+        raise InputError(
+            f"These all seem to hold the labels, and they differ: "
+            f"{listing.first_few(sorted(rivals.values()))}. Set {' or '.join(overrides[:5])}."
+        )
     return chosen
 
 

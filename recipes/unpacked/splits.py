@@ -20,10 +20,11 @@ from .tree import Tree
 
 log = logging.getLogger(__name__)
 
-TRAIN, VALID, EVAL, TEST = "train", "valid", "eval", "test"
+TRAIN, VALID, EVAL, TEST, OTHER = "train", "valid", "eval", "test", "other"
+SPLIT_COLUMNS = ("split", "subset", "subsets", "set", "partition")
 SPLITS = {
-    **dict.fromkeys((*listing.TRAIN_NAMES, "trainval", "trnid"), TRAIN),
-    **dict.fromkeys(("valid", "val", "validation", "dev", "development"), VALID),
+    **dict.fromkeys((*listing.TRAIN_NAMES, "trainval", "tr", "trnid"), TRAIN),
+    **dict.fromkeys(("valid", "val", "validation", "dev", "development", "dt"), VALID),
     **dict.fromkeys(("test", "testing", "tstid"), TEST),
     EVAL: EVAL,
 }
@@ -31,7 +32,7 @@ MOST_NEIGHBOURS = 4  # Among more folders that are no splits, `train` is a class
 
 
 def split_in(path: str) -> str | None:
-    """By the last part of a path that names one. A name with two, such as `train_test`, has none."""
+    """By the last part of a path that names any. One such as `train_test` names none."""
     for part in reversed(os.path.splitext(path)[0].lower().split("/")):
         if found := {SPLITS[word] for word in re.split(r"[\W\d_]+", part) if word in SPLITS}:
             return found.pop() if len(found) == 1 else None
@@ -42,7 +43,23 @@ def split_column(sheet: Sheet) -> str | None:
     named = (
         c for c, cells in sheet.columns.items() if {cell.lower() for cell in cells} <= {*SPLITS}
     )
-    return next(named, None)
+    return sheet.top[0].column(SPLIT_COLUMNS) or next(named, None)
+
+
+def _reader_of_splits(sheet: Sheet) -> Callable[[Record], str] | None:
+    """If no row says `train`, those with another word, such as a subset's size, are for that."""
+    if not (column := split_column(sheet)):
+        return None
+
+    def said(record: Record) -> str:
+        cell = str(record.values.get(column) or "")
+        return cell and (split_in(f"{cell}/") or OTHER)
+
+    found = {said(record) for _, record in sheet.rows()}
+    if found.isdisjoint(SPLITS.values()):
+        return None
+    rest = OTHER if TRAIN in found else TRAIN
+    return lambda record: rest if said(record) == OTHER else said(record) or OTHER
 
 
 def is_of_splits(name: str) -> bool:
@@ -54,6 +71,8 @@ class Splits:
     def __init__(self, tree: Tree, sheets: Sequence[Sheet]) -> None:
         self.tree = tree
         self._listed: dict[str, str] = {}
+        self._readers = {sheet: _reader_of_splits(sheet) for sheet in sheets}
+        found: set[str | None] = set()
 
         def order(sheet: Sheet) -> tuple[list[int], bool]:
             """Of several folds the first counts. What a fold holds out is never trained on."""
@@ -63,8 +82,9 @@ class Splits:
         for sheet in sorted(sheets, key=order):
             for file, split in self._said_by(sheet, sheets):
                 self._listed.setdefault(file, split)
+                found.add(split)
         self._of_a_folder = cache(self._by_the_folders)
-        found = {*self._listed.values(), *map(self._of_a_folder, tree.folders)}
+        found.update(map(self._of_a_folder, tree.folders))
         self.valid = next((split for split in (VALID, EVAL, TEST) if split in found), None)
         # Without a training split, all that is not held out is for training.
         self._rest = None if TRAIN in found and (self.valid or self._listed) else TRAIN
@@ -72,12 +92,14 @@ class Splits:
     def of(self, file: str) -> str | None:
         return self._listed.get(file) or self._of_a_folder(os.path.dirname(file)) or self._rest
 
+    def of_a_row(self, sheet: Sheet, file: str, record: Record) -> str | None:
+        """The segments of one recording may be in several."""
+        read = self._readers.get(sheet)
+        return read(record) if read else self.of(file)
+
     def _said_by(self, sheet: Sheet, sheets: Sequence[Sheet]) -> Iterator[tuple[str, str]]:
-        if column := split_column(sheet):
-            cells = (
-                (file, (record.text((column,)) or "").lower()) for file, record in sheet.rows()
-            )
-            yield from ((file, SPLITS[cell]) for file, cell in cells if file and cell in SPLITS)
+        if read := self._readers[sheet]:
+            yield from ((file, read(record)) for file, record in sheet.rows() if file)
         elif len(sheet.columns) == 1 and is_of_splits(sheet.name):
             (column,) = sheet.columns
             yield from _by_number({f: r.text((column,)) or "" for f, r in sheet.rows() if f})
@@ -137,14 +159,19 @@ def by_split(
 
     def entries(sheet: Sheet, split: str | None) -> Iterator[listing.Entry]:
         for file, record in sheet.rows():
-            if file and owners[file] is sheet and splits.of(file) == split:
+            if file and owners[file] is sheet and splits.of_a_row(sheet, file, record) == split:
                 group = record.text(groups) or group_of(file)
                 where = _where(tree, record)
                 yield listing.Entry(
                     record, tree.name(file), file, group, where, record.problem, sheet.key
                 )
 
-    used = {(sheet, splits.of(file)) for file, sheet in owners.items()}
+    used = {
+        (sheet, splits.of_a_row(sheet, file, record))
+        for sheet in sheets
+        for file, record in sheet.rows()
+        if file and owners[file] is sheet
+    }
     train, valid = (
         [Listed(s.name, partial(entries, s, split)) for s in sheets if split and (s, split) in used]
         for split in (TRAIN, splits.valid)

@@ -16,6 +16,8 @@ from .. import listing
 
 # Folders of images that are about the samples, and share their names.
 NOT_SAMPLES = re.compile(r"(?i)segm|trimap|annotation|masks$|thumbnails$")
+TAKE = re.compile(r"[_.-](?=[^_.-]*$)")
+FEW_TAKES = 4
 LISTS_FOLDER = re.compile(r"(?i)(meta(data)?|annotation|label|list|split|transcript|etc)s?")
 
 
@@ -41,7 +43,10 @@ class Tree:
             if any(map(NOT_SAMPLES.match, below)):
                 del self.folders[folder]
         self.media = [file for own in self.folders.values() for file in own]
-        self._by_name = by_name((self.stem(file), file) for file in self.media)
+        # Several takes may share a name, as `a_mic1.flac` and `a_mic2.flac` share `a`.
+        takes = {TAKE.split(self.stem(file))[-1] for file in self.media}
+        self._has_takes = len(takes) <= FEW_TAKES and all(take[:1].isalpha() for take in takes)
+        self._by_name = by_name((stem, file) for file in self.media for stem in self.stems(file))
 
     def _named(self, pattern: str) -> list[str]:
         found = [f for f in self.others if fnmatch.fnmatch(f"/{self.name(f)}", f"*/{pattern}")]
@@ -59,6 +64,11 @@ class Tree:
     def stem(self, name: str) -> str:
         name = os.path.basename(name)
         return name.rpartition(".")[0] if name.lower().endswith(self._suffixes) else name
+
+    def stems(self, file: str) -> list[str]:
+        """The names that a recording or an image may go by."""
+        stem = self.stem(file)
+        return [stem, *TAKE.split(stem)[:-1]] if self._has_takes else [stem]
 
     def has(self, stem: str) -> bool:
         return stem in self._by_name
@@ -93,15 +103,17 @@ def by_name(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
 
 def nearest(files: list[str], path: str, name: str = "") -> str | None:
     """The one whose folders have most words in common with `path`. None if two folders tie."""
-    words = set(re.split(r"[\W_]+", path.lower()))
+    start = len(os.path.commonpath([path, *files]))
+    words = set(re.split(r"[\W_]+", path[start:].lower()))
 
     def likeness(file: str) -> tuple[bool, int]:
-        own = re.split(r"[\W_]+", os.path.dirname(file).lower())
-        return os.path.basename(file) == name, len(words.intersection(own))
+        own = re.split(r"[\W_]+", os.path.dirname(file)[start:].lower())
+        return os.path.basename(file) == name, len(words.intersection(own) - {""})
 
     first, *rest = sorted(files, key=likeness, reverse=True)
     rivals = (file for file in rest if os.path.dirname(file) != os.path.dirname(first))
-    return None if likeness(next(rivals, "")) == likeness(first) else first
+    rival = next(rivals, None)
+    return None if rival and likeness(rival) == likeness(first) else first
 
 
 def around(table: Path, suffixes: Sequence[str], data: DataConfig) -> Tree:

@@ -1,4 +1,4 @@
-"""The MNIST family's and CIFAR's files, as they are distributed.
+"""Images in arrays: the MNIST family's and CIFAR's files, and those of NumPy and MATLAB.
 
 Not torchvision.datasets: it needs its own unpacked folder layout, and cannot read binary CIFAR.
 """

@@ -104,7 +104,7 @@ class Beside:
         return made_of("the folders' names", self.column, cells)
 
     def _rest(self, folders: Sheet) -> list[Sheet] | None:
-        """For validation images in no class folder. None if only the lists can label both splits."""
+        """For validation images in no class folder. None if only lists can label both splits."""
         flat = (file for file in self.tree.media if file not in folders.files)
         if not any(self.splits.of(file) == self.splits.valid for file in flat):
             return []
@@ -124,8 +124,11 @@ class Beside:
         ]
         if whole := [s for s in small if len(s.files) >= NEARLY_ALL * len(self.tree.media)]:
             return without_rivals(whole, HINTS)
-        listed = list(filter(None, map(self._labelled, [*self.lists, *self._by_position()])))
-        return without_rivals(listed or small, HINTS)
+        listed = list(filter(None, map(self._labelled, self.lists)))
+        found = without_rivals(listed or list(self._by_position()) or small, HINTS)
+        # In a small split no label may repeat, and it is known by those of the others.
+        classes = {cell for sheet in found for cell in sheet.columns.get(self.column, ())}
+        return [*found, *self._of_known(classes, set().union(*(sheet.files for sheet in found)))]
 
     def _repeats(self, cells: list[str]) -> bool:
         """Labels do. Captions and running numbers do not."""
@@ -137,7 +140,11 @@ class Beside:
         if not self.data.label_files and (NOT_LABELS.search(name) or is_of_splits(name)):
             return None
         sheet = _in_words(sheet)
-        columns = {c: own for c, own in sheet.columns.items() if c != split_column(sheet)}
+        columns = {
+            c: own
+            for c, own in sheet.columns.items()
+            if c != split_column(sheet) and not NOT_LABELS.search(c)
+        }
         if self._names_its_labels(sheet) or self.column in columns:
             return sheet
         if not (columns := {name: own for name, own in columns.items() if self._repeats(own)}):
@@ -151,13 +158,15 @@ class Beside:
             return sheet
         return sheet.with_only(self.column, lambda record: record.values.get(finest[0]))
 
-    def _of_known(self, classes: Collection[str]) -> list[Sheet]:
+    def _of_known(self, classes: Collection[str], besides: Collection[str] = ()) -> list[Sheet]:
         """The sheets with a column of these classes, or of numbers that some table gives them."""
         found = []
         spellings = {_plain(name): name for name in classes}
         for sheet in map(
             _in_words, [*self.lists, *self._by_position(), *self._small()] if classes else ()
         ):
+            if not sheet.files.isdisjoint(besides):
+                continue
             if self._names_its_labels(sheet) or self.column in sheet.columns:
                 named = sheet.top[0].column(
                     listing.column_names(self.data.columns.label, LABEL_COLUMNS)
@@ -224,7 +233,8 @@ class Beside:
 
     def _vectors(self) -> Iterator[tuple[str, str, list[str]]]:
         """Each one's file, name and values."""
-        for table in self._tables:
+        listed = {sheet.name for sheet in self.lists}
+        for table in (own for own in self._tables if self.tree.name(own[0].path) not in listed):
             path, header = str(table[0].path), table[0].header
             if not header.is_numbered or not any(record.values["2"] for record in table):
                 for column in header.names[:1] if header.is_numbered else header.names:

@@ -1,6 +1,7 @@
 """An exported classifier as a model, so that it is scored as its run is."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ class ExportedClassifier(nn.Module):
 
     def __init__(self, program: Callable[[Tensor], Tensor], about: dict[str, Any]) -> None:
         super().__init__()
-        self._run = program.__call__  # An exported module refuses to change its mode.
+        self._run = partial(program)  # As a submodule, it would refuse to change its mode.
         own = {key: about[key] for key in ("size", "crop", "interpolation", "fit") if key in about}
         self.input_spec = InputSpec(mean=(0.0,) * 3, std=(1.0,) * 3, **own)
         # The outputs that share a softmax come first, and add up to 1 for any image.

@@ -253,3 +253,56 @@ def test_a_pretrained_model_exports_to_onnx(kind):
     session = onnxruntime.InferenceSession("run/export-onnx/model.onnx")
     (found,) = session.run(None, {session.get_inputs()[0].name: value})
     np.testing.assert_allclose(found.squeeze(), np.load(next(Path("out").glob("*.npy"))), atol=1e-3)
+
+
+def scores(*arguments):
+    assert main(["evaluate", *arguments]) == 0
+    return json.loads(Path("runs/evaluations/1/metrics.json").read_text())["metrics"]
+
+
+def test_a_hub_recogniser_answers_as_its_library_does_and_so_does_our_export():
+    model, options = wav2vec2()
+    inputs = transformers.Wav2Vec2FeatureExtractor()(
+        soundfile.read("5.wav")[0], sampling_rate=16000, return_tensors="pt"
+    )
+    assert main(["predict", "hub", "5.wav", "--log-probs", "out"]) == 0
+    outputs = json.loads(Path("out/index.json").read_text())["outputs"]
+    assert outputs == ["", "<s>", "</s>", "<unk>", " ", "b", "z", "a"]
+    theirs = model.eval()(**inputs).logits[0].log_softmax(-1)
+    torch.testing.assert_close(
+        torch.from_numpy(np.load("out/0000-5.npy")), theirs, atol=1e-4, rtol=0
+    )
+
+    summary = train(*options)
+    assert summary["gain"]["loss"] == summary["start"]["loss"] - summary["metrics"]["loss"]
+    assert main(["export", "run"]) == 0
+    assert scores("run/export", "m.jsonl", "--against", "hub") == pytest.approx(summary["metrics"])
+
+
+def test_a_timm_model_keeps_its_head_and_our_export_scores_as_its_run():
+    model, options = timm_options()
+    assert main(["predict", "hub", "photos/red/2.JPG", "--log-probs", "out"]) == 0
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    theirs = model.eval()(transform(Image.open("photos/red/2.JPG"))[None])[0].log_softmax(0)
+    torch.testing.assert_close(
+        torch.from_numpy(np.load("out/0000-2.npy")), theirs, atol=0.01, rtol=0
+    )
+
+    summary = train(*options, "recipe.images.size=32")
+    assert summary["start"]["accuracy"] == 0.5
+    assert main(["export", "run"]) == 0
+    assert scores("run/export", "photos") == pytest.approx(summary["metrics"], rel=1e-4)
+
+
+def test_a_name_is_looked_up_on_the_hub_only_if_it_is_no_path(monkeypatch, capsys):
+    def download(name, file):
+        asked.append(name)
+        Path(file).write_text('{"architectures": ["BertModel"]}')
+        return file
+
+    asked = []
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    Path("runs").mkdir()
+    assert main(["predict", "runs/typo", "a.wav"]) == main(["predict", "owner/bert", "a.wav"]) == 2
+    assert asked == ["owner/bert"]
+    assert "No recipe can run owner/bert" in capsys.readouterr().err

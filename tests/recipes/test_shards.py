@@ -178,6 +178,12 @@ def test_a_nemo_set_by_its_folder_its_manifest_or_its_pattern():
     assert heard(whole(speech, "set/audio_0.tar")) == expected[:3]
 
 
+def test_a_nemo_set_that_was_made_with_another_codec():
+    expected, manifest = nemo_set(), Path("set/tarred_audio_manifest.json")
+    manifest.write_text(manifest.read_text().replace(".flac", ".wav"))
+    assert heard(whole(speech, "set")) == expected
+
+
 def test_a_nemo_set_names_the_clips_that_a_torn_shard_has_lost():
     nemo_set()
     write("set/audio_0.tar", Path("set/audio_0.tar").read_bytes()[:40000])

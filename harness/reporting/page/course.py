@@ -18,7 +18,7 @@ OF_TRAINING = "loss", "lr", "grad_norm"
 # The recipes' own metrics, which are shares.
 SHARES = {"wer": "WER", "cer": "CER", "accuracy": "accuracy", "macro_f1": "macro F1", "map": "mAP"}
 FIRST_OF_A_CAUSE, MAX_OF_A_CAUSE = 5, 40  # Incidents.
-NEARLY_ALL = 0.9
+NEARLY_ALL, HALF = 0.9, 0.5
 MAX_DISCARDED = 30  # Curves of discarded steps.
 
 
@@ -78,8 +78,8 @@ class Course:
     def is_no_better_than_a_guess(self) -> bool:
         """By a recipe's own score. The checks for mistakes cannot tell in a very short run."""
         scores = self.run.summary.metrics if self.run.summary and self.run.is_a_recipe else {}
-        if self.score_name in ("wer", "cer"):
-            return scores.get(self.score_name, 0) >= NEARLY_ALL
+        if self.score_name in ("wer", "cer"):  # With long words, a useful model may miss most.
+            return scores.get(self.score_name, 0) >= NEARLY_ALL and scores.get("cer", 1) > HALF
         classes = sum(name.startswith("recall/") for name in scores)
         return classes > 1 and scores.get("accuracy", 1) * NEARLY_ALL <= 1 / classes
 

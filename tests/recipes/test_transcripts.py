@@ -1,0 +1,67 @@
+"""What a model learns of a transcript, and what counts as an error."""
+
+import pytest
+from harness.recipes.ctc_speech.text import ScoringConfig, TextConfig
+
+from harness.cli import main
+from tests.helpers import TINY_SPEECH, built, clip, write_manifest
+
+
+@pytest.mark.parametrize(
+    ("written", "learned"),
+    [
+        ("[noise] go <unk> on{BREATH}now ++COUGH++", "go on now"),
+        ("[door slams] Well-known, <b>isn't</b> it?", "well known isn't it"),
+        ("a < b and c > d", "a < b and c > d"),
+        ("he (her son) left [as we all knew he would]", "he her son left as we all knew he would"),
+    ],
+)
+def test_tags_go_and_words_in_brackets_stay(written, learned):
+    assert TextConfig(punctuation=False).normalise(written) == learned
+
+
+def errors(written, answer, **rules):
+    counts = ScoringConfig(**rules).errors(written, answer)
+    words = counts["substitutions"] + counts["deletions"] + counts["insertions"]
+    return words, counts["character_errors"], counts["raw_word_errors"]
+
+
+def test_case_punctuation_and_tags_are_errors_only_in_the_raw_score_or_when_asked_for():
+    assert errors("[cough] Goodbye!", "goodbye") == (0, 0, 2)
+    assert errors("goodbye", "goodbye, <unk>") == (0, 0, 2)
+    assert errors("Goodbye!", "goodbye", punctuation=True) == (1, 1, 1)
+    assert errors("Goodbye!", "goodbye", lowercase=False) == (1, 1, 1)
+
+
+def test_cer_counts_no_spaces_in_a_script_without_them():
+    assert errors("\u4f60\u597d\uff0c\u4e16 \u754c", "\u4f60\u597d\u4e16\u754c")[1] == 0
+    assert errors("\u4f60 \u597d", "\u4f60\u597d", spaces=True)[1] == errors("a b", "ab")[1] == 1
+
+
+def test_tags_and_unspoken_marks_are_named(capsys):
+    texts = "[noise] a b", "a <unk> [noise]", "b 12", "a & b", "A, b!", "[noise]"
+    write_manifest("m.jsonl", [clip(f"{n}.wav", text, 1) for n, text in enumerate(texts)])
+    options = [*TINY_SPEECH, "data.train=m.jsonl", "data.valid=m.jsonl"]
+    corpus, _ = built(*options)
+    assert corpus.labels["characters"] == list(" !&,12ab")
+    assert "does not learn them: [noise] (3), <unk> (1)." in corpus.description
+    assert "as written: & 1 2. They are in 2 transcripts" in corpus.description
+    assert "learns to spell these tags" in built(*options, "recipe.text.tags=true")[0].description
+
+    assert main(["check", *options, "heal.skip_checks=[all]"]) == 1
+    said = capsys.readouterr().out
+    assert "line 3: 2.wav: nobody speaks 1 2 as written" in said
+    assert "line 4: 3.wav: nobody speaks & as written" in said
+    assert "is empty" not in said
+    assert "as written: &." in built(*options, "recipe.text.characters=ab12")[0].description
+
+
+def test_a_stray_letter_in_much_text_is_named():
+    row = clip("a.wav", "abc " * 50, 10)
+    write_manifest("m.jsonl", [row] * 110 + [row | {"text": "a \u0436"}])
+    corpus, _ = built(*TINY_SPEECH, "data.train=m.jsonl", "data.valid=m.jsonl")
+    assert "too rare to be learned: \u0436." in corpus.description
+    assert (
+        "these letters are of another script than the rest: \u0436"
+        in corpus.train.inspect(110).remarks
+    )
