@@ -81,7 +81,7 @@ class SpeechRecipe(Recipe):
         ]
         if torn := train.torn_shards(train.broken_rows):
             lines.append(torn)
-        if unknown := vocabulary.unknown(valid.characters):
+        if unknown := vocabulary.unknown(filter(self.scoring.normalise, valid.characters)):
             lines.append(f"Only in validation, and so always errors: {unknown}")
         other_rate = int((train.headers["rate"] != self.features.sample_rate).sum())
         if (multichannel := int((train.headers["channels"] > 1).sum())) or other_rate:
