@@ -93,6 +93,7 @@ class DataConfig:
     decimal: str | None = None  # `point` or `comma`. None: as the table's own numbers show.
     root: str | None = None  # Where a table's relative paths start.
     label_files: str | None = None  # A pattern for those that a corpus's folder is labelled by.
+    whole: bool = False  # Take class folders or a table as they are, whatever splits they name.
     encoding: str | None = None  # Of tables without a byte-order mark. None: UTF-8.
     allow_commands: bool = False  # Run those that a wav.scp or Lhotse's cuts give for audio.
     cache_dir: str | None = None  # None: healing-harness in the user's cache folder.

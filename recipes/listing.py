@@ -4,7 +4,6 @@ import itertools
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -73,15 +72,6 @@ def read_entries(
             record.problem or ("" if name else "the row names no file"),
             record.column(paths),
         )
-
-
-def is_readable(
-    table: Path, usual_paths: tuple[str, ...], suffixes: Sequence[str], data: DataConfig
-) -> bool:
-    """Whether it is a table, and its files are in one of the usual places."""
-    with suppress(InputError):
-        return bool(next(read_entries(table, usual_paths, suffixes, data)))
-    return False
 
 
 def require_files(

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,6 @@ from harness.tasks.recipe import Published
 RECIPE_FILE = "recipe.json"  # In an export: its run's recipe and labels.
 DESCRIPTIONS = "model.json", "config.json"
 PROGRAMS = "model.onnx", "model.pt2"
-RECIPES = "ctc_speech", "vision", "vision_multilabel"
 
 
 def find_published(path: Path, trust: bool) -> tuple[Published, dict[str, Any]] | None:
@@ -42,7 +42,8 @@ def find_published(path: Path, trust: bool) -> tuple[Published, dict[str, Any]] 
 
 def configs_to_try(run: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """The export's own recipe, or else each of ours with its defaults."""
-    for name in RECIPES[:1] if run else RECIPES:
+    names = sorted(Path(file.name).stem for file in (files("harness.conf") / "recipe").iterdir())
+    for name in names[:1] if run else names:
         config = config_of([f"recipe={name}", "trainer.precision=fp32"])
         assert config is not None
         yield asdict(config) | {"recipe": run.get("recipe", config.recipe)}

@@ -57,6 +57,8 @@ def _config_1_to_2(config: Content) -> None:
         if isinstance(node, dict):
             _fill(node, _UNSTATED.get(str(node.get("_target_")), {}))
     recipe = config.get("recipe")
+    if recipe and isinstance(config.get("data"), dict):
+        config["data"].setdefault("whole", True)
     if isinstance(recipe, dict) and _UNSTATED.get(str(recipe.get("_target_"))) is _SPEECH:
         # Its scores were on the text that it was trained on.
         text = recipe["text"] = _TEXT | recipe.get("text", {})

@@ -4,7 +4,7 @@ import itertools
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from harness.config import DECIMAL_MARKS, DataConfig
@@ -17,7 +17,7 @@ from harness.errors import InputError
 from .. import listing
 from ..shards.entries import Source, indexed, listed_inputs, read_entries
 from ..shards.finding import find_shards, refuse_archive
-from ..unpacked.splits import Listed
+from ..unpacked.splits import Listed, tables_or_search
 from ..unpacked.tree import Tree, around
 from .clip import AUDIO_COLUMNS, BAD_BOUNDS, CHANNEL, TEXT_COLUMNS, Clip, seconds
 from .kaldi import is_kaldi, read_kaldi
@@ -58,13 +58,11 @@ def find_splits(path: Path, data: DataConfig) -> tuple[Sequence[Source], Sequenc
 def _or_searched(
     found: tuple[list[Path], list[Path]], tree: Callable[[], Tree], data: DataConfig
 ) -> tuple[Sequence[Source], Sequence[Source]]:
-    """A table that cannot be read as it is may be a plain list, or its clips may lie deeper."""
     first = [*found[0], *found[1]][0]
-    is_a_table = first.is_file() and _reader(first) is _table
-    if is_a_table and not listing.is_readable(first, AUDIO_COLUMNS, AUDIO_SUFFIXES, data):
-        with suppress(InputError):  # Reading the table says more.
-            return find_transcripts(tree())
-    return found
+    if not (first.is_file() and _reader(first) is _table):
+        return found
+    entries = partial(read_entries, first, AUDIO_COLUMNS, AUDIO_SUFFIXES, data)
+    return tables_or_search(found, entries, lambda: find_transcripts(tree()), data)
 
 
 def _listed_splits(folder: Path) -> tuple[list[Path], list[Path]] | None:

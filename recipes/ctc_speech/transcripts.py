@@ -13,13 +13,22 @@ from harness.data.tables import Header, Record
 from harness.errors import InputError
 
 from .. import listing
-from ..unpacked.sheets import KEY, Rows, Sheet, lists, made_of, small_files, without_rivals
-from ..unpacked.splits import Listed, Splits, by_split, split_column, split_in
+from ..unpacked.names import split_in
+from ..unpacked.sheets import (
+    FROM_THE_FOLDER,
+    KEY,
+    Rows,
+    Sheet,
+    lists,
+    made_of,
+    small_files,
+    without_rivals,
+)
+from ..unpacked.splits import Listed, Splits, by_split, split_column
 from ..unpacked.tree import Tree
 from .clip import AUDIO_COLUMNS, CHANNEL, TEXT_COLUMNS
 from .text import TAG, is_unspaced
 
-FROM_THE_FOLDER = "folder"  # In `data.columns.text`: a clip's folder is named after what is said.
 SMALL_SUFFIXES = (".txt", ".text", ".lab", ".trn")
 HINTS = ("normali[sz]ed", "trans(?!lat)")
 TIMES = r"(?P<start>\d+\.?\d*)\s+(?P<end>\d+\.?\d*)"
@@ -49,6 +58,8 @@ def _has_words(sheet: Sheet) -> bool:
         is_varied = len(set(words)) > len(words) / 2 or any(" " in cell for cell in words)
         return len(words) > len(cells) / 2 and (is_varied or is_unspaced("".join(words)))
 
+    if sheet.top[0].header.is_numbered and len(sheet.top) > 1.5 * len(sheet.files):
+        return False  # Several rows for a recording are segments, and nothing names their times.
     others = (cells for name, cells in sheet.columns.items() if name != split_column(sheet))
     return bool(sheet.top[0].column(TEXT_COLUMNS)) or any(map(is_text, others))
 
@@ -65,10 +76,10 @@ def _small(tree: Tree, column: str) -> Iterator[Sheet]:
             continue
         widths = set(map(len, top))
         is_columns = len(top) > 1 and len(widths) == 1 and widths != {1}
-        if is_columns and not column.isdecimal():
+        if is_columns and not (column.isdecimal() or column == "all"):
             raise InputError(
                 f"Each *{ending} has {widths.pop()} lines, such as {top[0]}. Give the number of "
-                "the transcript's line, as in data.columns.text=1."
+                "the transcript's line, as in data.columns.text=1, or set data.columns.text=all."
             )
 
         def cells(
@@ -180,9 +191,11 @@ def _why_none(tree: Tree) -> str:
         for f in itertools.islice(above, listing.PROBED_ROWS)
         if f.suffix in (".txt", ".tsv", ".csv")
     )
-    if sheet := next(filter(_has_words, lists(tree, outside, AUDIO_COLUMNS)), None):
+    if sheet := next(
+        filter(_has_words, lists(tree, () if tree.others else outside, AUDIO_COLUMNS)), None
+    ):
         path = os.path.normpath(tree.root / sheet.name)
-        return f"{start} They seem to be in {path}. Set 'data.label_files={path}'."
+        return f"{start} If they are those in {path}, set 'data.label_files={path}'."
     stems = {tree.stem(file).partition(".")[0] for file in tree.media}
     named = (file for file in tree.others if os.path.basename(file).partition(".")[0] in stems)
     if file := max(itertools.islice(named, listing.PROBED_ROWS), key=os.path.getsize, default=None):

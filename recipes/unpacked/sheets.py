@@ -20,6 +20,7 @@ from .. import listing
 from .tree import Tree, by_name, nearest
 
 KEY = "path"  # The column of the files, in rows that we make.
+FROM_THE_FOLDER = "folder"  # As the column of labels: the name of each file's folder.
 NOT_LISTS = (".xml", ".html", ".md", ".pdf", ".py", ".m", ".mat", ".npy", ".npz", ".tar", ".zip")
 SPLIT_WORDS = re.compile(r"(?i)(?<![a-z])(trainval|train|valid|val|dev|test)(?![a-z])")
 MAY_DIFFER = 0.1  # Of the rows of two files that count as saying the same.
@@ -76,10 +77,22 @@ def lists(tree: Tree, files: Iterable[str], key_names: tuple[str, ...]) -> Itera
         # Any bytes decode as Latin-1. A list that is not in `data.encoding` fails when it is read.
         for encoding, read in itertools.product((tree.data.encoding, "latin-1"), READERS):
             if key := _key(tree, partial(read, Path(file), keys, encoding)):
+                first = next(read(Path(file), keys, encoding))
+                name, own = first.text((key,)) or "", keys
+                if (
+                    read is _delimited
+                    and first.header.is_numbered
+                    and _is_a_heading(tree, name, file)
+                ):
+                    key, own = name, (name,)
                 yield keyed(
-                    tree, tree.name(file), key, partial(read, Path(file), keys, tree.data.encoding)
+                    tree, tree.name(file), key, partial(read, Path(file), own, tree.data.encoding)
                 )
                 break
+
+
+def _is_a_heading(tree: Tree, name: str, file: str) -> bool:
+    return bool(re.fullmatch(r"[^\d.]+", name)) and not tree.find(name, file)
 
 
 def keyed(tree: Tree, name: str, key: str, records: Callable[[], Iterable[Record]]) -> Sheet:
@@ -130,7 +143,7 @@ def _by_pattern(
 
 def spaced(path: Path, keys: tuple[str, ...], encoding: str | None) -> Iterator[Record]:
     """A name and the rest of its line, or a number and a name."""
-    return _by_pattern(r"(?P<key>\S+)(?:\s+(?P<rest>.*))?", path, keys, encoding)
+    return _by_pattern(r"(?P<key>\S+?):?(?:\s+(?P<rest>.*))?", path, keys, encoding)
 
 
 def _nested(path: Path, keys: tuple[str, ...], encoding: str | None) -> Iterator[Record]:

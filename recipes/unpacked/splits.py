@@ -10,33 +10,20 @@ from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from pathlib import Path
 
+from harness.config import DataConfig
 from harness.data.tables import Record
 from harness.errors import InputError
 from harness.process.output import plural
 
 from .. import listing
+from .names import EVAL, OTHER, SPLITS, TEST, TRAIN, VALID, split_in
 from .sheets import Sheet, spaced
 from .tree import Tree
 
 log = logging.getLogger(__name__)
 
-TRAIN, VALID, EVAL, TEST, OTHER = "train", "valid", "eval", "test", "other"
-SPLIT_COLUMNS = ("split", "subset", "subsets", "set", "partition")
-SPLITS = {
-    **dict.fromkeys((*listing.TRAIN_NAMES, "trainval", "tr", "trnid"), TRAIN),
-    **dict.fromkeys(("valid", "val", "validation", "dev", "development", "dt"), VALID),
-    **dict.fromkeys(("test", "testing", "tstid"), TEST),
-    EVAL: EVAL,
-}
+SPLIT_COLUMNS = ("split", "subset", "subsets", "set", "data_set", "partition")
 MOST_NEIGHBOURS = 4  # Among more folders that are no splits, `train` is a class.
-
-
-def split_in(path: str) -> str | None:
-    """By the last part of a path that names any. One such as `train_test` names none."""
-    for part in reversed(os.path.splitext(path)[0].lower().split("/")):
-        if found := {SPLITS[word] for word in re.split(r"[\W\d_]+", part) if word in SPLITS}:
-            return found.pop() if len(found) == 1 else None
-    return None
 
 
 def split_column(sheet: Sheet) -> str | None:
@@ -176,12 +163,24 @@ def by_split(
         [Listed(s.name, partial(entries, s, split)) for s in sheets if split and (s, split) in used]
         for split in (TRAIN, splits.valid)
     )
+    if valid and not train and not tree.data.label_files and TRAIN in map(splits.of, tree.media):
+        raise InputError(
+            f"In {tree.root}, {valid[0]} labels a split that is not for training, and "
+            f"nothing labels the rest. {tree.doubt or 'Give a table of those.'}"
+        )
     names = listing.first_few([*dict.fromkeys(each.name for each in (*train, *valid))])
     notes = [f"The labels in {tree.root} are taken from {names}."]
     wanted = (
         file for file in tree.media if splits.of(file) in (TRAIN, splits.valid if valid else TRAIN)
     )
-    if unlabelled := [file for file in wanted if file not in owners]:
+    if tree.passed_over:
+        notes.append(f"The files in {listing.first_few(sorted(tree.passed_over))} are no samples.")
+    if not tree.data.label_files and (
+        unused := [f for f in owners if splits.of(f) in (None, OTHER)]
+    ):
+        count, first = plural(len(unused), "file"), tree.name(min(unused))
+        notes.append(f"Left out for lack of a split: {count}, such as {first}.")
+    if train and (unlabelled := [file for file in wanted if file not in owners]):
         count, first = plural(len(unlabelled), "file"), tree.name(unlabelled[0])
         notes += [f"Left out for lack of a label: {count}, such as {first}.", tree.doubt]
     if missing := [
@@ -193,6 +192,43 @@ def by_split(
         notes += [f"Its {splits.valid} split has no labels.", tree.doubt]
     log.warning(" ".join(dict.fromkeys(filter(None, notes))))
     return (train, valid) if train else (valid, [])
+
+
+def tables_or_search(
+    tables: tuple[list[Path], list[Path]],
+    entries: Callable[[], Iterator[listing.Entry]],
+    search: Callable[[], tuple[list[Listed], list[Listed]]],
+    data: DataConfig,
+) -> tuple[Sequence[Path | Listed], Sequence[Path | Listed]]:
+    """`entries` reads the first table. If it cannot, that is a list, or its files lie deeper."""
+    try:
+        next(entries())
+    except InputError:
+        with suppress(InputError):  # Reading the table says more.
+            return search()
+        return tables
+    is_alone = not (data.whole or all(tables))
+    return (is_alone and _by_column([*tables[0], *tables[1]][0], entries)) or tables
+
+
+def _by_column(
+    table: Path, entries: Callable[[], Iterator[listing.Entry]]
+) -> tuple[list[Listed], list[Listed]] | None:
+    """For a table that holds the training rows among others. None if it does not."""
+
+    def split(entry: listing.Entry) -> str | None:
+        return split_in(f"{entry.record.text(SPLIT_COLUMNS)}/")
+
+    counts = Counter(map(split, entries() if next(entries()).record.column(SPLIT_COLUMNS) else ()))
+    if not (counts[TRAIN] and (valid := next(filter(counts.get, (VALID, EVAL, TEST)), None))):
+        return None
+    rest = counts.total() - counts[TRAIN] - counts[valid]
+    log.warning("%s gives its own splits.%s", table, f" {rest:,} rows are in neither." * bool(rest))
+    train, held = (
+        Listed(str(table), partial(lambda own: (e for e in entries() if split(e) == own), own))
+        for own in (TRAIN, valid)
+    )
+    return [train], [held]
 
 
 def _where(tree: Tree, record: Record) -> str:

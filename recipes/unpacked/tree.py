@@ -13,9 +13,12 @@ from harness.config import DataConfig
 from harness.errors import InputError
 
 from .. import listing
+from .names import words_of
 
 # Folders of images that are about the samples, and share their names.
-NOT_SAMPLES = re.compile(r"(?i)segm|trimap|annotation|masks$|thumbnails$")
+NOT_SAMPLES = re.compile(r"(?i)segm|trimap|annotation")
+BESIDE_IMAGES = re.compile(r"(?i)(masks?|thumbnails)$")  # Elsewhere, such a folder may be a class.
+ANSWERS = re.compile(r"(?i)submission|prediction|preds\b")  # Of a model, or mere placeholders.
 TAKE = re.compile(r"[_.-](?=[^_.-]*$)")
 FEW_TAKES = 4
 LISTS_FOLDER = re.compile(r"(?i)(meta(data)?|annotation|label|list|split|transcript|etc)s?")
@@ -32,15 +35,23 @@ class Tree:
         self.others = [file for file in files if not file.lower().endswith(self._suffixes)]
         if data.label_files:
             self.others = self._named(data.label_files)
+        else:
+            self.others = [f for f in self.others if not ANSWERS.search(os.path.basename(f))]
         within = within or (Path(data.root).expanduser() if data.root else None)
+        if within and not within.is_dir():
+            raise InputError(f"data.root={within} is no folder. Check the path.")
         files = list(listing.visible_files(within.absolute())) if within else files
         self.folders: dict[str, list[str]] = defaultdict(list)  # The media in each.
         for file in files:
             if file.lower().endswith(self._suffixes):
                 self.folders[os.path.dirname(file)].append(file)
-        for folder in list(self.folders):
-            below = os.path.relpath(folder, within or self.root).split(os.sep)
-            if any(map(NOT_SAMPLES.match, below)):
+        below = {f: os.path.relpath(f, within or self.root).split(os.sep) for f in self.folders}
+        parts = {part for own in below.values() for part in own}
+        self.passed_over = set(filter(NOT_SAMPLES.match, parts))
+        if "images" in map(str.lower, parts):
+            self.passed_over.update(filter(BESIDE_IMAGES.match, parts))
+        for folder, own in below.items():
+            if not self.passed_over.isdisjoint(own):
                 del self.folders[folder]
         self.media = [file for own in self.folders.values() for file in own]
         # Several takes may share a name, as `a_mic1.flac` and `a_mic2.flac` share `a`.
@@ -87,7 +98,7 @@ class Tree:
             first, second = map(self.name, found[:2])
             self.doubt = (
                 f"In {self.name(source)}, {name} may mean {first} or {second}. "
-                "Set data.root to the folder of the right ones."
+                f"For the first, set 'data.root={os.path.dirname(found[0])}'."
             )
         return file
 
@@ -104,16 +115,20 @@ def by_name(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
 def nearest(files: list[str], path: str, name: str = "") -> str | None:
     """The one whose folders have most words in common with `path`. None if two folders tie."""
     start = len(os.path.commonpath([path, *files]))
-    words = set(re.split(r"[\W_]+", path[start:].lower()))
+    words = _parts(path[start:])
 
     def likeness(file: str) -> tuple[bool, int]:
-        own = re.split(r"[\W_]+", os.path.dirname(file)[start:].lower())
-        return os.path.basename(file) == name, len(words.intersection(own) - {""})
+        own = _parts(os.path.dirname(file)[start:])
+        return os.path.basename(file) == name, len(words & own)
 
     first, *rest = sorted(files, key=likeness, reverse=True)
     rivals = (file for file in rest if os.path.dirname(file) != os.path.dirname(first))
     rival = next(rivals, None)
     return None if rival and likeness(rival) == likeness(first) else first
+
+
+def _parts(path: str) -> set[str]:
+    return words_of(path) | set(re.findall(r"[^\W_]+", path.lower()))
 
 
 def around(table: Path, suffixes: Sequence[str], data: DataConfig) -> Tree:

@@ -21,7 +21,7 @@ from PIL import Image
 from harness.errors import InputError, describe
 
 from .. import listing
-from ..unpacked.splits import EVAL, TEST, TRAIN, VALID, split_in
+from ..unpacked.names import EVAL, TEST, TRAIN, VALID, split_in
 from . import matlab
 from .manifest import IMAGE_SUFFIXES, ImageRow, InMemoryImages
 

@@ -17,8 +17,9 @@ from harness.errors import InputError
 
 from .. import listing
 from ..unpacked import sheets as reading
+from ..unpacked.names import SPLITS, TRAIN
 from ..unpacked.sheets import Sheet, made_of, small_files, without_rivals
-from ..unpacked.splits import SPLITS, TRAIN, Listed, Splits, by_split, is_of_splits, split_column
+from ..unpacked.splits import Listed, Splits, by_split, is_of_splits, split_column
 from ..unpacked.tree import Tree
 from . import matlab
 from .labels import IMAGE_COLUMNS, LABEL_COLUMNS, Unlabelled
@@ -32,8 +33,6 @@ PARTS = {
     "jpg",
     "data",
     "part",
-    "annotations",
-    "masks",
     *SPLITS,
 }
 NOT_LABELS = re.compile(r"(?i)box|landmark|keypoint")
@@ -56,14 +55,17 @@ class Beside:
 
     def find(self, classes: Collection[str] = ()) -> tuple[list[Listed], list[Listed]]:
         """With `classes`, a column is known by holding those."""
-        train = [file for file in self.tree.media if self.splits.of(file) == TRAIN]
-        named = {
-            file for sheet in self.lists if self._names_its_labels(sheet) for file in sheet.files
-        }
-        is_listed = self.data.label_files or len(named.intersection(train)) > len(train) / 2
-        folders = None if is_listed else self._class_folders(train)
-        if folders and (rest := self._rest(folders)) is not None:
-            return by_split([folders, *rest], self.splits)
+        media, tables = self.tree.media, list(filter(self._names_its_labels, self.lists))
+        if self.data.label_files:  # Lists of bare names then choose among the class folders' files.
+            listed = {file for sheet in self.lists if not sheet.columns for file in sheet.files}
+            media = [file for file in media if file in listed]
+        train = [file for file in media if self.splits.of(file) == TRAIN] or media
+        named = {file for sheet in tables for file in sheet.files}
+        if folders := self._class_folders(train, set(media)):
+            if len(named.intersection(train)) > len(train) / 2:
+                self._refuse_a_contradiction(tables[0], folders)
+            elif (rest := self._rest(folders)) is not None:
+                return by_split([folders, *rest], self.splits)
         sheets = self._of_known(classes) or self._by_their_own_evidence()
         if not sheets:
             files = [file for file in self.tree.others if re.search("(?i)label|annot|truth", file)]
@@ -77,7 +79,20 @@ class Beside:
             )
         return by_split(sheets, self.splits)
 
-    def _class_folders(self, train: list[str]) -> Sheet | None:
+    def _refuse_a_contradiction(self, table: Sheet, folders: Sheet) -> None:
+        classes = {file: record.values[self.column] for file, record in folders.rows()}
+        names, known = (
+            listing.column_names(self.data.columns.label, LABEL_COLUMNS),
+            {*classes.values()},
+        )
+        for file, record in table.rows():
+            if record.text(names) in known and classes.get(file) not in (None, record.text(names)):
+                raise record.error(
+                    f"its label is not that of its folder. Set 'data.label_files={table.name}', "
+                    f"or data.columns.label={reading.FROM_THE_FOLDER}."
+                )
+
+    def _class_folders(self, train: list[str], media: set[str]) -> Sheet | None:
         """They begin where the training images' folders part."""
         paths = [os.path.dirname(self.tree.name(file)).split("/") for file in train]
         depth, names = 0, Counter[str]()
@@ -87,7 +102,8 @@ class Beside:
             if len(names) > 1 and not (may_be_a_part(top) and count >= NEARLY_ALL * len(paths)):
                 break
             paths = [own for own in paths if own[depth : depth + 1] == [top]]
-        if len(names) < 2 or sum(map(may_be_a_part, names)) >= len(names) / 2:
+        are_parts = sum(map(may_be_a_part, names)) >= len(names) / 2
+        if len(names) < 2 or (are_parts and self.column != reading.FROM_THE_FOLDER):
             return None
         below = {tuple(own[depth:]) for own in paths if own[depth:]}
         is_by_initial = all(own[1:] and own[0] == own[1][0] for own in below)
@@ -99,7 +115,7 @@ class Beside:
                 ends = ("/".join(parts[n:]) if is_by_initial else p for n, p in enumerate(parts))
                 own = [name for name in ends if name in classes]
                 # A class may be called `train`, as the folder above it is.
-                yield from ((file, folder, own[-1]) for file in (files if own else ()))
+                yield from ((file, folder, own[-1]) for file in files if own and file in media)
 
         return made_of("the folders' names", self.column, cells)
 

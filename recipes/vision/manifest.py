@@ -7,6 +7,8 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,8 +23,10 @@ from .. import listing
 from ..shards import parts
 from ..shards.entries import Source, listed_inputs, read_entries
 from ..shards.finding import find_shards, refuse_archive
-from ..unpacked.splits import Listed
-from ..unpacked.tree import Tree, around
+from ..unpacked.names import split_in
+from ..unpacked.sheets import FROM_THE_FOLDER
+from ..unpacked.splits import Listed, tables_or_search
+from ..unpacked.tree import BESIDE_IMAGES, Tree, around
 from .beside import Beside, may_be_a_part
 from .labels import IMAGE_COLUMNS, LABEL_COLUMNS, LabelReader, LeftOut, Unlabelled
 
@@ -31,6 +35,7 @@ log = logging.getLogger(__name__)
 IMAGE_SUFFIXES = (".jpg", ".png", ".jpeg", ".tif", ".tiff", ".bmp", ".webp")  # That an id may lack.
 # Pillow claims these, but in a data set they are other data.
 NOT_IMAGES = {"HDF5", "MPEG", "EPS", "BUFR", "GRIB", "WMF"}
+NEVER_CLASSES = {"images", "annotations", "masks"}
 
 
 class ImageRow(NamedTuple):
@@ -60,26 +65,25 @@ def find_splits(
         return Beside(tree, multilabel).find(known)
 
     suffixes = _pillows_suffixes()
-    if path.is_dir() and data.label_files:
+    if path.is_dir() and (data.label_files or data.columns.label == FROM_THE_FOLDER):
         return search(Tree(path, suffixes, data))
     if tables := _tables(path, data):
-        if not listing.is_readable(tables[0], IMAGE_COLUMNS, IMAGE_SUFFIXES, data):
-            with suppress(InputError):  # Reading the table says more.
-                return search(
-                    Tree(path, suffixes, data) if path.is_dir() else around(path, suffixes, data)
-                )
-        return tables[:1], tables[1:]
+        tree = partial(Tree if path.is_dir() else around, path, suffixes, data)
+        rows = partial(read_entries, tables[0], IMAGE_COLUMNS, IMAGE_SUFFIXES, data)
+        return tables_or_search((tables[:1], tables[1:]), rows, lambda: search(tree()), data)
     if shards := find_shards(path, suffixes):
         return [shards[0]], [shards[1]] if shards[1] else []
     if not path.exists():
         raise InputError(f"{path} does not exist. Check the path.")
     train, valid = _split_folders(path)
     names = _class_names(train)
-    if len(names) < 2 or sum(map(may_be_a_part, names)) >= len(names) / 2:
+    are_classes = len(names) > 1 and (data.whole or sum(map(may_be_a_part, names)) < len(names) / 2)
+    if not are_classes or not (valid or data.whole or _is_plain(train, names)):
         try:
             return search(Tree(path, suffixes, data))
-        except Unlabelled:
-            if not names or {"images", "annotations", "masks"}.intersection(map(str.lower, names)):
+        except Unlabelled:  # Classes may have such names too, as `real_images` has.
+            are_splits = len({split_in(f"{name}/") for name in names} - {None}) > 1
+            if not names or are_splits or NEVER_CLASSES.intersection(map(str.lower, names)):
                 raise
     _refuse_a_split_as_a_class(train, path)
     if valid and not {*names} & {*(own := _class_names(valid))} and len(own) < 2:
@@ -102,6 +106,13 @@ def _tables(path: Path, data: DataConfig) -> list[Path]:
         refuse_archive(path)
         return [path]
     return []
+
+
+def _is_plain(root: Path, classes: list[str]) -> bool:
+    """Whether no list gives splits of its class folders, and they hold neither splits nor masks."""
+    inner = [folder.name for folder in (root / classes[0]).glob("[!.]*/")]
+    splits = {split_in(name) for name in (*inner, *(file.name for file in root.glob("*.txt")))}
+    return len(splits - {None}) < 2 and not any(map(BESIDE_IMAGES.match, inner))
 
 
 def _class_names(root: Path) -> list[str]:
@@ -200,7 +211,23 @@ def read_class_folders(root: Path, data: DataConfig) -> Iterator[ImageRow]:
 
 
 def read_image_table(source: Source, data: DataConfig, multilabel: bool) -> Iterator[ImageRow]:
-    """With `multilabel`, a row may have any number of labels."""
+    """With `multilabel`, a row may have any number of labels. So may an image have rows."""
+    rows = _rows(source, data, multilabel)
+    if isinstance(source, Listed):
+        rows = iter(sorted(rows, key=attrgetter("id")))
+    elif data.whole or not multilabel:
+        yield from rows
+        return
+    for _, same in itertools.groupby(rows, attrgetter("id")):
+        first, *others = same
+        labels = tuple(dict.fromkeys(name for row in (first, *others) for name in row.labels))
+        if len(labels) > 1 and not multilabel:
+            yield first._replace(labels=(), problem=f"it has {len(labels)} labels, and needs one")
+        else:
+            yield first if first.problem else first._replace(labels=labels)
+
+
+def _rows(source: Source, data: DataConfig, multilabel: bool) -> Iterator[ImageRow]:
     labelled, seen = False, set()
     entries = read_entries(source, IMAGE_COLUMNS, IMAGE_SUFFIXES, data)
     top = list(itertools.islice(entries, listing.PROBED_ROWS))

@@ -155,7 +155,8 @@ class ImageRecipe(Recipe):
     def _classes(self, counts: Counter[str], data: DataConfig) -> list[str]:
         if len(counts) < 2 - self.multilabel:
             raise InputError(
-                f"{data.train} has too few classes: {sorted(counts)}. Check its labels."
+                f"{data.train} has too few classes: {sorted(counts)}. Check its labels. If its "
+                "class folders lie deeper, give the folder that holds them."
             )
         return sorted(counts)
 

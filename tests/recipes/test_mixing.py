@@ -90,7 +90,9 @@ def test_each_validation_set_has_its_metrics_also_after_a_resume(corpora, capsys
     rows = table_of("both/samples.csv")
     assert [row["set"] for row in rows] == ["clean"] * 4 + ["other"] * 6
     assert main(["evaluate", "run", "dev/other.tar"]) == 0
-    assert f" {metrics['other/loss']:.4g}\n" in capsys.readouterr().out.split("6 samples")[-1]
+    assert (
+        f" {metrics['other/loss']:.4g}  (95%" in capsys.readouterr().out.split("samples, with")[-1]
+    )
 
 
 def test_check_reads_every_validation_set(capsys):

@@ -71,7 +71,7 @@ def test_a_table_of_ids_with_or_without_a_header(wavs, header, row, options):
     ("rows", "message"),
     [
         (["A-0|Ann|one", "A-1|Ben|two"], r"data.columns.text \(1: 'A-0', 2: 'Ann'"),
-        (["clip,words", "A-0,one"], "has no header with a column named"),
+        (["clip,words", "A-0,one"], "Choose one of clip, words with data.columns.text"),
         (["path,text", "wavs/A-0.wav,", "wavs/A-1.wav, "], "no usable transcript"),
         (["path;start;end;text", "wavs/A-0.wav;1,250;2,750;one"], "line 2: the comma in 1,250"),
     ],

@@ -1,4 +1,5 @@
 import random
+from collections import Counter
 
 import jiwer
 import pytest
@@ -34,7 +35,10 @@ def test_error_rates_equal_jiwers(reference, hypothesis):
 @given(st.lists(st.text("abé😀", max_size=5), min_size=1, max_size=8))
 def test_frames_needed_in_bulk_equal_those_of_each_transcript(texts):
     characters, frames = characters_and_frames(texts)
-    assert (characters, frames.tolist()) == (set("".join(texts)), list(map(frames_needed, texts)))
+    assert (characters, frames.tolist()) == (
+        Counter("".join(texts)),
+        list(map(frames_needed, texts)),
+    )
 
 
 def test_greedy_decoding():

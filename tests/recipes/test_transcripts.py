@@ -53,7 +53,12 @@ def test_tags_and_unspoken_marks_are_named(capsys):
     assert "line 3: 2.wav: nobody speaks 1 2 as written" in said
     assert "line 4: 3.wav: nobody speaks & as written" in said
     assert "is empty" not in said
-    assert "as written: &." in built(*options, "recipe.text.characters=ab12")[0].description
+    assert (
+        "as written: &."
+        in built(*options, "recipe.text.characters=ab12", "recipe.text.punctuation=false")[
+            0
+        ].description
+    )
 
 
 def test_a_stray_letter_in_much_text_is_named():

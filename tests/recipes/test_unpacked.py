@@ -239,10 +239,8 @@ def test_rival_lists_are_all_offered():
             add(Path(f"c/{level}_{split}.txt"), f"x{n} {name}")
     _, (coarse, fine, odd) = advice(*VISION)
     assert (coarse, odd) == ("data.label_files=coarse_*.txt", "data.label_files=odd_*.txt")
-    assert [list(own.items()) for own in by_id(*VISION, fine)] == [
-        list(expected.items())[:9],
-        list(expected.items())[9:],
-    ]
+    pairs = list(expected.items())
+    assert by_id(*VISION, fine) == (dict(pairs[:9]), dict(pairs[9:]))
 
 
 def test_matlab_structs_label_two_folders_with_the_same_names(monkeypatch):
@@ -277,3 +275,56 @@ def test_numpy_arrays_with_the_colours_first():
     np.savez("a.npz", x_train=images, y_train=classes, x_val=images[:3], y_val=classes[:3])
     valid = built(*VISION, "data.train=a.npz")[0].valid
     assert labels(valid) == [str(valid.pixels(n).mean((1, 2)).argmax()) for n in range(3)]
+
+
+def test_a_competitions_placeholders_are_no_labels(caplog):
+    expected = pictures("train/{n}.png")
+    pictures("test/{n}.png", 6)
+    rows = (f"{Path(name).stem},{label}" for name, label in expected.items())
+    add(Path("c/trainLabels.csv"), *rows, head="id,label")
+    add(Path("c/sampleSubmission.csv"), *(f"{n},{'ab'[n % 2]}" for n in range(6)), head="id,label")
+    assert everything(*VISION) == expected
+    assert "Its test split has no labels" in caplog.text
+
+
+def test_a_class_may_be_called_masks_and_what_is_in_no_split_is_counted(caplog):
+    for split in "train", "val", "extra":
+        class_folders(f"c/data/{split}", 2)
+        Path(f"c/data/{split}/red").rename(f"c/data/{split}/masks")
+    assert Counter(everything(*VISION).values()) == {"blue": 4, "masks": 4}
+    assert "lack of a split: 4 files, such as data/extra/blue/0.JPG" in caplog.text
+
+
+def test_a_table_that_contradicts_the_class_folders_is_asked_about():
+    class_folders("c/data", 3)
+    rows = (
+        f"{colour}/{n}.JPG,{['red', 'blue'][n % 2]}" for colour in ("red", "blue") for n in range(3)
+    )
+    add(Path("c/data/checked.csv"), *rows, head="file,label")
+    assert everything(*VISION, *advice(*VISION)[1])["data/red/1.JPG"] == "blue"
+    assert everything(*VISION, "data.columns.label=folder")["data/red/1.JPG"] == "red"
+
+
+def test_the_splits_of_class_folders_and_of_a_table_are_followed_unless_it_is_taken_whole():
+    class_folders("c", 5)
+    splits = {
+        f"{c}/{n}.JPG": "train" if n < 3 else "val" for c in ("blue", "red") for n in range(5)
+    }
+    held = {name: name.partition("/")[0] for name, split in splits.items() if split == "val"}
+    for name, split in splits.items():
+        add(Path(f"c/{split}.txt"), name)
+        add(Path("c/all.csv"), f"{name},{name.partition('/')[0]},{split}", head="path,label,split")
+    for path in "c", "c/all.csv":
+        assert by_id(*VISION, path=path)[1] == held
+        assert len(by_id(*VISION, "data.whole=true", path=path)[1]) == 2
+    assert by_id(*VISION, "data.valid=c/val.txt")[1] == held
+
+
+def test_an_images_rows_are_one_sample():
+    names = pictures("images/x{n}.png")
+    rows = (f"{name},{own}" for name, label in names.items() for own in (label, "day"))
+    add(Path("c/labels.csv"), *rows, head="path,label")
+    for path in "c", "c/labels.csv":
+        corpus = built(*VISION, "recipe=vision_multilabel", f"data.train={path}")[0]
+        found = labels(corpus.train) + labels(corpus.valid)
+        assert sorted(found) == sorted(f"{label}; day" for label in names.values())

@@ -81,8 +81,11 @@ def test_split_folders_are_never_taken_for_classes():
     class_folders("v/validation")
     assert read("data.train=v").labels["classes"] == ["blue", "red"]
     Path("v/Training").rename("v/seg_train")
-    with pytest.raises(InputError, match="looks like a split"):
-        read("data.train=v")
+    corpus = read("data.train=v")
+    assert (corpus.labels["classes"], corpus.valid.id(0)) == (
+        ["blue", "red"],
+        "validation/blue/0.JPG",
+    )
 
 
 def test_labels_that_could_be_read_in_two_ways_are_not_guessed():
