@@ -23,10 +23,10 @@ from .. import listing
 from ..shards import parts
 from ..shards.entries import Source, listed_inputs, read_entries
 from ..shards.finding import find_shards, refuse_archive
-from ..unpacked.names import split_in
+from ..unpacked.names import SPLITS, split_in, words_of
 from ..unpacked.sheets import FROM_THE_FOLDER
 from ..unpacked.splits import Listed, tables_or_search
-from ..unpacked.tree import BESIDE_IMAGES, Tree, around
+from ..unpacked.tree import BESIDE_IMAGES, NOT_SAMPLES, Tree, around
 from .beside import Beside, may_be_a_part
 from .labels import IMAGE_COLUMNS, LABEL_COLUMNS, LabelReader, LeftOut, Unlabelled
 
@@ -35,7 +35,6 @@ log = logging.getLogger(__name__)
 IMAGE_SUFFIXES = (".jpg", ".png", ".jpeg", ".tif", ".tiff", ".bmp", ".webp")  # That an id may lack.
 # Pillow claims these, but in a data set they are other data.
 NOT_IMAGES = {"HDF5", "MPEG", "EPS", "BUFR", "GRIB", "WMF"}
-NEVER_CLASSES = {"images", "annotations", "masks"}
 
 
 class ImageRow(NamedTuple):
@@ -82,8 +81,7 @@ def find_splits(
         try:
             return search(Tree(path, suffixes, data))
         except Unlabelled:  # Classes may have such names too, as `real_images` has.
-            are_splits = len({split_in(f"{name}/") for name in names} - {None}) > 1
-            if not names or are_splits or NEVER_CLASSES.intersection(map(str.lower, names)):
+            if not names or _are_no_classes(names):
                 raise
     _refuse_a_split_as_a_class(train, path)
     if valid and not {*names} & {*(own := _class_names(valid))} and len(own) < 2:
@@ -106,6 +104,14 @@ def _tables(path: Path, data: DataConfig) -> list[Path]:
         refuse_archive(path)
         return [path]
     return []
+
+
+def _are_no_classes(names: list[str]) -> bool:
+    """Folders whose names differ only in their split, or `images` beside its masks."""
+    rests = [frozenset(words_of(name) - SPLITS.keys()) for name in names if split_in(f"{name}/")]
+    is_about = (NOT_SAMPLES.match(name) or BESIDE_IMAGES.match(name) for name in names)
+    is_one_set = "images" in map(str.lower, names) and (len(names) == 1 or any(is_about))
+    return is_one_set or len(set(rests)) < len(rests)
 
 
 def _is_plain(root: Path, classes: list[str]) -> bool:

@@ -225,6 +225,12 @@ def test_class_folders_stay_the_labels_among_captions_and_whatever_their_names()
     assert all(name.startswith(label) for name, label in everything(*VISION).items())
 
 
+def test_classes_may_have_the_words_of_splits_in_their_names():
+    for name in "test_tube", "train_station", "images":
+        pictures(f"{name}/{{n}}.png", 3)
+    assert len(set(everything(*VISION).values())) == 3
+
+
 def test_masks_are_never_a_class():
     pictures("images/x{n}.png")
     pictures("masks/x{n}.png")
