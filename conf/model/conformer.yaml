@@ -4,5 +4,6 @@ width: 96
 layers: 4
 heads: 4
 kernel_size: 15
-stride: 4 # One output for this many feature frames. Fast speech needs 2 or 3.
+# One output for this many feature frames. auto: 4, or less for fast speech.
+stride: ${if_sample:4,auto}
 dropout: 0.1

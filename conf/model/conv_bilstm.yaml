@@ -8,7 +8,8 @@ model:
   width: 128
   conv_layers: 3
   layers: 2 # BiLSTMs, which come after those.
-  stride: 4 # One output for this many feature frames. Fast speech needs 2 or 3.
+  # One output for this many feature frames. auto: 4, or less for fast speech.
+  stride: ${if_sample:4,auto}
   dropout: 0.1
 
 optim:

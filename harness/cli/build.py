@@ -87,6 +87,10 @@ def build_for_training(
         corpus = _read_corpus(recipe, config.data)
     if config.trainer.best_metric == "auto":
         config.trainer.best_metric = corpus.best_metric
+    for key, choose in corpus.model_settings.items():
+        if config.model.get(key) == "auto":
+            config.model[key], why = choose()
+            corpus.description += f"\n{why}" * bool(why)
     seed_host(config.seed, "initial weights")
     task = build_task(recipe, config.model, corpus.labels)
     for samples in (corpus.train, *corpus.validation_sets().values()):

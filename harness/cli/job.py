@@ -42,6 +42,9 @@ def run_job(config: RunConfig, path: Path, request: Request) -> Summary:
         config = fitted_to_init_from(config, request.overrides)
     if before and config.trainer.best_metric == "auto":
         config.trainer.best_metric = before["trainer"]["best_metric"]
+    if before:
+        settled = (key for key in before["model"] if config.model.get(key) == "auto")
+        config.model |= {key: before["model"][key] for key in settled}
     _make_paths_absolute(config)
     notes = changes_on_resume(before, _to_store(config)) if before else []
     may_be_done = resume == "auto" and not notes

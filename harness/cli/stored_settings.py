@@ -55,7 +55,7 @@ def differences(kept: RunConfig, composed: RunConfig) -> list[str]:
     return [
         f"{key}={value}"
         for key, value in flatten(asdict(kept))
-        if value != fresh.get(key) and key not in settled_at_the_start
+        if fresh.get(key) not in (value, "auto") and key not in settled_at_the_start
     ]
 
 

@@ -146,6 +146,8 @@ class Corpus:
     # If `data.valid` lists several sets: all of them by name. The trainer fills this in.
     named_valid: dict[str, Samples] = field(default_factory=dict)
     best_metric: str = "loss"  # What `trainer.best_metric=auto` stands for.
+    # By the name of a `model.*` setting: what `auto` stands for, and a line that says why.
+    model_settings: dict[str, Callable[[], tuple[Any, str]]] = field(default_factory=dict)
 
     def validation_sets(self) -> dict[str, Samples]:
         return self.named_valid or ({"valid": self.valid} if self.valid else {})

@@ -25,6 +25,7 @@ from .clip import Clip
 from .exported import ExportedRecogniser
 from .features import AugmentConfig, FeatureConfig, LogMel
 from .manifest import find_splits, read_clips, read_untranscribed
+from .pace import fitting_stride
 from .remarks import describe_transcripts
 from .samples import ONE_CHANNEL, SpeechSamples
 from .task import SpeechTask
@@ -94,7 +95,9 @@ class SpeechRecipe(Recipe):
             lines.append(f"Of {plural(len(heard), 'clip')}, {cancelling} will be {ONE_CHANNEL}.")
         unspaced = is_unspaced("".join(_some_texts(train_clips, TEXTS_FOR_THE_SCRIPT)))
         best_metric = "cer" if unspaced else "wer"
-        return Corpus(train, valid, labels, "\n".join(lines), best_metric=best_metric)
+        corpus = Corpus(train, valid, labels, "\n".join(lines), best_metric=best_metric)
+        corpus.model_settings["stride"] = partial(fitting_stride, train, self.features)
+        return corpus
 
     def read_test(self, data: DataConfig, labels: Labels) -> SpeechSamples:
         given = data.valid and self._valid(Path(data.valid), data)

@@ -1,10 +1,15 @@
 """What a model learns of a transcript, and what counts as an error."""
 
+from pathlib import Path
+
+import numpy as np
 import pytest
+import soundfile
+import torch
 from harness.recipes.ctc_speech.text import ScoringConfig, TextConfig
 
 from harness.cli import main
-from tests.helpers import TINY_SPEECH, built, clip, write_manifest
+from tests.helpers import TINY_SPEECH, built, clip, train, write_manifest
 
 
 @pytest.mark.parametrize(
@@ -70,3 +75,23 @@ def test_a_stray_letter_in_much_text_is_named():
         "these letters are of another script than the rest: \u0436"
         in corpus.train.inspect(110).remarks
     )
+
+
+@pytest.mark.parametrize(("tokens", "stride"), [(10, 4), (20, 3), (24, 2)])
+def test_the_stride_leaves_room_for_the_speech_whatever_silence_is_around_it(tokens, stride):
+    soundfile.write("a.wav", np.pad(0.3 * np.sin(np.arange(16000)), 32000), 16000)
+    write_manifest("m.jsonl", [{"audio": "a.wav", "text": "ab" * (tokens // 2)}])
+    corpus, task = built(*TINY_SPEECH, "data.train=m.jsonl", "data.valid=m.jsonl")
+    assert task.model.output_lengths(torch.tensor(1200)) == 1200 // stride
+    assert (f"model.stride={stride}" in corpus.description) == (stride != 4)
+
+
+def test_a_run_keeps_the_stride_that_it_chose(capsys):
+    write_manifest("m.jsonl", [clip(f"{n}.wav", "ab" * 12, 1) for n in range(4)])
+    options = [*TINY_SPEECH, "data.train=m.jsonl", "data.valid=m.jsonl", "resume=auto"]
+    train(*options, "trainer.max_steps=1")
+    write_manifest("m.jsonl", [clip(f"{n}.wav", "ab" * 12, 3) for n in range(4)])
+    train(*options, "trainer.max_steps=2")
+    train(*options, "trainer.max_steps=3", "model.stride=auto")
+    assert "stride: 2" in Path("run/config.yaml").read_text()
+    assert "The run keeps" not in capsys.readouterr().out
