@@ -21,7 +21,7 @@ EDITS = {"replace": "substitutions", "delete": "deletions", "insert": "insertion
 # An event or an unknown word, in up to three words. Words in round brackets are often read out.
 TAG = re.compile(
     "|".join(
-        rf"{start}[^\W\d][^\s{end}]*(?: [^\s{end}]+){{0,2}}{end}"
+        rf"{start}[^\W\d][^\s{end}]{{0,60}}(?: [^\s{end}]{{1,60}}){{0,2}}{end}"
         for start, end in [(r"\[", r"\]"), ("</?", ">"), (r"\{", r"\}")]
     )
     + r"|\+\+\w+\+\+"

@@ -5,7 +5,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from harness.data.lines import read_lines
@@ -13,13 +13,13 @@ from harness.data.tables import Header, Record
 from harness.errors import InputError
 
 from .. import listing
+from ..unpacked.lists import lists
 from ..unpacked.names import split_in
 from ..unpacked.sheets import (
     FROM_THE_FOLDER,
     KEY,
     Rows,
     Sheet,
-    lists,
     made_of,
     small_files,
     without_rivals,
@@ -36,6 +36,7 @@ STM = re.compile(
     rf"\S+\s+(?P<side>\S+)\s+(?P<who>\S+)\s+{TIMES}\s*(<[^>\s]*(,[^>]*|NA)>)?(?P<text>.*)"
 )
 TIMED = re.compile(rf"(\S+\s+)??(?=\d+\.\d){TIMES}\s+((?P<side>[AB]):\s)?(?P<text>.*)")
+PRONUNCIATION = re.compile(r"(?<=\w)\(\d\)")  # As in `the(2)`.
 NOT_SPEECH = "ignore_time_segment_in_scoring"
 SIDES = {"A": 0, "B": 1, "1": 0, "2": 1}
 
@@ -58,7 +59,7 @@ def _has_words(sheet: Sheet) -> bool:
         is_varied = len(set(words)) > len(words) / 2 or any(" " in cell for cell in words)
         return len(words) > len(cells) / 2 and (is_varied or is_unspaced("".join(words)))
 
-    if sheet.top[0].header.is_numbered and len(sheet.top) > 1.5 * len(sheet.files):
+    if sheet.top[0].header.is_numbered and sheet.count > 1.5 * len(sheet.files):
         return False  # Several rows for a recording are segments, and nothing names their times.
     others = (cells for name, cells in sheet.columns.items() if name != split_column(sheet))
     return bool(sheet.top[0].column(TEXT_COLUMNS)) or any(map(is_text, others))
@@ -81,18 +82,19 @@ def _small(tree: Tree, column: str) -> Iterator[Sheet]:
                 f"Each *{ending} has {widths.pop()} lines, such as {top[0]}. Give the number of "
                 "the transcript's line, as in data.columns.text=1, or set data.columns.text=all."
             )
+        yield made_of(f"*{ending}", column, partial(_texts, tree, own, column, has_span))
 
-        def cells(
-            own: dict[str, str] = own, has_span: bool = has_span
-        ) -> Iterator[tuple[str, str, str]]:
-            for file, small in own.items():
-                lines = _lines(tree, small)
-                text = " ".join(lines[int(column) - 1 :][:1] if column.isdecimal() else lines)
-                name = re.escape(os.path.basename(small).partition(".")[0])
-                text = re.sub(rf"^(?=\S*\d){name}\s|\s\({name}\)$", "", text)
-                yield file, small, re.sub(r"^\d+\s+\d+\s+", "", text) if has_span else text
 
-        yield made_of(f"*{ending}", column, cells)
+def _texts(
+    tree: Tree, files: dict[str, str], column: str, has_span: bool
+) -> Iterator[tuple[str, str, str]]:
+    for file, small in files.items():
+        lines = _lines(tree, small)
+        text = " ".join(lines[int(column) - 1 :][:1] if column.isdecimal() else lines)
+        name = os.path.basename(small).partition(".")[0]
+        if re.search(r"\d", name):  # Otherwise it may be a word that is said.
+            text = text.removeprefix(f"{name} ").removesuffix(f" ({name})")
+        yield file, small, re.sub(r"^\d+\s+\d+\s+", "", text) if has_span else text
 
 
 def _lines(tree: Tree, file: str) -> list[str]:
@@ -106,51 +108,38 @@ def _timed(tree: Tree, column: str) -> Iterator[Sheet]:
         numbered[_number(tree.stem(file))].append(file)
     for file in tree.others:
         name = os.path.basename(file)
-        same = numbered.get(_number(name) or -1, [])
-        recording = tree.find(os.path.splitext(name)[0], file) or (
-            same[0] if len(same) == 1 else None
-        )
-        if recording and name.lower().endswith((".stm", *SMALL_SUFFIXES)):
-            kinds[re.sub(r"^.*?\d{3,}[AB]?|^.*(?=\.)", "*", name, count=1)].append(
-                (recording, file)
-            )
+        if name.lower().endswith((".stm", *SMALL_SUFFIXES)):
+            same = numbered.get(_number(name) or -1, [])
+            by_number = same[0] if len(same) == 1 else None
+            if recording := tree.find(os.path.splitext(name)[0], file) or by_number:
+                kind = re.sub(r"^.*?\d{3,}[AB]?|^.*(?=\.)", "*", name, count=1)
+                kinds[kind].append((recording, file))
     header = Header((KEY, column, "start", "end", "speaker", CHANNEL))
     for kind, pairs in kinds.items():
         form = STM if kind.lower().endswith(".stm") else TIMED
-
-        def rows(pairs: list[tuple[str, str]] = pairs, form: re.Pattern[str] = form) -> Rows:
-            for recording, file in pairs:
-                for line, values in _segments(tree, file, form):
-                    yield (
-                        recording,
-                        Record(
-                            Path(file),
-                            line,
-                            header,
-                            dict(zip(header.names[1:], values, strict=True)),
-                        ),
-                    )
-
-        with suppress(InputError):
-            lines = [line for line in _lines(tree, pairs[0][1]) if line[0] not in "#;"]
-            if sum(bool(form.match(line)) for line in lines) <= len(lines) / 2:
-                continue
-        yield Sheet(kind, KEY, rows)
+        lines = [line for line in _lines(tree, pairs[0][1]) if line[0] not in "#;"]
+        if sum(bool(form.match(line)) for line in lines) > len(lines) / 2:
+            yield Sheet(kind, KEY, partial(_segments, tree, pairs, form, header))
 
 
-def _segments(tree: Tree, file: str, form: re.Pattern[str]) -> Iterator[tuple[int, list[object]]]:
-    lines = enumerate(read_lines(Path(file), tree.data.encoding), 1)
-    found = {n: m.groupdict() for n, line in lines if line[:1] != ";" and (m := form.match(line))}
-    in_the_name = re.search(r"\d{3}([AB])(?![A-Za-z])", os.path.basename(file))
-    has_two_sides = len({each["side"] for each in found.values()}) > 1
-    for number, each in found.items():
-        side = in_the_name[1] if in_the_name else each["side"] if has_two_sides else None
-        text = re.sub(
-            r"(?<=\w)\(\d\)", "", each["text"]
-        ).strip()  # Such a number is a pronunciation.
-        if text.lower() != NOT_SPEECH and TAG.sub("", text).strip():
-            who = each.get("who") or (side and f"{Path(file).stem}-{side}")
-            yield number, [text, each["start"], each["end"], who, SIDES.get(side or "")]
+def _segments(
+    tree: Tree, pairs: list[tuple[str, str]], form: re.Pattern[str], header: Header
+) -> Rows:
+    for recording, file in pairs:
+        lines = enumerate(read_lines(path := Path(file), tree.data.encoding), 1)
+        found = {
+            n: m.groupdict() for n, line in lines if line[:1] != ";" and (m := form.match(line))
+        }
+        in_the_name = re.search(r"\d{3}([AB])(?![A-Za-z])", path.name)
+        has_two_sides = len({each["side"] for each in found.values()}) > 1
+        for number, each in found.items():
+            side = in_the_name[1] if in_the_name else each["side"] if has_two_sides else ""
+            text = PRONUNCIATION.sub("", each["text"]).strip()
+            if text.lower() != NOT_SPEECH and TAG.sub("", text).strip():
+                who = each.get("who") or (side and f"{path.stem}-{side}")
+                cells = text, each["start"], each["end"], who, SIDES.get(side)
+                values = dict(zip(header.names[1:], cells, strict=True))
+                yield recording, Record(path, number, header, values)
 
 
 def _number(name: str) -> int | None:

@@ -1,27 +1,23 @@
 """Whatever says something about a corpus's media, as rows that each have their file."""
 
 import itertools
-import json
 import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from harness.data.lines import read_lines
-from harness.data.tables import Header, Record, canonical, read_table
+from harness.data.tables import Header, Record, canonical
 from harness.errors import InputError
 
 from .. import listing
-from .tree import Tree, by_name, nearest
+from .tree import Tree, by_name, near, nearest
 
 KEY = "path"  # The column of the files, in rows that we make.
 FROM_THE_FOLDER = "folder"  # As the column of labels: the name of each file's folder.
-NOT_LISTS = (".xml", ".html", ".md", ".pdf", ".py", ".m", ".mat", ".npy", ".npz", ".tar", ".zip")
 SPLIT_WORDS = re.compile(r"(?i)(?<![a-z])(trainval|train|valid|val|dev|test)(?![a-z])")
 MAY_DIFFER = 0.1  # Of the rows of two files that count as saying the same.
 
@@ -34,18 +30,26 @@ class Sheet:
     key: str  # The column that names the media.
     rows: Callable[[], Rows]
 
-    @cached_property
-    def top(self) -> list[Record]:
-        found = (record for file, record in self.rows() if file)
-        return list(itertools.islice(found, listing.PROBED_ROWS))
-
-    @cached_property
-    def files(self) -> set[str]:
-        return {file for file, _ in self.rows() if file}
+    def __post_init__(self) -> None:
+        self.files: set[str] = set()
+        self.count = 0  # Of the rows that have a file.
+        first, later, step = [], [], 1
+        for file, record in self.rows():
+            if file:
+                self.files.add(file)
+                self.count += 1
+                if self.count <= listing.PROBED_ROWS:
+                    first.append(record)
+                elif self.count % step == 0:
+                    later.append(record)
+                    if len(later) > listing.PROBED_ROWS:
+                        later, step = later[::2], 2 * step
+        # A list may be sorted by its labels, so its first rows alone would not show them.
+        self.top: list[Record] = first + later
 
     @cached_property
     def columns(self) -> dict[str, list[str]]:
-        """The first cells of each that has any, apart from the key."""
+        """The cells in `top` of each that has any, apart from the key."""
         names = (name for name in self.top[0].header.names if name != self.key) if self.top else ()
         cells = {name: [record.text((name,)) or "" for record in self.top] for name in names}
         return {name: own for name, own in cells.items() if any(own)}
@@ -68,119 +72,7 @@ def made_of(name: str, column: str, cells: Callable[[], Iterable[tuple[str, str,
     )
 
 
-def lists(tree: Tree, files: Iterable[str], key_names: tuple[str, ...]) -> Iterator[Sheet]:
-    """The text files with a column that names the media."""
-    keys = listing.column_names(tree.data.columns.path, key_names + listing.KEY_COLUMNS)
-    for file in files:
-        if file.lower().endswith(NOT_LISTS) or _named_after(tree, file):
-            continue
-        # Any bytes decode as Latin-1. A list that is not in `data.encoding` fails when it is read.
-        for encoding, read in itertools.product((tree.data.encoding, "latin-1"), READERS):
-            if key := _key(tree, partial(read, Path(file), keys, encoding)):
-                first = next(read(Path(file), keys, encoding))
-                name, own = first.text((key,)) or "", keys
-                if (
-                    read is _delimited
-                    and first.header.is_numbered
-                    and _is_a_heading(tree, name, file)
-                ):
-                    key, own = name, (name,)
-                yield keyed(
-                    tree, tree.name(file), key, partial(read, Path(file), own, tree.data.encoding)
-                )
-                break
-
-
-def _is_a_heading(tree: Tree, name: str, file: str) -> bool:
-    return bool(re.fullmatch(r"[^\d.]+", name)) and not tree.find(name, file)
-
-
-def keyed(tree: Tree, name: str, key: str, records: Callable[[], Iterable[Record]]) -> Sheet:
-    def rows() -> Rows:
-        return ((tree.find(r.text((key,)) or "", str(r.path)), r) for r in records())
-
-    return Sheet(name, key, rows)
-
-
-def _key(tree: Tree, records: Callable[[], Iterable[Record]]) -> str | None:
-    with suppress(InputError):
-        return key_of(tree, list(itertools.islice(records(), listing.PROBED_ROWS)))
-    return None
-
-
-def key_of(tree: Tree, top: list[Record]) -> str | None:
-    """The column that names most media. Mere numbers must do so in most rows, or it is chance."""
-
-    def hits(column: str) -> int:
-        names = {record.text((column,)) or "" for record in top}
-        found = [name for name in names if tree.find(name, str(top[0].path))]
-        return len(found) * (len(found) > len(top) / 2 or not all(map(str.isdecimal, found)))
-
-    counts = {
-        c: hits(c) for c in (top[0].header.names[: listing.MAX_SEARCHED_COLUMNS * 2] if top else ())
-    }
-    return max(counts, key=counts.__getitem__) if any(counts.values()) else None
-
-
-def _delimited(path: Path, keys: tuple[str, ...], encoding: str | None) -> Iterator[Record]:
-    return read_table(path, keys, encoding, needs_header=False)
-
-
-def _lines(path: Path, encoding: str | None) -> Iterator[tuple[int, str]]:
-    lines = ((number, line.strip()) for number, line in enumerate(read_lines(path, encoding), 1))
-    return ((number, line) for number, line in lines if line and line[0] not in "#;")
-
-
-def _by_pattern(
-    pattern: str, path: Path, keys: tuple[str, ...], encoding: str | None
-) -> Iterator[Record]:
-    header, form = Header(("1", "2"), is_numbered=True), re.compile(pattern)
-    for number, line in _lines(path, encoding):
-        if match := form.fullmatch(line):
-            rest = re.sub(r"\\(?=\W)", "", match["rest"] or "")
-            yield Record(path, number, header, {"1": match["key"], "2": rest})
-
-
-def spaced(path: Path, keys: tuple[str, ...], encoding: str | None) -> Iterator[Record]:
-    """A name and the rest of its line, or a number and a name."""
-    return _by_pattern(r"(?P<key>\S+?):?(?:\s+(?P<rest>.*))?", path, keys, encoding)
-
-
-def _nested(path: Path, keys: tuple[str, ...], encoding: str | None) -> Iterator[Record]:
-    """One JSON document. A row is an innermost object of a list, with the values around it."""
-
-    def rows(node: Any, around: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        if isinstance(node, list):
-            yield from (row for each in node for row in rows(each, around))
-        elif isinstance(node, dict):
-            inner = [v for v in node.values() if isinstance(v, list) and v and type(v[0]) is dict]
-            own = {k: v for k, v in node.items() if not (isinstance(v, dict) or v in inner)}
-            # A recording's duration is not that of its segments.
-            passed = around | {
-                k: v for k, v in own.items() if not isinstance(v, int | float | list)
-            }
-            yield from rows(inner[0], passed) if inner else [around | own]
-
-    if path.suffix.lower() == ".json":
-        header = cache(partial(Header, unit="row"))
-        with suppress(ValueError, RecursionError, OSError):
-            for number, values in enumerate(rows(json.loads(path.read_bytes()), {}), 1):
-                yield Record(path, number, header(tuple(values)), values)
-
-
-READERS: tuple[Callable[[Path, tuple[str, ...], str | None], Iterator[Record]], ...] = (
-    _delimited,
-    _nested,
-    spaced,
-    partial(
-        _by_pattern, r"(?P<key>.+?\.[A-Za-z]\w{2,3})(?:\s+(?P<rest>.*))?"
-    ),  # With spaces in it.
-    partial(_by_pattern, r"(?P<rest>.*?)\s*\((?P<key>\S+)\)"),  # NIST's and Sphinx's.
-    partial(_by_pattern, r'\(\s*(?P<key>\S+)\s+"(?P<rest>.*)"\s*\)'),  # Festival's.
-)
-
-
-def _named_after(tree: Tree, file: str) -> str | None:
+def named_after(tree: Tree, file: str) -> str | None:
     """The stem of a recording or an image, if the file's name is that and an ending."""
     name = os.path.basename(file)
     starts = (name[: dot.start()] for dot in reversed(list(re.finditer(r"\.", name))))
@@ -191,14 +83,12 @@ def small_files(tree: Tree) -> dict[str, dict[str, str]]:
     """By their ending, such as `.normalized.txt`: the file that is named after each medium."""
     kinds = defaultdict(list)
     for file in tree.others:
-        if stem := _named_after(tree, file):
+        if stem := named_after(tree, file):
             kinds[os.path.basename(file)[len(stem) :]].append((stem, file))
 
     def pair(index: dict[str, list[str]]) -> Iterator[tuple[str, str]]:
         for file in tree.media:
-            folder = os.path.basename(os.path.dirname(file))
-            keys = (f"{start}{s}" for s in tree.stems(file) for start in (f"{folder}/", ""))
-            found = next(filter(None, map(index.get, keys)), None)
+            found = next(filter(None, (near(index, s, file) for s in tree.stems(file))), None)
             if found and (own := found[0] if len(found) == 1 else nearest(found, file)):
                 yield file, own
 

@@ -4,7 +4,7 @@ import logging
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
@@ -16,8 +16,9 @@ from harness.errors import InputError
 from harness.process.output import plural
 
 from .. import listing
+from .lists import SPACED, by_form
 from .names import EVAL, OTHER, SPLITS, TEST, TRAIN, VALID, split_in
-from .sheets import Sheet, spaced
+from .sheets import Sheet
 from .tree import Tree
 
 log = logging.getLogger(__name__)
@@ -67,7 +68,7 @@ class Splits:
             return list(map(int, fold)), split_in(sheet.name) == TRAIN
 
         for sheet in sorted(sheets, key=order):
-            for file, split in self._said_by(sheet, sheets):
+            for file, split in self._said_by(sheet):
                 self._listed.setdefault(file, split)
                 found.add(split)
         self._of_a_folder = cache(self._by_the_folders)
@@ -84,7 +85,7 @@ class Splits:
         read = self._readers.get(sheet)
         return read(record) if read else self.of(file)
 
-    def _said_by(self, sheet: Sheet, sheets: Sequence[Sheet]) -> Iterator[tuple[str, str]]:
+    def _said_by(self, sheet: Sheet) -> Iterator[tuple[str, str]]:
         if read := self._readers[sheet]:
             yield from ((file, read(record)) for file, record in sheet.rows() if file)
         elif len(sheet.columns) == 1 and is_of_splits(sheet.name):
@@ -96,7 +97,7 @@ class Splits:
             files = {record.text(("1",)): file for file, record in sheet.rows() if file}
             for table in filter(is_of_splits, self.tree.others):
                 with suppress(InputError):
-                    cells = (r.values.values() for r in spaced(Path(table), (), None))
+                    cells = (r.values.values() for r in by_form(Path(table), SPACED, None))
                     yield from _by_number({files[key]: cell for key, cell in cells if key in files})
 
     def _by_the_folders(self, folder: str) -> str | None:
@@ -159,39 +160,45 @@ def by_split(
         for file, record in sheet.rows()
         if file and owners[file] is sheet
     }
+    labelled = {split for _, split in used}
+    held = splits.valid
+    if TRAIN not in labelled:  # A part of a corpus may be given, to be scored.
+        held = next((split for split in (VALID, EVAL, TEST) if split in labelled), None)
+        if not held or (not tree.data.label_files and TRAIN in map(splits.of, tree.media)):
+            raise InputError(
+                f"In {tree.root}, {sheets[0].name} labels nothing that is for training. "
+                f"{tree.doubt or 'Give a table of those samples.'}"
+            )
     train, valid = (
         [Listed(s.name, partial(entries, s, split)) for s in sheets if split and (s, split) in used]
-        for split in (TRAIN, splits.valid)
+        for split in (TRAIN, held)
     )
-    if valid and not train and not tree.data.label_files and TRAIN in map(splits.of, tree.media):
-        raise InputError(
-            f"In {tree.root}, {valid[0]} labels a split that is not for training, and "
-            f"nothing labels the rest. {tree.doubt or 'Give a table of those.'}"
-        )
-    names = listing.first_few([*dict.fromkeys(each.name for each in (*train, *valid))])
+    taken = [sheet for sheet in sheets if {(sheet, TRAIN), (sheet, held)} & used]
+    names = listing.first_few([*dict.fromkeys(sheet.name for sheet in taken)])
     notes = [f"The labels in {tree.root} are taken from {names}."]
-    wanted = (
-        file for file in tree.media if splits.of(file) in (TRAIN, splits.valid if valid else TRAIN)
-    )
-    if tree.passed_over:
-        notes.append(f"The files in {listing.first_few(sorted(tree.passed_over))} are no samples.")
-    if not tree.data.label_files and (
-        unused := [f for f in owners if splits.of(f) in (None, OTHER)]
-    ):
-        count, first = plural(len(unused), "file"), tree.name(min(unused))
-        notes.append(f"Left out for lack of a split: {count}, such as {first}.")
-    if train and (unlabelled := [file for file in wanted if file not in owners]):
-        count, first = plural(len(unlabelled), "file"), tree.name(unlabelled[0])
-        notes += [f"Left out for lack of a label: {count}, such as {first}.", tree.doubt]
-    if missing := [
-        r for s in sheets if {(s, TRAIN), (s, splits.valid)} & used for f, r in s.rows() if not f
-    ]:
-        count, first = plural(len(missing), "row"), _where(tree, missing[0])
-        notes.append(f"Left out for lack of a file: {count}, such as {first}.")
-    if splits.valid and train and not valid:
-        notes += [f"Its {splits.valid} split has no labels.", tree.doubt]
+    if held and not valid:
+        notes += [f"Its {held} split has no labels.", tree.doubt]
+    wanted = {TRAIN, held if valid else TRAIN} if train else set()
+    notes += _left_out(taken, splits, owners, wanted)
     log.warning(" ".join(dict.fromkeys(filter(None, notes))))
     return (train, valid) if train else (valid, [])
+
+
+def _left_out(
+    sheets: Sequence[Sheet], splits: Splits, labelled: Container[str], wanted: Container[str | None]
+) -> Iterator[str]:
+    tree = splits.tree
+    if tree.passed_over:
+        yield f"The files in {listing.first_few(sorted(tree.passed_over))} are no samples."
+    unlabelled = [f for f in tree.media if f not in labelled and splits.of(f) in wanted]
+    unused = [f for f in tree.media if f in labelled and splits.of(f) in (None, OTHER)]
+    for lacking, files in ("label", unlabelled), ("split", [] if tree.data.label_files else unused):
+        if files:
+            count, first = plural(len(files), "file"), tree.name(files[0])
+            yield from (f"Left out for lack of a {lacking}: {count}, such as {first}.", tree.doubt)
+    if missing := [record for sheet in sheets for file, record in sheet.rows() if not file]:
+        count, first = plural(len(missing), "row"), _where(tree, missing[0])
+        yield f"Left out for lack of a file: {count}, such as {first}."
 
 
 def tables_or_search(

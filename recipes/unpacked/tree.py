@@ -21,6 +21,7 @@ BESIDE_IMAGES = re.compile(r"(?i)(masks?|thumbnails)$")  # Elsewhere, such a fol
 ANSWERS = re.compile(r"(?i)submission|prediction|preds\b")  # Of a model, or mere placeholders.
 TAKE = re.compile(r"[_.-](?=[^_.-]*$)")
 FEW_TAKES = 4
+MANY = 4  # Files with one stem.
 LISTS_FOLDER = re.compile(r"(?i)(meta(data)?|annotation|label|list|split|transcript|etc)s?")
 
 
@@ -88,9 +89,12 @@ class Tree:
         """The file that `source` means by a name, which may lack its ending and its top folders."""
         *folders, last = name.strip().replace("\\", "/").split("/")
         parent = folders[-1].strip(".") if folders else ""
-        stem, beside = self.stem(last), os.path.basename(os.path.dirname(source))
-        found = self._by_name.get(f"{parent or beside}/{stem}")
-        found = found or (None if parent else self._by_name.get(stem))
+        stem = self.stem(last)
+        if parent:
+            found = self._by_name.get(f"{parent}/{stem}") or self._by_name.get(stem, [])[:1]
+            found = [file for file in found if os.path.basename(os.path.dirname(file)) == parent]
+        else:
+            found = near(self._by_name, stem, source)
         if not found or len(found) == 1:
             return found[0] if found else None
         file = nearest(found, f"{source}/{name}", last)
@@ -104,12 +108,27 @@ class Tree:
 
 
 def by_name(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
-    """Files by their stem, and by `FOLDER/stem`, since thousands may share a stem."""
+    """Files by their stem. Thousands may share one, so those go by their two folders too."""
     index = defaultdict(list)
     for stem, file in pairs:
         index[stem].append(file)
-        index[f"{os.path.basename(os.path.dirname(file))}/{stem}"].append(file)
+    for stem, files in list(index.items()):
+        for file in files if len(files) > 1 else ():
+            for key in _by_folders(stem, file):
+                index[key].append(file)
     return dict(index)
+
+
+def _by_folders(stem: str, path: str) -> tuple[str, str]:
+    *_, above, folder, _ = ("", "", *path.split(os.sep))
+    return f"{folder}/{stem}", f"{above}//{stem}"
+
+
+def near(index: dict[str, list[str]], stem: str, path: str) -> list[str]:
+    """The files with that stem, and if there are many, those that share a folder with `path`."""
+    found = index.get(stem, [])
+    narrower = filter(None, map(index.get, _by_folders(stem, path)))
+    return min(narrower, key=len, default=found) if len(found) > MANY else found
 
 
 def nearest(files: list[str], path: str, name: str = "") -> str | None:

@@ -334,3 +334,25 @@ def test_an_images_rows_are_one_sample():
         corpus = built(*VISION, "recipe=vision_multilabel", f"data.train={path}")[0]
         found = labels(corpus.train) + labels(corpus.valid)
         assert sorted(found) == sorted(f"{label}; day" for label in names.values())
+
+
+def test_a_list_that_is_sorted_by_its_labels(monkeypatch):
+    monkeypatch.setattr("harness.recipes.listing.PROBED_ROWS", 4)
+    expected = pictures("images/x{n}.png", 22)
+    add(Path("c/list.txt"), *(f"{n} {expected[n]}" for n in sorted(expected, key=expected.get)))
+    assert everything(*VISION) == expected
+
+
+def test_many_speakers_whose_clips_have_the_same_names():
+    for n, text in enumerate(TEXTS):
+        clip(f"c/s{n}/audio/1.wav", seconds=1)
+        add(Path(f"c/s{n}/text/1.txt"), text)
+    assert everything(*TINY_SPEECH) == {f"s{n}/audio/1.wav": text for n, text in enumerate(TEXTS)}
+
+
+def test_the_list_of_a_test_split_can_be_scored_beside_a_validation_folder():
+    clips("dev/a{n}.wav")
+    clips("test/b{n}.wav")
+    for split, letter in ("dev", "a"), ("test", "b"):
+        add(Path(f"c/{split}.txt"), *(f"{letter}{n} {text}" for n, text in enumerate(TEXTS)))
+    assert by_id(*TINY_SPEECH, "data.valid=c/test.txt")[1]["test/b1.wav"] == "red door"
