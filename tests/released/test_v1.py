@@ -69,7 +69,9 @@ def test_a_finished_run_trains_on(recipe):
 @pytest.mark.parametrize("recipe", RECIPES_TO_TRAIN)
 def test_a_new_run_starts_from_a_finished_ones_weights(recipe):
     rate = ["optim.lr=2e-2"] if "vision" in recipe else []  # The speech run has its own.
-    found = scenarios.start_from(recipe, *FORMER_TRAINING[recipe], *rate)
+    found = scenarios.start_from(
+        recipe, *FORMER_TRAINING[recipe], *rate, "trainer.validate_first=false"
+    )
     assert_matches(found, EXPECTED["start_from"][recipe])
 
 

@@ -30,7 +30,7 @@ def test_a_run_learns_and_leaves_its_folder():
     assert {path.name for path in Path(run.run_dir).iterdir()} == {
         *("summary.json", "metrics.jsonl", "incidents.jsonl", "quarantine.jsonl"),
         *("config.yaml", "checkpoints", "tensorboard", ".lock"),
-        *("report.html", "previews.json", "record.json"),
+        *("report.html", "previews.json", "record.json", "spreads.json"),
     }
     valid = [row for row in log_of(run, "metrics") if row["split"] == "valid"]
     assert [row["step"] for row in valid] == [20, 40, 60, 80, 100, 120]
