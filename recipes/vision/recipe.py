@@ -134,7 +134,7 @@ class ImageRecipe(Recipe):
             labels = model.labels or {"classes": model.about["outputs"]}
             if not (model.labels or self._adopt(labels["classes"], net.exclusive)):
                 return None
-            net.exclusive = len(vars(self).get("exclusive", labels["classes"]))
+            net.exclusive = len(vars(self)["exclusive"] if self.multilabel else labels["classes"])
             self.images = replace(self.images, flip=False, fit=net.input_spec.fit)
         elif "architecture" in model.about:
             net = Timm(None, name=model.name)
