@@ -95,6 +95,11 @@ class Growth:
         self.marks = []
         self._looked_at = 0.0
 
+    def drop_to(self, level: float) -> None:
+        """The allocator has given memory back. Its records would hide further growth."""
+        self.now = Mark(self.now.step, level)
+        self.marks[1:] = [mark for mark in self.marks[1:] if mark.level <= level]
+
     def fits(self, steps_left: int | None) -> bool:
         """Whether the run will end before the memory does."""
         return steps_left is not None and self.rate * steps_left < SHORT_SHARE * self.limit.free

@@ -74,7 +74,10 @@ def look(subject: Subject, is_thorough: bool) -> Look:
         # If no more is in use, the growth is the allocator's pool, or fills a reserved buffer.
         is_in_use = allocated and allocated() - in_use > growth / 2
         found = holders.grown(before, subject.roots, with_libraries, subject.device)
-        if holder := _likeliest(found, growth):
+        is_the_pool = allocated is not None and not is_in_use
+        if holder := _likeliest(found, growth) or (
+            _rejoined(found, growth) if is_the_pool else None
+        ):
             return (yield from _name(holder, subject))
     if is_thorough and allocated and is_in_use:
         return (yield from _by_allocations(subject, allocated))
@@ -122,6 +125,13 @@ def _likeliest(found: list[Holder], growth: float) -> Holder | None:
     if heaviest and heaviest.weight >= growth * (1 / 2 if unweighed else EXPLAINS):
         return heaviest
     return unweighed
+
+
+def _rejoined(found: list[Holder], growth: float) -> Holder | None:
+    """Each join copies a tensor into a larger block, and the allocator keeps the old ones."""
+    joined = (each for each in found if each.weight and not each.is_container)
+    largest = max(joined, key=lambda each: each.count, default=None)
+    return largest if largest and largest.count >= growth * EXPLAINS else None
 
 
 def _name(holder: Holder, subject: Subject) -> Look:

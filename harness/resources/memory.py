@@ -139,6 +139,8 @@ class MemoryWatch:
         if unused > self.own.room / 4:
             return_freed_memory()
             self.has_trimmed = True
+            self.own.limit = self._limits.tightest()
+            self.own.drop_to(gauges.own_level(self._limits, self.own.limit))
 
     def _subject(self, growth: Growth) -> Subject:
         def level() -> float:

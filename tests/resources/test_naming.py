@@ -116,7 +116,13 @@ def test_a_cache_whose_keys_never_come_again():
 
 
 @pytest.mark.further
-def test_a_tensor_that_is_joined_to():
+@pytest.mark.parametrize("hole_mb", [0, 800])
+def test_a_tensor_that_is_joined_to(hole_mb):
+    """With a hole in the heap, the old copies stay in the pool, and the memory grows in jumps."""
+    keep_freed_memory()
+    blocks = [torch.empty(MB) for _ in range(hole_mb // 4 + 1)]
+    del blocks[:-1]
+    return_freed_memory()
     joined = torch.zeros(0)
 
     def after(step, model):
