@@ -3,6 +3,7 @@
 import math
 import re
 import time
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from statistics import median
@@ -100,7 +101,7 @@ class DryRun:
         self.log.add([Finding("overfit", text)])
         return f"It does not overfit {batch}."
 
-    def _has_fitted(self, losses: list[float], draws: list[Draw]) -> bool:
+    def _has_fitted(self, losses: list[float], draws: Sequence[Draw]) -> bool:
         """A loss may fall far while the model ignores its input, or predicts only blanks."""
         module, task, batch = self.module, self.module.task, self.source.load(0, [draws])
         assert task is not None

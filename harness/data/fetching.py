@@ -1,27 +1,92 @@
-"""The batches of `load_batch`, bit for bit, by the shortcuts that a set of samples offers."""
+"""The batches of `load_batch`, bit for bit, by the shortcuts that a set of samples allows.
 
+Seeding the global generators takes longer than loading a small sample, and most data sets draw
+from one of them at most. So those that the first batches leave alone are seeded once for a batch.
+"""
+
+import random
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
+import torch
+
 from harness.data import storage
 from harness.data.samples import Batch, Draw, Layout, Samples, position_of
-from harness.devices.seeding import seed_host
+from harness.devices.seeding import HOST_GENERATORS, host_states, seed_host
+from harness.process.shadowing import shadowed
+
+WATCHED_BATCHES = 32
+# A sample that calls one of these may draw, and put the generator's state back afterwards.
+READERS: list[tuple[str, Any, str]] = [
+    ("python", random, "getstate"),
+    ("numpy", np.random, "get_state"),
+    *(("torch", module, "get_rng_state") for module in (torch, torch.random)),
+    *(("torch", module, "initial_seed") for module in (torch, torch.random)),
+]
 
 
-def fetch_batch(samples: Samples, seed: int, layout: Layout) -> Batch:
-    return Batch(layout, [_fetch_part(samples, seed, draws) for draws in layout])
+class Fetcher:
+    def __init__(self, samples: Samples, seed: int) -> None:
+        self.samples = samples
+        self.seed = seed
+        self._used: set[str] = set()  # The generators that a sample has been seen to use.
+        self._watched = 0
 
+    def __call__(self, layout: Layout) -> Batch:
+        return Batch(layout, list(map(self._part, layout)))
 
-def _fetch_part(samples: Samples, seed: int, draws: list[Draw]) -> Any:
-    """Collating and the loss go on with the generators as the last sample left them."""
+    def _part(self, draws: Sequence[Draw]) -> Any:
+        """Collating and the loss go on with the generators as the last sample left them."""
+        if (whole := self.samples.load_at_once([draw.sample for draw in draws])) is not None:
+            seed_host(*position_of(self.seed, draws[-1]))
+            return whole
+        if self._watched < WATCHED_BATCHES:
+            self._watched += 1
+            items = [self._load(draw, HOST_GENERATORS) for draw in draws[:-1]]
+            items.append(storage.read(partial(self._load_watched, draws[-1])))
+        else:
+            items = self._load_quickly(draws)
+        return self.samples.collate_deferred(items)
 
-    def load(draw: Draw, numpy: bool) -> Any:
-        seed_host(*position_of(seed, draw), numpy=numpy)
-        return samples.load_deferred(draw.sample, draw.epoch)
+    def _load(self, draw: Draw, seeded: Collection[str]) -> Any:
+        def load() -> Any:
+            if seeded:
+                seed_host(*position_of(self.seed, draw), only=seeded)
+            return self.samples.load_deferred(*draw)
 
-    *others, last = draws
-    if (whole := samples.load_at_once([draw.sample for draw in draws])) is not None:
-        seed_host(*position_of(seed, last))
-        return whole
-    items = [storage.read(partial(load, draw, samples.draws_from_numpy)) for draw in others]
-    return samples.collate_deferred([*items, storage.read(partial(load, last, True))])
+        return storage.read(load)
+
+    def _load_watched(self, draw: Draw) -> Any:
+        def noting(name: str, read: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            self._used.add(name)
+            return read(*args, **kwargs)
+
+        with self._noting_draws(draw), ExitStack() as stack:
+            for name, module, reader in READERS:
+                own = partial(noting, name, getattr(module, reader))
+                stack.enter_context(shadowed(module, **{reader: own}))
+            return self.samples.load_deferred(*draw)
+
+    def _load_quickly(self, draws: Sequence[Draw]) -> list[Any]:
+        """If a sample draws from a further generator after all, the batch is loaded again."""
+        seeded = frozenset(self._used)
+        try:
+            with self._noting_draws(draws[-1]):
+                items = [self._load(draw, seeded) for draw in draws]
+        except Exception:
+            if self._used == seeded:
+                raise
+        return items if self._used == seeded else self._load_quickly(draws)
+
+    @contextmanager
+    def _noting_draws(self, draw: Draw) -> Iterator[None]:
+        """Seed all generators for this draw, and note those that the block moves."""
+        seed_host(*position_of(self.seed, draw))
+        before = host_states(HOST_GENERATORS - self._used)
+        try:
+            yield
+        finally:
+            self._used |= {name for name, now in host_states(before).items() if now != before[name]}

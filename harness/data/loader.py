@@ -3,13 +3,12 @@
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import torch
 
 from harness.config import DataConfig
-from harness.data.fetching import fetch_batch
+from harness.data.fetching import Fetcher
 from harness.data.samples import Batch, Draw, Layout, Samples, flatten, load_sample
 from harness.data.workers import WorkerError, WorkerLost, Workers, default_count
 from harness.errors import BadSample
@@ -24,7 +23,7 @@ class BatchLoader:
     ) -> None:
         self.samples = samples
         self.seed = seed
-        self._batches = partial(fetch_batch, samples, seed)
+        self._batches = Fetcher(samples, seed)
         count = default_count(device) if config.workers is None else config.workers
         self.workers = Workers(self._batches, count, config.worker_timeout_s)
         self._is_on_trial = config.workers is None  # Nobody has said that the data can be forked.

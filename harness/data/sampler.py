@@ -1,5 +1,7 @@
 """Which samples belong to which step: a function of the seed and the step alone."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from harness.data import order
@@ -138,12 +140,12 @@ def cut(sizes: np.ndarray, batch_size: int, limit: int | None, processes: int = 
     return cuts
 
 
-def padded_size(sizes: np.ndarray | None, draws: list[Draw]) -> int:
+def padded_size(sizes: np.ndarray | None, draws: Sequence[Draw]) -> int:
     """What a micro-batch costs in memory: its samples, times the largest one's size."""
     return len(draws) * (1 if sizes is None else int(max(sizes[d.sample] for d in draws)))
 
 
-def split_to_fit(sizes: np.ndarray | None, draws: list[Draw], limit: int) -> Layout:
+def split_to_fit(sizes: np.ndarray | None, draws: Sequence[Draw], limit: int) -> Layout:
     """The fewest even parts whose padded size stays within `limit`, down to single samples."""
     per_part = max(1, limit * len(draws) // max(1, padded_size(sizes, draws)))
     count = -(-len(draws) // per_part)

@@ -45,9 +45,6 @@ class Samples(ABC):
     # many samples they may be shuffled.
     blocks: np.ndarray | None = None
     window = 1
-    # Seeding NumPy's global generator takes as long as loading a small sample. Only the samples
-    # can say that it is not needed: a draw cannot be detected if its state is put back.
-    draws_from_numpy = True
     group_name = "group"  # What `group` gives.
 
     @abstractmethod
@@ -219,7 +216,31 @@ class Draw(NamedTuple):
     epoch: int | None  # None: without augmentation.
 
 
-Layout = list[list[Draw]]  # The micro-batches of one step.
+class Draws(Sequence[Draw]):
+    """The samples of one batch. A healthy step never looks at each, so it makes no `Draw`."""
+
+    def __init__(self, samples: Sequence[int], epoch: int) -> None:
+        self.samples = samples
+        self.epoch = epoch
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __iter__(self) -> Iterator[Draw]:
+        return map(Draw, self.samples, itertools.repeat(self.epoch))
+
+    def __getitem__(self, place: Any) -> Any:
+        if isinstance(place, slice):
+            return list(Draws(self.samples[place], self.epoch))
+        return Draw(self.samples[place], self.epoch)
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Draws):
+            return (self.samples, self.epoch) == (other.samples, other.epoch)
+        return list(self) == other
+
+
+Layout = list[Sequence[Draw]]  # The micro-batches of one step.
 
 
 class Share(NamedTuple):
@@ -254,6 +275,13 @@ class Batch:
 
 def flatten(layout: Layout) -> list[Draw]:
     return [draw for part in layout for draw in part]
+
+
+def has_samples(layout: Layout, samples: Sequence[int]) -> bool:
+    """Whether it has exactly these, in this order."""
+    if len(layout) == 1 and isinstance(layout[0], Draws) and layout[0].samples is samples:
+        return True
+    return [draw.sample for draw in flatten(layout)] == [*samples]
 
 
 def position_of(seed: int, draw: Draw) -> tuple[object, ...]:

@@ -31,9 +31,14 @@ without_dispatch_modes = find("torch.utils._python_dispatch:_disable_current_mod
 SCRIPT_MODULE: Any = find("torch.jit:ScriptModule", ())  # TorchScript is on its way out of torch.
 
 
-def foreach(operation: str, tensors: Sequence[Tensor], *arguments: Any) -> Sequence[Tensor]:
+def foreach(
+    operation: str, tensors: Sequence[Tensor], *arguments: Any, **options: Any
+) -> Sequence[Tensor]:
     """A tensor's method for many at once. An argument that is a list has an entry for each."""
     if fused := getattr(torch, f"_foreach_{operation}", None):
-        return fused(tensors, *arguments)
+        return fused(tensors, *arguments, **options)
     columns = (each if isinstance(each, list) else [each] * len(tensors) for each in arguments)
-    return [getattr(own, operation)(*rest) for own, *rest in zip(tensors, *columns, strict=True)]
+    return [
+        getattr(own, operation)(*rest, **options)
+        for own, *rest in zip(tensors, *columns, strict=True)
+    ]

@@ -1,10 +1,19 @@
 """Randomness as a function of position, so that no generator state has to be saved."""
 
 import hashlib
+import pickle
 import random
+from collections.abc import Callable, Collection, Iterable
 
 import numpy as np
 import torch
+
+_STATES: dict[str, Callable[[], object]] = {
+    "python": random.getstate,
+    "numpy": lambda: pickle.dumps(np.random.get_state(legacy=False)),
+    "torch": lambda: torch.default_generator.get_state().numpy().tobytes(),
+}
+HOST_GENERATORS = frozenset(_STATES)
 
 
 def derive_seed(*position: object) -> int:
@@ -12,13 +21,20 @@ def derive_seed(*position: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(position).encode(), digest_size=4).digest())
 
 
-def seed_host(*position: object, numpy: bool = True) -> None:
+def seed_host(*position: object, only: Collection[str] = HOST_GENERATORS) -> None:
     """Seed Python's, NumPy's and torch's CPU generators."""
     seed = derive_seed(*position)
-    random.seed(seed)
-    if numpy:
+    if "python" in only:
+        random.seed(seed)
+    if "numpy" in only:
         np.random.seed(derive_seed(seed))  # With torch's seed it would draw torch's numbers.
-    torch.default_generator.manual_seed(seed)
+    if "torch" in only:
+        torch.default_generator.manual_seed(seed)
+
+
+def host_states(names: Iterable[str]) -> dict[str, object]:
+    """Values that differ once a generator has been drawn from, or seeded anew."""
+    return {name: _STATES[name]() for name in names}
 
 
 def seed_all(device: torch.device, *position: object) -> None:

@@ -49,10 +49,27 @@ def to_host(tensors: Sequence[Tensor]) -> list[Tensor]:
         for tensor in tensors
     ]
     for device in {tensor.device for tensor in queued}:
-        torch.get_device_module(device).synchronize(device)
+        wait_for(device)
     if plain and not mapped:
         budget.count(max(copies, key=Tensor.numel), size)
     return copies
+
+
+def start_download(tensor: Tensor) -> Tensor:
+    """A copy on the host, which has its values only once the device has been waited for."""
+    copy = (tensor.detach() if tensor.requires_grad else tensor).to("cpu", non_blocking=True)
+    budget.count(copy, copy.nbytes)
+    return copy
+
+
+def downloads_from(tensors: Sequence[Tensor]) -> torch.device | None:
+    """The one device that holds some of these, if `start_download` suits them."""
+    far = [tensor for tensor in tensors if not tensor.is_cpu]
+    devices = {tensor.device for tensor in far}
+    if len(devices) != 1 or not all(map(_is_plain, far)) or not is_asynchronous(far[0].device):
+        return None
+    size = sum(tensor.nbytes for tensor in far)
+    return far[0].device if size < MIN_MAPPED_BYTES or budget.admits(size) else None
 
 
 def place_for_loading(size: int) -> Any:
@@ -129,6 +146,10 @@ def _carved(
 def _is_plain(tensor: Tensor) -> bool:
     is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
     return is_dense and type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_meta
+
+
+def wait_for(device: torch.device) -> None:
+    torch.get_device_module(device).synchronize(device)
 
 
 def release_cached_memory(device: torch.device) -> None:

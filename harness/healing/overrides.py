@@ -8,14 +8,14 @@ for one step, rollbacks.py for many, and false_alarms.py.
 import copy
 import itertools
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from harness.data.sampler import padded_size, split_to_fit
-from harness.data.samples import Draw, Layout
+from harness.data.samples import Draw, Draws, Layout
 from harness.healing.scales import TREND_STEPS
 from harness.state.schemas import Weighing
 
@@ -52,7 +52,7 @@ class Overrides:
         parts: Layout = []
         for whole in layout:
             part = whole
-            if left_out or self.quarantine or self.absences:
+            if self._may_lose_samples(whole, left_out):
                 part = [d for d in whole if d.sample not in left_out and self._admits(d, step)]
             if part and _has_begun(self.refill_from, step):  # The others keep their rows.
                 kept, repeats = set(part), itertools.cycle(part)
@@ -61,7 +61,16 @@ class Overrides:
                 parts += [part] if limit is None else self._split(step, part, sizes, limit)
         return parts
 
-    def _split(self, step: int, draws: list[Draw], sizes: np.ndarray | None, limit: int) -> Layout:
+    def _may_lose_samples(self, draws: Sequence[Draw], left_out: Sequence[int]) -> bool:
+        groups = left_out, self.quarantine, self.absences
+        is_a_range = isinstance(draws, Draws) and isinstance(draws.samples, range)
+        if isinstance(draws, Draws) and is_a_range and sum(map(len, groups)) < len(draws):
+            return any(sample in draws.samples for sample in itertools.chain(*groups))
+        return any(groups)
+
+    def _split(
+        self, step: int, draws: Sequence[Draw], sizes: np.ndarray | None, limit: int
+    ) -> Layout:
         if self.weighing and self.weighing.get("is_shuffled") and padded_size(sizes, draws) > limit:
             draws = random.Random(step).sample(draws, len(draws))
         return split_to_fit(sizes, draws, limit)

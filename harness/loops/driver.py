@@ -138,6 +138,8 @@ class Driver:
     def check_weights(self) -> None:
         """After a step, for a loop that may validate or save at any time without telling us."""
         loop, stats = self.run.loop, self.module.stats
+        if self._can_wait_for_the_next_step():
+            return
         with self.ending_on_error():
             while self.run.settings.heal.enabled and any(loop.dist.all_gather(stats.is_broken())):
                 loop.dispatch(self.run.healer.check(may_wait=True))
@@ -200,6 +202,14 @@ class Driver:
         with stack:
             yield
             self._open = stack.pop_all()
+
+    def _can_wait_for_the_next_step(self) -> bool:
+        """From finite gradients, torch's optimizers make finite weights. A wait can be spared."""
+        kinds = (type(each).__module__ for each in self.module.optimizers)
+        is_stock = all(kind.startswith("torch.optim.") for kind in kinds)
+        is_alone = self.run.dist.world_size == 1  # Other ranks may have no seal.
+        is_calm = self.has_trained and self.module.can.replay and not self.run.healer.waiting
+        return bool(self.program.tensors.seal) and is_stock and is_alone and is_calm
 
     def _capture(self, arguments: Iterable[Found] = ()) -> dict[str, Any]:
         self.program.take_over(self.source.num_steps, arguments)

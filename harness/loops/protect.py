@@ -5,6 +5,7 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any, Self
 
+from harness.devices.transfers import is_asynchronous
 from harness.distributed import DistContext
 from harness.errors import InputError, is_a_signal
 from harness.loops.block import Block, require_supported
@@ -113,7 +114,9 @@ class ProtectedStep(Block):
         dist = DistContext()
         if wrappers:
             dist = DistContext.join(device, timeout_of(wrappers[0], device))
-        program = Program(Search(model, optimizers, cast.roots, callers_variables))
+        # On a device, each look at a scaler's tensors would be a wait.
+        scalers = [each for each in cast.scalers if is_asynchronous(device)]
+        program = Program(Search(model, optimizers, cast.roots, callers_variables, scalers))
         calls = _Calls(function, cast, program, dist)
         recorded = RecordedSettings(program, RandomState(device, cast.generators), calls.objects)
         self._module = FunctionModule(calls, program, recorded)

@@ -16,24 +16,28 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
+import torch
+
 from harness.data.samples import (
     Batch,
     DatasetSamples,
     Draw,
+    Draws,
     Layout,
     Share,
     behind_subsets,
     checksums,
-    flatten,
+    has_samples,
 )
 from harness.data.set_aside import DATA
 from harness.data.source import BatchSource
 from harness.devices.budget import budget
+from harness.devices.transfers import wait_for
 from harness.distributed import DistContext
 from harness.loops.origins import Origin, origins
 from harness.loops.reloader import Reloader
 from harness.loops.rows import columns_of, count_rows, row_shapes, with_rows
-from harness.state.stash import Stash, arrays_in, stash, unstash, with_arrays
+from harness.state.stash import Stash, arrays_in, start_stash, unstash, with_arrays
 
 # Without indices, a sample's number is batch x SLOTS + row + 1, or batch x SLOTS for a whole batch.
 SLOTS = 2**32
@@ -44,12 +48,21 @@ RANK_SLOTS = 2**20  # Each rank's numbers begin this far after those of the rank
 class Record:
     step: int
     samples: Sequence[int]
-    batch: Stash | None  # None if it did not load, or if it is old and can be loaded again.
+    copy: Stash | None  # None if it did not load, or if it is old and can be loaded again.
     has_rows: bool  # Whether `axis` of every tensor runs over `samples`.
     bytes_before: int  # Of all earlier records.
     axis: int = 0
     is_divisible: bool = False  # Whether its rows are its only samples, if it has rows.
     origin: Origin | None = None  # Once a sample of it has been named.
+    comes_from: torch.device | None = None  # Until that is waited for, `copy` has only shapes.
+
+    @property
+    def batch(self) -> Stash | None:
+        if self.comes_from:
+            with suppress(RuntimeError):  # The device is lost, and its post-mortem needs the batch.
+                wait_for(self.comes_from)
+            self.comes_from = None
+        return self.copy
 
 
 @dataclass
@@ -102,7 +115,7 @@ class RecordedSource(BatchSource):
     def add(self, batch: Any, original: Any, divisible: bool = True) -> None:
         """Record the next `batch`. Its first attempt gets `original`, and no copy."""
         number = self.num_batches
-        self._add((), stash(batch), False, original)
+        self._add((), start_stash(batch), False, original)
         self.records[number].is_divisible = divisible
         self._find_rows(number)
 
@@ -112,13 +125,13 @@ class RecordedSource(BatchSource):
             self.add(batch, batch)
             return
         has_rows = self.reloader.keeps_the_rows and count_rows(batch) == len(indices)
-        copy = None if isinstance(batch, Exception) else stash(batch)
+        copy = (None, None) if isinstance(batch, Exception) else start_stash(batch)
         self._add(array("q", indices), copy, has_rows, batch)
         room = budget.for_records(self.max_bytes)
         for record in itertools.islice(self.records.values(), len(self.records) - 1):
             if self._bytes - record.bytes_before <= room:
                 break
-            record.batch = None
+            record.copy = None
 
     def seal(self) -> None:
         """The next step has all its batches."""
@@ -155,7 +168,7 @@ class RecordedSource(BatchSource):
             window.parts += parts if early_layout == own else self._load(number, own)
             window.places += [place] * len(own)
             record = self.records[number]
-            window.is_whole &= [draw.sample for draw in flatten(own)] == [*record.samples]
+            window.is_whole &= has_samples(own, record.samples)
             if not (record.has_rows or self.reloader):
                 # The step may draw its own data, so it needs that other step's generators too.
                 window.origin = self.records[own[0][0].sample // SLOTS].step
@@ -228,8 +241,16 @@ class RecordedSource(BatchSource):
                 self._originals.pop(number, None)
             del self._starts[old]
 
-    def _add(self, samples: Sequence[int], batch: Stash | None, rows: bool, original: Any) -> None:
-        self.records[self.num_batches] = Record(self.num_steps, samples, batch, rows, self._bytes)
+    def _add(
+        self,
+        samples: Sequence[int],
+        copy: tuple[Stash | None, torch.device | None],
+        rows: bool,
+        original: Any,
+    ) -> None:
+        batch, device = copy
+        record = Record(self.num_steps, samples, batch, rows, self._bytes, comes_from=device)
+        self.records[self.num_batches] = record
         self._originals[self.num_batches] = original
         self._bytes += batch["bytes"] if batch else 0
         self.num_batches += 1
@@ -249,7 +270,7 @@ class RecordedSource(BatchSource):
 
     def _find_rows(self, number: int) -> None:
         record: Any = self.records[number]
-        rows = count_rows(record.batch["values"], self.axis) if record.is_divisible else 0
+        rows = count_rows(record.copy["values"], self.axis) if record.is_divisible else 0
         first = number * SLOTS + self.dist.rank * RANK_SLOTS
         record.samples = range(first + 1, first + 1 + rows) if rows > 1 else range(first, first + 1)
         record.has_rows = rows > 1
@@ -259,16 +280,14 @@ class RecordedSource(BatchSource):
         is_known = step in self._starts and step + 1 in self._starts
         return range(self._starts[step], self._starts[step + 1]) if is_known else range(0)
 
-    def _draws(self, number: int) -> list[Draw]:
-        pairs = zip(self.records[number].samples, itertools.repeat(number))
-        # This is several times as quick as calling `Draw` for each row.
-        return list(map(tuple.__new__, itertools.repeat(Draw), pairs))
+    def _draws(self, number: int) -> Sequence[Draw]:
+        return Draws(self.records[number].samples, number)
 
     def _load(self, number: int, layout: Layout) -> list[Any]:
         """The parts that stand for one batch."""
         record = self.records[number]
         original = [self._originals.pop(number)] if number in self._originals else []
-        is_the_same = [[draw.sample for draw in part] for part in layout] == [[*record.samples]]
+        is_the_same = len(layout) == 1 and has_samples(layout, record.samples)
         if is_the_same and self._holder_of(layout[0][0]) is record:
             if original and isinstance(original[0], Exception):
                 raise original[0]
@@ -286,11 +305,11 @@ class RecordedSource(BatchSource):
         """Whether the recorded copy of this sample fits into this batch."""
         return _shapes(self._holder_of(draw)) == _shapes(self.records[number]) is not None
 
-    def _rebuild(self, number: int, draws: list[Draw]) -> Any:
+    def _rebuild(self, number: int, draws: Sequence[Draw]) -> Any:
         """This batch with these samples in place of its own. Its other values stay."""
         own: Any = self.records[number]
         if self.reloader and not (own.has_rows and all(self._mixes(number, d) for d in draws)):
-            return self.reloader.batch(draws)
+            return self.reloader.batch([*draws])
         holders: list[Any] = list(map(self._holder_of, draws))
         if own.has_rows:
             columns = {id(each): each for each in holders}
@@ -303,7 +322,7 @@ class RecordedSource(BatchSource):
         return unstash(own.batch | {"values": values})
 
 
-def _place(numbers: range, part: list[Draw], index: int) -> int:
+def _place(numbers: range, part: Sequence[Draw], index: int) -> int:
     """Which of a step's batches a part stands for. One of other steps' samples goes by `index`."""
     own = (draw.epoch for draw in part if draw.epoch is not None and draw.epoch in numbers)
     return next(own, numbers[min(index, len(numbers) - 1)]) - numbers.start

@@ -5,14 +5,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.adamw import adamw
 
+from harness.devices.private_names import foreach
+from harness.numerics.precision import choose_precision
 from harness.tensors.sharding import is_sharded, split_like
 
 NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
 ITERATIONS = 5
 WIDE_ROWS, WIDE_RATIO = 64, 4  # From this many rows, and columns for each, a matrix is wide.
 ADAM_RMS = 0.2  # Updates are scaled to the size of AdamW's, so that one LR serves both.
+# On a device, smaller matrices are padded to join a stack, as long as that has at most
+STACK_ELEMENTS = 2**24  # this many elements,
+FREE_PRODUCTS = 2**32  # and takes this many multiplications for a product, or twice those needed.
 
 
 def orthogonalise(matrix: Tensor) -> Tensor:
@@ -50,6 +54,57 @@ def _all_iterations(gram: Tensor) -> Tensor:
     return product
 
 
+class _Stack:
+    """Matrices that a device makes orthogonal together. Padding with zeros changes none of them."""
+
+    def __init__(self, params: list[Tensor]) -> None:
+        device, sides = params[0].device, list(map(_sides, params))
+        has_bf16 = choose_precision("auto", device) == "bf16"
+        options: dict[str, Any] = {"device": device}
+        options["dtype"] = torch.bfloat16 if has_bf16 else torch.float32
+        self.params = params
+        self._matrices = torch.zeros(len(params), *map(max, zip(*sides, strict=True)), **options)
+        self._sizes = torch.tensor([[[ADAM_RMS * long**0.5]] for _, long in sides], **options)
+        self._views = []  # Each has its parameter's shape.
+        for param, padded, (short, long) in zip(params, self._matrices, sides, strict=True):
+            matrix = padded[:short, :long] if len(param) == short else padded[:short, :long].T
+            self._views.append(matrix.unflatten(1, param.shape[1:]))
+
+    def orthogonalise(self, directions: list[Tensor]) -> list[Tensor]:
+        """The updates, at the size of AdamW's. The next call overwrites them."""
+        a, b, c = NEWTON_SCHULZ
+        self._matrices.zero_()  # A NaN would stay in the padding.
+        foreach("copy_", self._views, directions)
+        norms = torch.linalg.vector_norm(self._matrices, dim=(1, 2), keepdim=True)
+        x = self._matrices / norms.add_(1e-7)
+        for _ in range(ITERATIONS):
+            gram = torch.bmm(x, x.mT)
+            x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        torch.mul(x, self._sizes, out=self._matrices)
+        return self._views
+
+
+def _sides(param: Tensor) -> tuple[int, int]:
+    """The short and the long side of its matrix."""
+    short, long = sorted((len(param), param.shape[1:].numel()))
+    return short, long
+
+
+def _in_stacks(params: list[Tensor]) -> list[_Stack]:
+    def fit_together(members: list[Tensor]) -> bool:
+        sides = list(map(_sides, members))
+        short, long = map(max, zip(*sides, strict=True))
+        elements, needed = len(sides) * short * long, sum(m * m * n for m, n in sides)
+        return elements <= STACK_ELEMENTS and elements * short <= max(FREE_PRODUCTS, 2 * needed)
+
+    groups: list[list[Tensor]] = []
+    for param in sorted(params, key=_sides):
+        if not (groups and fit_together([*groups[-1], param])):
+            groups.append([])
+        groups[-1].append(param)
+    return list(map(_Stack, groups))
+
+
 class Muon(torch.optim.Optimizer):
     """Groups with `orthogonal` set get Muon, and the others AdamW.
 
@@ -76,34 +131,58 @@ class Muon(torch.optim.Optimizer):
         for param in params:
             if not (state := self.state[param]):
                 state["momentum"] = torch.zeros_like(param)
-            ahead = param.grad.lerp(state["momentum"].lerp_(param.grad, 1 - momentum), momentum)
+        if not (params[0].is_cpu or is_sharded(params[0])):
+            self._in_few_calls(group, params)
+            return
+        for param in params:
+            average = self.state[param]["momentum"].lerp_(param.grad, 1 - momentum)
+            ahead = param.grad.lerp(average, momentum)
             whole = ahead.full_tensor() if is_sharded(ahead) else ahead  # It mixes all rows.
             update = orthogonalise(whole.flatten(1))
             size = -lr * ADAM_RMS * max(update.shape) ** 0.5
             param.mul_(1 - lr * group["weight_decay"])
             param.add_(split_like(param, update.reshape(param.shape)), alpha=size)
 
+    def _in_few_calls(self, group: dict[str, Any], params: list[Any]) -> None:
+        """A device takes longer to start these small operations than to compute them."""
+        lr, momentum = float(group["lr"]), group["momentum"]
+        known = vars(self).setdefault("_stacks", {})  # A copy of an optimizer lacks it.
+        place = id(group["params"][0])  # Loading a state replaces the groups themselves.
+        key = params[0].device, *map(id, params)
+        if known.get(place, [None])[0] != key:
+            known[place] = key, _in_stacks(params)
+        foreach("mul_", params, 1 - lr * group["weight_decay"])
+        for stack in known[place][1]:
+            grads = [param.grad for param in stack.params]
+            averages = [self.state[param]["momentum"] for param in stack.params]
+            foreach("lerp_", averages, grads, 1 - momentum)
+            updates = stack.orthogonalise([*foreach("lerp", grads, averages, momentum)])
+            foreach("add_", stack.params, updates, alpha=-lr)
+
     def _adamw(self, group: dict[str, Any], params: list[Any]) -> None:
         for param in params:
             if not (state := self.state[param]):
                 state.update(mean=torch.zeros_like(param), square=torch.zeros_like(param))
                 state["step"] = torch.zeros(())
-        means, squares, steps = (
-            [self.state[param][key] for param in params] for key in ("mean", "square", "step")
-        )
-        adamw(
-            params,
-            [param.grad for param in params],
-            means,
-            squares,
-            [],
-            steps,
-            foreach=True,
-            amsgrad=False,
-            beta1=group["betas"][0],
-            beta2=group["betas"][1],
-            lr=group["lr"],
-            weight_decay=group["weight_decay"],
-            eps=1e-8,
-            maximize=False,
-        )
+        steps = [self.state[param]["step"] for param in params]
+        foreach("add_", steps, 1)
+        by_step: dict[float, list[Any]] = {}
+        for param, step in zip(params, torch.stack(steps).tolist(), strict=True):
+            by_step.setdefault(step, []).append(param)
+        for step, own in by_step.items():
+            self._adamw_at(step, group, own)
+
+    def _adamw_at(self, step: float, group: dict[str, Any], params: list[Any]) -> None:
+        """torch's own would read each parameter's count of steps by itself, and twice."""
+        lr, (beta1, beta2) = float(group["lr"]), group["betas"]
+        grads = [param.grad for param in params]
+        means, squares = ([self.state[p][key] for p in params] for key in ("mean", "square"))
+        if group["weight_decay"]:
+            foreach("mul_", params, 1 - lr * group["weight_decay"])
+        foreach("lerp_", means, grads, 1 - beta1)
+        foreach("mul_", squares, beta2)
+        foreach("addcmul_", squares, grads, grads, value=1 - beta2)
+        roots = [*foreach("sqrt", squares)]
+        foreach("div_", roots, (1 - beta2**step) ** 0.5)
+        foreach("add_", roots, 1e-8)
+        foreach("addcdiv_", params, means, roots, value=-lr / (1 - beta1**step))

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from harness import __version__
-from harness.data.samples import Batch, Draw
+from harness.data.samples import Batch, Draw, Layout
 from harness.errors import InputError
 from harness.postmortem.manifest import read_manifest
 from harness.state.packing import pack, unpack
@@ -38,7 +38,7 @@ class Bundle:
 
     def batch(self) -> Batch:
         content = load_tensors(self._need("batch.pt", "batch"))
-        layout = [[Draw(*draw) for draw in part] for part in content["layout"]]
+        layout: Layout = [[Draw(*draw) for draw in part] for part in content["layout"]]
         return Batch(layout, [unpack(part) for part in content["parts"]])
 
     def _need(self, name: str, what: str) -> Path:

@@ -14,7 +14,7 @@ from functools import partial
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from harness.data.fetching import fetch_batch
+from harness.data.fetching import Fetcher
 from harness.data.samples import DatasetSamples, Draw, Samples
 from harness.data.workers import Workers
 from harness.devices.allocator import heap_in_use
@@ -59,7 +59,7 @@ def _look(samples: Samples, trainer: int) -> Leak | None:
     draws = (Draw(*divmod(count, len(samples))[::-1]) for count in itertools.count())
 
     def load() -> None:
-        fetch_batch(samples, 0, [list(itertools.islice(draws, BATCH_SIZE))])
+        Fetcher(samples, 0)([list(itertools.islice(draws, BATCH_SIZE))])
 
     def used() -> int:
         """Small Python objects are not on the heap."""

@@ -76,18 +76,29 @@ def _state_of(each: Any) -> Any:
     return each if isinstance(each, Tensor) else each.state_dict()
 
 
+def _tensors_of_a_scaler(each: Any) -> list[Tensor]:
+    """If they are on a device, for which its `state_dict` would wait."""
+    own = vars(each).values() if isinstance(each, torch.amp.GradScaler) else ()
+    return [value for value in own if isinstance(value, Tensor) and not value.is_cpu]
+
+
 def _leaves(each: Any) -> list[tuple[Any, int]]:
     """Each value in an object's state, with its version if it is a tensor."""
-    values = nest.leaves(_state_of(each), lambda value: not isinstance(value, (dict, list, tuple)))
+    values = _tensors_of_a_scaler(each) or nest.leaves(
+        _state_of(each), lambda value: not isinstance(value, (dict, list, tuple))
+    )
     return [
-        (v.detach(), version(v)) if isinstance(v, Tensor) else (copy.copy(v), 0) for v in values
+        (v.detach() if v.requires_grad else v, version(v))
+        if isinstance(v, Tensor)
+        else (copy.copy(v), 0)
+        for v in values
     ]
 
 
 def _same(old: tuple[Any, int], new: tuple[Any, int]) -> bool:
     (was, was_version), (now, now_version) = old, new
     if was is now or type(was) is not type(now):
-        return was is now
+        return was is now and was_version == now_version
     if isinstance(was, Tensor):  # `state_dict` may return the live tensor, or a clone.
         return was_version == now_version if was.is_set_to(now) else torch.equal(was, now)
     return np.array_equal(was, now) if isinstance(was, np.ndarray) else was == now

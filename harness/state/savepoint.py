@@ -1,14 +1,26 @@
 """Undo a forward pass without a snapshot, by copying only what it can change."""
 
 from collections.abc import Collection, Iterable
+from functools import partial
+from itertools import chain, starmap
+from operator import attrgetter, is_, is_not
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from harness.devices.private_names import foreach
 from harness.state.parts import can_fill
 from harness.tensors import nest
 from harness.tensors.sharding import is_sharded
+
+_form = attrgetter("shape", "dtype", "device")
+
+
+def _are_as_before(buffers: list[Any], seen: list[Any], forms: list[Any]) -> bool:
+    if len(buffers) != len(seen) or not all(map(is_, buffers, seen)):
+        return False
+    return forms == list(map(_form, filter(partial(is_not, None), buffers)))
 
 
 class Savepoint:
@@ -20,6 +32,9 @@ class Savepoint:
         self._modules = list(model.modules())
         self._written: set[Tensor] = set()  # Such as a momentum teacher's weights.
         self._buffers: list[tuple[nn.Module, str, Any, Any]] = []
+        self._fills: list[tuple[list[Tensor], ...]] = []  # Copies and their buffers, by type.
+        self._seen: list[Any] = []
+        self._forms: list[Any] = []
         self._weights: dict[Tensor, Tensor] = {}
         self._watched: list[tuple[Tensor, Tensor]] = []
 
@@ -30,14 +45,33 @@ class Savepoint:
     def take(self, watch: bool, others: Iterable[Tensor] = ()) -> None:
         """Of the `others` too. With `watch`, also copy all weights, for `finds_new_writes`."""
         with torch.no_grad():
-            self._buffers = [
-                (module, name, buffer, None if buffer is None else buffer.clone())
-                for module in self._modules
-                for name, buffer in module._buffers.items()
-            ]
+            self._copy_the_buffers()
             self._weights = {weight: weight.clone() for weight in (*self._written, *others)}
         rest = [p for p in self._params if p not in self._written] if watch else []
         self._watched = [(weight, nest.host_copy(weight)) for weight in rest]
+
+    def _copy_the_buffers(self) -> None:
+        """While they stay as they are, one call for each type fills the last step's copies."""
+        holders = list(map(attrgetter("_buffers"), self._modules))
+        buffers = list(chain.from_iterable(map(dict.values, holders))) if self._fills else []
+        if self._fills and _are_as_before(buffers, self._seen, self._forms):
+            for copies, originals in self._fills:
+                foreach("copy_", copies, originals)
+            return
+        self._fills = []
+        self._buffers = [
+            (module, name, buffer, None if buffer is None else buffer.clone())
+            for module in self._modules
+            for name, buffer in module._buffers.items()
+        ]
+        pairs = [(copy, buffer) for *_, buffer, copy in self._buffers if buffer is not None]
+        if all(type(each) is dict for each in holders) and all(starmap(can_fill, pairs)):
+            by_type: dict[Any, list[Any]] = {}
+            for pair in pairs:
+                by_type.setdefault(_form(pair[1])[1:], []).append(pair)
+            self._fills = [tuple(map(list, zip(*own, strict=True))) for own in by_type.values()]
+            self._seen = [buffer for *_, buffer, _ in self._buffers]
+            self._forms = [_form(buffer) for _, buffer in pairs]
 
     def finds_new_writes(self) -> bool:
         """Whether a watched weight has changed. From now on, each savepoint holds it.

@@ -4,8 +4,10 @@ import math
 from typing import Any, TypedDict
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from harness.devices.transfers import downloads_from, start_download
 from harness.tensors import nest
 
 ITEM_BYTES = 64  # A number or a short text, with its place in a list.
@@ -36,7 +38,24 @@ def with_arrays(values: Any, arrays: list[Any]) -> Any:
 
 
 def stash(values: Any) -> Stash:
-    arrays, copied = arrays_in(values), nest.host_copy(values)
+    return _stash_of(values, nest.host_copy(values))
+
+
+def start_stash(values: Any) -> tuple[Stash, torch.device | None]:
+    """Also gives the device, if any, that has to be waited for before its tensors are read."""
+    device = downloads_from(nest.leaves(values, torch.is_tensor))
+    if device is None:
+        return stash(values), None
+
+    def copy(leaf: Any) -> Any:
+        is_far = isinstance(leaf, Tensor) and not leaf.is_cpu
+        return start_download(leaf) if is_far else nest.host_copy(leaf)
+
+    return _stash_of(values, nest.map_leaves(copy, values, nest.is_mutable)), device
+
+
+def _stash_of(values: Any, copied: Any) -> Stash:
+    arrays = arrays_in(values)
     tensors = [array for array in arrays if isinstance(array, Tensor)]
     size = sum(math.prod(array.shape) * array.itemsize for array in arrays)
     size += ITEM_BYTES * sum(map(len, nest.leaves(values, _is_a_long_list)))

@@ -6,7 +6,8 @@ The function updates the weights itself, so `compute` does the update and `commi
 import itertools
 import math
 from abc import ABC, abstractmethod
-from contextlib import ExitStack, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,6 +18,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from harness.data.samples import Batch
+from harness.devices.transfers import is_asynchronous
+from harness.process.shadowing import shadowed
 from harness.state.found.ladder import Rung
 from harness.state.found.program import Program
 from harness.state.objects import ExtraState, Gradients, finish_scaler_step
@@ -27,6 +30,7 @@ from harness.step import stats
 from harness.step.module import THE_END, Conditions, OnPart, TrainModule
 from harness.step.parallel.users_ddp import UsersDdpSync
 from harness.step.part_gradients import PartGradients
+from harness.step.read_ahead import Groups, Read, ReadAhead
 from harness.step.result import StepResult
 from harness.step.returned_losses import is_single_loss, losses_in, total_of
 from harness.step.settings import StepSettings
@@ -79,6 +83,7 @@ class FunctionModule(TrainModule):
         self.state.register(objects=function.objects, gradients=self._gradients)
         self._calls: list[UpdateHooks] = []  # Of the running attempt: one for each micro-batch.
         self._before: Snapshot | None = None
+        self._read_early: Read | None = None
         self._has_loss = self._adversarial = False
         self._own_skips: set[int] = set()  # The steps that the function has passed over by itself.
         self._has_skipped = False  # Whether it has done so in the running attempt.
@@ -133,7 +138,9 @@ class FunctionModule(TrainModule):
                 is_last = index == len(batch.parts) - 1
                 before = partial(before_first_update, is_last)
                 reaches = partial(self.program.reaches, step)
-                hooks = UpdateHooks(self.optimizers, updating, before, reaches, self._may_abandon)
+                hooks = UpdateHooks(
+                    self.optimizers, updating, before, reaches, self._may_abandon, self._read
+                )
                 self._calls.append(hooks)
                 weight = batch.weight(index)
                 with (
@@ -163,7 +170,7 @@ class FunctionModule(TrainModule):
             # A rank without samples could not follow the others' updates, so none makes any.
             if not all(self.sync.agree(bool(samples))):
                 return StepResult(step)
-            with self.stats.observing(step, self._variances) as measured:
+            with self._observing(step) as measured, self._reading_ahead(measured) as read:
                 measured["weights"] = self.stats.weight_norms() if stats.is_due(step) else []
                 output = self.run_passes(batch, conditions, on_part)
         hooks, losses = self._calls[-1], losses_in(output)
@@ -172,7 +179,7 @@ class FunctionModule(TrainModule):
         accumulates = not (hooks.norms or self.function.scalers)
         grads = stats.gradient_values(self._gradients.params) if accumulates else []
         on_device = {name: v.to(self.device) for name, v in losses.items() if torch.is_tensor(v)}
-        readings = stats.read(
+        readings = read(
             measured | {"losses": list(on_device.values()), "gradients": stats.norms(grads)}
         )
         values = dict(zip(on_device, readings.pop("losses"), strict=True))
@@ -195,6 +202,29 @@ class FunctionModule(TrainModule):
             readings=readings,
             output=output,
         )
+
+    def _read(self, groups: Groups) -> dict[str, list[float]]:
+        """Before an update."""
+        return self._read_early(groups) if self._read_early else stats.read(groups)
+
+    @contextmanager
+    def _reading_ahead(self, measured: Groups) -> Iterator[Read]:
+        """Gives what reads these after the call. On a device, the wait before the update does."""
+        if not is_asynchronous(self.device):
+            yield stats.read
+            return
+        ahead = ReadAhead(self.device)
+        versions: list[int] = []
+
+        def early(groups: Groups) -> dict[str, list[float]]:
+            measured["variances"] = self.stats.variance_norms()
+            versions[:] = self.stats.norm_versions()
+            return ahead.early(measured | groups, FunctionModule.run_passes.__code__)
+
+        with shadowed(self, _read_early=early):
+            yield ahead.read
+        if versions != self.stats.norm_versions():  # A forward pass has followed the update.
+            measured.pop("variances", None)
 
     def _check_own_skip(self, symptom: Symptom, conditions: Conditions) -> Symptom | None:
         """The call has met a NaN loss, and has left the weights and their gradients alone.

@@ -54,7 +54,7 @@ class LossModule(TrainModule):
             self._zero_grad()
             return StepResult(step)
         attempt = sync.attempt(conditions.together, samples, conditions.loss_scale)
-        with self.stats.observing(step, self._variances) as measured, attempt:
+        with self._observing(step) as measured, attempt:
             passes = self.run_passes(batch, conditions, on_part)
             if is_joint:  # This block ends with a wait for the device.
                 self.passes.while_busy()

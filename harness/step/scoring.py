@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
@@ -27,6 +27,7 @@ from harness.errors import (
     release_frames,
 )
 from harness.numerics.precision import autocast
+from harness.process.shadowing import shadowed
 from harness.state.savepoint import Savepoint
 from harness.tasks.recipe import Row, Task
 
@@ -49,6 +50,14 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
+class Loaders(dict[int, BatchLoader]):
+    """By the id of their samples."""
+
+    def close(self) -> None:
+        while self:
+            self.popitem()[1].close()
+
+
 @dataclass
 class Scorer:
     task: Task
@@ -61,6 +70,7 @@ class Scorer:
     fatal: dict[int, str] = field(default_factory=dict)  # Samples that crash a worker.
     errors: list[Exception] = field(default_factory=list)  # Those other than BadSample.
     warning: str | None = None  # If it has had to go on without workers.
+    loaders: Loaders | None = None  # With these, workers outlive a call.
 
     def __post_init__(self) -> None:
         self._buffers = Savepoint(self.task.model)
@@ -77,15 +87,16 @@ class Scorer:
     def predict(self, samples: Samples) -> Iterator[Row]:
         """A row for each sample, with only a few batches' rows in memory at a time."""
         everything, count = range(len(samples)), BATCHES_AT_ONCE * self.data.batch_size
-        for start in everything[::count]:
-            yield from self.rows(samples, everything[start : start + count], self.task.predict)
+        with closing(Loaders()) as loaders, shadowed(self, loaders=loaders):
+            for start in everything[::count]:
+                yield from self.rows(samples, everything[start : start + count], self.task.predict)
 
     def rows(self, samples: Samples, indices: Sequence[int], method: Method) -> list[Row]:
         everyone = self._layouts(samples, np.array(indices, int))
         layouts = everyone[self.dist.rank :: self.dist.world_size]
         found: dict[int, Row] = {}
         with (
-            closing(BatchLoader(samples, 0, self.data, self.device)) as loader,
+            self._loader_of(samples) as loader,
             evaluating(self.task.model),
             patient(self.storage_wait_s),
             ExitStack() as undo,
@@ -105,6 +116,12 @@ class Scorer:
             raise Interrupted
         return [rows[index] for index in indices]
 
+    def _loader_of(self, samples: Samples) -> AbstractContextManager[BatchLoader]:
+        loader = BatchLoader(samples, 0, self.data, self.device)  # It has no workers yet.
+        if self.loaders is None:
+            return closing(loader)
+        return nullcontext(self.loaders.setdefault(id(samples), loader))
+
     def _layouts(self, samples: Samples, indices: np.ndarray) -> list[Layout]:
         sizes = np.ones(len(indices)) if samples.sizes is None else samples.sizes[indices]
         window = len(indices) if samples.blocks is None else samples.window
@@ -118,7 +135,7 @@ class Scorer:
     def _try(
         self,
         loader: BatchLoader,
-        draws: list[Draw],
+        draws: Sequence[Draw],
         method: Method,
         upcoming: Iterator[Layout] | None = None,
         has_failed: bool = False,
@@ -158,5 +175,5 @@ class Scorer:
         half = len(draws) // 2
         return self._try(loader, draws[:half], method) | self._try(loader, draws[half:], method)
 
-    def _singly(self, loader: BatchLoader, draws: list[Draw], method: Method) -> dict[int, Row]:
+    def _singly(self, loader: BatchLoader, draws: Sequence[Draw], method: Method) -> dict[int, Row]:
         return {draw.sample: self._try(loader, [draw], method)[draw.sample] for draw in draws}

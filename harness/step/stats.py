@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from harness.devices.private_names import SCRIPT_MODULE, foreach
+from harness.state.objects import version
 from harness.tensors import nest
 from harness.tensors.sharding import local
 
@@ -21,6 +22,7 @@ MAX_LAYERS = 24  # The most layers whose gradients and updates are charted.
 MAX_COPIED = 2**18  # A larger layer's update is measured on evenly spaced rows of it.
 MAX_OUTPUTS = 2**24  # The same for the spread of an output, such as a language model's logits.
 VARIANCE_FLOOR = 1e-3  # A running variance below this counts as this, so ratios stay meaningful.
+PLAIN = frozenset({Tensor, nn.Parameter})
 
 
 def is_due(step: int) -> bool:
@@ -31,7 +33,8 @@ def norms(tensors: list[Tensor]) -> list[Tensor]:
     if not tensors:
         return []
     with torch.no_grad():
-        return list(foreach("norm", list(map(local, tensors))))
+        is_plain = PLAIN.issuperset(map(type, tensors))
+        return list(foreach("norm", tensors if is_plain else list(map(local, tensors))))
 
 
 def gradient_values(params: Iterable[Tensor]) -> list[Tensor]:
@@ -124,6 +127,13 @@ class ModelStats:
     def variance_norms(self) -> list[Tensor]:
         return norms([layer.running_var for layer in self._norm_layers.values()])
 
+    def norm_versions(self) -> list[int]:
+        """They differ once a normalisation layer has counted a further batch."""
+        counts = (
+            getattr(layer, "num_batches_tracked", None) for layer in self._norm_layers.values()
+        )
+        return [version(count) for count in counts if isinstance(count, Tensor)]
+
     def variance_growth(self, readings: dict[str, list[float]]) -> tuple[float, str]:
         """The most that a running variance grew in a step, and in which layer."""
         pairs = zip(readings["variances_before"], readings["variances"], strict=True)
@@ -132,18 +142,20 @@ class ModelStats:
         return max(named, key=lambda pair: pair[0], default=(1.0, ""))
 
     @contextmanager
-    def observing(self, step: int, variances: list[Tensor]) -> Iterator[dict[str, list[Tensor]]]:
+    def observing(
+        self, step: int, known: dict[str, list[Tensor]]
+    ) -> Iterator[dict[str, list[Tensor]]]:
         """Measure around a step's passes. Afterwards the dict is ready for `read`."""
-        measured = {"layers": self.layer_sizes(step), "variances_before": variances}
-        measured["spread"] = []
+        measured = known | {"layers": self.layer_sizes(step), "spread": []}
         hook = self._hook_the_output(measured["spread"]) if is_due(step) else None
         try:
             yield measured
         finally:
             if hook:
                 hook.remove()
-        measured["variances"] = self.variance_norms()
-        if "weights" not in measured:  # A step that updates inside the block measures them first.
+        if "variances" not in measured:  # A step that updates inside the block measures them first.
+            measured["variances"] = self.variance_norms()
+        if "weights" not in measured:
             measured["weights"] = self.weight_norms() if is_due(step) else []
 
     def _hook_the_output(self, spreads: list[Tensor]) -> RemovableHandle | None:

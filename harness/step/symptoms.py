@@ -103,7 +103,8 @@ def overflowing_gradient(params: Iterable[Tensor]) -> float | None:
 
 def is_out_of_memory(error: BaseException) -> bool:
     host, mps = ("can't allocate memory", "bad_alloc"), "Invalid buffer size"
-    phrases = "out of memory", "_STATUS_ALLOC_FAILED", *host, mps
+    libraries = "_ALLOC_FAILED", "_ALLOCATION_FAILED"  # cuBLAS, cuFFT and cuDNN.
+    phrases = "out of memory", *libraries, *host, mps
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
         isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
     )

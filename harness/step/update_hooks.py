@@ -17,6 +17,7 @@ from torch.optim.optimizer import (
 from harness.state.objects import version
 from harness.state.parts import optimized_parameters
 from harness.step import stats
+from harness.step.read_ahead import Read
 
 
 class AbandonCall(BaseException):
@@ -36,9 +37,11 @@ class UpdateHooks:
         before_first: Callable[[Optimizer], None],
         reaches: Callable[[int], None],
         may_abandon: Callable[[], bool],
+        read: Read,
     ) -> None:
         """A call that it may not abandon goes on to its end, with updates that do nothing."""
         self.may_abandon = may_abandon
+        self.read = read
         self.reaches = reaches  # Is told how many gradients have been checked, before each check.
         self.optimizers = optimizers
         self.updating = updating
@@ -101,11 +104,14 @@ class UpdateHooks:
         was, now = self._first_gradients.get(optimizer), _a_gradient(optimizer)
         self.one_backward &= bool(was and now and was[0] is now[0] and was[1] == now[1])
         # A GradScaler hands a fused optimizer its overflow flag and its scale as attributes.
-        if getattr(optimizer, "found_inf", False):
-            return
+        given = {name: getattr(optimizer, name, None) for name in ("found_inf", "grad_scale")}
+        groups = {name: [own] if isinstance(own, Tensor) else [] for name, own in given.items()}
         grads = stats.gradient_values(optimized_parameters(optimizer))
-        norm = math.hypot(*stats.read({"norms": stats.norms(grads)})["norms"])
-        self.norms.append(norm / float(getattr(optimizer, "grad_scale", None) or 1))
+        readings = self.read(groups | {"norms": stats.norms(grads)})
+        if any(readings["found_inf"]):
+            return
+        norm = math.hypot(*readings["norms"])
+        self.norms.append(norm / (math.prod(readings["grad_scale"]) or 1))
         if math.isfinite(norm):
             return
         if self.may_abandon():

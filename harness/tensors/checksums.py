@@ -1,9 +1,12 @@
 """Tell whether a tensor has changed anywhere, without a copy of it."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # By size.
+MAX_JOINED_BYTES = 2**27  # Tensors are copied to be summed together.
 
 
 def checksum(tensor: Tensor) -> Tensor:
@@ -14,3 +17,31 @@ def checksum(tensor: Tensor) -> Tensor:
     return (
         total[None].view(torch.int32).sum(dtype=torch.int32) if kind.itemsize > 4 else total.int()
     )
+
+
+class JointChecksums:
+    """Of many tensors in a few calls. They have to keep their addresses."""
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        self._groups: list[list[Tensor]] = []
+        sizes: dict[torch.dtype, tuple[list[Tensor], int]] = {}  # The latest group of each type.
+        for bits in map(_bits, tensors):
+            group, size = sizes.get(bits.dtype, ([], 0))
+            if not group or size + bits.nbytes > MAX_JOINED_BYTES:
+                group, size = [], 0
+                self._groups.append(group)
+            group.append(bits)
+            sizes[bits.dtype] = group, size + bits.nbytes
+
+    def take(self) -> list[Tensor]:
+        joined = (torch.cat(group) if group[1:] else group[0] for group in self._groups)
+        return [each.sum(dtype=each.dtype) for each in joined]
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    """All the memory from its first element to its last, as integers."""
+    span = 1 + sum(
+        (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    flat = tensor.detach().as_strided([span], [1])
+    return flat.view(INTEGERS[min(tensor.itemsize, 4)])

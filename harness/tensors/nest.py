@@ -78,11 +78,12 @@ def map_tensors(function: Callable[[Tensor], Any], nest: Any) -> Any:
     return map_leaves(function, nest, torch.is_tensor)
 
 
+def is_mutable(value: Any) -> bool:
+    return isinstance(value, (Tensor, np.ndarray, set))
+
+
 def host_copy(nest: Any) -> Any:
     """A copy in host memory that shares no tensor, array or container with the original."""
-
-    def is_mutable(value: Any) -> bool:
-        return isinstance(value, (Tensor, np.ndarray, set))
 
     def copied(value: Any) -> Any:
         if isinstance(value, Tensor):

@@ -15,11 +15,14 @@ from harness.data.samples import Samples, checksums
 from harness.errors import InputError
 from harness.healing.healer import Healer
 from harness.state.registry import StateRegistry
-from harness.step.scoring import Scorer
+from harness.step.scoring import Loaders, Scorer
 from harness.tasks.intervals import Spread
 from harness.tasks.metric_names import minimises
 from harness.tasks.recipe import Row
 from harness.trainer.evaluation_faults import EvaluationFaults, all_raised
+
+# Above this word error rate, a model that says nothing scores best. So the characters decide.
+NO_WORDS_YET = 0.9
 
 
 @dataclass
@@ -69,6 +72,7 @@ class Validator:
         self.source = healer.source
         self.sets = {name: ValidationSet(samples) for name, samples in sets.items()}
         self.data = settings.data
+        self.loaders = Loaders()
         self.config = config = settings.trainer
         self.should_stop = should_stop
         wanted = config.validate_first
@@ -116,7 +120,9 @@ class Validator:
         return metrics
 
     def _score(self, valid: ValidationSet, state: StateRegistry) -> dict[str, float]:
-        metrics = valid.score(scorer := self.scorer(), state)
+        scorer = self.scorer()
+        scorer.loaders = self.loaders
+        metrics = valid.score(scorer, state)
         if scorer.warning:
             self.data = scorer.data
             self._without_workers = scorer.warning
@@ -159,8 +165,11 @@ class Validator:
 
     def rank(self, metrics: dict[str, float]) -> float:
         """Lower is better."""
-        value = metrics.get(self.config.best_metric, math.nan)
-        sign = 1 if minimises(self.config.best_metric, self.config.best_mode) else -1
+        name = self.config.best_metric
+        value = metrics.get(name, math.nan)
+        if name.endswith("wer") and value > NO_WORDS_YET:
+            value = NO_WORDS_YET + metrics.get(f"{name.removesuffix('wer')}cer", value)
+        sign = 1 if minimises(name, self.config.best_mode) else -1
         return math.inf if math.isnan(value) else sign * value
 
     def is_best(self, metrics: dict[str, float]) -> bool:
@@ -182,6 +191,8 @@ class Validator:
         if not (self.sets and self.best and start and end) or self.rank(end) <= self.rank(start):
             return None
         name, step = self.config.best_metric, self.best["step"]
+        if name.endswith("wer") and min(start[name], end[name]) > NO_WORDS_YET:
+            return None
         return (
             f"Training has made {name} worse: it was {start[name]:.4g} before the first step, and "
             f"is {end[name]:.4g} now. best.pt has the weights of step {step}."

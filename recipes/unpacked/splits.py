@@ -23,7 +23,8 @@ from .tree import Tree
 
 log = logging.getLogger(__name__)
 
-SPLIT_COLUMNS = ("split", "subset", "subsets", "set", "data_set", "partition")
+VALID_COLUMNS = ("is_valid",)  # As fastai has it: true or false.
+SPLIT_COLUMNS = ("split", "subset", "subsets", "set", "data_set", "partition", *VALID_COLUMNS)
 MOST_NEIGHBOURS = 4  # Among more folders that are no splits, `train` is a class.
 
 
@@ -34,13 +35,21 @@ def split_column(sheet: Sheet) -> str | None:
     return sheet.top[0].column(SPLIT_COLUMNS) or next(named, None)
 
 
+def _split_named(record: Record, column: str | None) -> str:
+    """The cell, or the split that it stands for."""
+    cell = record.values.get(column)
+    if column and column == record.column(VALID_COLUMNS):
+        return VALID if str(cell).strip().lower() in ("true", "1", "1.0", "yes") else TRAIN
+    return str(cell or "")
+
+
 def _reader_of_splits(sheet: Sheet) -> Callable[[Record], str] | None:
     """If no row says `train`, those with another word, such as a subset's size, are for that."""
     if not (column := split_column(sheet)):
         return None
 
     def said(record: Record) -> str:
-        cell = str(record.values.get(column) or "")
+        cell = _split_named(record, column)
         return cell and (split_in(f"{cell}/") or OTHER)
 
     found = {said(record) for _, record in sheet.rows()}
@@ -224,7 +233,7 @@ def _by_column(
     """For a table that holds the training rows among others. None if it does not."""
 
     def split(entry: listing.Entry) -> str | None:
-        return split_in(f"{entry.record.text(SPLIT_COLUMNS)}/")
+        return split_in(f"{_split_named(entry.record, entry.record.column(SPLIT_COLUMNS))}/")
 
     counts = Counter(map(split, entries() if next(entries()).record.column(SPLIT_COLUMNS) else ()))
     if not (counts[TRAIN] and (valid := next(filter(counts.get, (VALID, EVAL, TEST)), None))):

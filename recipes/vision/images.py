@@ -29,8 +29,6 @@ CACHED_FROM_PIXELS = 64 * 64  # A smaller file decodes as quickly as it is looke
 
 
 class ImageSamples(ManifestSamples):
-    draws_from_numpy = False
-
     def __init__(
         self,
         rows: Rows[ImageRow],

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import Subset, TensorDataset, default_collate
 
-from harness.data.fetching import fetch_batch
+from harness.data.fetching import WATCHED_BATCHES, Fetcher
 from harness.data.samples import DatasetSamples, Draw, load_batch
 from harness.tensors import nest
 
@@ -63,8 +63,10 @@ def outcome(load, *arguments):
 
 def assert_as_fully_seeded(samples):
     draws = [Draw(index, 1) for index in range(len(samples))]
-    for layout in [draws[:3]], [draws], [draws[:1], draws[::-1]]:
-        assert outcome(fetch_batch, samples, 3, layout) == outcome(load_batch, samples, 3, layout)
+    fetch = Fetcher(samples, 3)
+    watched = [[[draws[number % len(draws)]]] for number in range(WATCHED_BATCHES)]
+    for layout in [draws[:3]], *watched, [draws], [draws[:1], draws[::-1]]:
+        assert outcome(fetch, layout) == outcome(load_batch, samples, 3, layout)
 
 
 @given(st.lists(st.sampled_from(USES), min_size=1, max_size=9), st.sampled_from(USES[:-1]))
@@ -101,5 +103,26 @@ def test_a_sample_is_loaded_once():
     """A data set may cache what it has drawn."""
     loads = []
     samples = DatasetSamples(Calls([lambda: loads.append(np.random.rand()) or 0] * 4), None)
-    fetch_batch(samples, 0, [[Draw(index, 0) for index in range(4)]])
-    assert len(loads) == 4
+    fetch = Fetcher(samples, 0)
+    for _ in range(2 * WATCHED_BATCHES):
+        fetch([[Draw(index, 0) for index in range(4)]])
+    assert len(loads) == 8 * WATCHED_BATCHES
+
+
+@pytest.mark.parametrize("use", [*USES[:7], reseeding, failing_by_chance])
+def test_a_sample_that_is_the_first_to_draw_late_in_a_run_gets_its_own_seed(use):
+    samples = DatasetSamples(Calls([USES[0], use, use]), None)
+    for epoch in range(4):
+        fetch, layout = Fetcher(samples, 3), [[Draw(index, epoch) for index in (1, 2, 0)]]
+        for _ in range(WATCHED_BATCHES):
+            fetch([[Draw(0, 0)]])
+        assert outcome(fetch, layout) == outcome(load_batch, samples, 3, layout)
+
+
+def test_a_generator_that_no_sample_uses_is_seeded_once_for_a_batch(monkeypatch):
+    fetch, seeds = Fetcher(DatasetSamples(Calls([np.random.rand] * 8), None), 0), []
+    for _ in range(WATCHED_BATCHES):
+        fetch([[Draw(0, 0)]])
+    monkeypatch.setattr(random, "seed", seeds.append)
+    fetch([[Draw(index, 0) for index in range(8)]])
+    assert len(seeds) == 1

@@ -46,6 +46,7 @@ class Backend:
 
     def reset(self):
         self.cap = self.lost = None
+        self.has_float64 = False  # A `GradScaler` needs it.
         self.peak = self.allocated
         self.uploads = []  # Of each copy to the device: its stream, non_blocking, pinned.
         self.recurrent_dtypes = set()
@@ -88,6 +89,9 @@ class Backend:
     def synchronize(self, device=None):
         self.require_alive()
         self.reads += 1
+        self.finish_downloads()
+
+    def finish_downloads(self):
         while self._downloads:
             target, values = self._downloads.pop(0)
             target.copy_(values)
@@ -159,7 +163,7 @@ def _point(tensor, storage, like):
 
 
 def _to_device(host):
-    if host.dtype == torch.float64:
+    if host.dtype == torch.float64 and not sim.has_float64:
         raise TypeError("Cannot convert a sim Tensor to float64: the device doesn't support it.")
     storage = _adopt(host.untyped_storage())
     return _point(torch._C._acc.create_empty_tensor((0,), host.dtype), storage, host)
@@ -213,6 +217,7 @@ def _kernel(op, name, *args, **kwargs):
     except (IndexError, RuntimeError) as error:
         if name not in ASSERT or not any(w in str(error) for w in ("out of", "between", "prob")):
             raise
+        sim.finish_downloads()  # They were ahead of this kernel in the stream.
         sim.lost = DEVICE_ASSERT
     sim.require_alive()
     given = {}

@@ -326,6 +326,16 @@ def test_the_splits_of_class_folders_and_of_a_table_are_followed_unless_it_is_ta
     assert by_id(*VISION, "data.valid=c/val.txt")[1] == held
 
 
+@pytest.mark.parametrize("words", [("False", "True"), ("0", "1")])
+def test_a_column_that_marks_the_validation_rows_is_followed(words):
+    names = pictures("images/x{n}.png", 12)
+    held = dict(list(names.items())[3:8])
+    rows = (f"{name},{label},{words[name in held]}" for name, label in names.items())
+    add(Path("c/labels.csv"), *rows, head="path,label,is_valid")
+    for path in "c", "c/labels.csv":
+        assert by_id(*VISION, path=path)[1] == held
+
+
 def test_an_images_rows_are_one_sample():
     names = pictures("images/x{n}.png")
     rows = (f"{name},{own}" for name, label in names.items() for own in (label, "day"))

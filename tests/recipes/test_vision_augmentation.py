@@ -6,7 +6,7 @@ import torch
 from harness.recipes.vision.augment import cutmix_mask
 from PIL import Image
 
-from harness.data.fetching import fetch_batch
+from harness.data.fetching import Fetcher
 from harness.data.samples import Draw, load_batch, load_sample
 from tests.helpers import TINY_VISION, built, class_folders, train
 
@@ -67,7 +67,7 @@ def test_an_augmentation_follows_the_seed_and_leaves_validation_alone(option):
 def test_a_batch_is_the_stack_of_its_images_loaded_singly(option):
     samples = built("recipe=vision", *TINY_VISION, option)[0].train
     layout = [[Draw(index, epoch) for index in range(9)] for epoch in (None, 0, 1)]
-    ours, singly = fetch_batch(samples, 3, layout), load_batch(samples, 3, layout)
+    ours, singly = Fetcher(samples, 3)(layout), load_batch(samples, 3, layout)
     torch.testing.assert_close(ours.parts, singly.parts, rtol=0, atol=0, check_stride=True)
 
 

@@ -134,3 +134,13 @@ def test_an_error_for_every_validation_sample_is_raised_as_it_is_with_its_cause(
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
         fit(valid=Blobs(8, dict.fromkeys(range(8), helpers.wrong_shape)), run_dir="run")
     assert helpers.log_of("run", "incidents")[-1]["evidence"]["cause"] == "evaluation"
+
+
+def test_while_no_word_is_right_the_characters_choose_the_best():
+    scores = iter([(1.0, 1.0), (1.04, 0.7), (0.99, 0.8)])
+
+    def metrics(model, batch):
+        return dict(zip(("wer", "cer"), next(scores), strict=True))
+
+    options = {"best_metric": "wer", "validate_every_steps": 2, "max_steps": 6}
+    assert fit(valid=Blobs(8), metrics_fn=metrics, **options).best["step"] == 4

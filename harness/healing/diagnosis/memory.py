@@ -1,5 +1,7 @@
 """A batch ran out of memory: how much of it fits?"""
 
+from collections.abc import Sequence
+
 from harness.data.sampler import padded_size, split_to_fit
 from harness.data.samples import Draw
 from harness.healing.diagnosis.batches import try_earlier_inputs
@@ -62,13 +64,13 @@ def _halve(case: Case) -> None:
         evidence.fitting_size = None
 
 
-def _any_too_large(case: Case, part: list[Draw]) -> bool:
+def _any_too_large(case: Case, part: Sequence[Draw]) -> bool:
     def fits_alone(draw: Draw) -> bool:
         symptom = case.probe([[draw]]).symptom
         return symptom is None or symptom.kind != Kind.MEMORY
 
     if too_large := [draw.sample for draw in part if not fits_alone(draw)]:
-        if any(map(fits_alone, next(good_samples(case.runner, part), [])[:3])):
+        if any(map(fits_alone, next(good_samples(case.runner, [*part]), [])[:3])):
             case.evidence.guilty = dict.fromkeys(too_large, "does not fit in memory")
         case.note("Ran samples one by one", f"{len(too_large)} did not fit")
     return bool(too_large)

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from harness.data.samples import Batch, flatten
+from harness.data.samples import Batch, Layout, flatten
 from harness.healing.classes import classes_of, is_rare
 from harness.healing.curves import MARGIN, has_fallen
 from harness.healing.diagnosis.case import Case
@@ -54,7 +54,8 @@ def _is_a_rare_class(case: Case, search: SampleSearch, places: list[int]) -> boo
 
 def _is_harmless(case: Case, search: SampleSearch) -> bool:
     """Whether good samples keep their loss when they are normalised by the new statistics."""
-    model, good = case.module.model, [search.good[: len(case.layout[0])]]
+    model = case.module.model
+    good: Layout = [search.good[: len(case.layout[0])]]
     layers: list[Any] = list(filter(has_running_statistics, model.modules()))
     jumped: list[tuple[Tensor, Tensor]] = []
 

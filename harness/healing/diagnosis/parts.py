@@ -147,7 +147,7 @@ def _sum_over_rows(runner: StepRunner, whole: Reference, cut: Layout) -> str | N
     """A step that makes its own update keeps only the last part's numbers. A mean stays near."""
     if not (whole.outcome and any(map(math.isfinite, whole.outcome.amounts.values()))):
         return None
-    once, twice = (Reference(runner, [cut[0] * times]).outcome for times in (1, 2))
+    once, twice = (Reference(runner, [[*cut[0]] * times]).outcome for times in (1, 2))
     split = Reference(runner, [cut[0], cut[0]]).outcome
     if not (once and twice and split):
         return None

@@ -2,7 +2,7 @@
 
 import random
 
-from harness.data.samples import flatten
+from harness.data.samples import Layout, flatten
 from harness.healing.diagnosis.case import Case
 from harness.healing.diagnosis.gradients import Reference
 from harness.healing.diagnosis.search import recent_layouts
@@ -36,7 +36,7 @@ def _shuffle_the_rows(case: Case) -> None:
             reference = Reference(case.runner, layout)
         if not reference.outcome:
             return
-        shuffled = [random.Random(0).sample(part, len(part)) for part in layout]
+        shuffled: Layout = [random.Random(0).sample(part, len(part)) for part in layout]
         distance = reference.distance_to(shuffled)
         case.runner.log.rows_are_samples = reference.matches(distance)
     case.note("Shuffled the rows of a sound batch", f"the gradient differs by {distance:.1%}")

@@ -85,7 +85,7 @@ class SampleSearch:
         """Whether the sample passes in any of a few batches of good ones."""
         draw, good = self.draws[place], self.good[: len(self.layout[0])]
         # In the second one it displaces no sample that the loss may need, such as the only target.
-        companies = [among([draw], good[::-1], self.layout), [[draw, draw, *good]]]
+        companies: list[Layout] = [among([draw], good[::-1], self.layout), [[draw, draw, *good]]]
         if may_lack_targets and len(good) < LARGE_COMPANY:
             companies.append([[draw, *itertools.islice(itertools.cycle(good), LARGE_COMPANY)]])
         return not self.fails([place]) or any(not self.probe(c).symptom for c in companies)

@@ -339,6 +339,8 @@ def _ends(container: Any) -> tuple[Any, ...]:
 
 
 class TensorValues(Place):
+    _restored_at = -1  # The tensor's version at the last `write`, which does not raise it.
+
     def read(self) -> tuple[Tensor, int]:
         return self.owner.detach().clone(), version(self.owner)
 
@@ -349,9 +351,13 @@ class TensorValues(Place):
         return torch.equal(now, old) or bool(((now == old) | (now.isnan() & old.isnan())).all())
 
     def seems_to_hold(self, copy: tuple[Tensor, int]) -> bool:
-        return version(self.owner) == copy[1] or self.holds(copy)
+        """On a device, any write counts as a change, since a comparison would be a wait."""
+        now = version(self.owner)
+        compares = self.owner.is_cpu or now == self._restored_at
+        return now == copy[1] or (compares and self.holds(copy))
 
     def write(self, copy: tuple[Tensor, int]) -> None:
+        self._restored_at = version(self.owner)
         with torch.inference_mode(self.owner.is_inference()):
             if self.owner.shape == copy[0].shape and 0 not in self.owner.stride():
                 self.owner.data.copy_(copy[0])

@@ -123,11 +123,19 @@ class Program:
         self._is_settled &= self._steps in CLOSE_LOOKS or not is_a_new_step
         self._look(is_thorough=self._is_settled and is_a_new_step)
         if self.search.has_a_loop:
-            self.tensors.take_checksums()
+            self.note_a_late_edit()
+            self.tensors.hand_back()
         if is_a_new_step:
             self._steps += 1
             self._wiring = self.search.wiring() if self.search.has_a_loop else None
             self.obstacles.stop_watching_graphs()
+
+    def note_a_late_edit(self, doubts: list[float] | None = None) -> bool:
+        """Whether the loop has edited the model before this step, which a `Seal` shows only now."""
+        is_edited = self.tensors.finds_a_late_edit(doubts)
+        if is_edited:
+            self.obstacles.between_steps(self._latest, [], ["the model"])
+        return is_edited
 
     @contextmanager
     def own_step(self, step: int) -> Iterator[None]:

@@ -77,9 +77,8 @@ class Reading:
     def equals(self, earlier: "Reading") -> bool:
         """A quick answer. After a no, the rows may yet be the same."""
         is_alike = self.index is earlier.index and self.versions == earlier.versions
-        return (
-            is_alike and not earlier.is_mixed and all(map(torch.equal, self.parts, earlier.parts))
-        )
+        pairs = zip(self.parts, earlier.parts, strict=False)
+        return is_alike and not earlier.is_mixed and all(a is b or a.equal(b) for a, b in pairs)
 
     def moved_since(self, earlier: "Reading") -> np.ndarray:
         """Whether each row has changed. Bits are compared, so that NaN equals NaN."""
@@ -88,6 +87,11 @@ class Reading:
     def written_since(self, earlier: "Reading") -> np.ndarray:
         return np.not_equal(self.versions, earlier.versions)
 
+    def update_rows(self, later: "Reading", rows: np.ndarray) -> None:
+        self.values[rows] = later.values[rows]
+        self.versions = np.where(rows, later.versions, self.versions).tolist()
+        self.is_mixed = True
+
     def take_rows(self, earlier: "Reading", rows: np.ndarray) -> None:
         if (self.moved_since(earlier) & rows).any():
             self.values[rows] = earlier.values[rows]
@@ -95,21 +99,38 @@ class Reading:
 
 
 class Sampler:
-    def __init__(self, slots: Sequence[Replaceable]) -> None:
+    def __init__(self, slots: Sequence[Replaceable], is_sealed: Sequence[bool] = ()) -> None:
         self._slots = slots
+        self._is_sealed = is_sealed or [False] * len(slots)
+        self._other_rows = [row for row, own in enumerate(self._is_sealed) if not own]
         held = [slot.found for slot in slots if slot.found.holder is not None]
         self._routes = {found.holder for found in held if isinstance(found.holder, Route)}
         self._getters = [found.holder.get for found in held]
         self._keys = [found.key for found in held]
         self._lay_out()
 
-    def read(self) -> Reading:
-        """It runs twice in every step, so it has no loop in Python while the tensors stay put."""
+    def read(self, stale: Reading | None = None) -> Reading:
+        """With `stale`, the sealed tensors keep their rows of that reading, which saves a wait."""
+        tensors = self.tensors()
+        if stale is None or stale.index is not self._index:
+            parts = [torch.cat(views).cpu() for _, views in self._views]
+            return Reading(tensors, self.versions(), parts, self._index)
+        pairs = zip(stale.parts, self._views, strict=True)
+        parts = [old if is_sealed else torch.cat(views).cpu() for old, (is_sealed, views) in pairs]
+        versions = list(stale.versions)
+        for row in self._other_rows:
+            versions[row] = self._version(tensors[row])
+        return Reading(tensors, versions, parts, self._index)
+
+    def versions(self) -> list[int]:
+        return list(map(self._version, self._tensors))
+
+    def tensors(self) -> list[Tensor]:
+        """The same list while they stay put. It runs twice in a step, so it has no Python loop."""
         is_the_same = all(map(operator.is_, self._look_up(), self._held))
         if not (is_the_same and self._addresses == list(map(Tensor.data_ptr, self._tensors))):
             self._lay_out()
-        parts = [torch.cat(views).cpu() for views in self._views]
-        return Reading(self._tensors, list(map(self._version, self._tensors)), parts, self._index)
+        return self._tensors
 
     def _look_up(self) -> list[Any]:
         for route in self._routes:
@@ -125,8 +146,8 @@ class Sampler:
         views = list(map(_spread_view, self._tensors))
         groups: dict[Any, list[int]] = {}
         for row, view in enumerate(views):
-            groups.setdefault((view.device, view.dtype), []).append(row)
-        self._views = [[views[row] for row in rows] for rows in groups.values()]
+            groups.setdefault((self._is_sealed[row], view.device, view.dtype), []).append(row)
+        self._views = [(key[0], [views[row] for row in rows]) for key, rows in groups.items()]
         self._index = np.zeros((len(views), WIDTH), int)
         start = 0
         for row in (row for rows in groups.values() for row in rows):

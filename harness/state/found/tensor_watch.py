@@ -5,19 +5,24 @@ leaves no other sign. Between steps, checksums show an edit of the weights that 
 A tensor that no optimizer trains is in no snapshot until it has changed.
 """
 
+import math
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from itertools import compress
+from operator import attrgetter
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from harness.devices.transfers import is_asynchronous
 from harness.state.found import followers
 from harness.state.found.followers import Pull, Samples
 from harness.state.found.places import MAX_BYTES
 from harness.state.found.sampling import WIDTH, Route, Sampler, by_route, can_sample
+from harness.state.found.seal import Seal
 from harness.state.found.walk import Found
 from harness.state.parts import optimized_parameters
 from harness.tensors import nest
@@ -25,6 +30,7 @@ from harness.tensors.checksums import checksum
 
 FIRST_VALUES_BYTES = 2**24  # Small tensors are copied once, since their first change ends them.
 SUMMED_BYTES = 2**24  # A thorough look adds up this much, to see a write that the samples miss.
+QUIET_GAPS = 16  # After so many without a move, a `Seal` stands in for the looks at a device.
 
 
 @dataclass(eq=False)
@@ -93,6 +99,8 @@ class TensorWatch:
         self.own: list[Slot] = []  # They are the first of the slots.
         self.slots: list[Slot] = []
         self.shapes: set[torch.Size] = set()  # Of the model's tensors.
+        self.seal: Seal | None = None
+        self._quiet_gaps = 0.0  # So far. A single move makes it minus infinity.
         self._room = FIRST_VALUES_BYTES
 
     def is_like_a_weight(self, tensor: Tensor) -> bool:
@@ -144,7 +152,10 @@ class TensorWatch:
         self._is_unsaved = self._is_read & ~is_saved
         self._epsilon = np.array([_epsilon(slot.tensor) for slot in self.slots])
         self._frozen = [slot for slot in self.own if not slot.is_saved]
-        self._sampler = Sampler(self.slots)
+        can_seal = [s.is_saved and is_asynchronous(s.tensor.device) for s in self.slots]
+        self._can_seal = np.array(can_seal, bool)
+        self._sealable = list(compress(self.slots, can_seal))
+        self._sampler = Sampler(self.slots, can_seal)
 
     def start_afresh(self) -> None:
         """A checkpoint has been loaded, so the present values are the first."""
@@ -155,11 +166,39 @@ class TensorWatch:
 
     def mark(self) -> None:
         """Take the tensors as they are now for unchanged."""
+        if self.seal:
+            self.seal.renew()
         self._seen = self._sampler.read()
         self._checksums: dict[int, int] = {}  # By row, while the loop has control.
 
+    @property
+    def doubts(self) -> list[Tensor]:
+        return self.seal.doubts if self.seal else []
+
+    def finds_a_late_edit(self, values: list[float] | None = None) -> bool:
+        """Since the last call. The step may have read the `values` of the `doubts`."""
+        is_edited = bool(self.seal and self.seal.settle(values))
+        if is_edited:
+            self._distrust()
+        return is_edited
+
+    def hand_back(self) -> None:
+        """The loop gets control."""
+        is_thawed = any(map(attrgetter("is_thawed"), self._frozen))
+        if self._quiet_gaps < QUIET_GAPS or not self._sealable or is_thawed:
+            if self.seal:
+                self._distrust()
+            self.take_checksums()
+        elif not (self.seal and self.seal.slots == self._sealable and self.seal.renew()):
+            self.seal = Seal(self._sealable)
+
+    def _distrust(self) -> None:
+        self.seal = None
+        self._quiet_gaps = -math.inf
+        self.mark()
+
     def take_checksums(self) -> None:
-        """The loop gets control. These are of the model's tensors that a rollback would restore."""
+        """Of the model's tensors that a rollback would restore."""
         restored = (row for row, s in enumerate(self.own) if s.is_saved or s.is_thawed)
         rows = [row for row in restored if self._seen.tensors[row].numel() > WIDTH]
         sums = [checksum(self._seen.tensors[row]) for row in rows]
@@ -169,10 +208,12 @@ class TensorWatch:
     def written_by_the_step(self) -> list[Slot]:
         """Since the last look, apart from the model's own. What only the loop reaches is its."""
         before = self._seen
-        self.mark()
-        if len(self.slots) == len(self.own) and not self._is_unsaved.any():
+        now = self._seen = self._sampler.read(before if self.seal else None)
+        self._checksums = {}
+        if not self._is_unsaved.any() and self._is_read.all():
             return []
-        now = self._seen
+        if self.seal and now.equals(before):
+            return []
         changed = (now.moved_since(before) | now.written_since(before)) & self._is_unsaved
         now.take_rows(before, ~self._is_read)
         # A variable that has another tensor now is a change of its holder.
@@ -211,6 +252,23 @@ class TensorWatch:
 
     def moves(self) -> Moves | None:
         """What the loop has done since the last look."""
+        if self.seal:
+            is_broken = self.seal.is_broken()
+            if not is_broken and self._sampler.read(self._seen).equals(self._seen):
+                return None
+            if is_broken or self.seal.settle():
+                self._distrust()
+                return Moves(edited=["model"])
+            # Something else has moved, and may be following the weights as they are now.
+            self.seal = None
+            self._quiet_gaps = 1
+            self._seen.update_rows(self._sampler.read(), self._can_seal)
+        moves = self._look_for_moves()
+        has_moved = moves and (moves.pulls or moves.values or moves.edited)
+        self._quiet_gaps += -math.inf if has_moved and self._quiet_gaps else 1
+        return moves
+
+    def _look_for_moves(self) -> Moves | None:
         before, checksums = self._seen, self._checksums
         self.mark()
         self.take_checksums()

@@ -47,6 +47,11 @@ class Trainer(transformers.Trainer):
         # `accelerate launch` can turn these on from outside the program.
         _refuse(SHARDING.get(DistributedType(self.accelerator.distributed_type).name))
         _refuse(self.is_model_parallel and "a model on several devices")
+        if self.args.n_gpu > 1:  # Its replicas run in threads, and share their hooks.
+            raise InputError(
+                "With several GPUs, this Trainer would use nn.DataParallel, which is not healed. "
+                "Start it with torchrun, or set CUDA_VISIBLE_DEVICES to one GPU."
+            )
         self.heal = heal
         self.run_dir = run_dir
         self.summary: Summary | None = None  # Of the last `train`.
