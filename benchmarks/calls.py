@@ -116,6 +116,7 @@ def in_transformers(program: Program, folder: str | None) -> None:
     rows = [dict(zip(("images", "labels"), row, strict=True)) for row in program.data]  # type: ignore[attr-defined]
     with (
         tempfile.TemporaryDirectory() as output,
+        mock.patch.object(torch.accelerator, "empty_cache"),
         mock.patch.dict(os.environ, ACCELERATE_TORCH_DEVICE="sim:0"),
     ):
         args = transformers.TrainingArguments(

@@ -27,6 +27,8 @@ def choose_device(name: str) -> torch.device:
 
 def gpu_obstacle() -> str | None:
     """Why this machine's NVIDIA GPU cannot be used. None if it can, or if there is none."""
+    if shortage := _too_few_gpus():
+        return shortage
     with warnings.catch_warnings(record=True) as caught:  # torch gives its reason as a warning.
         warnings.simplefilter("always")
         try:
@@ -50,7 +52,17 @@ def require_alive(device: torch.device) -> None:
         torch.get_device_module(device).synchronize()
 
 
+def _too_few_gpus() -> str | None:
+    """All ranks have to find this, or those with a GPU would wait for the others in NCCL."""
+    processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if processes == 1 or not 0 < (gpus := torch.cuda.device_count()) < processes:
+        return None
+    return f"{processes} processes need a GPU each, and this machine has {gpus}. Start fewer."
+
+
 def _open(name: str) -> torch.device:
+    if name == "cuda" and (shortage := _too_few_gpus()):
+        raise InputError(shortage)
     try:
         device = _probe(_own(name))
     except (RuntimeError, AssertionError, ImportError) as error:

@@ -1,5 +1,6 @@
 """Randomness as a function of position, so that no generator state has to be saved."""
 
+import ctypes
 import hashlib
 import pickle
 import random
@@ -8,9 +9,20 @@ from collections.abc import Callable, Collection, Iterable
 import numpy as np
 import torch
 
+MT19937_BYTES = 625 * 4  # Its key, and its position in that.
+
+
+def numpy_state_bytes() -> bytes:
+    """`get_state` is slow. These bytes lack only a normal value that may be cached."""
+    generator = np.random.get_bit_generator()  # type: ignore[attr-defined,unused-ignore]
+    if type(generator) is not np.random.MT19937:
+        return pickle.dumps(generator.state)
+    return ctypes.string_at(generator.ctypes.state_address, MT19937_BYTES)
+
+
 _STATES: dict[str, Callable[[], object]] = {
     "python": random.getstate,
-    "numpy": lambda: pickle.dumps(np.random.get_state(legacy=False)),
+    "numpy": numpy_state_bytes,
     "torch": lambda: torch.default_generator.get_state().numpy().tobytes(),
 }
 HOST_GENERATORS = frozenset(_STATES)

@@ -1,5 +1,7 @@
 """Copies between the host and a device. Where it is safe, the host does not wait for them."""
 
+import ctypes
+import gc
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -150,6 +152,12 @@ def _is_plain(tensor: Tensor) -> bool:
 
 def wait_for(device: torch.device) -> None:
     torch.get_device_module(device).synchronize(device)
+
+
+def never_free_tensors() -> None:
+    """The device is lost. Freeing pinned memory records an event, which would abort the process."""
+    tensors = [each for each in gc.get_objects() if issubclass(type(each), Tensor)]
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(tensors))  # It also outlives the interpreter's end.
 
 
 def release_cached_memory(device: torch.device) -> None:

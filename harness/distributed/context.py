@@ -24,6 +24,7 @@ from harness.distributed.collectives import Collectives
 from harness.distributed.mailbox import Mailbox
 from harness.distributed.rendezvous import connect
 from harness.distributed.staging import Staging
+from harness.errors import InputError
 
 T = TypeVar("T")
 
@@ -70,11 +71,18 @@ class DistContext(Collectives):
                 connect(timeout_s)
             joined.has_made_the_group = True
         joined.rank, joined.world_size = dist.get_rank(), dist.get_world_size()
-        nccl = device.type == "cuda" and dist.is_nccl_available()
-        joined.votes, joined.tensors = joined.new_group(), joined.new_group(nccl)
+        joined.votes = joined.new_group()
         joined._mailbox = Mailbox(joined.votes)
+        own = f"{socket.gethostname()}, {device}", device.type
+        joined.machines, kinds = map(list, zip(*joined.all_gather(own), strict=True))
+        if len(set(kinds)) > 1:
+            raise InputError(
+                f"The processes have different kinds of device ({'; '.join(joined.machines[:8])}). "
+                "Give each a GPU, or run all on the CPU."
+            )
+        nccl = device.type == "cuda" and dist.is_nccl_available()
+        joined.tensors = joined.new_group(nccl)
         joined._staging = Staging(device if nccl else torch.device("cpu"))
-        joined.machines = joined.all_gather(f"{socket.gethostname()}, {device}")
         # NCCL allocates its buffers at first use. Later, the model may have filled the device.
         first = [joined._staging.buffer if nccl else torch.zeros(1)]
         joined.all_reduce(first)

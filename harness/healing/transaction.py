@@ -19,6 +19,7 @@ from harness.healing.replicas import ReplicaCheck
 from harness.healing.runner import StepRunner
 from harness.healing.scales import RECENT_STEPS
 from harness.healing.vote import vote
+from harness.state.found.ladder import Rung
 from harness.state.registry import Snapshot
 from harness.state.snapshots import Snapshots
 from harness.step.result import StepResult
@@ -89,6 +90,7 @@ class Transaction:
         module = runner.module
         if symptom and (symptom.is_fault or (heed_alarms and diagnoses and module.can.replay)):
             module.reject()
+            self._keep_a_late_edit()
             with patient(self.config.max_storage_wait_s if diagnoses else 0) as patience:
                 case = Case(runner, self.snapshots, self.monitor, patience, result)
                 if module.can.redo:
@@ -111,6 +113,20 @@ class Transaction:
         if diagnoses and runner.dist.world_size > 1 and runner.source.has_all_samples:
             proposal = proposal._replace(is_doubtful=deserves_a_second_opinion(remedy, evidence))
         return evidence.clean_redo or result, proposal
+
+    def _keep_a_late_edit(self) -> None:
+        """No snapshot has it yet. Unless it has broken the model, no replay may undo it."""
+        program, state = self.runner.module.program, self.runner.state
+        if program.edited_before != state.step:
+            return
+        program.edited_before = None
+        if state.intact and self.runner.dist.world_size == 1:
+            if not state.non_finite():
+                self.snapshots.forget_up_to(state.step, is_another_model=False)
+                self.snapshots.take(state)
+        else:
+            why = "Your loop has edited the model just before a step that failed."
+            program.ladder.step_down(Rung.REDO, why, "")
 
     def _apply(self, proposals: list[Proposal]) -> Symptom | None:
         """A stop comes first. A replay costs most, so it waits until nothing else is left."""

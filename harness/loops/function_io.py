@@ -1,6 +1,7 @@
 """The arguments and the return value of a user's step function."""
 
 import math
+import sys
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from harness.state.stash import Stash, arrays_in, stash, unstash, with_arrays
 from harness.tensors import nest
 
 Arguments = dict[int | str, Any]  # Positional ones by their number, and keywords by their name.
+CUDA_GRAPHS = "torch._inductor.cudagraph_trees"  # torch imports it once they are asked for.
 
 
 class TensorRef(NamedTuple):
@@ -42,7 +44,7 @@ class TensorRefs:
         self.outputs = unstash(state)
 
     def computed(self, output: Any) -> None:
-        self.outputs = [tensor.detach() for _, tensor in nest.tensors(output)]
+        self.outputs = [tensor.detach() for _, tensor in nest.tensors(lasting(output))]
 
     def returned(self, output: Any) -> None:
         """What the user's loop holds. After a restore, `outputs` has copies of these."""
@@ -54,7 +56,7 @@ class TensorRefs:
                 return TensorRef("parameter", self._places[tensor])
             for place, (output, writes) in enumerate(self._returned):
                 dense = tensor.layout == output.layout == torch.strided
-                alike = dense and tensor.device == output.device
+                alike = dense and (tensor.device, tensor.shape) == (output.device, output.shape)
                 if alike and tensor.is_set_to(output) and version(output) == writes:
                     self.carried.add(place)
                     return TensorRef("output", place)
@@ -69,6 +71,13 @@ class TensorRefs:
 
         # The other arguments stay the very objects that the user passed.
         return arguments | nest.map_leaves(resolve, with_refs(arguments), _is_ref)
+
+
+def lasting(output: Any) -> Any:
+    """Under torch.compile's CUDA graphs, the next call overwrites what this one has returned."""
+    if CUDA_GRAPHS not in sys.modules:
+        return output
+    return nest.map_tensors(lambda tensor: tensor.detach().clone(), output)
 
 
 def stand_in(last_good: Any, own: Any, carried: Collection[int], rows: tuple[int, int]) -> Any:

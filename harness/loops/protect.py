@@ -5,13 +5,12 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any, Self
 
-from harness.devices.transfers import is_asynchronous
 from harness.distributed import DistContext
 from harness.errors import InputError, is_a_signal
 from harness.loops.block import Block, require_supported
 from harness.loops.cast import Cast
 from harness.loops.driver import loop_settings
-from harness.loops.function_io import Arguments, TensorRefs, stand_in, with_refs
+from harness.loops.function_io import Arguments, TensorRefs, lasting, stand_in, with_refs
 from harness.loops.origins import origins
 from harness.loops.recorded_settings import RecordedSettings
 from harness.loops.recorded_source import RecordedSource
@@ -114,9 +113,7 @@ class ProtectedStep(Block):
         dist = DistContext()
         if wrappers:
             dist = DistContext.join(device, timeout_of(wrappers[0], device))
-        # On a device, each look at a scaler's tensors would be a wait.
-        scalers = [each for each in cast.scalers if is_asynchronous(device)]
-        program = Program(Search(model, optimizers, cast.roots, callers_variables, scalers))
+        program = Program(Search(model, optimizers, cast.roots, callers_variables))
         calls = _Calls(function, cast, program, dist)
         recorded = RecordedSettings(program, RandomState(device, cast.generators), calls.objects)
         self._module = FunctionModule(calls, program, recorded)
@@ -144,17 +141,19 @@ class ProtectedStep(Block):
         arguments: Arguments = dict([*enumerate(args), *kwargs.items()])
         if self._resumed:
             arguments = self._rejoin(arguments | unpack(self._resumed["user_loop"]["refs"]))
-        lasting = self._lasting(arguments)
+        may_be_state = self._lasting(arguments)
         recorded = refs.replace_tensors(arguments)
         self._source.add(recorded, arguments, divisible=not with_refs(recorded))
         graphs = (Found(*pair) for pair in nest.tensors(arguments, "argument") if pair[1].grad_fn)
-        named = (Found(f"argument {key}", value, key=key) for key, value in lasting.items())
+        named = (Found(f"argument {key}", value, key=key) for key, value in may_be_state.items())
         self._take_step([*named, *graphs])
         output = self._driver.output if self._driver.has_trained else self._stand_in()
         if is_a_signal(output):
             self._driver.output = None
             raise output
         refs.returned(output)
+        if self._driver.has_trained:  # It may have to stand in for a later call's.
+            self._driver.output = lasting(output)
         return output
 
     def _lasting(self, arguments: Arguments) -> Arguments:

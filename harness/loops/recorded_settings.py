@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -14,8 +15,8 @@ from torch.optim.lr_scheduler import LRScheduler
 from harness.data.samples import Batch
 from harness.state.found.program import Program
 from harness.state.generators import RandomState
-from harness.state.objects import ExtraState, version
-from harness.state.parts import all_parameters
+from harness.state.objects import ExtraState, versions
+from harness.state.parts import all_parameters, gradients_of
 from harness.step.settings import StepSettings
 
 LR_KEYS = ("lr", "initial_lr", "max_lr", "min_lr")  # Schedulers add all but the first to a group.
@@ -76,8 +77,8 @@ class RecordedSettings(StepSettings):
         return {
             "random": self.random.state_dict(),
             "groups": list(map(_hyperparameters, self.groups)),
-            "training": [module.training for module in self._modules],
-            "trainable": [param.requires_grad for param in self._params],
+            "training": list(map(attrgetter("training"), self._modules)),
+            "trainable": list(map(attrgetter("requires_grad"), self._params)),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -93,14 +94,19 @@ class RecordedSettings(StepSettings):
     def mark(self) -> None:
         """The user's loop takes over. `capture` will tell what it has changed since."""
         self.objects.mark()
-        self._gradient_writes = [None if p.grad is None else version(p.grad) for p in self._params]
+        self._gradient_writes = versions(gradients_of(self._params))
 
     def capture(self) -> dict[str, Any]:
-        pairs = zip(self._params, self._gradient_writes, strict=True)
+        writes = versions(gradients_of(self._params))
+        if writes == self._gradient_writes and None not in writes:
+            zeroed: list[bool | None] = [False] * len(writes)
+        else:
+            pairs = zip(writes, self._gradient_writes, strict=True)
+            zeroed = [None if now is None else now != old for now, old in pairs]
         return self.state_dict() | {
             "objects": self.objects.changes(),
             # Both kinds of `zero_grad`: None for no gradient, and True for one written in place.
-            "zeroed": [None if p.grad is None else version(p.grad) != old for p, old in pairs],
+            "zeroed": zeroed,
         }
 
     def apply(self, step: int) -> None:

@@ -1,6 +1,5 @@
 """The states of the random generators, for loops in which the harness does not seed them."""
 
-import ctypes
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,8 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from harness.devices.seeding import numpy_state_bytes
+
 GENERATOR_TYPES = torch.Generator | random.Random | np.random.Generator | np.random.RandomState
-MT19937_BYTES = 625 * 4  # Its key, and its position in that.
 
 
 class RandomState:
@@ -36,7 +36,10 @@ class RandomState:
         for generator, saved in zip(self.generators, state["host"], strict=False):
             set_state(generator, saved)
         if self.device.type != "cpu" and "device" in state:
-            torch.get_device_module(self.device).set_rng_state(state["device"], self.device)
+            backend = torch.get_device_module(self.device)
+            # Setting it also starts cuDNN's dropout between recurrent layers afresh.
+            if not torch.equal(backend.get_rng_state(self.device), state["device"]):
+                backend.set_rng_state(state["device"], self.device)
 
     @contextmanager
     def preserved(self) -> Iterator[None]:
@@ -47,13 +50,11 @@ class RandomState:
             self.load_state_dict(before)
 
     def _numpy_state(self) -> Any:
-        """`get_state` is slow, and most steps draw nothing from NumPy. So compare its bytes."""
-        generator = np.random.get_bit_generator()  # type: ignore[attr-defined,unused-ignore]
+        """Most steps draw nothing from NumPy."""
         seen, state = self._numpy
-        if type(generator) is not np.random.MT19937:
-            return np.random.get_state()
-        now = ctypes.string_at(generator.ctypes.state_address, MT19937_BYTES)
-        if now != seen or state[3]:  # A normal draw may use up a cached value, and nothing else.
+        now = numpy_state_bytes()
+        # A normal draw may use up a cached value, and change nothing else.
+        if now != seen or type(state) is dict or state[3]:
             self._numpy = now, np.random.get_state()
         return self._numpy[1]
 

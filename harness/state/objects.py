@@ -4,13 +4,15 @@ import copy
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import compress, repeat
+from operator import is_not
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from harness.state.parts import can_fill
+from harness.state.parts import can_fill, gradients_of
 from harness.state.stash import Stash, stash, unstash
 from harness.tensors import nest
 
@@ -21,6 +23,13 @@ def version(tensor: Tensor) -> int:
         return tensor._version
     except RuntimeError:  # It was made in inference mode, and cannot be written to outside it.
         return 0
+
+
+def versions(tensors: list[Tensor | None]) -> list[int | None]:
+    try:
+        return list(map(getattr, tensors, repeat("_version"), repeat(None)))
+    except RuntimeError:
+        return [None if tensor is None else version(tensor) for tensor in tensors]
 
 
 def finish_scaler_step(scaler: torch.amp.GradScaler) -> None:
@@ -76,7 +85,7 @@ def _state_of(each: Any) -> Any:
     return each if isinstance(each, Tensor) else each.state_dict()
 
 
-def _tensors_of_a_scaler(each: Any) -> list[Tensor]:
+def tensors_of_a_scaler(each: Any) -> list[Tensor]:
     """If they are on a device, for which its `state_dict` would wait."""
     own = vars(each).values() if isinstance(each, torch.amp.GradScaler) else ()
     return [value for value in own if isinstance(value, Tensor) and not value.is_cpu]
@@ -84,7 +93,7 @@ def _tensors_of_a_scaler(each: Any) -> list[Tensor]:
 
 def _leaves(each: Any) -> list[tuple[Any, int]]:
     """Each value in an object's state, with its version if it is a tensor."""
-    values = _tensors_of_a_scaler(each) or nest.leaves(
+    values = tensors_of_a_scaler(each) or nest.leaves(
         _state_of(each), lambda value: not isinstance(value, (dict, list, tuple))
     )
     return [
@@ -109,10 +118,11 @@ class Gradients:
 
     def __init__(self, params: list[Tensor]) -> None:
         self.params = params
-        self._marks: list[tuple[weakref.ref[Tensor], int] | None] = []
+        self._versions: list[int | None] = []
+        self._marked: list[weakref.ref[Any]] = []  # Of the parameters that have a version.
 
     def state_dict(self) -> list[Tensor | None]:
-        return [param.grad for param in self.params]
+        return gradients_of(self.params)
 
     def load_state_dict(self, grads: list[Tensor | None]) -> None:
         for param, grad in zip(self.params, grads, strict=True):
@@ -124,14 +134,15 @@ class Gradients:
     def mark(self) -> None:
         # Weak references: `zero_grad` must still be able to free the memory.
         grads = self.state_dict()
-        self._marks = [None if g is None else (weakref.ref(g), version(g)) for g in grads]
+        self._versions = versions(grads)
+        self._marked = list(map(weakref.ref, compress(grads, map(is_not, grads, repeat(None)))))
 
     def undo(self) -> bool:
         """Drop the gradients made since `mark`. False if an earlier one has been added to."""
-        exact = True
-        for param, mark in zip(self.params, self._marks, strict=True):
-            if mark is None or param.grad is None or param.grad is not mark[0]():
+        exact, marked = True, iter(self._marked)
+        for param, then in zip(self.params, self._versions, strict=True):
+            if then is None or next(marked)() is not param.grad or param.grad is None:
                 param.grad = None
             else:
-                exact &= version(param.grad) == mark[1]
+                exact &= version(param.grad) == then
         return exact

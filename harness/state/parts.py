@@ -2,7 +2,9 @@
 
 import copy
 import hashlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -23,7 +25,13 @@ def can_fill(own: Any, saved: Any) -> bool:
 
 
 def optimized_parameters(*optimizers: Optimizer) -> list[Tensor]:
-    return [p for each in optimizers for group in each.param_groups for p in group["params"]]
+    groups = (group["params"] for each in optimizers for group in each.param_groups)
+    return list(chain.from_iterable(groups))
+
+
+def gradients_of(params: Iterable[Tensor]) -> list[Tensor | None]:
+    """What runs in every step uses `map`, since a model has hundreds of parameters."""
+    return list(map(attrgetter("grad"), params))
 
 
 def all_parameters(model: nn.Module, optimizers: list[Optimizer]) -> list[Tensor]:
@@ -103,7 +111,19 @@ class ModelState:
                     buffer.detach().copy_(saved)
         weights = copy.copy(state["weights"])  # It may come from a run that was not sharded.
         weights.update({name: split_like(w, weights[name]) for name, w in self._sharded.items()})
-        self.model.load_state_dict(weights, strict=not self._fixed)
+        scales = self._scales_among(weights)
+        for name in scales:
+            del weights[name]
+        self.model.load_state_dict(weights, strict=not (self._fixed or scales))
+
+    def _scales_among(self, names: Collection[str]) -> list[str]:
+        """What a quantised layer saves beside its weight. It never changes, and may not load."""
+        named = [*self.model.named_parameters(remove_duplicate=False)]
+        layers = {
+            name.rpartition(".")[0] for name, weight in named if not nest.is_fractional(weight)
+        }
+        own = {name for name, _ in (*named, *self.model.named_buffers(remove_duplicate=False))}
+        return [name for name in names if name.rpartition(".")[0] in layers and name not in own]
 
 
 class OutsideParameters:
@@ -144,6 +164,9 @@ class OptimizerState:
             optimizer.state,
             optimized_parameters(optimizer),
         )
+        if any(hasattr(each, "is_paged") for own in held.values() for each in _values_in(own)):
+            self._fill_paged(state, params)
+            return
         if any(map(is_sharded, params)):
             state = copy.deepcopy(state)
             for index, moments in state["state"].items():
@@ -160,6 +183,21 @@ class OptimizerState:
             held.update(optimizer.state)
             optimizer.state = held
 
+    def _fill_paged(self, state: dict[str, Any], params: list[Tensor]) -> None:
+        """bitsandbytes would load its paged moments into the device's ordinary memory."""
+        for group, saved in zip(self.optimizer.param_groups, state["param_groups"], strict=True):
+            group.update(copy.deepcopy(saved) | {"params": group["params"]})
+        for index, param in enumerate(params):
+            own, saved = self.optimizer.state.pop(param, {}), {}
+            for key, value in state["state"].get(index, {}).items():
+                saved |= value if isinstance(value, dict) else {key: value}  # It nests some.
+            for key, value in saved.items():
+                if can_fill(own.get(key), value):
+                    value = own[key].copy_(value)
+                elif isinstance(value, Tensor):
+                    value = value.to(param.device, copy=True)
+                self.optimizer.state[param][key] = value
+
     def _filled_in_place(self, state: dict[str, Any], params: list[Tensor]) -> dict[int, Any]:
         """By the id of each saved tensor: the optimizer's own, which has its values now.
 
@@ -172,6 +210,10 @@ class OptimizerState:
                 if can_fill(own.get(key), saved):
                     filled[id(saved)] = own[key].detach().copy_(saved)
         return filled
+
+
+def _values_in(moments: Any) -> Iterable[Any]:
+    return moments.values() if isinstance(moments, dict) else ()
 
 
 def weights_sha256(model: nn.Module) -> str:

@@ -1,5 +1,7 @@
 """Notice when a model gains, loses or renames weights, as pruning makes it do."""
 
+from itertools import chain
+from operator import attrgetter, methodcaller
 from typing import Any
 
 from torch import nn
@@ -24,4 +26,6 @@ class Structure:
         self._shapes = {name: weight.shape for name, weight in self.model.named_parameters()}
 
     def _members(self) -> list[tuple[Any, ...]]:
-        return [(*each._parameters.keys(), *each._modules.values()) for each in self._modules]
+        weights = map(methodcaller("keys"), map(attrgetter("_parameters"), self._modules))
+        modules = map(methodcaller("values"), map(attrgetter("_modules"), self._modules))
+        return list(map(tuple, chain(weights, modules)))

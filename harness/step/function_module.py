@@ -22,7 +22,7 @@ from harness.devices.transfers import is_asynchronous
 from harness.process.shadowing import shadowed
 from harness.state.found.ladder import Rung
 from harness.state.found.program import Program
-from harness.state.objects import ExtraState, Gradients, finish_scaler_step
+from harness.state.objects import ExtraState, Gradients, finish_scaler_step, tensors_of_a_scaler
 from harness.state.parts import all_parameters, device_of, optimized_parameters
 from harness.state.registry import Snapshot
 from harness.state.stash import arrays_in
@@ -295,6 +295,9 @@ class FunctionModule(TrainModule):
         result.lr = self.settings.relative_lr(result.step) * conditions.lr_scale
         if result.num_samples:
             result.output = self.function.committed(result.output)
+        for scaler in self.function.scalers:
+            # Its update raises the version of only one, so the other would have to be compared.
+            torch.autograd.graph.increment_version(tensors_of_a_scaler(scaler))
 
     def finish_scaler_steps(self) -> None:
         for scaler in self.function.scalers:

@@ -190,7 +190,7 @@ class TrainModule(ABC):
             if is_dead_device(error) or isinstance(error, PeerFailed | ProcessLost):
                 raise
             require_alive(self.device)  # cuBLAS and cuDNN report a lost context in their own words.
-            self._mind_a_late_edit(None, has_failed=True)
+            self.program.note_a_late_edit()
             self.program.risk_a_redo()
             return StepResult(step, error_symptom(error, step, part=started[-1]))
         finally:
@@ -202,7 +202,7 @@ class TrainModule(ABC):
             result.samples = [draw.sample for draw in flatten(batch.layout)]
         if result.num_samples and not result.symptom:
             result.symptom = self._check_statistics(result, conditions)
-        self._mind_a_late_edit(result.readings.pop("doubts", None), bool(result.symptom))
+        self.program.note_a_late_edit(result.readings.pop("doubts", None))
         return result
 
     def reject(self) -> None:
@@ -272,12 +272,6 @@ class TrainModule(ABC):
     def _observing(self, step: int) -> AbstractContextManager[dict[str, list[Tensor]]]:
         known = {"variances_before": self._variances, "doubts": self.program.tensors.doubts}
         return self.stats.observing(step, known)
-
-    def _mind_a_late_edit(self, doubts: list[float] | None, has_failed: bool) -> None:
-        """No snapshot has that edit yet. Unless it has broken the model, no replay may undo it."""
-        if self.program.note_a_late_edit(doubts) and has_failed and not self.stats.is_broken():
-            why = "Your loop has edited the model just before a step that failed."
-            self.program.ladder.step_down(Rung.REDO, why, "")
 
     def _check_loss(
         self, loss: float, norm: float, batch: Batch, conditions: Conditions, has_updated: bool

@@ -53,7 +53,12 @@ class ReadAhead:
 
     def _is_a_number(self, value: Any) -> bool:
         is_a_scalar = type(value) is Tensor and not value.ndim and value.layout == torch.strided
-        return is_a_scalar and value.is_floating_point() and value.device == self.device
+        if not (is_a_scalar and value.is_floating_point() and value.device == self.device):
+            return False
+        try:
+            return bool(value.data_ptr())
+        except RuntimeError:  # A CUDA graph has taken its memory back, or it never had any.
+            return False
 
 
 def _key(number: Tensor) -> tuple[Any, ...]:

@@ -3,7 +3,9 @@
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain, islice
+from operator import attrgetter, is_not
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from torch.utils.hooks import RemovableHandle
 
 from harness.devices.private_names import SCRIPT_MODULE, foreach
 from harness.state.objects import version
+from harness.state.parts import gradients_of
 from harness.tensors import nest
 from harness.tensors.sharding import local
 
@@ -38,7 +41,9 @@ def norms(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def gradient_values(params: Iterable[Tensor]) -> list[Tensor]:
-    grads = (param.grad for param in params if param.grad is not None)
+    grads: list[Any] = list(filter(partial(is_not, None), gradients_of(params)))
+    if PLAIN.issuperset(map(type, grads)) and not any(map(attrgetter("is_sparse"), grads)):
+        return grads
     return [grad.coalesce().values() if grad.is_sparse else local(grad) for grad in grads]
 
 

@@ -25,7 +25,10 @@ class JointChecksums:
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         self._groups: list[list[Tensor]] = []
         sizes: dict[torch.dtype, tuple[list[Tensor], int]] = {}  # The latest group of each type.
-        for bits in map(_bits, tensors):
+        for bits in map(bits_of, tensors):
+            if bits.ndim != 1:
+                self._groups.append([bits])
+                continue
             group, size = sizes.get(bits.dtype, ([], 0))
             if not group or size + bits.nbytes > MAX_JOINED_BYTES:
                 group, size = [], 0
@@ -38,10 +41,21 @@ class JointChecksums:
         return [each.sum(dtype=each.dtype) for each in joined]
 
 
-def _bits(tensor: Tensor) -> Tensor:
-    """All the memory from its first element to its last, as integers."""
+def read_sums(bits: Iterable[Tensor]) -> list[int]:
+    """The checksum of each, with one wait."""
+    sums = [each.sum(dtype=each.dtype) for each in bits]
+    if len({each.device for each in sums}) > 1:
+        return list(map(int, sums))
+    return torch.stack(sums).tolist() if sums else []
+
+
+def bits_of(tensor: Tensor) -> Tensor:
+    """A view of its elements as integers. It is flat, unless they have gaps between them."""
     span = 1 + sum(
         (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
     )
-    flat = tensor.detach().as_strided([span], [1])
-    return flat.view(INTEGERS[min(tensor.itemsize, 4)])
+    values = tensor.detach().resolve_conj()
+    if span == tensor.numel():
+        return values.as_strided([span], [1]).view(INTEGERS[min(tensor.itemsize, 4)])
+    values = torch.view_as_real(values) if values.is_complex() else values
+    return values.view(INTEGERS[values.itemsize])

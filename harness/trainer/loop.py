@@ -197,6 +197,7 @@ class Loop:
         self._begun = True
         self._done_to = self.state.step
         if Due.RELIEVE in due and not (stop or finished):
+            self.validator.loaders.close()  # Its workers hold memory too.
             self.relief.meet(self._need)
         self.dist.tell(self._status)  # What the ranks have told so far is out of date.
         if stop:

@@ -15,6 +15,7 @@ from harness.data.set_aside import readable
 from harness.data.source import BatchSource
 from harness.devices.budget import budget
 from harness.devices.limits import collect_if_tight
+from harness.devices.transfers import never_free_tensors
 from harness.distributed import DistContext
 from harness.errors import (
     CannotRejoin,
@@ -158,6 +159,7 @@ class Run:
             stack.enter_context(reporter.writing(self.info, attempt, earlier, computed))
             stack.enter_context(self.module.running())
             stack.callback(self.source.close)
+            stack.callback(self.loop.validator.loaders.close)
             stack.enter_context(self.loop.inspector.running())
             stack.enter_context(self.watchdog.running())
             stack.callback(self.loop.resources.stop)
@@ -192,6 +194,8 @@ class Run:
 
     def _end_after(self, error: Exception | Outgrown) -> BaseException:
         """Returns what to raise."""
+        if is_dead_device(error):
+            never_free_tensors()
         restart = error if isinstance(error, Outgrown) else self.loop.relief.restart_after(error)
         self.loop.resources.stop()
         if restart:

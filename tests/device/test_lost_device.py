@@ -1,8 +1,10 @@
 """An error that ends the device's context: the run is saved, and goes on in a new process."""
 
+import gc
 import os
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
@@ -126,3 +128,14 @@ def test_what_a_kernel_would_assert_is_raised_on_the_host(operation, device):
 def test_the_doctor_passes(capsys):
     assert main(["doctor", "--device", "sim"]) == 0
     assert "resumed in a new process" in capsys.readouterr().out
+
+
+@pytest.mark.only_on("sim")
+def test_no_tensor_is_freed_once_the_device_is_lost():
+    pinned = [torch.ones(2).pin_memory()]
+    alive = weakref.ref(pinned[0])
+    with pytest.raises(harness.TrainingFailed, match="illegal instruction"):
+        own_loop("protect", "sim", on_calls({5}, losing_in_a_library))
+    pinned.clear()
+    gc.collect()
+    assert alive() is not None

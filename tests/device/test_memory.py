@@ -148,6 +148,18 @@ def four_cores(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(4))
 
 
+def test_validation_keeps_its_workers_until_the_run_ends(device, four_cores):
+    loaders = set()
+
+    def metrics(model, batch):
+        loaders.update(batch[2])
+        return {}
+
+    options = {"device": device, "max_steps": 8, "validate_every_steps": 2, "workers": 2}
+    fit(valid=Noting(64), metrics_fn=metrics, **options)
+    assert (len(loaders), multiprocessing.active_children()) == (2, [])
+
+
 def test_workers_are_chosen_by_the_cores_and_change_nothing(device, four_cores):
     loaders = set()
 

@@ -167,6 +167,28 @@ def test_an_lr_finder_runs_unhealed_before_the_run():
     assert trainer.summary.steps == 100
 
 
+@pytest.mark.further
+@pytest.mark.parametrize("epoch", [0, 1])
+def test_an_lr_finder_in_mid_training_changes_nothing(epoch):
+    class Later(pl.callbacks.LearningRateFinder):
+        def on_fit_start(self, *args):
+            return
+
+        def on_train_epoch_start(self, trainer, module):
+            if trainer.current_epoch == epoch:
+                self.lr_find(trainer, module)
+
+    def run(healed):
+        pl.seed_everything(0)
+        finder = Later(max_lr=1e3, num_training_steps=30, update_attr=False)
+        trainer = lightning_trainer(healed, max_epochs=3, callbacks=[finder])
+        trainer.fit(module := Module(plain_mlp()), DataLoader(Blobs(640), 16))
+        return trainer, weights_sha256(module)
+
+    trainer, weights = run(True)
+    assert (weights, trainer.summary.incidents) == (run(False)[1], {})
+
+
 def test_several_loaders_are_healed_as_a_stream():
     class Two(Module):
         def training_step(self, batch, batch_idx):

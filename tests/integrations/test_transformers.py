@@ -157,3 +157,9 @@ def test_a_collator_that_masks_at_random_gets_no_sample_blamed():
     trainer = Trainer(model, args, collator, list(map(tokenizer, texts)))
     trainer.train()
     assert (set(trainer.summary.incidents), trainer.summary.quarantined) == ({"bad_batch"}, 0)
+
+
+def test_data_parallel_is_refused_with_what_to_do(monkeypatch):
+    monkeypatch.setattr(transformers.TrainingArguments, "n_gpu", 2)
+    with pytest.raises(InputError, match=r"nn\.DataParallel.*torchrun"):
+        Trainer(Wrapped(), arguments())

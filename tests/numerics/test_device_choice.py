@@ -10,6 +10,7 @@ import torch
 import harness
 from harness.devices import choice, nvidia
 from harness.errors import is_dead_device
+from harness.step.symptoms import is_out_of_memory
 from tests.helpers import fit
 
 
@@ -96,3 +97,25 @@ def test_the_builds_are_those_that_torch_lists():
 )
 def test_the_errors_that_end_a_context(text, is_fatal):
     assert is_dead_device(torch.AcceleratorError(f"CUDA error: {text}")) == is_fatal
+
+
+def test_with_more_processes_than_gpus_no_rank_takes_one(monkeypatch, caplog):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert choice.choose_device("auto").type == "cpu"
+    assert "2 processes need a GPU each, and this machine has 1" in caplog.text
+    with pytest.raises(harness.InputError, match="Start fewer"):
+        choice.choose_device("cuda")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+        "cuFFT error: CUFFT_ALLOC_FAILED",
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+    ],
+)
+def test_a_library_that_finds_no_memory_counts_as_out_of_memory(text):
+    assert is_out_of_memory(RuntimeError(text))

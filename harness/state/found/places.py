@@ -342,7 +342,8 @@ class TensorValues(Place):
     _restored_at = -1  # The tensor's version at the last `write`, which does not raise it.
 
     def read(self) -> tuple[Tensor, int]:
-        return self.owner.detach().clone(), version(self.owner)
+        values = self.owner.detach() if self.owner.requires_grad else self.owner
+        return values.clone(), version(self.owner)
 
     def holds(self, copy: tuple[Tensor, int]) -> bool:
         now, old = self.owner.detach(), copy[0]

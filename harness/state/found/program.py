@@ -61,6 +61,7 @@ class Program:
         self.savepoint = Savepoint(search.model, search.fixed)
         self.gaps = Gaps()
         self.is_live = False  # Whether the running attempt is its step's first, with its output.
+        self.edited_before: int | None = None  # A step that had begun when that was noticed.
         self._undone: set[Slot] = set()  # The step writes to these, so each savepoint holds them.
         self._held: set[Slot] = set()  # By the savepoint of the running attempt.
         self._held_at = 0  # The `inner_moves` that it has.
@@ -130,12 +131,11 @@ class Program:
             self._wiring = self.search.wiring() if self.search.has_a_loop else None
             self.obstacles.stop_watching_graphs()
 
-    def note_a_late_edit(self, doubts: list[float] | None = None) -> bool:
-        """Whether the loop has edited the model before this step, which a `Seal` shows only now."""
-        is_edited = self.tensors.finds_a_late_edit(doubts)
-        if is_edited:
+    def note_a_late_edit(self, doubts: list[float] | None = None) -> None:
+        """The loop may have edited the model before this step, which a `Seal` shows only now."""
+        if self.tensors.finds_a_late_edit(doubts):
             self.obstacles.between_steps(self._latest, [], ["the model"])
-        return is_edited
+            self.edited_before = self._latest
 
     @contextmanager
     def own_step(self, step: int) -> Iterator[None]:

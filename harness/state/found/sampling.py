@@ -99,10 +99,10 @@ class Reading:
 
 
 class Sampler:
-    def __init__(self, slots: Sequence[Replaceable], is_sealed: Sequence[bool] = ()) -> None:
+    def __init__(self, slots: Sequence[Replaceable], is_saved: Sequence[bool] = ()) -> None:
         self._slots = slots
-        self._is_sealed = is_sealed or [False] * len(slots)
-        self._other_rows = [row for row, own in enumerate(self._is_sealed) if not own]
+        self._is_saved = is_saved or [False] * len(slots)
+        self._other_rows = [row for row, own in enumerate(self._is_saved) if not own]
         held = [slot.found for slot in slots if slot.found.holder is not None]
         self._routes = {found.holder for found in held if isinstance(found.holder, Route)}
         self._getters = [found.holder.get for found in held]
@@ -110,17 +110,25 @@ class Sampler:
         self._lay_out()
 
     def read(self, stale: Reading | None = None) -> Reading:
-        """With `stale`, the sealed tensors keep their rows of that reading, which saves a wait."""
+        """With `stale`, the saved tensors keep their rows of that reading, which saves a wait."""
         tensors = self.tensors()
         if stale is None or stale.index is not self._index:
             parts = [torch.cat(views).cpu() for _, views in self._views]
             return Reading(tensors, self.versions(), parts, self._index)
         pairs = zip(stale.parts, self._views, strict=True)
-        parts = [old if is_sealed else torch.cat(views).cpu() for old, (is_sealed, views) in pairs]
+        parts = [old if is_saved else torch.cat(views).cpu() for old, (is_saved, views) in pairs]
         versions = list(stale.versions)
         for row in self._other_rows:
             versions[row] = self._version(tensors[row])
         return Reading(tensors, versions, parts, self._index)
+
+    def others_are_equal(self, one: Reading, other: Reading) -> bool:
+        """A quick answer for the tensors that are not saved. After a no, they may yet be."""
+        if one.is_mixed or not (one.index is other.index is self._index):
+            return False
+        parts = zip(self._views, one.parts, other.parts, strict=True)
+        has_versions = all(one.versions[row] == other.versions[row] for row in self._other_rows)
+        return has_versions and all(is_saved or a.equal(b) for (is_saved, _), a, b in parts)
 
     def versions(self) -> list[int]:
         return list(map(self._version, self._tensors))
@@ -146,7 +154,7 @@ class Sampler:
         views = list(map(_spread_view, self._tensors))
         groups: dict[Any, list[int]] = {}
         for row, view in enumerate(views):
-            groups.setdefault((self._is_sealed[row], view.device, view.dtype), []).append(row)
+            groups.setdefault((self._is_saved[row], view.device, view.dtype), []).append(row)
         self._views = [(key[0], [views[row] for row in rows]) for key, rows in groups.items()]
         self._index = np.zeros((len(views), WIDTH), int)
         start = 0

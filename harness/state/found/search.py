@@ -36,14 +36,12 @@ class Search:
         optimizers: list[Optimizer],
         roots: list[Found],
         outside: Callable[[], Iterable[Found]] | None = None,
-        saved_elsewhere: Iterable[Any] = (),
     ) -> None:
         """The step can reach the `roots`. If it is in a user's loop, that reaches `outside`."""
         self.model = model
         self.optimizers = optimizers
         self.roots = roots
         self.outside = outside
-        self._saved_elsewhere = set(map(id, saved_elsewhere))
         self.has_a_loop = outside is not None  # If not, only the steps change the model.
         trained = {param for param in optimized_parameters(*optimizers) if param.requires_grad}
         frozen = {weight for weight in model.parameters() if weight not in trained}
@@ -204,7 +202,7 @@ class Search:
 
     def _is_known(self, value: Any) -> bool:
         if not issubclass(type(value), Tensor):
-            return id(value) in self._buffer_dicts or id(value) in self._saved_elsewhere
+            return id(value) in self._buffer_dicts
         if self._is_sharded and type(value) is nn.Parameter and value.requires_grad:
             return True  # A layer may keep its gathered weights, whose memory FSDP soon frees.
         # A rollback may have freed an optimizer's moments, and their memory then serves others.

@@ -26,7 +26,7 @@ from harness.state.found.seal import Seal
 from harness.state.found.walk import Found
 from harness.state.parts import optimized_parameters
 from harness.tensors import nest
-from harness.tensors.checksums import checksum
+from harness.tensors.checksums import bits_of, read_sums
 
 FIRST_VALUES_BYTES = 2**24  # Small tensors are copied once, since their first change ends them.
 SUMMED_BYTES = 2**24  # A thorough look adds up this much, to see a write that the samples miss.
@@ -101,6 +101,8 @@ class TensorWatch:
         self.shapes: set[torch.Size] = set()  # Of the model's tensors.
         self.seal: Seal | None = None
         self._quiet_gaps = 0.0  # So far. A single move makes it minus infinity.
+        # The sampler's tensors, and by row the bits of those that have a checksum.
+        self._summed: tuple[list[Tensor] | None, dict[int, Tensor]] = None, {}
         self._room = FIRST_VALUES_BYTES
 
     def is_like_a_weight(self, tensor: Tensor) -> bool:
@@ -155,7 +157,7 @@ class TensorWatch:
         can_seal = [s.is_saved and is_asynchronous(s.tensor.device) for s in self.slots]
         self._can_seal = np.array(can_seal, bool)
         self._sealable = list(compress(self.slots, can_seal))
-        self._sampler = Sampler(self.slots, can_seal)
+        self._sampler = Sampler(self.slots, [slot.is_saved for slot in self.slots])
 
     def start_afresh(self) -> None:
         """A checkpoint has been loaded, so the present values are the first."""
@@ -199,20 +201,20 @@ class TensorWatch:
 
     def take_checksums(self) -> None:
         """Of the model's tensors that a rollback would restore."""
-        restored = (row for row, s in enumerate(self.own) if s.is_saved or s.is_thawed)
-        rows = [row for row in restored if self._seen.tensors[row].numel() > WIDTH]
-        sums = [checksum(self._seen.tensors[row]) for row in rows]
-        values = torch.stack([each.to(sums[0].device) for each in sums]).tolist() if sums else []
-        self._checksums = dict(zip(rows, values, strict=True))
+        tensors = self._seen.tensors
+        if self._summed[0] is not tensors:
+            restored = (row for row, s in enumerate(self.own) if s.is_saved or s.is_thawed)
+            rows = [row for row in restored if tensors[row].numel() > WIDTH]
+            self._summed = tensors, {row: bits_of(tensors[row]) for row in rows}
+        bits = self._summed[1]
+        self._checksums = dict(zip(bits, read_sums(bits.values()), strict=True))
 
     def written_by_the_step(self) -> list[Slot]:
         """Since the last look, apart from the model's own. What only the loop reaches is its."""
         before = self._seen
         now = self._seen = self._sampler.read(before if self.seal else None)
         self._checksums = {}
-        if not self._is_unsaved.any() and self._is_read.all():
-            return []
-        if self.seal and now.equals(before):
+        if self._sampler.others_are_equal(before, now):
             return []
         changed = (now.moved_since(before) | now.written_since(before)) & self._is_unsaved
         now.take_rows(before, ~self._is_read)
@@ -249,6 +251,7 @@ class TensorWatch:
                     slot.first_value = nest.host_copy(slot.tensor)
                 slot.is_kept = slot.is_thawed = True
                 self._is_unsaved[self._rows[slot]] = False
+                self._summed = None, {}
 
     def moves(self) -> Moves | None:
         """What the loop has done since the last look."""

@@ -66,11 +66,25 @@ class Fit:
                 self.run.close()
             end()
 
+        def outermost_run() -> None:
+            with shadowed(fit_loop, run=a_finders_run):
+                loop()
+
+        def a_finders_run() -> None:
+            """A callback may also run a finder in mid-training. It puts the model back itself."""
+            with (
+                shadowed(epoch_loop, advance=advance),
+                shadowed(epoch_loop.val_loop, run=validate),
+                shadowed(fit_loop, on_run_end=end),
+            ):
+                loop()
+
+        loop = fit_loop.run
         try:
             with (
                 shadowed(epoch_loop, advance=healed_advance),
                 shadowed(epoch_loop.val_loop, run=checked_validate),
-                shadowed(fit_loop, on_run_end=closing_end),
+                shadowed(fit_loop, on_run_end=closing_end, run=outermost_run),
             ):
                 yield
         except BaseException as error:
