@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from harness.devices.private_names import foreach
+from harness.loops.function_io import CUDA_GRAPHS
 from harness.state.found import search
 from tests.helpers import ROOT, TINY_VISION
 
@@ -24,6 +25,10 @@ DISPENSABLE = [
     "torch.autograd:_get_sequence_nr",
     "torch:_use_cudnn_ctc_loss",
     *(f"torch:_foreach_{name}" for name in ("norm", "mul_", "sub_", "lerp_", "copy_")),
+    *(
+        f"torch:_foreach_{name}"
+        for name in ("add_", "div_", "addcmul_", "addcdiv_", "sqrt", "lerp")
+    ),
 ]
 WITHOUT_THEM = """
 import json, pkgutil, sys, torch._dynamo, torchvision
@@ -41,6 +46,7 @@ sys.exit(main(sys.argv[2:]))
     [
         *DISPENSABLE,
         "torch.nn.modules.module:_global_forward_hooks_with_kwargs",
+        f"{CUDA_GRAPHS}:cudagraphify",
         *("torch._dynamo.utils:guard_failures", "torch._dynamo.config:recompile_limit"),
     ],
 )

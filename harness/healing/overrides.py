@@ -63,9 +63,9 @@ class Overrides:
 
     def _may_lose_samples(self, draws: Sequence[Draw], left_out: Sequence[int]) -> bool:
         groups = left_out, self.quarantine, self.absences
-        is_a_range = isinstance(draws, Draws) and isinstance(draws.samples, range)
-        if isinstance(draws, Draws) and is_a_range and sum(map(len, groups)) < len(draws):
-            return any(sample in draws.samples for sample in itertools.chain(*groups))
+        own = draws.samples if isinstance(draws, Draws) else None
+        if isinstance(own, range) and sum(map(len, groups)) < len(own):
+            return any(sample in own for sample in itertools.chain(*groups))
         return any(groups)
 
     def _split(

@@ -37,8 +37,15 @@ class JointChecksums:
             sizes[bits.dtype] = group, size + bits.nbytes
 
     def take(self) -> list[Tensor]:
-        joined = (torch.cat(group) if group[1:] else group[0] for group in self._groups)
-        return [each.sum(dtype=each.dtype) for each in joined]
+        return list(map(_sum_together, self._groups))
+
+
+def _sum_together(group: list[Tensor]) -> Tensor:
+    try:
+        joined = torch.cat(group) if group[1:] else group[0]
+    except torch.OutOfMemoryError:  # The sum of their sums is the same.
+        joined = torch.stack([each.sum(dtype=each.dtype) for each in group])
+    return joined.sum(dtype=joined.dtype)
 
 
 def read_sums(bits: Iterable[Tensor]) -> list[int]:

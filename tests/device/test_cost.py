@@ -16,7 +16,9 @@ from harness.config import OptimConfig
 from harness.loops.function_io import CUDA_GRAPHS
 from harness.numerics import muon
 from harness.numerics.optimizers import make_optimizer
+from harness.state.generators import RandomState
 from harness.tensors import nest
+from harness.tensors.checksums import JointChecksums
 from tests.device.simulated import sim
 from tests.helpers import Blobs, loss_fn, make_model, nan_weight, on_calls
 
@@ -218,6 +220,13 @@ def test_an_output_that_the_next_call_overwrites_still_stands_in(monkeypatch):
 def test_a_generator_that_has_not_moved_is_not_set(monkeypatch):
     states = []
     monkeypatch.setattr(sim, "set_rng_state", states.append)
-    with harness.state.generators.RandomState(torch.device("sim:0")).preserved():
+    with RandomState(torch.device("sim:0")).preserved():
         torch.rand(1)
     assert not states
+
+
+def test_a_checksum_needs_no_room_for_a_copy(memory):
+    checksums = JointChecksums([torch.randn(1000).to("sim") for _ in range(3)])
+    (whole,) = checksums.take()
+    memory.limit(memory.held() + 1000)
+    assert checksums.take()[0].item() == whole.item()

@@ -67,10 +67,10 @@ def test_a_healthy_step_waits_for_the_device_once():
 
         torch.cuda.set_sync_debug_mode("warn")
         try:
-            fit(loss, Blobs(), device="cuda", max_steps=40)
+            fit(loss, Blobs(), device="cuda", max_steps=99)
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    assert counts[35] - counts[5] == 30
+    assert counts[96] - counts[66] == 30  # The checks for mistakes read the first steps' data.
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")

@@ -530,3 +530,24 @@ def test_torch_still_counts_in_place_writes():
     before = version(tensor)
     tensor.detach()[0].add_(1)
     assert version(tensor) == before + 1
+
+
+def test_a_healthy_step_looks_at_no_single_row():
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+    def train_step(x):
+        optimizer.zero_grad()
+        (loss := model(x).square().mean()).backward()
+        optimizer.step()
+        return loss
+
+    spoilt = torch.randn(50, 2).index_fill(0, torch.tensor(3), torch.nan)
+    with harness.protect(train_step, run_dir="run", quiet=True) as step:
+        for x in torch.randn(50, 2), spoilt, torch.randn(50, 2):
+            step(x)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("harness.data.samples.Draws.__iter__", None)
+            for _ in range(3):
+                step(torch.randn(50, 2))
+    assert step.summary.incidents == {"bad_sample": 1}

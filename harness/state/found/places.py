@@ -338,6 +338,13 @@ def _ends(container: Any) -> tuple[Any, ...]:
     return len(container), *itertools.islice(container, 1), *last
 
 
+class WeightAttributes(Entries):
+    """A quantised layer moves its scales out of these in its first pass.
+
+    They are not stored: a resumed run makes that move again, whatever else has been loaded.
+    """
+
+
 class TensorValues(Place):
     _restored_at = -1  # The tensor's version at the last `write`, which does not raise it.
 

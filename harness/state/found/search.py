@@ -168,6 +168,9 @@ class Search:
         yield from self.roots
         yield from self.arguments
         yield from (Found(path, value) for path, value in self.kept_roots.items())
+        for name, weight in self.model.named_parameters():
+            if not is_sharded(weight) and any(map(torch.is_tensor, vars(weight).values())):
+                yield Found(name, places.WeightAttributes(name, vars(weight)))
         for weight, name in itertools.product(self._trained, TENSOR_HOOKS):
             yield from (Found("a hook", hook) for hook in (getattr(weight, name) or {}).values())
 

@@ -69,7 +69,8 @@ def _to_stored(names: dict[str, Place], copies: dict[Place, Any]) -> dict[str, S
     """Store the places that have ever changed, as far as they hold plain data."""
     stored, room = {}, MAX_BYTES
     for name, place in names.items():
-        own = _plain(place, copies[place]) if place.has_changed and place in copies else None
+        is_wanted = place.has_changed and not isinstance(place, places.WeightAttributes)
+        own = _plain(place, copies[place]) if is_wanted and place in copies else None
         if own is not None and (size := sum(map(places.bytes_of, arrays_in(own)))) <= room:
             with suppress(RuntimeError):  # Its tensors are on a device that is lost.
                 stored[name] = stash(own)
