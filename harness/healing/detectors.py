@@ -9,6 +9,7 @@ import operator
 from collections.abc import Iterator, Mapping
 from statistics import median
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -94,9 +95,10 @@ class SizeDetector:
         self.names = [*weights, *(f"{layer}.running_var" for layer in layers)]
         self.num_weights = len(weights)
         floors = [*map(natural_norm, weights.values()), *[VARIANCE_FLOOR] * len(layers)]
-        self.floors = torch.tensor(floors)
-        self.abrupt_factors = torch.tensor(
-            [ABRUPT_FACTOR] * len(weights) + [FAR**2] * len(layers)  # A variance is a square.
+        self._floors = np.array(floors, np.float32)
+        # A variance is a square.
+        self._factors = np.array(
+            [ABRUPT_FACTOR] * len(weights) + [FAR**2] * len(layers), np.float32
         )
         self.history: dict[int, Tensor] = {}  # step: norms
         self.initial = torch.empty(0)
@@ -106,7 +108,7 @@ class SizeDetector:
         self.fastest = 0.0, 0, 0, 0.0
 
     def floored(self, norms: list[float]) -> Tensor:
-        return torch.tensor(norms).maximum(self.floors)
+        return torch.from_numpy(np.maximum(np.array(norms, np.float32), self._floors))
 
     def begin(self, norms: list[float]) -> None:
         """The norms before step 0. Those in its result are read after the forward pass."""
@@ -175,11 +177,13 @@ class SizeDetector:
         # In the first steps a tensor may still be finding its size.
         if not (self.history and norms) or (step < LEVEL_STEPS and last >= 0):
             return
-        change = self.floored(norms) / self.history[last]
         # Within step 0, a layer may initialise itself from the data. That is no blow-up.
-        limits = self.abrupt_factors if last >= 0 else self.abrupt_factors.clamp(min=FAR)
-        excess, index = (change.maximum(1 / change) / limits).max(0)
-        if excess > tolerance.get(Kind.ABRUPT_CHANGE, 1):
+        limits = self._factors if last >= 0 else self._factors.clip(FAR)
+        with np.errstate(all="ignore"):
+            change = self.floored(norms).numpy() / self.history[last].numpy()
+            excess = np.maximum(change, 1 / change) / limits
+        index = excess.argmax()
+        if excess[index] > tolerance.get(Kind.ABRUPT_CHANGE, 1):
             text = f"abrupt {change[index]:.3g}-fold change in {self.names[index]}"
             yield Symptom(Kind.ABRUPT_CHANGE, step, text, onset=max(0, last))
 

@@ -67,6 +67,7 @@ class Driver:
         self.has_trained = False  # False if the latest step was passed over.
         self.output: Any = None  # Of the last step that trained.
         self.output_rows = 0  # The samples of that step.
+        self._has_finite_weights = False  # Whether the latest step has shown that by itself.
         self._open: ExitStack | None = None
         self._read_error: Exception | None = None  # The last that the loop's loader raised.
 
@@ -138,7 +139,7 @@ class Driver:
     def check_weights(self) -> None:
         """After a step, for a loop that may validate or save at any time without telling us."""
         loop, stats = self.run.loop, self.module.stats
-        if self._can_wait_for_the_next_step():
+        if self.has_trained and self._has_finite_weights:
             return
         with self.ending_on_error():
             while self.run.settings.heal.enabled and any(loop.dist.all_gather(stats.is_broken())):
@@ -203,14 +204,6 @@ class Driver:
             yield
             self._open = stack.pop_all()
 
-    def _can_wait_for_the_next_step(self) -> bool:
-        """From finite gradients, torch's optimizers make finite weights. A wait can be spared."""
-        kinds = (type(each).__module__ for each in self.module.optimizers)
-        is_stock = all(kind.startswith("torch.optim.") for kind in kinds)
-        is_alone = self.run.dist.world_size == 1  # Other ranks may have no seal.
-        is_calm = self.has_trained and self.module.can.replay and not self.run.healer.waiting
-        return bool(self.program.tensors.seal) and is_stock and is_alone and is_calm
-
     def _capture(self, arguments: Iterable[Found] = ()) -> dict[str, Any]:
         self.program.take_over(self.source.num_steps, arguments)
         return self.recorded.capture() | self.position()
@@ -226,6 +219,7 @@ class Driver:
             before = self.losses[-1] if self.losses else 0.0
             self.losses[result.step :] = [result.loss if result.has_loss else before]
             self.has_trained = bool(result.num_samples) and result.step == self.source.num_steps - 1
+            self._has_finite_weights = result.has_finite_weights
             if result.num_samples:
                 # Take it out of the result, which the reporter keeps for hundreds of steps.
                 self.output = result.output

@@ -117,6 +117,7 @@ class ProtectedStep(Block):
         calls = _Calls(function, cast, program, dist)
         recorded = RecordedSettings(program, RandomState(device, cast.generators), calls.objects)
         self._module = FunctionModule(calls, program, recorded)
+        self._module.checks_weights = dist.world_size == 1
         self._module.optimizer_types = cast.optimizer_types
         self._module.state.register(outputs=calls.refs)
         self._refs = calls.refs

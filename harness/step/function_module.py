@@ -6,8 +6,7 @@ The function updates the weights itself, so `compute` does the update and `commi
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,8 +17,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from harness.data.samples import Batch
-from harness.devices.transfers import is_asynchronous
-from harness.process.shadowing import shadowed
 from harness.state.found.ladder import Rung
 from harness.state.found.program import Program
 from harness.state.objects import ExtraState, Gradients, finish_scaler_step, tensors_of_a_scaler
@@ -30,7 +27,6 @@ from harness.step import stats
 from harness.step.module import THE_END, Conditions, OnPart, TrainModule
 from harness.step.parallel.users_ddp import UsersDdpSync
 from harness.step.part_gradients import PartGradients
-from harness.step.read_ahead import Groups, Read, ReadAhead
 from harness.step.result import StepResult
 from harness.step.returned_losses import is_single_loss, losses_in, total_of
 from harness.step.settings import StepSettings
@@ -68,6 +64,7 @@ class FunctionModule(TrainModule):
         self.function = function
         self.precision = function.precision
         self.only_output: Any = None  # Of a failed call that ran to its end.
+        self.checks_weights = False  # After each call, in the wait that reads its loss.
         self.runs_to_the_end = False  # Whether even a call with bad gradients is to do so.
         self._can = self._can._replace(
             split=not self.sync.wrappers,
@@ -83,7 +80,6 @@ class FunctionModule(TrainModule):
         self.state.register(objects=function.objects, gradients=self._gradients)
         self._calls: list[UpdateHooks] = []  # Of the running attempt: one for each micro-batch.
         self._before: Snapshot | None = None
-        self._read_early: Read | None = None
         self._has_loss = self._adversarial = False
         self._own_skips: set[int] = set()  # The steps that the function has passed over by itself.
         self._has_skipped = False  # Whether it has done so in the running attempt.
@@ -138,9 +134,7 @@ class FunctionModule(TrainModule):
                 is_last = index == len(batch.parts) - 1
                 before = partial(before_first_update, is_last)
                 reaches = partial(self.program.reaches, step)
-                hooks = UpdateHooks(
-                    self.optimizers, updating, before, reaches, self._may_abandon, self._read
-                )
+                hooks = UpdateHooks(self.optimizers, updating, before, reaches, self._may_abandon)
                 self._calls.append(hooks)
                 weight = batch.weight(index)
                 with (
@@ -170,7 +164,7 @@ class FunctionModule(TrainModule):
             # A rank without samples could not follow the others' updates, so none makes any.
             if not all(self.sync.agree(bool(samples))):
                 return StepResult(step)
-            with self._observing(step) as measured, self._reading_ahead(measured) as read:
+            with self._observing(step) as measured:
                 measured["weights"] = self.stats.weight_norms() if stats.is_due(step) else []
                 output = self.run_passes(batch, conditions, on_part)
         hooks, losses = self._calls[-1], losses_in(output)
@@ -179,9 +173,11 @@ class FunctionModule(TrainModule):
         accumulates = not (hooks.norms or self.function.scalers)
         grads = stats.gradient_values(self._gradients.params) if accumulates else []
         on_device = {name: v.to(self.device) for name, v in losses.items() if torch.is_tensor(v)}
-        readings = read(
+        measured["trained"] = stats.norms(self.stats.trained()) if self.checks_weights else []
+        readings = stats.read(
             measured | {"losses": list(on_device.values()), "gradients": stats.norms(grads)}
         )
+        is_finite = self.checks_weights and math.isfinite(sum(readings.pop("trained")))
         values = dict(zip(on_device, readings.pop("losses"), strict=True))
         terms = {name: values[name] if name in values else float(v) for name, v in losses.items()}
         norm, loss = math.hypot(hooks.grad_norm, *readings["gradients"]), total_of(terms)
@@ -201,30 +197,8 @@ class FunctionModule(TrainModule):
             grad_norm=norm,
             readings=readings,
             output=output,
+            has_finite_weights=is_finite,
         )
-
-    def _read(self, groups: Groups) -> dict[str, list[float]]:
-        """Before an update."""
-        return self._read_early(groups) if self._read_early else stats.read(groups)
-
-    @contextmanager
-    def _reading_ahead(self, measured: Groups) -> Iterator[Read]:
-        """Gives what reads these after the call. On a device, the wait before the update does."""
-        if not is_asynchronous(self.device):
-            yield stats.read
-            return
-        ahead = ReadAhead(self.device)
-        versions: list[int] = []
-
-        def early(groups: Groups) -> dict[str, list[float]]:
-            measured["variances"] = self.stats.variance_norms()
-            versions[:] = self.stats.norm_versions()
-            return ahead.early(measured | groups, FunctionModule.run_passes.__code__)
-
-        with shadowed(self, _read_early=early):
-            yield ahead.read
-        if versions != self.stats.norm_versions():  # A forward pass has followed the update.
-            measured.pop("variances", None)
 
     def _check_own_skip(self, symptom: Symptom, conditions: Conditions) -> Symptom | None:
         """The call has met a NaN loss, and has left the weights and their gradients alone.

@@ -24,6 +24,7 @@ class StepResult:
     loss_scale: float | None = None  # None if the step keeps its own.
     variance_growth: float = 1.0  # Of the normalisation layer whose statistics grew most.
     readings: dict[str, list[float]] = field(default_factory=dict)
+    has_finite_weights: bool = False  # After its update. False if that has not been read.
     output: Any = None  # What a user's step function returned.
     held_output: list[Callable[[], Any]] | None = None  # None: it has printed and logged as usual.
     abandoned: bool = False  # Because another rank's attempt failed.

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from harness.devices.private_names import SCRIPT_MODULE, foreach
-from harness.state.objects import version
 from harness.state.parts import gradients_of
 from harness.tensors import nest
 from harness.tensors.sharding import local
@@ -121,23 +120,18 @@ class ModelStats:
     def weight_norms(self) -> list[Tensor]:
         return norms(list(self.weights.values()))
 
+    def trained(self) -> list[Tensor]:
+        return list(filter(attrgetter("requires_grad"), self.weights.values()))
+
     def is_broken(self) -> bool:
         """Whether a weight that trains holds a NaN or an infinity."""
-        trained = [weight for weight in self.weights.values() if weight.requires_grad]
-        with torch.no_grad():
-            if not trained or math.isfinite(torch.stack([*foreach("norm", trained)]).sum()):
-                return False
+        trained = self.trained()
+        if math.isfinite(sum(read({"norms": norms(trained)})["norms"])):
+            return False
         return bool(nest.non_finite(trained))  # A norm may overflow, too.
 
     def variance_norms(self) -> list[Tensor]:
         return norms([layer.running_var for layer in self._norm_layers.values()])
-
-    def norm_versions(self) -> list[int]:
-        """They differ once a normalisation layer has counted a further batch."""
-        counts = (
-            getattr(layer, "num_batches_tracked", None) for layer in self._norm_layers.values()
-        )
-        return [version(count) for count in counts if isinstance(count, Tensor)]
 
     def variance_growth(self, readings: dict[str, list[float]]) -> tuple[float, str]:
         """The most that a running variance grew in a step, and in which layer."""
@@ -158,9 +152,8 @@ class ModelStats:
         finally:
             if hook:
                 hook.remove()
-        if "variances" not in measured:  # A step that updates inside the block measures them first.
-            measured["variances"] = self.variance_norms()
-        if "weights" not in measured:
+        measured["variances"] = self.variance_norms()
+        if "weights" not in measured:  # A step that updates inside the block measures them first.
             measured["weights"] = self.weight_norms() if is_due(step) else []
 
     def _hook_the_output(self, spreads: list[Tensor]) -> RemovableHandle | None:

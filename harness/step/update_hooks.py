@@ -17,7 +17,6 @@ from torch.optim.optimizer import (
 from harness.state.objects import version
 from harness.state.parts import optimized_parameters
 from harness.step import stats
-from harness.step.read_ahead import Read
 
 
 class AbandonCall(BaseException):
@@ -37,11 +36,9 @@ class UpdateHooks:
         before_first: Callable[[Optimizer], None],
         reaches: Callable[[int], None],
         may_abandon: Callable[[], bool],
-        read: Read,
     ) -> None:
         """A call that it may not abandon goes on to its end, with updates that do nothing."""
         self.may_abandon = may_abandon
-        self.read = read
         self.reaches = reaches  # Is told how many gradients have been checked, before each check.
         self.optimizers = optimizers
         self.updating = updating
@@ -107,7 +104,7 @@ class UpdateHooks:
         given = {name: getattr(optimizer, name, None) for name in ("found_inf", "grad_scale")}
         groups = {name: [own] if isinstance(own, Tensor) else [] for name, own in given.items()}
         grads = stats.gradient_values(optimized_parameters(optimizer))
-        readings = self.read(groups | {"norms": stats.norms(grads)})
+        readings = stats.read(groups | {"norms": stats.norms(grads)})
         if any(readings["found_inf"]):
             return
         norm = math.hypot(*readings["norms"])

@@ -2,12 +2,12 @@
 
 import copy
 import itertools
+import os
 import sys
 import types
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 import harness
@@ -34,9 +34,10 @@ def convolutions(depth):
 
 @pytest.mark.one_in(3)
 @pytest.mark.parametrize("way", calls.WAYS)
-def test_a_healthy_step_waits_once_and_adds_few_calls_however_deep_the_model(way):
+def test_a_healthy_step_adds_few_waits_and_calls_however_deep_the_model(way):
+    waits = 2 if "Guard" in way or "protect" in way else 1  # Those check the new weights too.
     plain, ours = (calls.count(way, convolutions(14), is_healed) for is_healed in (False, True))
-    assert {b - a for a, b in zip(plain.waits, ours.waits, strict=True)} == {1}
+    assert {b - a for a, b in zip(plain.waits, ours.waits, strict=True)} == {waits}
     assert ours.mean_calls - plain.mean_calls <= 25
 
 
@@ -170,6 +171,21 @@ def test_a_weight_that_the_loop_breaks_unseen_is_healed():
     torch.testing.assert_close(state, run(False)[0], rtol=0, atol=0)
 
 
+def test_the_loop_never_gets_weights_that_an_update_has_broken():
+    def break_once(optimizer, *_):
+        if os.environ.pop("BREAKS", None):
+            optimizer.param_groups[0]["params"][0].data[0, 0] = torch.nan
+
+    def between(step, model, optimizer, kept):
+        assert not nest.non_finite(model.state_dict())
+        if step == 0:
+            optimizer.register_step_post_hook(break_once)
+        if step == 30:
+            os.environ["BREAKS"] = "yes"
+
+    assert run(True, between, steps=35)[2].incidents == {"corrupt_state": 1}
+
+
 def test_healing_keeps_the_addresses_that_a_captured_graph_would_hold():
     addresses = set()
 
@@ -180,22 +196,6 @@ def test_healing_keeps_the_addresses_that_a_captured_graph_would_hold():
 
     _, _, summary = run(True, between, on_calls({90}, nan_weight), spoilt=[20], steps=90)
     assert (set(summary.incidents), len(addresses)) == ({"bad_sample", "corrupt_state"}, 1)
-
-
-def test_a_loss_that_is_made_after_the_update_is_read_too():
-    model = make_model().to("sim")
-    optimizer = torch.optim.SGD(model.parameters(), 0.1)
-
-    def train_step(x, y):
-        optimizer.zero_grad()
-        (loss := F.cross_entropy(model(x), y)).backward()
-        loss = loss.detach()
-        optimizer.step()
-        return {"loss": loss.mul_(2), "other loss": loss + 1}
-
-    with harness.protect(train_step, run_dir="run", quiet=True) as step:
-        returned = step(Blobs(16).x.to("sim"), Blobs(16).y.to("sim"))
-    assert step.losses == [returned["loss"].item()]
 
 
 def test_an_output_that_the_next_call_overwrites_still_stands_in(monkeypatch):

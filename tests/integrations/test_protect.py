@@ -542,12 +542,13 @@ def test_a_healthy_step_looks_at_no_single_row():
         optimizer.step()
         return loss
 
-    spoilt = torch.randn(50, 2).index_fill(0, torch.tensor(3), torch.nan)
+    good = torch.ones(50, 2).cumsum(0) / 50
+    spoilt = good.index_fill(0, torch.tensor(3), torch.nan)
     with harness.protect(train_step, run_dir="run", quiet=True) as step:
-        for x in torch.randn(50, 2), spoilt, torch.randn(50, 2):
+        for x in good, spoilt, good:
             step(x)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr("harness.data.samples.Draws.__iter__", None)
             for _ in range(3):
-                step(torch.randn(50, 2))
+                step(good)
     assert step.summary.incidents == {"bad_sample": 1}
