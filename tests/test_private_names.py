@@ -25,10 +25,7 @@ DISPENSABLE = [
     "torch.autograd:_get_sequence_nr",
     "torch:_use_cudnn_ctc_loss",
     *(f"torch:_foreach_{name}" for name in ("norm", "mul_", "sub_", "lerp_", "copy_")),
-    *(
-        f"torch:_foreach_{name}"
-        for name in ("add_", "div_", "addcmul_", "addcdiv_", "sqrt", "lerp")
-    ),
+    *(f"torch:_foreach_{name}" for name in ("div_", "addcmul_", "addcdiv_", "sqrt", "lerp")),
 ]
 WITHOUT_THEM = """
 import json, pkgutil, sys, torch._dynamo, torchvision
@@ -45,6 +42,7 @@ sys.exit(main(sys.argv[2:]))
     "name",
     [
         *DISPENSABLE,
+        "torch:_foreach_add_",  # torch's own AdamW cannot do without it.
         "torch.nn.modules.module:_global_forward_hooks_with_kwargs",
         f"{CUDA_GRAPHS}:cudagraphify",
         *("torch._dynamo.utils:guard_failures", "torch._dynamo.config:recompile_limit"),

@@ -29,7 +29,7 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
 
 def send_pinned(tensor: Tensor, device: torch.device) -> Tensor:
     """For a large tensor, whose copy can overlap with computing only from pinned memory."""
-    pins = is_asynchronous(device) and tensor.is_cpu and _is_plain(tensor)
+    pins = is_asynchronous(device) and tensor.is_cpu and is_plain(tensor)
     return send(tensor.pin_memory() if pins else tensor, device)
 
 
@@ -38,7 +38,7 @@ def to_host(tensors: Sequence[Tensor]) -> list[Tensor]:
 
     They count in the memory budget, and lie in a mapped file if that has no room for them.
     """
-    plain = [tensor for tensor in tensors if _is_plain(tensor) and tensor.numel()]
+    plain = [tensor for tensor in tensors if is_plain(tensor) and tensor.numel()]
     size = sum(tensor.nbytes for tensor in plain)
     mapped = _mapped_like(plain) if size >= MIN_MAPPED_BYTES else []
     queued = [] if mapped else [tensor for tensor in plain if is_asynchronous(tensor.device)]
@@ -68,7 +68,7 @@ def downloads_from(tensors: Sequence[Tensor]) -> torch.device | None:
     """The one device that holds some of these, if `start_download` suits them."""
     far = [tensor for tensor in tensors if not tensor.is_cpu]
     devices = {tensor.device for tensor in far}
-    if len(devices) != 1 or not all(map(_is_plain, far)) or not is_asynchronous(far[0].device):
+    if len(devices) != 1 or not all(map(is_plain, far)) or not is_asynchronous(far[0].device):
         return None
     size = sum(tensor.nbytes for tensor in far)
     return far[0].device if size < MIN_MAPPED_BYTES or budget.admits(size) else None
@@ -145,7 +145,7 @@ def _carved(
     return made
 
 
-def _is_plain(tensor: Tensor) -> bool:
+def is_plain(tensor: Tensor) -> bool:
     is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
     return is_dense and type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_meta
 

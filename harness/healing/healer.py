@@ -460,7 +460,8 @@ class Healer:
         branch, cause, blame = rollback.branch, rollback.cause, rollback.blame
         evidence: dict[str, Any] = rollback.evidence | {"rolled_back_to": branch.start}
         action = f"Rolled back to step {branch.start}; {rollback.remedy}."
-        action = " ".join([action, *evidence.get("mechanisms", ())])
+        lost = self.module.program.obstacles.edit_lost_after(branch.start)
+        action = " ".join([action, *evidence.get("mechanisms", ()), *lost])
         for each in (incident(symptom, cause, blame, action, evidence), *branch.incidents):
             self.log.record(each)
         self.log.trial_steps += self.state.step - branch.state["step"]

@@ -37,7 +37,7 @@ from harness.distributed import DistContext
 from harness.loops.origins import Origin, origins
 from harness.loops.reloader import Reloader
 from harness.loops.rows import columns_of, count_rows, row_shapes, with_rows
-from harness.state.stash import Stash, arrays_in, start_stash, unstash, with_arrays
+from harness.state.stash import BatchStasher, Stash, arrays_in, unstash, with_arrays
 
 # Without indices, a sample's number is batch x SLOTS + row + 1, or batch x SLOTS for a whole batch.
 SLOTS = 2**32
@@ -103,6 +103,7 @@ class RecordedSource(BatchSource):
         self._names: dict[int, tuple[int, str]] = {}  # Index and file, once asked for.
         self._firsts: dict[str | int, int] = {}  # By id: the first sample that was set aside.
         self._bytes = 0
+        self._stasher = BatchStasher()
         self._originals: dict[int, Any] = {}  # Until they are loaded. Or what a loader raised.
         self._early: dict[int, tuple[Layout, list[Any]]] = {}  # What `load_latest` has given.
         self.go_on_after(0, 0)
@@ -115,7 +116,7 @@ class RecordedSource(BatchSource):
     def add(self, batch: Any, original: Any, divisible: bool = True) -> None:
         """Record the next `batch`. Its first attempt gets `original`, and no copy."""
         number = self.num_batches
-        self._add((), start_stash(batch), False, original)
+        self._add((), self._stasher.start(batch), False, original)
         self.records[number].is_divisible = divisible
         self._find_rows(number)
 
@@ -125,7 +126,7 @@ class RecordedSource(BatchSource):
             self.add(batch, batch)
             return
         has_rows = self.reloader.keeps_the_rows and count_rows(batch) == len(indices)
-        copy = (None, None) if isinstance(batch, Exception) else start_stash(batch)
+        copy = (None, None) if isinstance(batch, Exception) else self._stasher.start(batch)
         self._add(array("q", indices), copy, has_rows, batch)
         room = budget.for_records(self.max_bytes)
         for record in itertools.islice(self.records.values(), len(self.records) - 1):

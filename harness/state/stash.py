@@ -1,16 +1,20 @@
 """A copy of a nest in host memory that remembers which device each tensor came from."""
 
 import math
+import weakref
+from collections.abc import Collection
 from typing import Any, TypedDict
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from harness.devices.transfers import downloads_from, start_download
+from harness.devices.transfers import downloads_from, is_plain, start_download
 from harness.tensors import nest
+from harness.tensors.checksums import bits_of
 
 ITEM_BYTES = 64  # A number or a short text, with its place in a list.
+MIN_SHARED_BYTES = 2**16  # A smaller tensor is copied as quickly as it is compared.
 
 
 class Stash(TypedDict):
@@ -41,23 +45,52 @@ def stash(values: Any) -> Stash:
     return _stash_of(values, nest.host_copy(values))
 
 
-def start_stash(values: Any) -> tuple[Stash, torch.device | None]:
-    """Also gives the device, if any, that has to be waited for before its tensors are read."""
-    device = downloads_from(nest.leaves(values, torch.is_tensor))
-    if device is None:
-        return stash(values), None
+class BatchStasher:
+    """A loop that trains on all its data at once repeats its tensors. Those share one copy."""
 
-    def copy(leaf: Any) -> Any:
-        is_far = isinstance(leaf, Tensor) and not leaf.is_cpu
-        return start_download(leaf) if is_far else nest.host_copy(leaf)
+    def __init__(self) -> None:
+        self._latest: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}  # By id, with the copy.
 
-    return _stash_of(values, nest.map_leaves(copy, values, nest.is_mutable)), device
+    def start(self, values: Any) -> tuple[Stash, torch.device | None]:
+        """Also gives the device, if any, that has to be waited for before its tensors are read."""
+        tensors = nest.leaves(values, torch.is_tensor)
+        device = downloads_from(tensors)
+        shared = {id(t): self._latest[id(t)][1] for t in tensors if self._is_as_before(t)}
+
+        def copy(leaf: Any) -> Any:
+            if id(leaf) in shared:
+                return shared[id(leaf)]
+            is_far = device and isinstance(leaf, Tensor) and not leaf.is_cpu
+            return start_download(leaf) if is_far else nest.host_copy(leaf)
+
+        is_mixed = device or shared
+        copied = (
+            nest.map_leaves(copy, values, nest.is_mutable) if is_mixed else nest.host_copy(values)
+        )
+        pairs = zip(tensors, nest.leaves(copied, torch.is_tensor), strict=True)
+        self._latest = {id(t): (weakref.ref(t), own) for t, own in pairs if _may_be_shared(t)}
+        return _stash_of(values, copied, shared), device
+
+    def _is_as_before(self, tensor: Tensor) -> bool:
+        if id(tensor) not in self._latest:
+            return False
+        original, copy = self._latest[id(tensor)]
+        is_alike = original() is tensor and _may_be_shared(tensor) and _form(tensor) == _form(copy)
+        return is_alike and torch.equal(bits_of(tensor), bits_of(copy))
 
 
-def _stash_of(values: Any, copied: Any) -> Stash:
+def _form(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _may_be_shared(tensor: Tensor) -> bool:
+    return is_plain(tensor) and tensor.is_cpu and tensor.nbytes >= MIN_SHARED_BYTES
+
+
+def _stash_of(values: Any, copied: Any, shared: Collection[int] = ()) -> Stash:
     arrays = arrays_in(values)
     tensors = [array for array in arrays if isinstance(array, Tensor)]
-    size = sum(math.prod(array.shape) * array.itemsize for array in arrays)
+    size = sum(math.prod(each.shape) * each.itemsize for each in arrays if id(each) not in shared)
     size += ITEM_BYTES * sum(map(len, nest.leaves(values, _is_a_long_list)))
     placements = [(str(tensor.device), tensor.requires_grad) for tensor in tensors]
     return {"values": copied, "placements": placements, "bytes": size}

@@ -7,6 +7,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import fmean
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import harness
+from harness.data.samples import Draw
 from harness.state.objects import version
 from tests.helpers import in_a_process, log_of, strict_json, summary_of
 from tests.integrations import loops
@@ -548,7 +550,26 @@ def test_a_healthy_step_looks_at_no_single_row():
         for x in good, spoilt, good:
             step(x)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("harness.data.samples.Draws.__iter__", None)
-            for _ in range(3):
-                step(good)
+            patch.setattr("harness.data.samples.Draw", made := Mock(wraps=Draw))
+            step(good)
+    assert 0 < made.call_count < 5
     assert step.summary.incidents == {"bad_sample": 1}
+
+
+def test_a_rollback_says_which_edit_of_the_loop_it_has_undone():
+    model = nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+    def train_step(x):
+        optimizer.zero_grad()
+        (loss := model(x).square().mean()).backward()
+        optimizer.step()
+        return loss
+
+    with harness.protect(train_step, run_dir="run", quiet=True) as step:
+        for number in range(12):
+            if number == 10:
+                model.weight.data[0, 0], model.bias.data[0] = 0, torch.nan
+            step(torch.randn(4, 2))
+    (action,) = (each["action"] for each in log_of("run", "incidents"))
+    assert "changed `weight` and 1 more before step 10, and the replay did not" in action

@@ -13,6 +13,8 @@ from tests.released.scenarios import loss_curve, outcome, read_json, read_log, r
 from tests.released.scenarios_v2 import COMMANDS, PROGRAMS, V2, copy
 
 EXPECTED = read_json(V2 / "expected.json")
+# This model gets no word right. The release kept the first of such equals; now the CER decides.
+EXPECTED["ctc_speech"]["best"] = {"step": 30, "metrics": EXPECTED["ctc_speech"]["metrics"]}
 
 
 def assert_history_is_kept(name):

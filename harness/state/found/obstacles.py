@@ -22,6 +22,7 @@ class Obstacles:
         self.is_edited = False  # Since the last snapshot, in a way that no replay could repeat.
         self.uses_an_old_graph = False  # Then a second attempt could not even run.
         self._edits: deque[int] = deque(maxlen=HABIT)  # The latest steps with an edit.
+        self._edited: list[str] = []  # In the last of those.
         self._graph_hooks = ExitStack()
 
     def in_the_step(self, place: Place) -> None:
@@ -41,6 +42,7 @@ class Obstacles:
         edited = [*edited, *(f"`{place.path}`" for place in lost)]
         if edited and step not in self._edits:
             self._edits.append(step)
+            self._edited = edited
         if edited and len(self._edits) == HABIT and step - self._edits[0] < HABIT_STEPS:
             self.ladder.step_down(
                 Rung.REDO,
@@ -54,6 +56,15 @@ class Obstacles:
             self.is_edited |= bool(edited)
         elif self._edits and step == self._edits[-1] + HABIT_STEPS:  # The edits have ceased.
             self.is_edited = True
+
+    def edit_lost_after(self, step: int) -> list[str]:
+        """In words. A replay goes back past an edit only if the model broke before a snapshot."""
+        if not self._edits or self._edits[-1] <= step:
+            return []
+        first, *others = self._edited
+        what = f"{first} and {len(others)} more" if others else first
+        when = f"before step {self._edits[-1]}"
+        return [f"Your loop had changed {what} {when}, and the replay did not repeat that."]
 
     def watch_old_graphs(self) -> None:
         """A step begins. It cannot run twice if its backward pass frees a graph from before it."""
