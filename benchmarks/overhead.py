@@ -12,16 +12,15 @@ import torch
 
 import harness
 from benchmarks.jobs import Result, print_table, run_jobs
-from benchmarks.reads import DeviceReads
-from benchmarks.subjects import IN_TENSORS, LARGE, SMALL, Subject, problem
-from benchmarks.trainers import PEERS, silence
+from benchmarks.subjects import LARGE, Subject, problem
+from benchmarks.trainers import LIBRARIES, PEERS, silence
 from benchmarks.turns import OnStep, take_turns, timed_seconds, with_error
 from harness.devices.allocator import keep_freed_memory
 
 ROUNDS = range(3)  # Each is a new process: where its tensors happen to lie affects a trainer.
-TIMED_STEPS = {"ctc_speech": 150, "vision": 150, SMALL: 2000, IN_TENSORS: 2000, LARGE: 150}
+TIMED_STEPS = 150
 # By step 70 the first checks for mistakes are over. By 155, snapshots reuse older ones' memory.
-WARM_UP_STEPS = dict.fromkeys(TIMED_STEPS, 70) | {LARGE: 155}
+WARM_UP_STEPS = {"ctc_speech": 70, "vision": 70, LARGE: 155}
 OURS, BARE = "harness", "plain loop"
 RIVALS = ("Lightning", "SpeechBrain", "arc-training")
 
@@ -47,34 +46,34 @@ def with_fit(subject: Subject) -> None:
 
 
 def trainers_for(name: str) -> dict[str, Callable[[Any], object]]:
-    if name in (SMALL, IN_TENSORS, LARGE):
-        return {OURS: with_fit, BARE: PEERS[BARE]}
-    return {OURS: as_a_recipe} | {peer: PEERS[peer] for peer in (BARE, *RIVALS)}
+    healed = {f"healed {name}": partial(train, healed=True) for name, train in LIBRARIES.items()}
+    own = {OURS: with_fit if name == LARGE else as_a_recipe}
+    peers = {peer: PEERS[peer] for peer in (BARE, *(() if name == LARGE else RIVALS))}
+    return own | peers | LIBRARIES | healed
 
 
 def job(name: str, round: int) -> Result:
     torch.set_num_threads(2)
     keep_freed_memory()  # For all the trainers alike.
-    parts = problem(name, WARM_UP_STEPS[name] + TIMED_STEPS[name] + 1)
+    parts = problem(name, WARM_UP_STEPS[name] + TIMED_STEPS + 1)
 
     def train(trainer: Callable[[Any], object], on_step: OnStep) -> None:
-        trainer(Subject(*parts, on_step))
+        if getattr(trainer(Subject(*parts, on_step)), "extra_steps", 0):
+            raise RuntimeError("An alarm took extra steps, so this was not a healthy run.")
 
     with silence():
         trainers = {key: partial(train, each) for key, each in trainers_for(name).items()}
         seconds = take_turns(trainers, seed=round)
         probes = _probe(Subject(*parts))
-    return {"seconds_of": timed_seconds(seconds, WARM_UP_STEPS[name], TIMED_STEPS[name])} | probes
+    return {"seconds_of": timed_seconds(seconds, WARM_UP_STEPS[name], TIMED_STEPS)} | probes
 
 
 def _probe(subject: Subject) -> Result:
-    """The device reads of a step, and the wait for a checkpoint against the copy in it."""
-    reads, counts, waits = DeviceReads(), [], []
+    """The wait for a checkpoint, against the copy in it."""
+    waits = []
     subject.config = replace(subject.config, trainer=replace(subject.config.trainer, max_steps=4))
-    subject.on_step = lambda: counts.append(reads.count)
     with subject.run() as run:
-        with reads.watching(subject.model):
-            run.train(resume=False)
+        run.train(resume=False)
         for _ in range(3):
             start = time.perf_counter()
             state = run.module.state.snapshot()
@@ -82,28 +81,30 @@ def _probe(subject: Subject) -> Result:
             run.checkpointer.save(state)
             waits.append((time.perf_counter() - start) / (copied - start))
             run.checkpointer.store.wait()
-    return {"reads": counts[3] - counts[2], "save": statistics.median(waits)}
+    return {"save": statistics.median(waits)}
 
 
 def _column(name: str, rounds: list[Result]) -> dict[str, object]:
     seconds = [each["seconds_of"] for each in rounds]
-    step_ms = 1000 * statistics.fmean(each[BARE] for each in seconds) / TIMED_STEPS[name]
+    step_ms = 1000 * statistics.fmean(each[BARE] for each in seconds) / TIMED_STEPS
     column: dict[str, object] = {"The plain loop's step, in ms": f"{step_ms:.3g}"}
     for other in (BARE, *RIVALS):
         ratios = [each[OURS] / each[other] for each in seconds if other in each]
         column[f"Against {other}"] = with_error(ratios) if ratios else "-"
+    for other in LIBRARIES:
+        ratios = [each[f"healed {other}"] / each[other] for each in seconds]
+        column[f"Inside {other}, against the stock trainer"] = with_error(ratios)
     wait = statistics.median(each["save"] for each in rounds)
     return column | {
-        "Device reads in a step": max(each["reads"] for each in rounds),
         "Wait for a checkpoint, in copies of the state": f"{wait:.1f}",
     }
 
 
 def main() -> None:
-    jobs = [(name, round) for round in ROUNDS for name in TIMED_STEPS]
+    jobs = [(name, round) for round in ROUNDS for name in WARM_UP_STEPS]
     results = run_jobs("overhead", job, jobs, timed=True)
-    columns = [_column(name, [results[name, round] for round in ROUNDS]) for name in TIMED_STEPS]
-    print_table(["", *TIMED_STEPS], ([row, *(c[row] for c in columns)] for row in columns[0]))
+    columns = [_column(name, [results[name, round] for round in ROUNDS]) for name in WARM_UP_STEPS]
+    print_table(["", *WARM_UP_STEPS], ([row, *(c[row] for c in columns)] for row in columns[0]))
 
 
 if __name__ == "__main__":

@@ -29,33 +29,30 @@ from harness.tasks.recipe import FunctionTask, Task, total_loss
 from harness.trainer.opening import module_and_source
 from harness.trainer.run import Run
 
-SMALL, IN_TENSORS, LARGE = "Small CNN", "Small CNN, TensorDataset", "50M parameters"
+SMALL, LARGE = "Small CNN", "50M parameters"
 CPU = torch.device("cpu")
 
 
 class OwnDataset(TensorDataset):
-    """A user's class may draw random numbers, so the harness seeds and loads each sample."""
+    """A user's class may draw random numbers, so the harness loads its samples one by one."""
 
 
 def problem(name: str, steps: int) -> tuple[Task, Samples, RunConfig]:
     """A default recipe or a user's model, at a constant rate that raises no alarm."""
-    small = ["data.batch_size=64", "optim.name=adamw", "optim.lr=1e-3"]
     own = {
         "ctc_speech": lambda: [f"data.train={an4()}", "optim.lr=1e-3"],
         "vision": lambda: ["recipe=vision", f"data.train={cifar()}", "optim.lr=3e-3"],
         "vision_multilabel": lambda: ["recipe=vision_multilabel", "optim.lr=3e-3"],
-        SMALL: lambda: small,
-        IN_TENSORS: lambda: small,
+        SMALL: lambda: ["data.batch_size=64", "optim.name=adamw", "optim.lr=1e-3"],
         LARGE: lambda: ["data.batch_size=64", "optim.name=adamw", "optim.lr=1e-5"],
     }[name]()
     common = ["schedule=constant", "schedule.warmup_share=0", "trainer.device=cpu"]
     config = config_of([f"trainer.max_steps={steps}", *common, *own])
     assert config is not None
-    if name in (SMALL, IN_TENSORS):
+    if name == SMALL:
         torch.manual_seed(0)
         tensors = map(torch.stack, zip(*fashion("train"), strict=True))
-        dataset = (OwnDataset if name == SMALL else TensorDataset)(*tensors)
-        return FunctionTask(cnn(), image_loss), DatasetSamples(dataset, None), config
+        return FunctionTask(cnn(), image_loss), DatasetSamples(OwnDataset(*tensors), None), config
     if name == LARGE:
         return *perceptron(width=2048, layers=12), config
     corpus, task = build_for_training(config)

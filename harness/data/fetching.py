@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from harness.data import storage
-from harness.data.samples import Batch, Draw, Layout, Samples, position_of
+from harness.data.samples import Batch, Draw, Draws, Layout, Samples, position_of, samples_of
 from harness.devices.seeding import HOST_GENERATORS, host_states, seed_host
 from harness.process.shadowing import shadowed
 
@@ -40,7 +40,7 @@ class Fetcher:
 
     def _part(self, draws: Sequence[Draw]) -> Any:
         """Collating and the loss go on with the generators as the last sample left them."""
-        if (whole := self.samples.load_at_once([draw.sample for draw in draws])) is not None:
+        if (whole := self.samples.load_at_once(samples_of(draws))) is not None:
             seed_host(*position_of(self.seed, draws[-1]))
             return whole
         if self._watched < WATCHED_BATCHES:
@@ -59,6 +59,12 @@ class Fetcher:
 
         return storage.read(load)
 
+    def _load_all(self, draws: Sequence[Draw], seeded: Collection[str]) -> list[Any]:
+        if seeded or storage.is_patient() or not isinstance(draws, Draws):
+            return [self._load(draw, seeded) for draw in draws]
+        load, epoch = self.samples.load_deferred, draws.epoch
+        return [load(sample, epoch) for sample in draws.samples]
+
     def _load_watched(self, draw: Draw) -> Any:
         def noting(name: str, read: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             self._used.add(name)
@@ -75,7 +81,7 @@ class Fetcher:
         seeded = frozenset(self._used)
         try:
             with self._noting_draws(draws[-1]):
-                items = [self._load(draw, seeded) for draw in draws]
+                items = self._load_all(draws, seeded)
         except Exception:
             if self._used == seeded:
                 raise

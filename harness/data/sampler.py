@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from harness.data import order
-from harness.data.samples import Draw, Layout, Samples
+from harness.data.samples import Draw, Draws, Layout, Samples
 from harness.devices.seeding import derive_seed
 
 # Samples within this factor of each other's size are shuffled together. That keeps padding low,
@@ -66,11 +66,15 @@ class BatchSampler:
         indices, variants, batches = self._epochs[epoch]
         first = position * self.accumulate
         spans = (slice(*self._cuts[b : b + 2]) for b in batches[first : first + self.accumulate])
+        if self._expected is None:  # No sample comes twice, so each has the epoch's augmentation.
+            return [Draws(indices[span].tolist(), epoch) for span in spans]
         return [list(map(Draw, indices[s].tolist(), variants[s].tolist())) for s in spans]
 
     def shard(self, layout: Layout, rank: int, ranks: int) -> Layout:
         """One process's part. With fewer processes than at the start, each takes several."""
         shards = ranks * -(-self.processes // ranks)
+        if shards == 1:
+            return layout
         mine = []
         for part in layout:
             # Avoid shards of one sample, which BatchNorm refuses, unless pairs would be too large.

@@ -243,6 +243,10 @@ class Draws(Sequence[Draw]):
 Layout = list[Sequence[Draw]]  # The micro-batches of one step.
 
 
+def samples_of(draws: Sequence[Draw]) -> list[int]:
+    return list(draws.samples) if isinstance(draws, Draws) else [draw.sample for draw in draws]
+
+
 class Share(NamedTuple):
     """Of one part of a split batch. A step may accumulate several batches."""
 

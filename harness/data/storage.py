@@ -71,6 +71,11 @@ def patient(limit_s: float) -> Iterator[Patience]:
         _patience.reset(token)
 
 
+def is_patient() -> bool:
+    """Whether `read` would try again."""
+    return _patience.get() is not None
+
+
 def read(load: Callable[[], T]) -> T:
     if (patience := _patience.get()) is None:
         return load()

@@ -11,12 +11,13 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from harness.data.samples import Batch, flatten
+from harness.data.samples import Batch, samples_of
 from harness.devices.choice import require_alive
 from harness.distributed import PeerFailed
 from harness.errors import InputError, ProcessLost, is_dead_device
@@ -199,7 +200,7 @@ class TrainModule(ABC):
         result.num_samples = sum(map(len, batch.layout)) if result.readings else 0
         result.batch_bytes = nest.bytes_in(batch.parts)
         if result.sample_losses:
-            result.samples = [draw.sample for draw in flatten(batch.layout)]
+            result.samples = list(chain.from_iterable(map(samples_of, batch.layout)))
         if result.num_samples and not result.symptom:
             result.symptom = self._check_statistics(result, conditions)
         self.program.note_a_late_edit(result.readings.pop("doubts", None))

@@ -171,8 +171,8 @@ class Search:
         for name, weight in self.model.named_parameters():
             if not is_sharded(weight) and any(map(torch.is_tensor, vars(weight).values())):
                 yield Found(name, places.WeightAttributes(name, vars(weight)))
-        for weight, name in itertools.product(self._trained, TENSOR_HOOKS):
-            yield from (Found("a hook", hook) for hook in (getattr(weight, name) or {}).values())
+        for trained, name in itertools.product(self._trained, TENSOR_HOOKS):
+            yield from (Found("a hook", hook) for hook in (getattr(trained, name) or {}).values())
 
     def _possible_holders(self, outside: list[Found]) -> list[tuple[int, int]]:
         """The ids and sizes of the loop's objects. Short containers are mostly batches."""
