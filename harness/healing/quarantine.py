@@ -60,6 +60,8 @@ def _name(source: BatchSource, sample: int) -> str:
 
 def in_common(source: BatchSource, reasons: Mapping[int, str], log: IncidentLog) -> str:
     """What bad samples share, beginning with their most common reason."""
+    if len(reasons) == 1:
+        return next(iter(reasons.values())).rstrip(".") + "."
     patterns = {sample: pattern_of(text) for sample, text in reasons.items()}
     pattern, count = Counter(patterns.values()).most_common(1)[0]
     sample = next(s for s, p in patterns.items() if p == pattern)

@@ -7,7 +7,6 @@ import pytest
 import torch
 from torch import nn
 
-from benchmarks.reads import DeviceReads
 from harness.checks.inspector import WINDOW_STEPS
 from harness.config import ClipConfig, OptimConfig, ScheduleConfig
 from harness.numerics.clipping import Clipper
@@ -17,6 +16,7 @@ from harness.numerics.precision import GROWTH_INTERVAL_STEPS, LossScale
 from harness.numerics.schedule import make_schedule
 from harness.step.stats import LAYERS_EVERY_STEPS, ModelStats
 from tests.helpers import Blobs, fit, log_of, loss_fn, make_model, nan_weight, on_calls, outlier
+from tests.numerics.reads import DeviceReads
 
 
 def descend(steps=1, **options):
