@@ -139,7 +139,8 @@ class Course:
         steps, ranks = list(by_step), [self._rank(name, value) for value in by_step.values()]
         best = ranks.index(min(ranks))
         latest = ranks[-max(LASTING, len(ranks) // 4) :]
-        # Second differences leave a steady trend out of the noise.
+        # Estimate the noise from second differences, so that a steady trend does not count as
+        # noise.
         changes = [later - earlier for earlier, later in pairwise(ranks)]
         noise = median(abs(later - earlier) for earlier, later in pairwise(changes))
         if min(latest) - ranks[best] <= max(WORSE[mode] * abs(ranks[best]), 2 * noise):
@@ -208,7 +209,8 @@ def _at_chance(series: Series, accuracy: float, loss: float) -> str | None:
         return name if _as_a_share(best[name]) - 0.05 < accuracy < 0.6 else None
     for name in filter(_is_a_loss, series):
         first, *later = series[name].values()
-        # A loop may add its batches' losses up. Such a sum starts far higher, or else it falls.
+        # A loop may report the sum of its batches' losses instead of their mean. Such a sum either
+        # starts far above the guess's loss or falls as the model learns, so it fails this test.
         if first < 4 * loss and min(first, *later) > AS_GOOD * max(loss, first):
             return name
     return None

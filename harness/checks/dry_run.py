@@ -146,7 +146,7 @@ class DryRun:
 
     def _usable(self, layout: Layout) -> Layout:
         def loads(draw: Draw) -> bool:
-            with suppress(Exception):  # The check of the data has listed it.
+            with suppress(Exception):  # The data audit has already reported this sample.
                 return not nest.non_finite(self.source.sample(0, draw))
             return False
 

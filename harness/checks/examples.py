@@ -12,9 +12,13 @@ from harness.checks.graph import CHECKED, Graph, Op
 
 MAX_ROWS, MAX_COLUMNS = 1024, 2048
 MAX_TARGETS = 2**17  # Of one loss in one step.
-# Few strides, so that padding seldom changes a sample's. They are prime, to miss no column.
+# The strides at which a long sample is thinned out. There are few, so that padding seldom changes a
+# sample's stride. They are prime, so that the kept values do not all come from the same few
+# columns.
 STRIDES = 1, 7, 61, 509, 4099, 32771
-MIN_CHANGES = 6  # From one value to the next. A plainer row may well equal another by chance.
+# A row gets a digest only if its neighbouring values differ this often. Plainer rows may be equal
+# by chance.
+MIN_CHANGES = 6
 CLASS_LOSSES = frozenset({"cross_entropy", "nll_loss"})
 BINARY_LOSSES = frozenset({"binary_cross_entropy", "binary_cross_entropy_with_logits"})
 
@@ -48,7 +52,10 @@ class Input:
 
     @cached_property
     def digests(self) -> list[int]:
-        """Of the rows that could not be equal by chance. Padding at the end does not count."""
+        """A hash of each row that is too varied to equal another by chance.
+
+        Padding at the end of a row does not change its hash.
+        """
         rows = self.rows
         bits = (rows + 1) * ~padding_of(rows) if self.holds_ids else rows.view(torch.int32).long()
         is_rich = (rows[:, 1:] != rows[:, :-1]).sum(1) >= MIN_CHANGES
@@ -104,7 +111,8 @@ class Example:
 
     @classmethod
     def of(cls, graph: Graph, losses: list[Op]) -> Self:
-        entries = {entry.value: entry for entry in reversed(graph.entries)}  # The first taker's.
+        # If several layers receive the same tensor, keep only the first of them.
+        entries = {entry.value: entry for entry in reversed(graph.entries)}
         inputs = [
             Input.of(each.call.module, each.call.site.module, each.data)
             for each in graph.entries

@@ -49,7 +49,8 @@ class FirstSteps:
         self._examples.append(example)
         self._room -= example.size
         self._reuses_batches |= any(ref() is new for ref in self._batch for new in graph.batch)
-        self._reuses_batches |= not graph.batch  # Then it cannot be told.
+        # A step that is given no batch may reuse one unnoticed, so assume that it does.
+        self._reuses_batches |= not graph.batch
         self._batch = list(map(weakref.ref, graph.batch))
         return example
 

@@ -15,7 +15,8 @@ from harness.state.found.places import as_number
 from harness.state.found.walk import callers_variables
 from harness.tasks.metric_names import known_mode
 
-# The functions in which we, Lightning and Transformers validate, and what tells their sets apart.
+# The functions in which the harness, Lightning and Transformers validate, each with the local
+# variable that identifies the current validation set.
 TRAINERS = {
     "_validate": "",
     "validation_step": "dataloader_idx",
@@ -37,9 +38,10 @@ def users_lines() -> list[tuple[str, int]]:
 
 
 def validation_set(around_training: Collection[tuple[str, int]]) -> Hashable | None:
-    """Differs between the sets of one validation. None if the caller is not validating.
+    """A key for the validation set that the caller is scoring, or None if it is not validating.
 
-    A line that runs the training too, such as `train_and_test(model)`, says nothing.
+    The lines in `around_training` are ignored. They enclose the training too, as a call of
+    `train_and_test(model)` does, so their names do not indicate a validation.
     """
     for frame, _ in traceback.walk_stack(sys._getframe(1)):
         if (variable := TRAINERS.get(frame.f_code.co_name)) is not None:

@@ -41,7 +41,9 @@ from harness.step.module import TrainModule
 WINDOW_STEPS = 64
 SPAN_STEPS = 16  # The weights' movement is judged over this many.
 COMPARE_RANKS_AT = 4  # By this step, one has been recorded.
-OWN_VALIDATION = "protect", "Guard", "run"  # These ways in are not told its results.
+# With these entry points the user's loop validates by itself, so the scores are read from its
+# variables.
+OWN_VALIDATION = "protect", "Guard", "run"
 WORKERS = {
     "train": "data.workers",
     "fit": "workers",
@@ -76,7 +78,7 @@ class Inspector:
         self._window_start: int | None = None
         self._next_window = self._steps = 0  # Steps are counted from this attempt's start.
         self._recorder: Recorder | None = None
-        self._is_brief = False  # Whether that records only the inputs and the targets.
+        self._is_brief = False  # Whether the recorder keeps only the inputs and the targets.
         self._graph: Graph | None = None  # Of this window.
         self._checksum: list[float] | None = None
         self._carry_overs: dict[Optimizer, CarryOver] = {}
@@ -220,7 +222,9 @@ class Inspector:
         self._layers.add_unregistered(graph)
         self.log.add(losses.loss_inputs(ops))
         self.log.add(losses.broadcasts(ops))
-        if self._next_window:  # The others ask about the model and the data, which stay the same.
+        # The remaining checks concern the model and the data, which do not change, so they run only
+        # in the first window.
+        if self._next_window:
             return
         self.log.add(inputs.input_scales(ops))
         self.log.add(losses.scrambled(ops))
@@ -259,7 +263,9 @@ class Inspector:
 
     def _end_gap(self, has_healed: bool) -> None:
         found = self._validation.close()
-        self.log.add([] if has_healed else found)  # A trial runs the user's step, too.
+        # A healing trial also runs the user's code between steps, and could be mistaken for
+        # validation.
+        self.log.add([] if has_healed else found)
         self.log.add(self._splits.close())
         if self._splits.has_validated and self._reads_variables:
             self.course.add_validation(self.module.state.step, scores_in_variables())

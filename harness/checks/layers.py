@@ -78,12 +78,17 @@ class LayerWatch:
         left_out = [p for p, w in weights.items() if w.is_fed and p not in self.optimized]
         yield from self._not_optimized([p for p in left_out if self._stands_still(p)])
         unfed = [p for p, w in weights.items() if p in self.optimized and not w.is_fed]
-        # One that moves without a gradient is a moving average, or is updated by hand.
+        # A weight that changes without a gradient is a moving average or is updated by hand, so it
+        # is not reported.
         starved = [p for p in unfed if weights[p].had_gradient or self._stands_still(p)]
         yield from self._starved([p for p in starved if p.requires_grad], graph)
 
     def all_frozen(self) -> str | None:
-        """A step may thaw what it is about to train, and freeze it again afterwards."""
+        """The warning to give if all the optimizer's weights are frozen, or else None.
+
+        A weight that has had a gradient does not count as frozen, because a step may unfreeze what
+        it trains and freeze it again afterwards.
+        """
         held = [self.weights.get(param) for param in self.optimized]
         if any(p.requires_grad for p in self.optimized) or any(w and w.had_gradient for w in held):
             return None
@@ -105,7 +110,11 @@ class LayerWatch:
             )
 
     def _frozen_at_random(self, graph: Graph) -> Iterator[Finding]:
-        """One random layer may be a projection, and a random network may give targets."""
+        """Find frozen layers that feed a trained one and still hold their initial weights.
+
+        It takes two in a row, because a single random layer may be a deliberate projection. A
+        random network that only produces targets feeds no trained layer, so it is not reported.
+        """
         ops, fed = graph.training_ops(), {p for p, w in self.weights.items() if w.is_fed}
         taken = (v for op in ops if any(v.parameter in fed for v in op.inputs) for v in op.inputs)
         behind = {value.parameter for value in upstream(taken)} - fed
@@ -190,7 +199,11 @@ class LayerWatch:
         return before is not None and torch.equal(before, checksum(param))
 
     def _have_moved(self, params: list[Tensor]) -> Callable[[], bool]:
-        """A test for later: a stage of the training may yet reach these weights."""
+        """A function that tells later whether these weights have begun to train after all.
+
+        A later stage of training may reach them, which refutes the finding. Weight decay moves a
+        weight even if its gradient is zero, so in that case the test is for a nonzero gradient.
+        """
         before = {param: checksum(param) for param in params}
         decaying = any(self.weights[p].had_gradient and p in self.optimized for p in params)
         return lambda: (

@@ -107,7 +107,10 @@ def _all_pairs(first: tuple[int, ...], second: tuple[int, ...]) -> tuple[int, ..
 
 
 def _is_unintended(op: Op, first: Value, second: Value) -> bool:
-    """A pairwise loss has predictions on both sides, or adds the axis on the spot."""
+    """Whether a broadcast looks accidental.
+
+    A deliberate pairwise loss has predictions on both sides, or adds the axis in the same line.
+    """
     if op.name in ELEMENTWISE_LOSSES:
         return True
     column = max(first, second, key=lambda value: len(value.shape)).op

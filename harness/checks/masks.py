@@ -16,7 +16,8 @@ EMPTY_SHARE = 0.5  # Of the texts.
 MIN_TOKENS = 500
 FLOOD = 0.4  # The commonest token of a real text, a space, stays below half of that.
 MIN_VOCABULARY = 24
-BYTES = range(256, 261)  # With that many ids, none stands for the unknown. They may be pixels.
+# Sizes of byte vocabularies. These have no unknown token, and their ids may be pixel values.
+BYTES = range(256, 261)
 
 
 def masking(series: list[tuple[Example, Target]], model: nn.Module) -> Iterator[Finding]:
@@ -82,7 +83,9 @@ class _Tally:
         else:
             own = getattr(text.input.layer, "padding_idx", None)
             is_padding = padding_of(ids) & (ids == next(iter(self._pads), own))
-        if is_shifted:  # The last padding on the left has to predict the first token.
+        # With left padding, the last pad position predicts the first real token, so its target does
+        # not count as padding.
+        if is_shifted:
             is_padding[:, :-1] &= is_padding[:, 1:].clone()
         self.texts += len(ids)
         self.empty += int((~counts.any(1)).sum())
@@ -139,7 +142,7 @@ def _may_be_unknown(each: Input, example: Example) -> bool:
 
 
 def _without_padding(ids: Tensor) -> Tensor:
-    """It may be on either side, and either axis may be time."""
+    """The ids without padding, which may be on the left or the right of either axis."""
     views = ids, ids.T, ids.flip(1), ids.T.flip(1)
     kept = [view[~(padding_of(view) & (view == view[:, -1].mode().values))] for view in views]
     return min(kept, key=len)

@@ -59,7 +59,8 @@ def _suspects(ops: list[Op], size: int, is_known: bool) -> Iterator[str]:
                 f"{op.name} at {at(op.site)} turns {list(shape)} into {list(op.outputs[0].shape)}, "
                 "which does not move the batch axis but scrambles it. Use transpose or permute."
             )
-        # Two axes of this size are pairs of samples. With a single column, the rows of an unknown
+        # If two axes have the batch's size, the tensor compares pairs of samples on purpose. If the
+        # batch size is unknown, a single column may hold the items of one list to rank.
         # batch may be the items of one list.
         elif op.name in SOFTMAXES and shape.count(size) == 1 and shape[softmax_axis(op)] == size:
             if is_known or math.prod(shape) > size:
@@ -110,7 +111,8 @@ def _leak(probe: Probe, axis: int, is_known: bool) -> float | None:
     changed.select(axis, 0).copy_(inputs.select(axis, -1))
     usual = probe.output()
     axes = [index for index, n in enumerate(usual.shape) if n == size]
-    # An output that keeps the input's second axis as well may be right, with time first.
+    # If the batch axis is only a guess and the output keeps both of the input's first axes, the
+    # first may be time. Mixing along time is no mistake.
     is_a_sequence = inputs.ndim > (2 if inputs.is_floating_point() else 1)
     keeps_both = is_a_sequence and usual.shape[:2] == inputs.shape[:2]
     if not axes or (keeps_both and not is_known):

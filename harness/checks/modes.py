@@ -1,4 +1,4 @@
-"""Train and eval mode, each where the other belongs."""
+"""Find models that are trained in eval mode, or validated in training mode."""
 
 import re
 from collections.abc import Iterator
@@ -64,7 +64,8 @@ def dropout_in_eval(graph: Graph, model: nn.Module, device: torch.device) -> Ite
     for call in {call.module: call for call in suspects if call}.values():
         with suppress(ProbeFailed):
             for op in filter(_drops, Probe(call, device).graph().ops):
-                # Monte Carlo dropout asks for it in so many words.
+                # Monte Carlo dropout is deliberate, and shows as a literal `True` in the source
+                # line.
                 is_meant = bool(re.search(r"(training=|, *)True\b", op.site.source))
                 is_meant |= bool(op.call and op.call.module.training and op.site.module)
                 yield Finding(
@@ -107,7 +108,8 @@ class ValidationWatch:
             self._quiet_gaps += 1
             return []
         model, site = seen
-        # Passes before every step belong to the training, as an agent's choice of actions does.
+        # A pass that comes before every step is part of training, as when an agent chooses its
+        # actions. It counts as validation only after some gap between steps has had no such pass.
         is_validation = model in self._roots and self._quiet_gaps > 0
         layers = mode_dependent(model) if is_validation else []
         self._roots.discard(model)
@@ -122,7 +124,8 @@ class ValidationWatch:
         if torch.compiler.is_compiling() or torch.is_grad_enabled() or module not in self._roots:
             return
         first = next(iter(nest.leaves(args, torch.is_tensor)), None)
-        # A loop that knows of eval mode, or draws several outputs for one input, means it.
+        # Training mode is deliberate if the loop also runs this model in eval mode, or draws
+        # several outputs for one input, as Monte Carlo dropout does.
         if not module.training or (first is not None and first is self._last_input):
             self._roots.discard(module)
         self._seen, self._last_input = self._seen or (module, current_site("")), first

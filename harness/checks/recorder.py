@@ -94,7 +94,8 @@ class Recorder(TorchFunctionMode):
                 self.graph.drop_tensors()  # Healing may need the memory.
                 raise
             finally:
-                self._watch_again()  # A BaseException passes the forward hooks by.
+                # Forward hooks are skipped after a BaseException such as KeyboardInterrupt.
+                self._watch_again()
                 # The handle leaves this entry behind, and torch.compile would warn of it.
                 hooks._global_forward_hooks_with_kwargs.pop(after.id, None)
 
@@ -155,7 +156,8 @@ class Recorder(TorchFunctionMode):
 
     def _value(self, tensor: Tensor) -> Value:
         if (value := self._values.get(tensor)) is None:
-            # It has appeared from nowhere. If one of its shape has left torch, this is that one.
+            # No recorded operation made this tensor. If a tensor of the same shape has left torch
+            # through `numpy` or `tolist`, assume that its values have come back.
             returns = tensor.ndim and not isinstance(tensor, nn.Parameter)
             export = self._exported.pop((*tensor.shape,), None) if returns else None
             value = self._values[tensor] = self._new_value(tensor, export)
@@ -198,7 +200,8 @@ class Recorder(TorchFunctionMode):
 
     @_never_raising
     def _leave_module(self, module: nn.Module, args: Any, *rest: Any) -> None:
-        kwargs, output = rest if len(rest) == 2 else ({}, None)  # Else the module has raised.
+        # If the module has raised, torch calls this hook without the keyword arguments.
+        kwargs, output = rest if len(rest) == 2 else ({}, None)
         if torch.is_tensor(mask := kwargs.get("attention_mask")) and not self.graph.losses:
             self.graph.attention_mask = mask
         if not self._only and (module is self._unwatched or isinstance(module, SCRIPT_MODULE)):
@@ -225,7 +228,10 @@ def _is_a_layer(module: nn.Module) -> bool:
 
 
 def _with_dropped_arguments(func: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """`F.l1_loss` does not hand its `weight` to a function mode. Take such from its own frame."""
+    """Restore the arguments that a torch function does not pass on to a function mode.
+
+    `F.l1_loss` drops its `weight`, for example. The values are read from the function's own frame.
+    """
     frame, code = sys._getframe(3), func.__code__
     if frame.f_code is not code:
         return kwargs

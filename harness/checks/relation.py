@@ -1,4 +1,4 @@
-"""What a trivial function of the inputs says about the targets: all of them, or nothing."""
+"""Compare the targets with trivial predictors: one input column, a linear probe, a constant."""
 
 import math
 from collections.abc import Iterator
@@ -15,7 +15,9 @@ from harness.checks.finding import Finding
 MIN_SAMPLES, MAX_SAMPLES = 128, 2048
 MIN_COLUMNS = 4  # With fewer, the task may well be to learn one of them.
 EXACT = 1e-7  # The share of the targets' variance that a copy leaves unexplained.
-NEARLY_EXACT, FAR_FROM_IT = 0.01, 0.3  # The same, for a class and its best two columns.
+# For class targets, a column also counts as a copy if the class leaves less than the first share of
+# its variance unexplained, and more than the second share of the next best column's.
+NEARLY_EXACT, FAR_FROM_IT = 0.01, 0.3
 DRAWS_A_CLASS = 10
 PROBED_COLUMNS, PROBED_TARGETS = 256, 32
 CLEAR_SIGNAL = 4.0  # Standard errors.
@@ -86,7 +88,7 @@ def copied_column(pairs: Pairs, target: Target) -> Iterator[Finding]:
     left = ((inputs - explained).square().mean(0) / inputs.square().mean(0)).nan_to_num(1)
     (best, second), (column, _) = (each.tolist() for each in left.topk(2, largest=False))
     if column < inputs.shape[1] - pairs.features:
-        return  # To recall an earlier step is a task of its own.
+        return  # Recalling an earlier position of a sequence is a legitimate task.
     if target.classes:  # The column has to tell all classes apart, and not just one from the rest.
         means = ((basis.T @ inputs[:, column]) / basis.sum(0)).sort().values
         best = max(best, 1 - float(means.diff().min() > 4 * best**0.5 + EXACT))

@@ -6,9 +6,11 @@ from typing import Any
 from harness.checks.finding import Finding
 
 MIN_STEPS = 50
-FAR = 3  # A schedule's length, over the steps that it took, or the reverse.
-ALIKE = 2  # A length, over the run's, or the reverse.
-SPENT, SPENT_SHARE = 0.005, 0.7  # Of the peak, and of the run.
+FAR = 3  # A schedule misfits if its length and the steps that it took differ by this factor.
+ALIKE = 2  # A number of steps within this factor of the run's length counts as matching the run.
+# The LR is spent too early if it stays below the first share of its peak for the second share of
+# the run.
+SPENT, SPENT_SHARE = 0.005, 0.7
 UNFINISHED = 0.5  # Of the rate that a warm-up leads to.
 
 

@@ -1,6 +1,6 @@
-"""Training samples that are also validation samples, as far as their files or indices show.
+"""Find training samples that are also validation samples, by their files or indices.
 
-Augmentation changes what the model receives, so its inputs would not show these.
+Comparing the model's inputs would miss these samples if augmentation changes them.
 """
 
 import filecmp

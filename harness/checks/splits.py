@@ -26,7 +26,8 @@ MIN_SHARED, SHARED = 5, 0.02  # Samples, and their share of either split.
 MANY_VALUES = 100  # Samples that are made of fewer different ones may recur by chance.
 MIN_TOKENS, MIN_COUNT = 500, 10  # Of all in a split, and of one that is called usual.
 USUAL_SHARE, COMMON = 0.25, 0.4  # Of the training's tokens, and of the usual ones' frequency.
-MIN_ALONE = 64  # A lone sample with fewer values is rather an agent's observation.
+# A single sample with fewer values is probably an agent's observation, and not validation data.
+MIN_ALONE = 64
 
 
 class Stream:
@@ -120,7 +121,8 @@ class Splits:
         sets = list(self._sets.values())
         self.stop()
         self._judged += bool(sets)
-        # One set that is as it should be shows that the others are meant to differ.
+        # Report a problem only if every validation set has it. If one set matches the training
+        # data, the others probably differ on purpose.
         checks = self._differences, self._overlap, self._one_batch
         found = [[next(check(streams), None) for streams in sets] for check in checks]
         return [each[0] for each in found if each and each[0] and all(each)]
@@ -198,7 +200,11 @@ class Splits:
             )
 
     def _one_batch(self, streams: dict[nn.Module, Stream]) -> Iterator[Finding]:
-        """Training on all data at once is meant, unless validation has batches of that size."""
+        """Find a run in which every step trains on the same batch.
+
+        That may be deliberate full-batch training, so it is reported only if validation has several
+        batches of the same size.
+        """
         for layer, valid in list(streams.items())[:1]:
             train = self._training[layer]
             ((size, steps),) = train.batch_sizes.most_common(1)

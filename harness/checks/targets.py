@@ -21,7 +21,8 @@ RANGES = {
 OUT_OF_REACH = 0.1  # The share of the targets. A few may lie outside, as after added noise.
 SLACK = 0.05
 SORTED_RUN = 16  # Equal labels in a row, on average.
-DRAWS_A_CLASS = 50  # Then one that never comes is absent, or at least very rare.
+# With this many labels per class, a class that never appears is absent or very rare.
+DRAWS_A_CLASS = 50
 
 
 def out_of_range(targets: list[Target]) -> Iterator[Finding]:

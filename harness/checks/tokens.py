@@ -52,7 +52,10 @@ def texts_of(example: Example, target: Target) -> Iterator[Text]:
 
 
 def alignments(example: Example, target: Target) -> dict[int, Text]:
-    """By shift. Of several inputs that fit, the last is the decoder's."""
+    """Each shift at which the targets match an input, with the text that matches.
+
+    If several inputs match, the last is kept, because a decoder runs after its encoder.
+    """
     texts = list(texts_of(example, target))
     return {shift: text for shift in SHIFTS for text in texts if text.is_shifted_by(shift)}
 
@@ -89,7 +92,10 @@ def misaligned(graph: Graph, example: Example, device: torch.device) -> Iterator
 
 
 def _is_causal(graph: Graph, text: Text, device: torch.device) -> bool:
-    """An autoencoder is not: a token reaches the outputs before it, or none but its own."""
+    """Whether changing a token moves later outputs and no earlier ones.
+
+    This excludes autoencoders, in which a token also reaches earlier outputs, or only its own.
+    """
     with suppress(ProbeFailed):
         position, moved = _influence(graph, text, device)
         return bool(moved[position + 1 :].any() and not moved[:position].any())
@@ -148,7 +154,8 @@ def _influence(graph: Graph, text: Text, device: torch.device) -> tuple[int, Ten
     probe = Probe(call, device)
     usual = of_the_text(probe.output())
     moved = (of_the_text(probe.output_with(layer, edit)) - usual).abs().amax(1)
-    # The token may change which others share an expert, and so how their outputs are rounded.
+    # In a mixture of experts, the edit may change which tokens are batched for an expert, and
+    # thereby how their outputs are rounded. Changes of that size do not count.
     precision = torch.finfo(next(layer.parameters()).dtype).eps * usual.abs().max()
     noise = 10 * (of_the_text(probe.output()) - usual).abs().max() + ROUNDING * precision
     return before + 1, moved.where(moved > noise, 0)

@@ -94,7 +94,8 @@ class Span:
         self.lrs += [max(lrs)] if lrs else []
         self.compensates |= not type(optimizer).__module__.startswith("torch.")
         for group, lr in zip(groups, lrs, strict=True):
-            for param in group["params"] if lr or not any(lrs) else ():  # Else it is frozen.
+            # A group with an LR of zero is frozen on purpose, unless every group's LR is zero.
+            for param in group["params"] if lr or not any(lrs) else ():
                 if param not in self.before and param.grad is not None and not param.grad.is_sparse:
                     self.before[param] = sample(param), sample(param.grad) != 0
 

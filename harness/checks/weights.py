@@ -14,9 +14,10 @@ def sample(tensor: Tensor) -> Tensor:
 
 
 def is_untrained(layer: nn.Module) -> bool | None:
-    """Whether the layer's own weights are still as they were initialised. None: it does not show.
+    """Whether the layer's own weights still look freshly initialised. None if that is unclear.
 
-    This tells a forgotten layer from a frozen one, since people freeze what has been trained.
+    This tells a layer that was forgotten from one that was left out on purpose, since people freeze
+    trained layers. A forgotten pretrained layer therefore gets only a note.
     """
     own = dict(layer.named_parameters(recurse=False))
     if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and "weight" in own:

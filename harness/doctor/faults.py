@@ -78,7 +78,11 @@ def _nan_sample(device: torch.device) -> str:
 
 
 class _Corruption:
-    """Healing does not look into the harness's own objects, so no rollback rewinds its count."""
+    """A loss function that fills a weight with NaN once, late in the run.
+
+    Rollbacks do not restore objects of the harness's own classes. The call count therefore keeps
+    rising, and the replay does not meet the fault again.
+    """
 
     def __init__(self) -> None:
         self._calls = itertools.count()

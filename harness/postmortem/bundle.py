@@ -21,7 +21,7 @@ from harness.state.registry import Snapshot
 from harness.state.tensor_files import load_tensors, save_tensors
 from harness.tensors import nest
 
-HAS_LOSS_FN = ("fit", "Guard")  # The ways in whose bundles `harness.replay` takes.
+HAS_LOSS_FN = ("fit", "Guard")  # The entry points whose bundles `harness.replay` accepts.
 
 
 @dataclass

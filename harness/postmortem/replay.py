@@ -116,7 +116,8 @@ def _replay(bundle: Bundle, task: Task, device: torch.device, debug: bool) -> Re
         if debug and finding:
             trace_passes(model, prepare, manifest["batch"], tracer.stop_number)
     if manifest["finding"] and (manifest["advice"] or manifest["cause"] == Cause.BAD_UPDATE):
-        finding = Finding(**manifest["finding"])  # It rests on earlier steps, which are not here.
+        # Keep the run's own finding, which depends on earlier steps that the bundle does not hold.
+        finding = Finding(**manifest["finding"])
     now, then = source_hashes(model, task), manifest["sources"] or {}
     # A script is `__main__` when it runs and has its own name when it is imported.
     changed = [name for name, checksum in then.items() if checksum not in now.values()]
@@ -140,7 +141,9 @@ def _observe(
     others = {name: state.get(name) for name in ("optimizer", "outside_parameters")}
     if kind == Kind.STATE and (broken := nest.non_finite(norms | others)):
         return f"non-finite values in {broken[0]}", True
-    if manifest["loss"] is not None:  # An alarm builds up over many steps, and this is its end.
+    # An alarm builds up over many steps, and the bundle holds only the last. So a replay can only
+    # show that the stored state gives the same loss.
+    if manifest["loss"] is not None:
         same = math.isclose(loss, manifest["loss"], rel_tol=LOSS_TOLERANCE)
         return f"the state that raised the alarm, with a loss of {loss:.4g}", same
     return f"a clean step with loss {loss:.4g}", False

@@ -31,7 +31,10 @@ def say_error(text: object) -> None:
 
 
 def discard(stream: Any) -> None:
-    """From now on, also what is still buffered and what native code or a child writes."""
+    """Redirect the stream's file descriptor to the null device.
+
+    That also drops what is still buffered, and what native code or a later child process writes.
+    """
     with suppress(OSError, ValueError), open(os.devnull, "wb") as nowhere:
         os.dup2(nowhere.fileno(), stream.fileno())
 

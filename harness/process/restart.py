@@ -45,7 +45,8 @@ def restart_if_uncaught(lost: NeedsNewProcess) -> None:
     show = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        # A script that did not come back to its run would start anew each time, without end.
+        # Do not restart again if the restarted script never resumed its run: it would start from
+        # scratch and fail in an endless loop.
         if error is lost and is_a_script() and not restarted_run():
             restart(lost)
         show(kind, error, trace)
@@ -59,7 +60,10 @@ def restarted_run() -> str | None:
 
 
 def folder_to_continue() -> str | None:
-    """For a script's first run, whose folder may be named after the time at which it starts."""
+    """The folder to resume after a restart, if the restarted run was the script's first.
+
+    A script may name its folder after the current time, and would then not find it again by itself.
+    """
     return restarted_run() if os.environ.get(IS_THE_FIRST) and not _begun else None
 
 

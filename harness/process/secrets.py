@@ -45,7 +45,11 @@ def hider() -> Callable[[str], str]:
 
 
 def _is_secret(name: str, value: str) -> bool:
-    """A `label_key` is a word. Any key that is long and has a digit is taken for a secret."""
+    """Whether a setting or variable with this name and value holds a secret.
+
+    A name that merely ends in "key" may be harmless, as `label_key` is. It counts only if its value
+    is long and contains a digit.
+    """
     is_a_key = name.lower().endswith("key") and len(value) > 12 and re.search(r"\d", value)
     return bool(is_a_key or _ENDS_IN_A_NAME.search(name))
 

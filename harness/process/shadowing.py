@@ -1,4 +1,4 @@
-"""Stand in front of a method of one object, for a while."""
+"""Temporarily replace methods of a single object."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,7 +7,7 @@ from typing import Any
 
 @contextmanager
 def shadowed(owner: object, **replacements: Any) -> Iterator[None]:
-    """On the object and not its class, so that this also comes before a subclass's override."""
+    """Set the replacements on the instance, where they also take precedence over a subclass."""
     own = vars(owner)
     before = {name: own[name] for name in replacements if name in own}
     for name in replacements:

@@ -45,7 +45,10 @@ class Board:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """The writer's thread hands its error to the next call, so its traceback adds nothing."""
+        """Close the writer when the block ends, and silence its thread's tracebacks until then.
+
+        The thread's error is raised again by the next call of the writer, and `guarded` reports it.
+        """
         show = threading.excepthook
 
         def hook(failed: threading.ExceptHookArgs) -> None:

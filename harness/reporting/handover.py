@@ -14,7 +14,9 @@ from harness.state.run_folder import RunFolder
 from harness.state.schemas import Incident
 from harness.tasks.metric_names import headline_metrics
 
-PAGE_EVERY_S = 600  # A kill may take the watchdog too, and then the last of these pages stays.
+# How often the page is rewritten during a run. If a kill also ends the watchdog, nothing writes a
+# final page, and the latest of these remains.
+PAGE_EVERY_S = 600
 ASK_EVERY_S = 15  # Whether a tracker has a problem.
 OF_AN_INCIDENT = "step", "cause", "kind"
 # The fields of a summary that can name no sample.
@@ -46,7 +48,8 @@ class Handover:
         self._send("start", {"config": config, "attempt": self.attempt, "incidents": earlier})
 
     def values(self, split: str, step: int, tick: int, values: dict[str, float]) -> None:
-        if split == "valid" and not self.shows_samples:  # The others are named after classes.
+        # Per-class metrics are dropped, because their names would reveal the labels.
+        if split == "valid" and not self.shows_samples:
             values = headline_metrics(values)
         named = {f"{split}/{name}": value for name, value in values.items()}
         self._send("values", {"tick": tick, "values": named | {"step": step}})

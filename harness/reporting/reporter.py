@@ -110,7 +110,10 @@ class Reporter:
         self._write_page()
 
     def look_around(self) -> None:
-        """Now and then, at a time when the run may be slow."""
+        """Rewrite the page if it is due, and warn of trackers that have fallen behind.
+
+        This may be slow, so the loop calls it only when a snapshot is due.
+        """
         if self.is_main and self.handover.page_is_due():
             self._write_page()
         for name, why in self.handover.trouble().items():
@@ -228,7 +231,11 @@ class Reporter:
             self.handover.write_page()
 
     def _close_trackers(self) -> None:
-        """They get the page, so only after that is written can it be known what they lack."""
+        """Wait for the trackers, and add a warning to the summary for each that missed something.
+
+        The trackers upload the page, so their failures are known only after it has been written.
+        The summary and the page are then written again.
+        """
         warnings = self.handover.close_trackers()
         for text in warnings:
             self.console.say(text, "yellow")

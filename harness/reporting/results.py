@@ -110,7 +110,10 @@ def read_results(path: Path) -> list[Result]:
 
 
 def _compare(path: Path, results: list[Result]) -> None:
-    """A paired test of each job against the best. Its level is shared among all of those."""
+    """Set each job's standing, by a paired test against the best job.
+
+    The significance level is divided by the number of comparisons (Bonferroni correction).
+    """
     folders = [RunFolder(path / result.name) for result in results]
     configs = (stored_config.read(folder.config)[0] or {} for folder in folders)
     trainer: Any = next((config["trainer"] for config in configs if "trainer" in config), {})

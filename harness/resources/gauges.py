@@ -36,7 +36,7 @@ class PeakGauge:
         self._peak = 0
 
     def read(self) -> int:
-        """How far that lay above the present level, when it last rose."""
+        """How far the peak lay above the level between steps, when the peak last rose."""
         with suppress(OSError, ValueError):
             found = re.findall(r"Vm(?:HWM|RSS):\s*(\d+)", STATUS.read_text(errors="replace"))
             highest, now = (1024 * int(each) for each in found)
@@ -60,7 +60,10 @@ class WorkerGauge:
         self._free = 0  # The most that the node has had since then.
 
     def read(self, unit: float) -> tuple[int, Limit] | None:
-        """None while no reading is due: it takes a walk of their page tables."""
+        """The workers' growth in bytes, and their tightest limit. None if no reading is due.
+
+        Readings are spaced out, because each one walks the workers' page tables.
+        """
         if not (children := multiprocessing.active_children()):
             return None
         shared, waited_s = self.limits.shared(), time.perf_counter() - self._read_at

@@ -1,4 +1,9 @@
-"""One kind of memory over a run: is it growing, how fast, and is it time to look or to act?"""
+"""Follow one kind of memory over a run, and decide when to search for a leak or to act.
+
+The room is the growth so far plus what the tightest limit still leaves free. A mark is a sample
+that sets a new record by at least one `unit`. A look is a search for what holds the memory; see
+leaks.py.
+"""
 
 import math
 from collections.abc import Callable
@@ -13,7 +18,8 @@ from harness.resources.leaks import Leak, Look
 MARKS_IN_THE_ROOM = 64
 MIN_MARK_BYTES, MAX_MARK_BYTES = 2 * 2**20, 32 * 2**20
 LASTING_MARKS = 4  # Growth lasts once so many samples have each set a new record.
-# What may yet stop by itself is accused only at this share of the room. Waiting is the evidence.
+# A cache that is filling looks just like a leak, and only waiting tells them apart. So growth that
+# may stop by itself is reported only once it has taken this share of the room.
 LATE_SHARE = 0.36
 EMPTIED_SHARE = 3 / 4  # For what is emptied now and then, which may not be soon enough.
 LARGE_BYTES = 2**29  # What nothing ever empties is accused at this size, whatever the room.
@@ -96,7 +102,10 @@ class Growth:
         self._looked_at = 0.0
 
     def drop_to(self, level: float) -> None:
-        """The allocator has given memory back. Its records would hide further growth."""
+        """Forget the marks above `level`, after the allocator has given memory back.
+
+        Otherwise new growth would go unnoticed until it passed the old records.
+        """
         self.now = Mark(self.now.step, level)
         self.marks[1:] = [mark for mark in self.marks[1:] if mark.level <= level]
 
@@ -128,7 +137,9 @@ class Growth:
             except StopIteration as done:
                 self._looking, self.leak = None, done.value
         is_growing = self.marks[-1:] == [self.now]
-        can_wait = self._looking and self.share < LATE_SHARE  # Else an earlier look has to do.
+        # Wait for a look that is under way, unless memory is getting short. In that case, judge by
+        # the result of the previous look.
+        can_wait = self._looking and self.share < LATE_SHARE
         return self._verdict(steps_left) if is_growing and not can_wait else []
 
     def stop(self) -> None:

@@ -237,7 +237,8 @@ def _weighed(variable: Variable, count: int, added: int, device: str) -> Holder:
         is_there = (value.device.type if is_dense(value) else "cpu") == device
         holder.weight = added * (is_there and not holder.has_graphs)
         return holder
-    # What the items share, such as a model or a data set, is met in the oldest of them first.
+    # Walk an older item first. That marks what the items share, such as a model or a data set, as
+    # seen, so it does not count towards the size of the new items.
     *newest, oldest = _latest_items(value, min(added, MAX_ITEMS) + 1)
     seen: dict[Any, Any] = {}
     list(_reachable(oldest, seen))

@@ -1,6 +1,7 @@
-"""Why do the loader's workers grow? Load samples in a further one, and look there.
+"""Find out why the loader's workers grow, by loading samples in one extra worker process.
 
-A DataLoader's own workers cannot be asked, and loading in this process would leave a trace.
+A DataLoader's own workers cannot be inspected, and loading samples in the training process could
+change its state.
 """
 
 import itertools

@@ -68,7 +68,7 @@ def look(subject: Subject, is_thorough: bool) -> Look:
     allocated = subject.allocated
     for with_libraries in (False, True) if is_thorough else (False,):
         before = holders.census(subject.roots, with_libraries)
-        yield  # The next sample has the memory that the census took.
+        yield  # Wait for a new sample, so that the census's own memory does not count as growth.
         in_use = allocated() if allocated else 0
         growth = yield from _grow(subject)
         # If no more is in use, the growth is the allocator's pool, or fills a reserved buffer.
@@ -113,9 +113,11 @@ def _grow(
 
 
 def _likeliest(found: list[Holder], growth: float) -> Holder | None:
-    """Graphs and extensions' objects cannot be weighed, so they count if nothing else does.
+    """The holder that best explains the growth.
 
-    Of several graphs that grow, the smallest is a part of the others.
+    Autograd graphs and objects of native extensions have no measurable size, so they are blamed
+    when no measurable holder explains enough. Of several growing graphs the smallest is chosen,
+    because it is a part of the others.
     """
     heaviest = max(found, key=lambda each: each.weight, default=None)
     graphs = (each for each in found if each.has_graphs)
@@ -128,7 +130,11 @@ def _likeliest(found: list[Holder], growth: float) -> Holder | None:
 
 
 def _rejoined(found: list[Holder], growth: float) -> Holder | None:
-    """Each join copies a tensor into a larger block, and the allocator keeps the old ones."""
+    """Find a tensor or array that grows by repeated concatenation.
+
+    Each concatenation copies it into a larger block, and the allocator keeps the old blocks. Memory
+    therefore grows far more than the tensor does.
+    """
     joined = (each for each in found if each.weight and not each.is_container)
     largest = max(joined, key=lambda each: each.count, default=None)
     return largest if largest and largest.count >= growth * EXPLAINS else None
@@ -201,7 +207,10 @@ def _advice(holder: Holder, line: Line | None) -> str:
 
 
 def _by_allocations(subject: Subject, allocated: Callable[[], float]) -> Look:
-    """Other lines allocate too, but what they take is freed again. One matches the net growth."""
+    """Find the line whose allocations match the net growth, for a leak that no object holds.
+
+    Other lines allocate too, but their memory is freed again.
+    """
     with LineMeter(allocated) as meter:
         yield from _grow(subject, lambda: meter.is_on)
     growth = sum(meter.rises.values())

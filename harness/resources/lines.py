@@ -46,7 +46,8 @@ class LineMeter:
         self.loading: set[Line | None] = set()  # The lines that ask a DataLoader for a batch.
         self.is_on = False
         self._read = read
-        self._hook: Any = torch.compiler.disable(self._event)  # Or the hook would be compiled.
+        # Without `disable`, torch.compile would try to compile the trace hook itself.
+        self._hook: Any = torch.compiler.disable(self._event)
 
     @staticmethod
     def is_in_use() -> bool:

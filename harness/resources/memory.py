@@ -20,7 +20,8 @@ from harness.resources.leaks import Look, Subject, look, roots_of
 from harness.watchdog import kills
 
 MB = 2**20
-# Untouched, so it costs no memory. Under a ulimit it leaves room to write the post-mortem.
+# Address space that is reserved once a leak is found, and never touched, so it costs no RAM. If the
+# run hits a ulimit, releasing the reserve leaves room to write the post-mortem.
 RESERVE_BYTES = 16 * MB
 
 
@@ -99,7 +100,10 @@ class MemoryWatch:
         return note
 
     def is_exhausted(self) -> bool:
-        """After an error. Trials take no samples, so this takes one, and frees the reserve."""
+        """Whether growth has used up this process's memory. Call it after an error.
+
+        It releases the reserve and takes a fresh sample, since none is taken during healing trials.
+        """
         had_reserve, self._reserve = self._reserve is not None, None
         with suppress(Exception):  # Anything may fail now.
             self.sample()
@@ -118,6 +122,7 @@ class MemoryWatch:
         can_replace = self.source.has_workers and self.healer.config.enabled
         is_due = worst.share >= (self._saves_at if is_a_leak else max(self._saves_at, SHORT_SHARE))
         if is_due and not (worst.fits(left) or (worst is self.workers and can_replace)):
+            # Save again each time the remaining room halves, so that a kill loses little work.
             self._saves_at = (1 + worst.share) / 2
             self.need |= Need.SAVE
         self.own.peak = self._peak_gauge.read()

@@ -24,7 +24,8 @@ WINDOW_S, WINDOW_STEPS, WINDOW_SAMPLES = 1.0, 20, 4  # A window has at least all
 LASTING_WINDOWS = 3
 # Steps count as slower by one of these factors once that has cost so many seconds.
 SLOWER = (2.0, 3.0), (1.5, 30.0)
-MACHINE_S = 10.0  # A machine is often busy for a moment.
+# The machine is blamed only after the run has lost this much time, since brief load is common.
+MACHINE_S = 10.0
 SAME_SIZE = 1.2
 EXPLAINS = 2 / 3  # Of the time that a step has gained.
 PROFILED_STEPS, PROFILED_S = 8, 0.1
@@ -63,7 +64,7 @@ class Window:
 class SlowdownWatch:
     def __init__(self, module: TrainModule, source: BatchSource) -> None:
         self.module, self.source = module, source
-        self.is_profiling = False  # Then the trace hook is its own.
+        self.is_profiling = False  # While true, this watch holds Python's trace hook.
         self._intervals: list[Interval] = []
         self._findings: list[Finding] = []
         self._latest: Window | None = None
@@ -72,7 +73,7 @@ class SlowdownWatch:
         self._judging = self._judge()
 
     def start_afresh(self) -> None:
-        """The harness has changed what a step costs."""
+        """Take a new baseline, because the harness itself has changed what a step costs."""
         self.stop()
         self._judging = self._judge()
 
@@ -186,7 +187,8 @@ class SlowdownWatch:
         if likeliest and self._has_slowed_before and now.batch_bytes:
             text = f"They keep getting slower, most of all at {likeliest.quoted()}."
             return Finding("slowdown", text)
-        # A run may be meant to do more from some step on. If that grows too, it is named then.
+        # A run may be meant to do more work from some step on, so this is only a note. If that work
+        # keeps growing, a later window reports it as a mistake.
         if line:
             text = f"The time goes to {line.quoted()}, which did not run before."
         else:
@@ -233,7 +235,7 @@ def _lost_s(slow: list[Window], early: Window) -> float:
 
 
 def _of_the_machine(slow: list[Window], early: Window) -> Finding | None:
-    """If the steps are no longer slow once the machine's own loss of speed is taken out."""
+    """Blame the machine, if waiting for a core and throttling explain most of the slowdown."""
     recent = slow[-LASTING_WINDOWS:]
     queued = median(each.queued for each in recent)
     shared = (1 - early.queued) / max(1 - queued, 0.01)

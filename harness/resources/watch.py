@@ -21,7 +21,8 @@ from harness.watchdog import kills
 from harness.watchdog.watchdog import Watchdog
 
 CHECKS = "memory_growth", "slowdown"
-SAMPLE_EVERY = 1500  # A sample waits this many times as long as one takes.
+# The pause between two samples is at most this many times the cost of taking one.
+SAMPLE_EVERY = 1500
 MIN_COST_S = 1e-4  # Some systems count a thread's time in coarse ticks.
 FIRST_STEP = 2  # Of an attempt. By then the optimizer has its state.
 CURVES_EVERY_S = 5.0
@@ -107,7 +108,10 @@ class ResourceWatch:
         self._next_sample = self._sampled.clock + self._pause(now, before)
 
     def _look_closer(self) -> None:
-        """The two take turns with the trace hook. A look that fails must not stop the run."""
+        """Advance the searches for leaks and slowdowns, which take turns with the one trace hook.
+
+        An error in either search must not stop the run.
+        """
         try:
             if "memory_growth" in self._checks and not self.slowdown.is_profiling:
                 self.log.add(self.memory.investigate())
@@ -121,7 +125,11 @@ class ResourceWatch:
             self.log.add([Finding("memory_growth", text, is_mistake=False)])
 
     def _pause(self, now: Totals, before: Totals | None) -> float:
-        """Short at first, and short enough that growing memory is seen at each mark."""
+        """The seconds until the next sample.
+
+        The pause starts short and at most doubles each time. While memory grows, it stays short
+        enough that a sample falls on each mark of `Growth`.
+        """
         if LineMeter.is_in_use() or not before:
             return 0.0
         factor = min(2, *(0.6 * growth.samples_to_a_mark for growth in self.memory.kinds))

@@ -29,7 +29,8 @@ WEIGHT_WRITE = Advice(
 
 ENLARGE_THE_LAYER = "Make that layer larger, or check the indices against its size."
 MASKED_TOO_LATE = "masked_too_late"
-# Patterns that runaway weights can cause, and those that a well-trained model can.
+# Runaway weights can cause the patterns in FROM_GROWTH. Those in the other two groups can also
+# occur in a well-trained model.
 FROM_GROWTH = ("overflow", "exp_overflow", "non_finite_weights", "unknown")
 OF_A_GROUP = ("division_by_zero", "std_of_one_element")
 AT_AN_EDGE = ("domain_edge", "nan_in_unused_branch", *OF_A_GROUP)
@@ -140,7 +141,10 @@ def _raised(origin: Origin, call: Call) -> Advice | None:
 
 
 def _just_beyond(call: Call) -> Advice | None:
-    """An index that continues the range of a layer is more likely meant than one far from it."""
+    """Advise a larger layer if the largest index is less than twice the layer's size.
+
+    Such an index is probably valid and the layer too small. One far beyond is more likely corrupt.
+    """
     if len(call.inputs) < 2 or not call.name.startswith(("embedding", "nll_loss")):
         return None
     table, indices = call.inputs[:2]

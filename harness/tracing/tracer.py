@@ -62,7 +62,8 @@ class Origin:
     arrived_in: str = ""  # It was there before the step, in this weight or input.
     mask: Site | None = None  # Where the infinities among its inputs were written.
     dropped_at: Site | None = None  # Where the forward pass selected it away.
-    # An input's values get an origin of their own in the call in which they meet the weights.
+    # When a non-finite input first meets the weights, that call gets a separate origin, and this
+    # field points back to the input's.
     input: "Origin | None" = None
     meets_the_weights: Call | None = None
     is_looked_for: bool = False  # Of an input: the step has tested it for NaN.
@@ -219,7 +220,8 @@ class Tracer(DispatchMode):
         kwargs = kwargs or {}
         name = func.overloadpacket.__name__.strip("_")
         if any(map(is_sharded, types)):
-            return NotImplemented  # It comes back as an operator on this rank's rows.
+            # DTensor then dispatches the operator again, on this rank's local shard.
+            return NotImplemented
         if self._paused or "empty" in name or (self._is_sharded and is_sharding_itself()):
             return func(*args, **kwargs)
         call = self._record(name, [*args, *(v for k, v in kwargs.items() if k != "out")])
@@ -245,7 +247,8 @@ class Tracer(DispatchMode):
             return func(*args, **kwargs)
         if name == "ones_like" and args[0].numel() == 1:  # How backward() begins.
             self.reaches(args[0])
-            if origin_of_loss := self._origin_of(args[0]):  # So it has not been masked at all.
+            # The value has reached the loss, so it was not masked, not even too late.
+            if origin_of_loss := self._origin_of(args[0]):
                 (origin_of_loss.input or origin_of_loss).masked_late = None
         written = [
             tensor

@@ -69,9 +69,11 @@ def read(folder: Path) -> list[Note]:
 
 
 def settle(folder: Path, has_died: bool) -> list[Note]:
-    """At an attempt's start: the notes of those that memory has ended. The others are removed.
+    """Return the notes of the attempts that ended for lack of memory, and delete the others.
 
-    A kill may have taken the watchdog too. So if the last attempt `has_died`, ask the system.
+    This runs when an attempt starts. The OOM killer may have killed the watchdog too, before it
+    could complete the note. So if the last attempt `has_died`, the system's kill counter is
+    checked.
     """
     notes, counter = read(folder), cgroup.kill_counter()
     for note in (each for each in notes if each["ending"] is None):

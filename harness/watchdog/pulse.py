@@ -15,7 +15,7 @@ class Orders:
     pulse_fd: int
     stacks_fd: int  # Where faulthandler writes.
     folder: str
-    memory_note: str  # The path of this process's.
+    memory_note: str  # The path of the training process's note on its memory; see kills.py.
     kill_counter: str  # The file in which the system counts its kills for memory,
     kills: int  # and that count at the start.
     rank: int | None

@@ -28,7 +28,8 @@ SETTINGS = {"train": "trainer.step_timeout_s", "fit": "step_timeout_s"}
 WATCHER = "harness.watchdog.watcher"
 PAGE_WRITER = "harness.reporting.page.run_page"  # For a run that dies without a word.
 
-_dump_files: list[IO[bytes]] = []  # Of the runs that are open. The last has the signal.
+# The stack dump file of each open run. SIGURG writes to the last one.
+_dump_files: list[IO[bytes]] = []
 
 
 class Watchdog:
@@ -51,7 +52,7 @@ class Watchdog:
         self._pulse: mmap.mmap | bytearray = bytearray(PULSE.size)
         self._note_name = kills.new_name(self.rank)
         self._beats, self._phase = 0, IDLE
-        self._watcher = ExitStack()  # Ends it.
+        self._watcher = ExitStack()  # Closing this stack ends the watcher process.
         self._reports_to: Path | None = None
 
     @property
@@ -110,7 +111,8 @@ class Watchdog:
             quiet=self.quiet,
             last_command=[] if self.rank else command_for(PAGE_WRITER, self.folder.path),
         )
-        # The watcher inherits the mask, so Ctrl-C and the like pass it by. Ctrl-Z stops it too.
+        # The watcher inherits this signal mask, so it survives Ctrl-C and other requests to end.
+        # Ctrl-Z is not blocked, and suspends the watcher along with the run.
         ends = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, ends)
         try:

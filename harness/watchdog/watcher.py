@@ -23,10 +23,16 @@ from harness.watchdog import kills, processes, reports, stacks
 from harness.watchdog.pulse import DUMP, EXIT, IDLE, PULSE, SLOW, Orders
 
 TICK_S = 0.1
-ROOM = 10  # Times the limit, for slow work. A learned limit is this many times the longest step.
-SLOW_LEARNED = 20  # The same without a timeout, where a report can afford to be late.
+# This factor has two uses. With a timeout, slow work such as validation may take this many times
+# the limit. Without one, the limit is this many times the longest step so far.
+ROOM = 10
+# The factor for slow work without a timeout. A hang is then only reported, so waiting longer does
+# little harm.
+SLOW_LEARNED = 20
 ANSWER_S = 2.0  # A thread that takes longer to answer cannot get the GIL.
-GRACE_S = 8.0  # A rank in a collective leaves the stuck one this long to speak first.
+# A rank that waits in a collective delays its report this long, so that the rank that is really
+# stuck reports first.
+GRACE_S = 8.0
 KILLS_EVERY_TICKS = 50  # A large process takes seconds to die after its kill is counted.
 MAX_WORKERS = 16  # Whose stacks are asked for.
 WHERE = {
@@ -104,7 +110,11 @@ class Watcher:
         return self._read()
 
     def _after_the_end(self) -> None:
-        """A run that ends in order ends this process first. So this one has died."""
+        """Report that the training process has died.
+
+        A run that ends normally kills its watcher first, so this is only reached after a crash or
+        kill.
+        """
         if cgroup.kills(self._counter) > self._kills[0]:
             with suppress(OSError):
                 note, step = Path(self.orders.memory_note), self._read()[1]
@@ -132,7 +142,11 @@ class Watcher:
         return False
 
     def _dump(self) -> str:
-        """Ask a thread for the stacks. A signal needs no GIL, but is only safe if nothing runs."""
+        """Get the training process's stacks from its helper thread, or else by a signal.
+
+        The signal handler needs no GIL, but is safe only while no Python code runs. It is therefore
+        used only if the helper thread does not answer.
+        """
         asked = self._written_after(lambda: os.write(sys.stdout.fileno(), DUMP))
         return asked or self._written_after(lambda: os.kill(self.orders.pid, signal.SIGURG))
 

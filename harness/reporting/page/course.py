@@ -127,14 +127,18 @@ class Course:
                 self.validations.popitem()
 
     def _training(self, name: str) -> list[Line]:
-        """A step was discarded if a later row has come back to it."""
+        """The curve of the steps that were kept, and a line for each stretch that was rolled back.
+
+        A logged step was discarded if a later row has the same or an earlier step number.
+        """
         kept: list[Point] = []
         branches: list[list[Point]] = []
         branch: list[Point] = []  # The one that is being followed back.
         for point in zip(reversed(self._steps), reversed(self._values[name]), strict=True):
             if not kept or point[0] < kept[-1][0]:
                 kept.append(point)
-                branch.append(point)  # Where it has left the curve that stands.
+                # Join the discarded branch to the point at which it left the kept curve.
+                branch.append(point)
                 branch = []
             elif branch and point[0] < branch[-1][0]:
                 branch.append(point)
@@ -163,7 +167,10 @@ class Course:
 
 
 def _chosen(incidents: list[Row], most: int) -> dict[int, Row]:
-    """By their number: the first of each cause, so that a common one hides no rare one."""
+    """The first `most` incidents of each cause, keyed by their number in the run.
+
+    The limit applies to each cause, so that a common cause cannot crowd out a rare one.
+    """
     counts: Counter[str] = Counter()
     chosen = {}
     for number, incident in enumerate(incidents, 1):

@@ -19,7 +19,9 @@ from harness.process.secrets import hider
 TEMPLATES = Path(__file__).with_name("templates")
 MAX_BYTES = 10_000_000
 LONGEST_TEXT = 3000
-SHARES = 1, 1 / 2, 1 / 8, 1 / 100  # Of each list and text, until the page fits.
+# The page is rendered with each of these shares of its lists and texts in turn, until it fits into
+# MAX_BYTES. That keeps it small enough to send to someone.
+SHARES = 1, 1 / 2, 1 / 8, 1 / 100
 
 
 def render(template: str, **context: Any) -> str:

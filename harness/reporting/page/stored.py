@@ -34,7 +34,8 @@ class StoredRun:
             self.problems.append("summary.json is damaged.")
         config, _ = stored_config.read(self.folder.config)
         self.config: dict[str, Any] = config or {}
-        # The config's checksum may fail because a user has edited this very setting.
+        # Honour this setting even if the config's checksum fails: the user may have edited the file
+        # in order to turn samples off.
         allows = config and config.get("heal", {}).get("report_samples", True)
         self.shows_samples = bool(shows_samples and allows)
         if not config and self.folder.is_used():

@@ -51,7 +51,8 @@ class Sender:
                 self.waiting.append(json.loads(self.incoming.get()))
             began = time.monotonic()
             is_sent = self._try_to_send(is_last)
-            # A failure that has outlasted the run has cost it enough time.
+            # If a slow attempt has failed and the run has ended meanwhile, do not try again: the
+            # run is waiting for this process to exit.
             has_lasted = time.monotonic() - began > RETRY_AFTER_S / 2 and self.has_ended.is_set()
             if is_last or (has_lasted and not is_sent):
                 return is_sent
