@@ -60,7 +60,8 @@ class Block:
         self._run.may_rerun_script = self._resume == "auto"
         self._run.checkpointer.user_loop = self._progress
         self._resumed: dict[str, Any] | None = None  # The checkpoint, until the first new step.
-        self._offered: dict[str, Any] | None = None  # Ours, beside one that the script has loaded.
+        # Our checkpoint, if the script has loaded its own. `_resume_if_asked` may still use it.
+        self._offered: dict[str, Any] | None = None
 
     @property
     def losses(self) -> list[float]:
@@ -128,7 +129,11 @@ class Block:
         self._offered = saved if self._resume else None
 
     def _resume_if_asked(self) -> None:
-        """A loop that asks us where to begin needs the weights of that step, and not its own."""
+        """Load our checkpoint after all, if the script had loaded one of its own.
+
+        A loop that reads `steps` or `epoch` starts from our position, so it needs the weights that
+        belong to that position.
+        """
         offered = self._offered
         self._offered = None
         if offered:
@@ -175,6 +180,7 @@ class Block:
         self._offered = None
         self._driver.begin_step(arguments)
         self._driver.take_step()
+        # The loop may validate or save as soon as we return, so it must not get broken weights.
         self._driver.check_weights()
         self._driver.hand_back()
 

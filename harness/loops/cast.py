@@ -113,7 +113,10 @@ def _weights(found: list[Found]) -> list[Tensor]:
 
 
 def _used_with(inside: list[Found], around: list[Found]) -> list[Found]:
-    """What the loop has. If the step reaches weights itself, only the optimizers of those."""
+    """The loop's objects that belong to the step.
+
+    If the step reaches weights itself, only their optimizers do. Otherwise all of `around` does.
+    """
     if not (weights := set(_weights(inside))):
         return around
     optimizers = (found for found in around if issubclass(type(found.value), Optimizer))

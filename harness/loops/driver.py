@@ -24,7 +24,9 @@ from harness.step.symptoms import Kind, Symptom
 from harness.trainer.options import Heal, make_settings
 from harness.trainer.run import Run
 
-KEEP_SNAPSHOTS = 5  # An alarm waits for further steps here, so its trial must reach further back.
+# A trial needs batches that the user's loop has not chosen yet. An alarm therefore waits for
+# further steps, and its trial needs snapshots from further back than in our own loop.
+KEEP_SNAPSHOTS = 5
 
 
 def loop_settings(heal: Heal, clip: Any = None, seed: int = 0, **trainer: Any) -> Settings:
@@ -117,7 +119,7 @@ class Driver:
         self.program.begin(step)
 
     def prepare_early(self) -> None:
-        """Do what is due before the step now, for a loop that computes before it is sealed."""
+        """Do what is due before the step, for a trainer that computes batches as they arrive."""
         step = self.source.num_steps
         with self.ending_on_error():
             while not self.run.loop.prepare():
@@ -159,7 +161,10 @@ class Driver:
             return bool((is_last and healer.waiting) or healer.monitor.check_state())
 
     def heal(self, is_last: bool) -> None:
-        """Any batches of the next step will be computed again."""
+        """Heal what `needs_healing` has found.
+
+        If the next step has begun, its attempt is rejected, and its batches are computed again.
+        """
         step, loop, own = self.source.num_steps, self.run.loop, self._capture()
         self.module.reject()
         self.recorded.records.setdefault(step, own)

@@ -25,9 +25,10 @@ class TensorRef(NamedTuple):
 
 
 class TensorRefs:
-    """Replaces tensors by references, and back. The last call's outputs are a part of the registry.
+    """Replaces parameters and the last call's outputs by references in recorded arguments.
 
-    A replay at another LR then carries its own recurrent state, and not the diverged run's.
+    The outputs are a part of the registry. A replay at another LR therefore passes on its own
+    recurrent state, and not the one that was recorded in the diverged run.
     """
 
     def __init__(self, params: list[Tensor]) -> None:
@@ -81,9 +82,11 @@ def lasting(output: Any) -> Any:
 
 
 def stand_in(last_good: Any, own: Any, carried: Collection[int], rows: tuple[int, int]) -> Any:
-    """What a call that was passed over returns: the last good value, with its own tensors by row.
+    """The return value for a call that was passed over.
 
-    `own` is what it gave without an update, if anything. `rows` are those of both calls' batches.
+    Scalars and the `carried` outputs, such as a recurrent state, come from `last_good`. Other
+    tensors come from `own`, which is what the call returned without an update, with zeros for what
+    is missing or not finite. `rows` has the batch sizes of the last good call and of this one.
     """
     goods, owns = arrays_in(last_good), arrays_in(own)
     tensors = [tensor for _, tensor in nest.tensors(last_good)]

@@ -105,7 +105,8 @@ class Guard(Block):
         """The number of the next pass over the loader. After a resume, it may be a part of one."""
         self._resume_if_asked()
         self._was_asked = True
-        # A guard finds its own place again. Nothing shows whether a loop under `protect` would.
+        # A loop that reads `epoch` resumes at the right batch, so the script may be restarted.
+        # Under `protect`, nothing shows whether the loop would do so.
         if self._run.may_rerun_script and is_a_script():
             self._run.loop.relief.allow_restarts()
         return self._next_epoch

@@ -29,7 +29,10 @@ class Origin(NamedTuple):
     collate: Callable[[list[Any]], Any]
 
     def keeps_the_order(self) -> bool:
-        """A collator may sort its samples. If it does not, it reverses a reversed list."""
+        """Whether the batch's rows are in the order of `indices`, since a collator may sort them.
+
+        The test is that collating the samples in reverse gives the rows in reverse.
+        """
         if self.collate is default_collate:
             return True
         with suppress(Exception), RandomState(torch.device("cpu")).preserved():

@@ -26,6 +26,6 @@ def has_trained_on(module: TrainModule, first: Snapshot, last: Snapshot) -> bool
 
 
 def _count_of_updates(optimizer: dict) -> float:
-    """Without a count, as with momentum, any state shows one."""
+    """The optimizer's step count. If it keeps none, as SGD with momentum, any state counts as 1."""
     moments = optimizer.get("state", {}).values()
     return max((float(each.get("step", bool(each))) for each in moments), default=0.0)

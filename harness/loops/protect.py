@@ -158,7 +158,11 @@ class ProtectedStep(Block):
         return output
 
     def _lasting(self, arguments: Arguments) -> Arguments:
-        """The arguments that may be state: other objects than data, and containers that return."""
+        """The arguments that may hold state, as opposed to a batch's data.
+
+        Those are the objects without tensors or arrays, and those that were also passed to the call
+        before. In the first call, every container counts.
+        """
         before = self._containers
         self._containers = {
             k: v for k, v in arguments.items() if not is_array(v) and not isinstance(v, ATOMS)

@@ -168,7 +168,11 @@ class RecordedSettings(StepSettings):
 
     @contextmanager
     def updating(self, optimizer: Optimizer, step: int, scale: float) -> Iterator[None]:
-        """A scheduler computes from the LR that it last set, so it must never see the backoff."""
+        """Apply the LR backoff `scale` during this update only.
+
+        A scheduler computes the next LR from the one that it last set, so it must never see the
+        backoff.
+        """
         self.program.tensors.keep_thawed(optimizer)
         groups, key = optimizer.param_groups, (id(optimizer), self._updates[id(optimizer)])
         self._updates[id(optimizer)] += 1

@@ -54,7 +54,9 @@ class Record:
     axis: int = 0
     is_divisible: bool = False  # Whether its rows are its only samples, if it has rows.
     origin: Origin | None = None  # Once a sample of it has been named.
-    comes_from: torch.device | None = None  # Until that is waited for, `copy` has only shapes.
+    # The device from which `copy` is still being downloaded. Until `batch` has waited for that
+    # device, only the shapes in `copy` are valid.
+    comes_from: torch.device | None = None
 
     @property
     def batch(self) -> Stash | None:
@@ -92,7 +94,11 @@ class RecordedSource(BatchSource):
     def __init__(
         self, noun: str, dist: DistContext, reloader: Reloader | None = None, max_bytes: int = 0
     ) -> None:
-        """The user calls a batch a `noun`. Beyond `max_bytes`, the reloader replaces old copies."""
+        """`noun` is the word for a batch in messages, such as "call".
+
+        With a `reloader`, the oldest copies beyond `max_bytes` are dropped, and loaded again if a
+        replay needs them.
+        """
         self.noun = noun
         self.dist = dist
         self.reloader = reloader
@@ -324,7 +330,10 @@ class RecordedSource(BatchSource):
 
 
 def _place(numbers: range, part: Sequence[Draw], index: int) -> int:
-    """Which of a step's batches a part stands for. One of other steps' samples goes by `index`."""
+    """The position, within its step, of the batch that this part stands for.
+
+    A part that has only samples of other steps goes by its `index` in the layout.
+    """
     own = (draw.epoch for draw in part if draw.epoch is not None and draw.epoch in numbers)
     return next(own, numbers[min(index, len(numbers) - 1)]) - numbers.start
 

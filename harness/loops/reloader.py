@@ -14,7 +14,7 @@ from harness.state.generators import RandomState
 
 
 class Reloader:
-    """The augmentation is not the one that the loop got, but it is the same each time."""
+    """A reloaded sample is augmented differently than in the loop, but alike on each reload."""
 
     def __init__(self, loader: DataLoader[Any], transform: Callable[[Any], Any] | None) -> None:
         """`transform` is what the loop does to a batch before its step."""

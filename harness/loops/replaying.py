@@ -75,7 +75,10 @@ def replay_in(driver: "Driver", folder: Path, debug: bool) -> Outcome:
 
 
 def _restore(driver: "Driver", stored: Snapshot, folder: Path) -> None:
-    """The optimizer's settings stay the script's, since an edit may be to them. Its LR does not."""
+    """Load the bundle's state, with its LR.
+
+    The optimizer's other hyperparameters stay the script's, since the user's fix may be to them.
+    """
     module, recorded = driver.module, driver.recorded
     own = [{k: v for k, v in g.items() if k not in (*LR_KEYS, "params")} for g in recorded.groups]
     for name, part in module.state.parts.items():

@@ -34,7 +34,11 @@ def load_checkpoint(
     wanted: Callable[[str], bool] = lambda name: True,
     at_hand: Callable[[], Mapping[str, Any]] = dict,
 ) -> dict[str, Any]:
-    """Of a sharded one, the `wanted` tensors: whole, or with a `mesh` this rank's rows."""
+    """Read a checkpoint, with its shards and its frozen weights.
+
+    Only the `wanted` sharded tensors are loaded: whole, or with a `mesh` only this rank's rows.
+    `at_hand` gives the live model's weights, which may spare reading the file of frozen weights.
+    """
     content = upgrade("checkpoint", path, load_tensors(path))
     if shards := content.pop("shards", None):
         from harness.state.shards import load_shards  # DCP is slow to import.
@@ -68,7 +72,7 @@ def load_trained(path: Path, best: bool = False) -> dict[str, Any]:
 
 
 class CheckpointStore:
-    """Of a run whose ranks all hold the same state. Rank 0 alone writes."""
+    """The checkpoints of a run whose ranks all hold the same state. Rank 0 alone writes."""
 
     def __init__(
         self, folder: Path, keep: int = 2, writable: bool = True, dist: DistContext | None = None
@@ -187,7 +191,7 @@ class CheckpointStore:
     def _without_frozen_weights(
         self, whole: dict[str, Any], untrained: Collection[str]
     ) -> dict[str, Any]:
-        """The checkpoint stays whole if they cannot be written apart."""
+        """Move the frozen weights to their own file, or leave them in if that write fails."""
         content = dict(whole)
         with suppress(OSError, RuntimeError):
             if weights := frozen.set_apart(content, untrained):
@@ -200,7 +204,8 @@ class CheckpointStore:
 
     def _remove_unused_frozen_weights(self) -> None:
         files = list(self.folder.glob(frozen.PATTERN)) if self.dist.is_main else []
-        with suppress(InputError, OSError):  # A checkpoint that cannot be read now may need any.
+        with suppress(InputError, OSError):
+            # If a checkpoint cannot be read now, it may need any of the files, so none is removed.
             steps = self._steps() if files[1:] else []
             used = {peek(self.path(step)).get("frozen", {}).get("file") for step in steps}
             for file in files if steps else ():

@@ -60,11 +60,13 @@ class JointStore(CheckpointStore):
         return content
 
     def _submit(self, *call: Any) -> None:
-        self.dist.barrier()  # After it, no rank needs this one for a pass before it submits too.
+        # `_submit` may block on an earlier write. The barrier first makes sure that no other rank
+        # still needs this one's shards for a pass.
+        self.dist.barrier()
         super()._submit(self._then_meet, *call)
 
     def _then_meet(self, function: Callable[..., Any], *arguments: Any) -> None:
-        """So that every rank then sees the folder as rank 0 has left it."""
+        """Call `function` and wait for all ranks, so that each sees what rank 0 has written."""
         function(*arguments)
         with suppress(RuntimeError):  # The run's own next collective reports a lost process.
             dist.barrier(self._group)

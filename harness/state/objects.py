@@ -86,7 +86,7 @@ def _state_of(each: Any) -> Any:
 
 
 def tensors_of_a_scaler(each: Any) -> list[Tensor]:
-    """If they are on a device, for which its `state_dict` would wait."""
+    """A `GradScaler`'s tensors on a device. Reading its `state_dict` instead would force a sync."""
     own = vars(each).values() if isinstance(each, torch.amp.GradScaler) else ()
     return [value for value in own if isinstance(value, Tensor) and not value.is_cpu]
 
@@ -114,7 +114,7 @@ def _same(old: tuple[Any, int], new: tuple[Any, int]) -> bool:
 
 
 class Gradients:
-    """They outlive a call when the user's step accumulates over several."""
+    """The gradients, which are state when the user's step accumulates them over several calls."""
 
     def __init__(self, params: list[Tensor]) -> None:
         self.params = params

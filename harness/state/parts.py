@@ -47,7 +47,7 @@ def device_of(params: list[Tensor]) -> torch.device:
 
 
 def move_to(device: torch.device, model: nn.Module, optimizer: Optimizer) -> None:
-    """With what only the optimizer knows: a loss's own parameters, and the state that it has."""
+    """Move the model, the optimizer's state, and any parameters outside the model to `device`."""
     params = all_parameters(model, [optimizer])
     was_elsewhere = any(param.device != device for param in params)
     model.to(device)
@@ -199,9 +199,10 @@ class OptimizerState:
                 self.optimizer.state[param][key] = value
 
     def _filled_in_place(self, state: dict[str, Any], params: list[Tensor]) -> dict[int, Any]:
-        """By the id of each saved tensor: the optimizer's own, which has its values now.
+        """Copy the saved state into the optimizer's own tensors, and return a memo for `deepcopy`.
 
-        The optimizer keeps the tensors that it loads. A captured graph needs their addresses.
+        The memo maps the id of each saved tensor to the optimizer's own. Loading then keeps those
+        tensors at their addresses, which a captured CUDA graph needs.
         """
         filled = {}
         for index, param in enumerate(params):

@@ -27,17 +27,18 @@ class StateRegistry:
         self.parts = parts
         self.step = 0  # Steps committed, which is also the number of the next one.
         self.intact = True  # False from a rejected step that left a trace, until a restore.
-        self.failed_update: Any = None  # Its symptom, until the other ranks are told or a restore.
+        # The symptom of an update that failed, until the other ranks are told or a restore.
+        self.failed_update: Any = None
 
     def register(self, **parts: Stateful) -> None:
-        """They are restored last, also if they have been registered before."""
+        """Add parts at the end of the order of restoring. A name that exists moves there too."""
         self.parts = {name: part for name, part in self.parts.items() if name not in parts} | parts
 
     def snapshot(self) -> Snapshot:
         return nest.host_copy(self.view())
 
     def view(self) -> Snapshot:
-        """With the live tensors, so it holds only until the next step."""
+        """A snapshot that refers to the live tensors, and so is valid only until the next step."""
         return {"step": self.step} | {name: part.state_dict() for name, part in self.parts.items()}
 
     def restore(self, snapshot: Snapshot) -> None:

@@ -42,7 +42,7 @@ class RunInfo:
 
 
 class _Entry:
-    """A file or a folder in a run folder, wherever that is now."""
+    """A path in a run folder. It is computed at each access, since a run may move."""
 
     def __init__(self, name: str) -> None:
         self.name = name

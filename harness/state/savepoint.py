@@ -43,7 +43,10 @@ class Savepoint:
         self._written.update(weights)
 
     def take(self, watch: bool, others: Iterable[Tensor] = ()) -> None:
-        """Of the `others` too. With `watch`, also copy all weights, for `finds_new_writes`."""
+        """Copy the buffers, the weights that are known to be written to, and the `others`.
+
+        With `watch`, also copy all remaining weights to the host, for `finds_new_writes`.
+        """
         with torch.no_grad():
             self._copy_the_buffers()
             self._weights = {weight: weight.clone() for weight in (*self._written, *others)}
@@ -51,7 +54,7 @@ class Savepoint:
         self._watched = [(weight, nest.host_copy(weight)) for weight in rest]
 
     def _copy_the_buffers(self) -> None:
-        """While they stay as they are, one call for each type fills the last step's copies."""
+        """If the buffers are the same tensors, refill the last copies in one call per dtype."""
         holders = list(map(attrgetter("_buffers"), self._modules))
         buffers = list(chain.from_iterable(map(dict.values, holders))) if self._fills else []
         if self._fills and _are_as_before(buffers, self._seen, self._forms):

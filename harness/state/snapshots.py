@@ -36,7 +36,9 @@ class Snapshots:
         fitting = self.config.keep_snapshots
         if size >= MIN_MAPPED_BYTES and not budget.admits(fitting * size):
             fitting = min(fitting, budget.copies_that_fit(size, freed=nest.bytes_in(self.held)))
-        if dropped := self._count_what_was_dropped(view):  # No disk can take that.
+        if dropped := self._count_what_was_dropped(view):
+            # Snapshots keep alive the objects that the program has dropped, and those cannot be
+            # moved to the disk.
             fitting = int(min(fitting, max(budget.size / dropped, 1)))
         self.keep = min(self.checkpoints.dist.all_gather(fitting))
         while self.held and len(self.held) >= self.keep:  # First, to free its memory.
@@ -46,7 +48,10 @@ class Snapshots:
         return self.held.get(state.step)
 
     def _count_what_was_dropped(self, now: Snapshot) -> int:
-        """By the program, since the last snapshot: such as the old entries of a replay buffer."""
+        """The bytes that the program has dropped since the last snapshot, which keeps them alive.
+
+        The old entries of a replay buffer are an example.
+        """
         if not self.held:
             return 0
         last = self.held[max(self.held)]["found"]
@@ -112,7 +117,7 @@ class Snapshots:
 
     @cached_property
     def first_weights(self) -> Snapshot | None:
-        """Those of step 0, whose checkpoint always stays. If it no longer fits: the oldest held."""
+        """The weights of step 0, or of the oldest snapshot if the model has changed since then."""
         on_disk = None if 0 in self.held else self.checkpoints.newest(self._changed_at, up_to=0)
         first = on_disk["state"] if on_disk else self.held.get(min(self.held, default=0))
         return first and {name: first[name] for name in WEIGHTS}

@@ -20,7 +20,8 @@ from harness.tensors import nest
 
 ARRAY = "__ndarray__"  # The only key of a dict that stands for a NumPy array.
 PEEKED = "labels", "identity", "set_aside", "frozen"
-# These say nothing about the file. Called damaged, a good checkpoint would be skipped and pruned.
+# These errors come from the system, not from the file. If they counted as damage, a good checkpoint
+# would be skipped and then pruned.
 SYSTEM_ERRORS = (errno.EIO, errno.EACCES, errno.ESTALE, errno.EMFILE, errno.ENOMEM, errno.ETIMEDOUT)
 
 

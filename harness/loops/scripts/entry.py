@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from harness.loops.scripts.session import Session
 
-Variables = dict[str, Any]  # Also how the step was left, under `break`, `continue` or `return`.
+# A step's variables by name. A key "break", "continue" or "return" says how the step was left.
+Variables = dict[str, Any]
 
 session: "Session | None" = None
 is_compiling: Callable[[], bool] = bool  # torch's own, once the script has imported that.

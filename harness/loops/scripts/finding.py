@@ -92,7 +92,11 @@ class Finder:
                 yield self._region(scope, statement.body, here, names.bound_by_the_head(statement))
 
     def _roles_of(self, *statements: ast.stmt, through_loops: bool = False) -> set[str]:
-        """A loop that trains is no part of another step, so it counts only `through_loops`."""
+        """Whether these statements run a backward pass, an update, or both.
+
+        An inner loop that does both is a training loop of its own, and counts only with
+        `through_loops`.
+        """
         roles: set[str] = set()
         for statement in statements:
             inner = [each for block in blocks_of(statement) for each in block]
@@ -153,7 +157,10 @@ class Finder:
         return region
 
     def _parts_of(self, block: Block) -> list[int]:
-        """With a critic that takes several updates in a row, those belong to the step too."""
+        """The positions of the block's statements that run a backward pass or an update.
+
+        An inner loop that only repeats updates, as for a GAN's critic, belongs to the step too.
+        """
         own = [at for at, statement in enumerate(block) if self._roles_of(statement)]
         loops = ((at, loop) for at, each in enumerate(block) for loop in own_nodes(each))
         repeats = (at for at, loop in loops if _only_repeats(loop) and self.trains(loop))  # type: ignore[arg-type]

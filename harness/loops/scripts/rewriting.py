@@ -182,7 +182,7 @@ class _LoopMarker(ast.NodeTransformer):
 
 
 def _loops_that_may_train(scope: Scope, finder: Finder) -> list[ast.stmt]:
-    """The step may be in another file, so the names of what a loop calls have to do."""
+    """The loops that may train. A step may be in another file, so callees' names count too."""
     nodes = list(own_nodes(*scope.body))
     if isinstance(scope, Function):
         is_compiled = any(IS_COMPILED.search(ast.unparse(each)) for each in scope.decorator_list)
@@ -219,7 +219,11 @@ def _assigned_just_before(region: Region) -> set[str]:
 
 
 def _read_after(region: Region, skip: Set[ast.AST] = frozenset()) -> set[str]:
-    """Any block around the step may be left early, so each is followed by itself."""
+    """The variables that the script may read after the step.
+
+    Each enclosing block is analysed separately, because it may be left early, and so its
+    assignments cannot be relied on to hide a later read.
+    """
     *outer, (block, _) = region.path
     following = [block[region.stop :]]
     for block, at in outer:

@@ -29,7 +29,8 @@ if TYPE_CHECKING:
     from harness.loops.scripts.watching import Watch
 
 MAX_RECORDS = 100
-# A loop that keeps starting anew after a few steps is an attack or a search, and no training.
+# A loop that keeps starting anew after a few steps is not training. It is more likely an
+# adversarial attack or a search, and is no longer protected after MAX_SHORT_RUNS such runs.
 SHORT_STEPS = 20
 MAX_SHORT_RUNS = 3
 MAX_REFUSALS = 2  # Lazy layers are refused only until the first forward pass has made them.
@@ -234,7 +235,12 @@ class Session:
 
     @contextmanager
     def _giving_way(self, run: "ScriptStep") -> Iterator[None]:
-        """If the run stops in this block, the script may get to meet the fault by itself."""
+        """Let the script go on unprotected if the run stops in this block.
+
+        The script then takes a step that raised by itself, so that its own `except` or traceback
+        gets the error. `TrainingFailed` propagates only if no exception caused it, and the script
+        does not manage its own LR.
+        """
         try:
             yield
         except Exception as error:

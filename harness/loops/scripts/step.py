@@ -42,7 +42,8 @@ class ScriptStep(ProtectedStep):
         self._call.scalers = self._module.function.scalers
         self._run.info.place = place
         self.keeps_the_lr = False
-        # The loop may hold what the step computes against its batch, in ways that nothing shows.
+        # The loop may compare the step's outputs with its own batch, row by row, and we cannot see
+        # that. So a batch must keep its size, and a bad row is replaced by a repeat of another.
         self._module.declare(shrink_batches=False, return_nothing=True)
         self.optimizers = self._module.optimizers
         self._is_by_hand = self._module.function.updates_by_hand
@@ -87,7 +88,7 @@ class ScriptStep(ProtectedStep):
         return [] if self._is_among(owners) else owners
 
     def end_an_epoch(self) -> None:
-        """The script may test or save its model now, so one that is hurt cannot wait for more."""
+        """Settle a waiting alarm if the model is not learning, since the script may save it now."""
         healer = self._run.healer
         if healer.waiting and self.steps >= MIN_BRANCH_STEPS and not healer.monitor.is_learning():
             self._settle()
@@ -106,7 +107,7 @@ class ScriptStep(ProtectedStep):
         return not self._owners.keys().isdisjoint(map(id, objects))
 
     def _settle(self) -> bool:
-        """Give the alarm that waits its trial. Returns whether that has rolled back."""
+        """Run the trial of the waiting alarm now. Returns whether it ended in a rollback."""
         self._driver.rolled_back_to = None
         with deferring_handlers():
             if self._driver.needs_healing(is_last=True):
@@ -124,9 +125,11 @@ class _Call:
         self.expect({})
 
     def expect(self, inputs: Variables) -> None:
-        """A step that returns its batch could not be split, so that goes past `protect`.
+        """Note the loop's inputs for the next call.
 
-        If no call has ended with the loop's own batch, the loop keeps that, which is as long.
+        The `site.measured` variables bypass `protect`, because a step that returns its batch could
+        not be split. They are taken only from a call that had the loop's own inputs. Without such a
+        call the loop keeps its old values, of which it needs only the length.
         """
         self._inputs = inputs
         self.measured: Variables = {}

@@ -1,4 +1,4 @@
-"""While a script's own Lightning or Transformers trainer trains, it is one of our subclass."""
+"""Give a script's Lightning or Transformers trainer our subclass, for as long as it trains."""
 
 import functools
 from collections.abc import Callable

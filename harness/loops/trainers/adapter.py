@@ -1,4 +1,8 @@
-"""What healing has to know of another trainer, which owns the loop."""
+"""What healing has to know of another trainer, which owns the loop.
+
+The adapters use private names of their trainers, so their tests also run on the oldest versions
+that the extras allow.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -16,7 +20,8 @@ from harness.loops.recorded_source import Window
 from harness.loops.trainers.journal import Attempt, Journal
 from harness.state.found.walk import Found
 
-Backward = Callable[[Tensor, Callable[[Tensor], Any]], Any]  # Gets a loss, and the trainer's own.
+# Gets a loss, and the trainer's own function for the backward pass.
+Backward = Callable[[Tensor, Callable[[Tensor], Any]], Any]
 Agree = Callable[[Any], list[Any]]  # Gives the value of each rank that takes part.
 
 
@@ -34,7 +39,8 @@ class Piece(NamedTuple):
     share: float  # Below 1, if it is a piece of one of the trainer's batches.
     is_first: bool  # Of the pieces of that batch.
     backward: Backward
-    is_weighed: bool = False  # Whether an experiment has found `share`, as a factor of its loss.
+    # Whether an experiment has determined `share`, which then multiplies the piece's loss.
+    is_weighed: bool = False
 
 
 class Adapter(ABC):

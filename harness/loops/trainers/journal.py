@@ -17,7 +17,8 @@ from harness.distributed import DistContext
 from harness.state.found.program import Program
 from harness.step import stats
 
-EARLY_CALLS = 10  # A callback is watched for writes in these, and then whenever its calls double.
+# A hook is checked for writes to the model in this many first calls, and then at each power of two.
+EARLY_CALLS = 10
 
 
 class Call(NamedTuple):
@@ -123,6 +124,10 @@ class Journal:
             self._writers.add(name)
 
     def _marks(self) -> str:
-        """Values, since a write through `.data` leaves no other sign. As text, NaN equals NaN."""
+        """A fingerprint of the weights, the gradients and the program's state.
+
+        It uses norms, since a write through `.data` leaves no other sign. It is text, so that NaN
+        equals NaN.
+        """
         tensors = [p for p in self._params if p.requires_grad] + stats.gradient_values(self._params)
         return f"{stats.read({'norms': stats.norms(tensors)})} {self.program.count_changes()}"

@@ -80,10 +80,11 @@ class TrainerLink:
         self._run = self.driver.run
         self._run.loop.observers.append(self._observe)
         self._run.info.arguments = adapter.arguments
-        self.is_busy = False  # Then the state may be in the middle of a step, or of an experiment.
+        # While this is set, the state may be in the middle of a step or of an experiment.
+        self.is_busy = False
         self._is_intact = True  # False if the run has ended in such a place.
         self._arrivals: list[Arrival] = []  # Of the step that has begun.
-        self._failed_to_load = False  # The latest batch.
+        self._failed_to_load = False  # Whether loading the latest batch raised.
         self._news: dict[str, float] = {}  # For the trainer's loggers.
         self._open(saved)
 

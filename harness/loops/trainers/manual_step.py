@@ -26,7 +26,8 @@ class ManualStep(StepFunction):
         self.sync = sync
         self.objects = settings.objects
         self.scalers = [adapter.scaler] if adapter.scaler else []
-        if not self.scalers:  # With one, the gradients of an attempt in fp32 could not be compared.
+        if not self.scalers:
+            # With a loss scaler, the gradients of an attempt in fp32 could not be compared.
             self.precision = adapter.precision
         self._params = all_parameters(adapter.model, adapter.optimizers)
         self._losses: list[Tensor] = []  # That the running call has passed to `backward`.

@@ -71,7 +71,8 @@ class WindowPasses(Passes):
                 return True
             if not nest.non_finite([window.parts, stats.gradient_values(self._params())]):
                 return True  # A mean over no targets is 0/0, and has no gradient.
-        self.journal.program.savepoint.restore()  # It may validate before the window is full.
+        # Restore the buffers now, since the trainer may validate before the window is full.
+        self.journal.program.savepoint.restore()
         self.journal.drop_logs()
         return False
 

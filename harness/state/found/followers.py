@@ -75,7 +75,8 @@ class Pull:
 
     rate: float
     evidence: Samples
-    ruled_out: set[Form] = field(default_factory=set)  # By whole tensors, now or earlier.
+    # The forms that `test_on` has shown not to fit a whole tensor, in this update or earlier.
+    ruled_out: set[Form] = field(default_factory=set)
 
     @cached_property
     def is_a_copy(self) -> bool:
@@ -83,7 +84,11 @@ class Pull:
 
     @cached_property
     def is_only_rounding(self) -> bool:
-        """A follower that equals its weight moves in its last digit, which fits any other one."""
+        """Whether the rate is so small that the move may be rounding error alone.
+
+        A follower that equals its weight moves only in its last digit. Such a move fits any weight,
+        so it does not show which one is being followed.
+        """
         return self.rate < 1e-6
 
     def apply(self, follower: Tensor, weight: Tensor) -> Tensor:
@@ -100,7 +105,10 @@ class Pull:
         return follower.clone() if self.is_a_copy else earlier
 
     def test_on(self, before: Tensor, weight: Tensor, after: Tensor) -> None:
-        """The forms differ in few elements, so a sample often fits several."""
+        """Rule out the forms that do not reproduce this whole tensor bit for bit.
+
+        The forms round differently in only a few elements, so a sample often fits several.
+        """
         before, weight = before.to(after), weight.detach().to(after)
         ways = list(self._ways())
         fitting = {form for form, rate in ways if torch.equal(form(before, weight, rate), after)}
@@ -147,7 +155,9 @@ def pulls(
 ) -> Iterator[tuple[np.ndarray, Pull]]:
     """Group the rows by their rates. Any row may join a group, but only some `may_found` one.
 
-    Two averages may have the same rate and yet round differently, so `families` stay apart.
+    Any row may join a group, but only a row that `may_found` marks can start one. Rows of different
+    `families` (variables of the program) never share a group, because two averages may have the
+    same rate and yet round differently.
     """
     clarity = np.abs(samples.distances).sum(1) / (samples.rounding.sum(1) + 1e-30)
     rates = samples.rates()

@@ -14,20 +14,27 @@ from harness.state.found.walk import Found
 class Gap:
     changes: list[Change]
     moves: Moves | None
-    arguments: Sequence[Found] = ()  # Of the call that ends it, as far as they may be state.
+    # The arguments of the call that ends this gap, as far as they may hold state.
+    arguments: Sequence[Found] = ()
 
 
 class Cursor(NamedTuple):
-    """How many of a step's gaps the present state has, in each of three respects."""
+    """How many of a step's gaps have been applied to the present state.
+
+    There are three counts, because each kind of change is taken back by a different mechanism.
+    """
 
     step: int = -1
-    changes: int = 0  # An undo takes these back.
+    changes: int = 0  # To Python objects. `Program._undo` takes these back.
     inner_moves: int = 0  # Of tensors that the step can reach. A savepoint takes these back.
     outer_moves: int = 0
 
 
 class Gaps:
-    """A step may have several, since a trainer gets control between the batches of a window."""
+    """The recorded gaps, by step.
+
+    A step may have several, since a trainer gets control between the batches that it accumulates.
+    """
 
     def __init__(self) -> None:
         self._gaps: dict[int, list[Gap]] = {}

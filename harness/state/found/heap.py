@@ -1,7 +1,8 @@
 """The Python state that a user's step can reach: find it, notice its changes, and put it back.
 
-A healthy step looks only at the places nearest to it, and at those that have been seen to change.
-A thorough look at all of them comes with each snapshot, and before any experiment.
+A *look* compares places with their latest copies. A healthy step takes only a quick look, at the
+places nearest to it and at those that have been seen to change. A thorough look at all of them
+comes with each snapshot, and before any experiment.
 """
 
 from collections import deque
@@ -17,7 +18,7 @@ from harness.state.found.held_output import is_a_writer
 from harness.state.found.places import Place
 from harness.state.found.walk import ATOMS, MAX_OBJECTS, OUTPUTS, Found, Walk, child, is_inside
 
-NEW_PLACES = 64  # Of the objects that the program has made since the last walk, the latest.
+NEW_PLACES = 64  # Every look includes this many of the places that are new since the last walk.
 NEW_OBJECTS = 256  # The most that are followed after one change.
 # Small tensors and arrays are copied up to these totals, the nearest first. The rest are data.
 MAX_COPIES = 1024
@@ -31,7 +32,8 @@ class Change(NamedTuple):
     place: Place
     before: Any  # None: the place is new.
     after: Any
-    is_late: bool = False  # Whether a quick look would have missed it, so that it may be old.
+    # Whether a quick look would have missed the change. If so, it may be several steps old.
+    is_late: bool = False
 
     def added(self) -> Iterable[tuple[Any, Any]]:
         """The keys and values that it has brought in."""
@@ -50,7 +52,10 @@ class Heap:
     def __init__(
         self, is_known: Callable[[Any], bool], is_large: Callable[[Tensor], bool], nearest: int
     ) -> None:
-        """Others keep what `is_known`, and the large tensors. Each step looks at the `nearest`."""
+        """Objects that `is_known` accepts and tensors that `is_large` accepts are saved elsewhere.
+
+        `nearest` is how many places every step looks at, counted outwards from the step's function.
+        """
         self._is_known = is_known
         self._is_large = is_large
         self._nearest = nearest
@@ -98,7 +103,7 @@ class Heap:
         return walk.visited
 
     def follow(self, roots: Iterable[Found]) -> list[Change]:
-        """Take in objects that are new. Each change puts one back as it is now."""
+        """Start tracking new objects. Repeating a returned change restores one's present value."""
         born = []
         for found, own in self._visit(Walk(self._is_known, NEW_OBJECTS), roots, only_new=True):
             self.new_bytes += places.bytes_of(found.value)
@@ -194,7 +199,11 @@ class Heap:
                 self.places[place.key] = self._first_seen(place)
 
     def _now(self, place: Place) -> Place:
-        """A step that makes an object, such as an empty list, makes another one in a replay."""
+        """The place that now has this place's role, found through the holder that it was put in.
+
+        If a step makes an object, such as an empty list, its replay makes a different object. The
+        recorded changes have to be applied to that new object.
+        """
         if place.origin is None:
             return place
         holder, key = place.origin

@@ -9,11 +9,12 @@ from harness.state.found import places
 from harness.state.found.heap import Change, Heap
 from harness.state.found.places import Place
 
-RUNAWAY_FACTOR = 1e6  # It only makes a variable a suspect. An experiment has to convict it.
+# A variable that has grown by this factor is only suspected. An experiment has to confirm it.
+RUNAWAY_FACTOR = 1e6
 
 
 def runaways(heap: Heap) -> list[Change]:
-    """Each change gives variables that have grown beyond measure their first values again."""
+    """The changes that would reset runaway variables to their first values."""
     changes = []
     for place in (p for p in heap.places.values() if p.has_changed and p.can_restore):
         now, first = place.seen, place.first
@@ -50,7 +51,10 @@ def finite_part(change: Change) -> Change | None:
 
 
 def mend(heap: Heap, earlier: dict[Place, Any]) -> None:
-    """Give the values that are no longer finite those that they had. A list may be a log."""
+    """Replace NaNs and infinities by restoring the `earlier` values that they have overwritten.
+
+    Lists are left alone, since a list may be a log of what happened.
+    """
     for place, copy in earlier.items():
         if place.seen is copy or not place.can_restore:
             continue

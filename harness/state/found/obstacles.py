@@ -20,7 +20,8 @@ class Obstacles:
         self.heap = heap
         self.ladder = Ladder()
         self.is_edited = False  # Since the last snapshot, in a way that no replay could repeat.
-        self.uses_an_old_graph = False  # Then a second attempt could not even run.
+        # Whether the backward pass has freed a graph from before the step. A redo would then raise.
+        self.uses_an_old_graph = False
         self._edits: deque[int] = deque(maxlen=HABIT)  # The latest steps with an edit.
         self._edited: list[str] = []  # In the last of those.
         self._graph_hooks = ExitStack()
@@ -58,7 +59,10 @@ class Obstacles:
             self.is_edited = True
 
     def edit_lost_after(self, step: int) -> list[str]:
-        """In words. A replay goes back past an edit only if the model broke before a snapshot."""
+        """A sentence for the user, if a rollback to `step` has lost an edit that the loop made.
+
+        A replay goes back past an edit only if the model broke before the next snapshot was taken.
+        """
         if not self._edits or self._edits[-1] <= step:
             return []
         first, *others = self._edited

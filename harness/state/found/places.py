@@ -1,7 +1,8 @@
 """The mutable Python objects of a user's program, each with a way to copy it and to put it back.
 
-A copy is shallow: it refers to the very objects that the place held. Each mutable one among
-those is a place of its own. Putting a copy back writes into the object, so its identity stays.
+A *place* wraps one such object. Its copy is shallow: it refers to the very objects that the place
+held, and each mutable one among those is a place of its own. Putting a copy back writes into the
+object, so the program's references to it stay valid.
 """
 
 import gc
@@ -82,8 +83,8 @@ class Place(ABC):
         self.seen: Any = None  # The latest copy.
         self.origin: tuple[Place, Any] | None = None  # Where a new object was put, and by what key.
         self.has_changed = False  # Ever.
-        self.first: Any = None  # The copy from before that.
-        self.hides_changes = False  # Whether `seems_to_hold` has missed one.
+        self.first: Any = None  # The copy from before its first change.
+        self.hides_changes = False  # Whether `seems_to_hold` has ever missed a change.
 
     @property
     def key(self) -> tuple[type, int]:
@@ -256,12 +257,14 @@ class Tail(NamedTuple):
 
 
 class Items(Place):
-    """A list. Appending costs no copy of what it held before, and nor does a long one's start."""
+    """A list. After an append, only the new items are copied. Of a long list, only the end is."""
 
     def read(self) -> Tail:
         now, last = self.owner, self.seen
         if last and self._extends(last):
-            is_the_longest = last.length - last.start == len(last.items)  # Else it was put back.
+            # If `last` does not reach the end of its shared items, it has been restored, and those
+            # further items belong to later copies.
+            is_the_longest = last.length - last.start == len(last.items)
             items = last.items if is_the_longest else last.since(last.start)
             items.extend(now[last.length :])
             return Tail(last.start, len(now), items, last.lineage)
@@ -339,9 +342,10 @@ def _ends(container: Any) -> tuple[Any, ...]:
 
 
 class WeightAttributes(Entries):
-    """A quantised layer moves its scales out of these in its first pass.
+    """The attributes of a weight, where a quantised layer keeps its scales until its first pass.
 
-    They are not stored: a resumed run makes that move again, whatever else has been loaded.
+    Checkpoints leave them out: a resumed run moves the scales again in its own first pass, whatever
+    else has been loaded.
     """
 
 
@@ -359,7 +363,7 @@ class TensorValues(Place):
         return torch.equal(now, old) or bool(((now == old) | (now.isnan() & old.isnan())).all())
 
     def seems_to_hold(self, copy: tuple[Tensor, int]) -> bool:
-        """On a device, any write counts as a change, since a comparison would be a wait."""
+        """On a device any write counts as a change, since comparing values would force a sync."""
         now = version(self.owner)
         compares = self.owner.is_cpu or now == self._restored_at
         return now == copy[1] or (compares and self.holds(copy))

@@ -1,8 +1,13 @@
 """All that a user's program changes besides its model and optimizers, as a part of the registry.
 
-The program takes turns with the harness. What changes while it has control is a *gap* between
-steps, which a replay has to repeat. What changes in a step is undone with that step. Whatever
-allows neither takes the run down the ladder.
+The user's loop and the harness have control in turns. What changes while the loop has control is a
+*gap* between steps, which a replay has to repeat. What changes in a step is undone with that step.
+A change that can be neither repeated nor undone lowers the `Ladder`, which limits what the healer
+may run again.
+
+A step's first attempt is *live*: it is the one that the program would have made without the
+harness. Any other attempt is *hidden*, and its output is held back. heap.py explains *looks*, and
+places.py explains *places*.
 """
 
 import sys
@@ -30,13 +35,21 @@ from harness.state.savepoint import Savepoint
 
 CLOSE_LOOKS = (0, 1, 2, 4, 8, 16, 32)  # The steps of an attempt in which all places are compared.
 LOOK_EVERY_STEPS = 50  # Later, that happens this often.
-STEPS_PER_OBJECT = 2  # A walk waits this long, unless the loop has made something new.
-MAX_NEW_BYTES = 2**24  # Only a walk lets go of the objects that the program has dropped.
+# The next walk is due after this many steps for each object that the last one met, or sooner if the
+# loop has made something new.
+STEPS_PER_OBJECT = 2
+# This many bytes of new tensors and arrays make a walk due, because only a walk releases the
+# objects that the program has dropped.
+MAX_NEW_BYTES = 2**24
 QUICK_OBJECTS = 4000  # With more, most of the close looks come without a walk.
 
 
 class Saved:
-    """In a snapshot. It is no container, so the snapshot shares its contents and copies none."""
+    """The program's state in a snapshot.
+
+    This is a plain object and not a container, so that the snapshot shares its contents and does
+    not copy them.
+    """
 
     def __init__(self, heap: Heap, tensors: Copies, cursor: Cursor, log: list[Change]) -> None:
         self.copies = heap.copies()
@@ -46,7 +59,7 @@ class Saved:
         self.log = log
 
     def bytes_dropped_by(self, later: "Saved") -> int:
-        """Of what the program had here and has no longer. This snapshot keeps that alive."""
+        """The size of what the program had dropped by `later`, and this snapshot keeps alive."""
         changed = ((p, c) for p, c in self.copies.items() if later.copies.get(p, c) is not c)
         return sum(place.bytes_dropped(copy, later.copies[place]) for place, copy in changed)
 
@@ -61,10 +74,12 @@ class Program:
         self.savepoint = Savepoint(search.model, search.fixed)
         self.gaps = Gaps()
         self.is_live = False  # Whether the running attempt is its step's first, with its output.
-        self.edited_before: int | None = None  # A step that had begun when that was noticed.
+        # The step before which the loop edited the model, if the edit was noticed only after that
+        # step had begun.
+        self.edited_before: int | None = None
         self._undone: set[Slot] = set()  # The step writes to these, so each savepoint holds them.
         self._held: set[Slot] = set()  # By the savepoint of the running attempt.
-        self._held_at = 0  # The `inner_moves` that it has.
+        self._held_at = 0  # The cursor's `inner_moves` when that savepoint was taken.
         self._written: set[Slot] = set()  # By that attempt.
         self._cursor = Cursor()
         self._log: list[Change] = []  # Since the running step began.
@@ -77,17 +92,20 @@ class Program:
         self._has_run: int | None = None  # A step whose only attempt has failed.
         self._calls: Calls = []  # For the output of the latest attempt that was hidden.
         self._live_reached = -1, 0  # A step, and a stage of its live attempt.
-        self._is_committed = False  # Whether the cursor's step is.
-        self._late: list[Change] = []  # Noticed since then, so they belong to the next gap.
-        self._doubtful: dict[Place, Gap] = {}  # Noticed after a failed attempt, and put in its gap.
+        self._is_committed = False  # Whether the cursor's step has been committed.
+        # Late changes that were noticed after the commit. They go into the next gap.
+        self._late: list[Change] = []
+        # Late changes that were noticed before the commit, each with the gap that it was put in.
+        # They are taken for the loop's, but an attempt may have made them.
+        self._doubtful: dict[Place, Gap] = {}
         self._takes_a_risk = False
-        self._told_to = 0  # The output of the steps before this one is out.
+        self._told_to = 0  # All steps before this one have had their output written.
         self._wiring: list[Any] | None = None  # As it was when the loop got control.
         self._changed_arguments: dict[int, Any] = {}
 
     @property
     def rung(self) -> Rung:
-        """The ladder's rung, unless the present step has raised and so may take a risk."""
+        """The ladder's rung, but at least REDO after `risk_a_redo`, until the step is committed."""
         return max(self.ladder.rung, Rung.REDO) if self._takes_a_risk else self.ladder.rung
 
     # Taking turns with the loop.
@@ -163,7 +181,7 @@ class Program:
     # An attempt at a step.
 
     def arrive(self, step: int) -> bool:
-        """Be at the beginning of this step. Returns whether the state may have been elsewhere."""
+        """Bring the state to the start of this step. False means that it was left untouched."""
         if step in (self._untouched, self._has_run):
             return False
         start = self.gaps.before_the_start(step)
@@ -191,9 +209,11 @@ class Program:
         self._cursor = Cursor(step, *(max(n, len(gaps)) for n in (changed, inner, outer)))
 
     def jump(self, earlier: Saved | schemas.FoundState, start: int, step: int) -> None:
-        """For a step out of its order: the loop may have handed it its data through variables.
+        """Set the Python state for a step that is taken out of order, as in a trial.
 
-        `earlier` is the state of step `start`. The weights and their followers stay as they are.
+        The loop may have handed the step its data through variables, so all gaps from `start` up to
+        `step` are repeated. `earlier` is the state of step `start`. The weights and their followers
+        stay as they are.
         """
         if not (isinstance(earlier, Saved) and self.search.has_a_loop):
             return
@@ -227,7 +247,11 @@ class Program:
             yield self._calls
 
     def reaches(self, step: int, stage: int) -> None:
-        """The attempt has come this far. If the live one has too, its output up to here is out."""
+        """Note that the running attempt has reached `stage`.
+
+        If the live attempt got as far, it has already written its output up to here. A hidden
+        attempt then drops the `Addition`s that it has held back, or they would appear twice.
+        """
         if self.is_live:
             self._live_reached = step, stage
         elif self._live_reached[0] == step and stage <= self._live_reached[1]:
@@ -244,7 +268,10 @@ class Program:
             self.load_state_dict(before)
 
     def risk_a_redo(self) -> None:
-        """The attempt has raised. The run is lost without a redo, so that may leave a trace."""
+        """Allow a redo on any rung, because the attempt has raised.
+
+        The redo may leave a trace in state that cannot be restored, but without it the run is lost.
+        """
         self._takes_a_risk = not self.obstacles.uses_an_old_graph
 
     def commit(self, step: int) -> None:
@@ -256,14 +283,14 @@ class Program:
         self._doubtful = {}
 
     def tell(self, step: int, held: Calls | None) -> None:
-        """This step counts. If its output was held back, and is not out already, it comes now."""
+        """Write the `held` output of a committed step, unless that step's output is out already."""
         if step >= self._told_to:
             self._told_to = step + 1
             for call in held or ():
                 call()
 
     def reject(self, step: int) -> bool:
-        """The savepoint has been restored. Undo the rest, and return whether nothing is left."""
+        """Undo what restoring the savepoint has not. Returns whether the undo was complete."""
         self.is_live = False
         self._untouched = None
         self._look(is_thorough=True)
@@ -278,9 +305,10 @@ class Program:
         return is_exact and self._held.issuperset(self._written)
 
     def finds_a_repeated_change(self) -> bool:
-        """After an attempt: whether it has changed what the loop was taken to have changed.
+        """Whether the attempt has changed a place whose earlier change was ascribed to the loop.
 
-        Then the failed attempt had made that change, and only a replay can take it back.
+        If so, that earlier change was really the failed attempt's. It is removed from its gap, and
+        only a replay can take it back.
         """
         if not self._doubtful:
             return False
@@ -331,7 +359,10 @@ class Program:
         return {name for name, (_, value) in pairs if is_dense(value) and value.ndim}
 
     def move_on(self, step: int) -> None:
-        """Make those changes again. A loop that skips a step by itself would keep them too."""
+        """Repeat the finite changes of the step's first failed attempt, so that counters advance.
+
+        A loop that skips a bad step by itself would keep those changes too.
+        """
         if step != self._has_run:
             self._log += self.heap.repeat(self._progress.get(step, []))
 
@@ -342,7 +373,10 @@ class Program:
         self.tensors.restore(earlier.tensors)
 
     def state_arguments(self, step: int) -> dict[int | str, Any]:
-        """The call's own objects that a step has been seen to change. A copy would not do."""
+        """The arguments of this step's call that hold state, because a step has changed them.
+
+        A repeated call has to get these very objects, or it would change only a recorded copy.
+        """
         given = (found for gap in self.gaps.of(step) for found in gap.arguments)
         return {each.key: each.value for each in given if id(each.value) in self._changed_arguments}
 
@@ -439,7 +473,8 @@ class Program:
         has_a_loop = self.search.has_a_loop
         for change in self.heap.changes(is_thorough):
             is_late = change.is_late and not self._is_settled
-            if is_late and has_a_loop:  # It may as well have been the loop.
+            if is_late and has_a_loop:
+                # The loop may have made this change, so it is recorded as part of a gap.
                 gaps = [] if self._is_committed else self.gaps.of(self._cursor.step)
                 (gaps[-1].changes if gaps else self._late).append(change)
                 self._doubtful |= {change.place: gaps[-1]} if gaps else {}

@@ -19,7 +19,7 @@ WIDTH = 32  # The elements of each tensor.
 
 
 class Route:
-    """Holds the items of a dict or a list, also once the program has made that anew."""
+    """Looks up the items of a dict or a list, also after the program has replaced the container."""
 
     def __init__(self, container: Found) -> None:
         self._container = container
@@ -75,7 +75,7 @@ class Reading:
         return np.concatenate([np.zeros(0), *parts])[self.index]
 
     def equals(self, earlier: "Reading") -> bool:
-        """A quick answer. After a no, the rows may yet be the same."""
+        """A quick comparison. True is certain, but after False the rows may still be equal."""
         is_alike = self.index is earlier.index and self.versions == earlier.versions
         pairs = zip(self.parts, earlier.parts, strict=False)
         return is_alike and not earlier.is_mixed and all(a is b or a.equal(b) for a, b in pairs)
@@ -123,7 +123,7 @@ class Sampler:
         return Reading(tensors, versions, parts, self._index)
 
     def others_are_equal(self, one: Reading, other: Reading) -> bool:
-        """A quick answer for the tensors that are not saved. After a no, they may yet be."""
+        """A quick comparison of the tensors that are not saved. Only True is certain."""
         if one.is_mixed or not (one.index is other.index is self._index):
             return False
         parts = zip(self._views, one.parts, other.parts, strict=True)
@@ -134,7 +134,10 @@ class Sampler:
         return list(map(self._version, self._tensors))
 
     def tensors(self) -> list[Tensor]:
-        """The same list while they stay put. It runs twice in a step, so it has no Python loop."""
+        """The slots' tensors. The same list object is returned until one is replaced or moved.
+
+        This runs twice in every step, so it uses `map` in place of a Python loop.
+        """
         is_the_same = all(map(operator.is_, self._look_up(), self._held))
         if not (is_the_same and self._addresses == list(map(Tensor.data_ptr, self._tensors))):
             self._lay_out()

@@ -1,7 +1,8 @@
 """Notice that a loop has edited the model, without waiting for the device.
 
-The checksums stay on the device, and the next step's one wait tells whether they differ. That is
-a step late and names no tensor, so it serves only a loop that has always left the model alone.
+A `Seal` takes checksums before and after the loop's turn, and compares them on the device. The
+results, its *doubts*, are read in the sync that the next step makes anyway. The answer comes a step
+late and names no tensor, so a seal is used only for a loop that has always left the model alone.
 """
 
 from collections.abc import Sequence
@@ -29,7 +30,11 @@ class Seal:
         return True
 
     def is_broken(self) -> bool:
-        """The loop hands over. It waits only after a write that has raised a tensor's version."""
+        """Whether the loop, which now hands over, is known to have edited the model.
+
+        This waits for the device only if a tensor's version has changed. Otherwise the comparison
+        is left in `doubts`.
+        """
         versions, sums = self._versions, self._sums
         if not self.renew():
             return True

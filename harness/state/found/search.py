@@ -64,7 +64,8 @@ class Search:
         inside = self.heap.walk(self._all_roots(), further_objects=4 * len(own))
         walk = Walk(lambda value: id(value) in inside or self._is_known(value))
         outside = list(self.outside()) if self.outside else []
-        # A tensor is best known by its container, so the bare ones come last.
+        # Bare tensors come last. A tensor that is found through its container can be looked up
+        # again after the program has replaced it.
         containers = (found for found in outside if not issubclass(type(found.value), Tensor))
         around = [found for roots in (containers, outside) for found, _ in walk.from_(roots)]
         self.num_objects = len(inside) + len(around)
@@ -110,7 +111,11 @@ class Search:
         return bool(new)
 
     def keep_the_owners_of(self, averages: list[Slot]) -> bool:
-        """An average comes with a count of its updates. What owns optimizers is the whole loop."""
+        """Keep the outermost object around each average, since it may count the average's updates.
+
+        An object that holds an optimizer is passed over, because it stands for the whole loop.
+        Returns whether any kept object is new.
+        """
         owners = set()
         for slot in averages:
             enclosing = (p for p in self._around if is_inside(slot.found.path, p))
@@ -132,7 +137,7 @@ class Search:
         return weights
 
     def load_tensors(self, stored: dict[str, Tensor]) -> None:
-        """By their paths. One that begins with a dot is only the end of a path."""
+        """Load tensors by their paths. A name that begins with a dot matches the end of a path."""
         slots = [slot for slot in self.tensors.slots if not slot.is_own]
         small = (p for p in self.heap.places.values() if isinstance(p, places.TensorValues))
         free = {place.path: place.owner for place in small}
@@ -157,7 +162,8 @@ class Search:
         self._by_address = WeakValueDictionary(
             {_address(each): each for _, each in nest.tensors([moments, held])}
         )
-        # Their memory is soon another tensor's, so they are known by identity alone.
+        # Gradients are recognised by identity and not by address, because their memory is soon
+        # reused for other tensors.
         self._gradients = WeakValueDictionary(
             {id(p.grad): p.grad for p in self._trained if p.grad is not None}
         )
@@ -243,6 +249,6 @@ def _unlikeliness(twin: Found) -> tuple[bool, bool]:
 
 
 def _address(tensor: Tensor) -> int:
-    """A view of a weight, as a `state_dict` gives, has the same."""
+    """The storage's address, which a weight shares with its views, as in a `state_dict`."""
     is_stored = places.is_dense(tensor) and tensor.numel()
     return tensor.untyped_storage().data_ptr() if is_stored else id(tensor)

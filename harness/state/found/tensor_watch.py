@@ -28,9 +28,12 @@ from harness.state.parts import optimized_parameters
 from harness.tensors import nest
 from harness.tensors.checksums import bits_of, read_sums
 
-FIRST_VALUES_BYTES = 2**24  # Small tensors are copied once, since their first change ends them.
+# The budget for copying tensors, the smallest first, when they are first seen. Once a tensor has
+# changed, its first value could no longer be read.
+FIRST_VALUES_BYTES = 2**24
 SUMMED_BYTES = 2**24  # A thorough look adds up this much, to see a write that the samples miss.
-QUIET_GAPS = 16  # After so many without a move, a `Seal` stands in for the looks at a device.
+# After this many gaps without a move, a `Seal` replaces the reads that wait for the device.
+QUIET_GAPS = 16
 
 
 @dataclass(eq=False)
@@ -42,7 +45,7 @@ class Slot:
     is_saved: bool = False  # Whether the snapshots of the model hold it.
     is_read: bool = True  # Whether the step can reach it.
     is_kept: bool = False  # Whether the snapshots of the watch hold it.
-    is_written_sparsely: bool = False  # So that its samples do not show it.
+    is_written_sparsely: bool = False  # Whether it has had a write that its samples missed.
     is_an_average: bool = False
     is_thawed: bool = False  # Whether an optimizer has begun to train it.
     first_value: Tensor | None = None  # For the snapshots from before it was kept.
@@ -54,7 +57,7 @@ class Slot:
         self.tensor: Tensor = self.found.value
 
     def earliest(self) -> Tensor | None:
-        """Its first value. Where a broken weight has hidden that, the restored weight's."""
+        """The first value, with non-finite elements taken from the weight that it follows."""
         first = self.first_value
         if first is None or self.source is None:
             return first
@@ -100,7 +103,9 @@ class TensorWatch:
         self.slots: list[Slot] = []
         self.shapes: set[torch.Size] = set()  # Of the model's tensors.
         self.seal: Seal | None = None
-        self._quiet_gaps = 0.0  # So far. A single move makes it minus infinity.
+        # The gaps without a move so far. A move after the first gap makes this minus infinity, so
+        # that the loop never gets a `Seal`.
+        self._quiet_gaps = 0.0
         # The sampler's tensors, and by row the bits of those that have a checksum.
         self._summed: tuple[list[Tensor] | None, dict[int, Tensor]] = None, {}
         self._room = FIRST_VALUES_BYTES
@@ -210,7 +215,10 @@ class TensorWatch:
         self._checksums = dict(zip(bits, read_sums(bits.values()), strict=True))
 
     def written_by_the_step(self) -> list[Slot]:
-        """Since the last look, apart from the model's own. What only the loop reaches is its."""
+        """The tensors that the step has written to since the last look, apart from saved ones.
+
+        A change to a tensor that only the loop can reach is left for `moves` to find.
+        """
         before = self._seen
         now = self._seen = self._sampler.read(before if self.seal else None)
         self._checksums = {}
@@ -237,7 +245,7 @@ class TensorWatch:
         return written
 
     def keep(self, slot: Slot) -> bool:
-        """Put it into the snapshots. Returns whether the earlier ones can do without it."""
+        """Include this tensor in the snapshots. Returns whether earlier ones can restore it too."""
         was_kept, slot.is_kept = slot.is_kept, not slot.is_saved
         return slot.is_saved or was_kept or slot.first_value is not None
 
@@ -331,7 +339,7 @@ class TensorWatch:
         return {slot: first for slot in copies if (first := slot.earliest()) is not None}
 
     def checked_tensors(self) -> dict[str, Tensor]:
-        """The averages. They are what a user gets in the end, as often as the weights are."""
+        """The weight averages. They must stay finite, since they are often the final model."""
         return {slot.found.path: slot.look_up() for slot in self.slots if slot.is_an_average}
 
     def _follow(self, before: np.ndarray, has_moved: np.ndarray, moves: Moves) -> np.ndarray:

@@ -208,7 +208,7 @@ def _open(path: str, value: Any) -> tuple[list[Place], list[Found]]:
     if kind is ModuleUse:
         return [_ModuleVariables(path, value)], []
     if issubclass(kind, Tensor):
-        return [], []  # Whoever asked decides how to keep it.
+        return [], []  # The caller of the walk decides how to keep a tensor.
     if issubclass(kind, np.ndarray):
         return _of_an_array(path, value), []
     if issubclass(kind, GENERATOR_TYPES):

@@ -8,7 +8,7 @@ package = "lightning.pytorch"  # `pytorch_lightning` has the same code, but clas
 
 
 def choose(name: str) -> None:
-    """Before the adapter is imported."""
+    """Choose which of Lightning's two packages to heal. Call it before importing the adapter."""
     global package
     if name != package and f"{__name__}.adapter" in sys.modules:
         raise InputError(f"This process already heals the trainers of {package}")

@@ -190,7 +190,10 @@ class LightningAdapter(Adapter):
         return loss.detach() * self.trainer.accumulate_grad_batches, result.asdict()
 
     def update(self) -> None:
-        """Lightning expects the passes to run inside `optimizer.step`. They are done already."""
+        """Step the optimizer, with a closure that returns the loss that is already computed.
+
+        Lightning expects the forward and backward passes to run inside `optimizer.step`.
+        """
         last, self._last, losses = self._last, None, [self._loss if self._last else torch.zeros(())]
 
         def closure() -> Tensor | None:

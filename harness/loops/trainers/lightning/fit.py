@@ -34,7 +34,7 @@ class Fit:
 
     @contextmanager
     def healing(self) -> Iterator[None]:
-        """Surrounds the loop. An LR finder has run before it, with faults that are meant."""
+        """Heal the fit loop in this block. An LR finder is not healed: it is meant to diverge."""
         fit_loop, epoch_loop = self.trainer.fit_loop, self.trainer.fit_loop.epoch_loop
         advance, validate, end = epoch_loop.advance, epoch_loop.val_loop.run, fit_loop.on_run_end
 

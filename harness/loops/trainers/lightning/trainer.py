@@ -118,7 +118,7 @@ class Trainer(pl.Trainer):
                 result = super()._run(model, *args, **kwargs)
         finally:
             self.summary = fit.run.summary if fit.run else None
-        # After an exception it stays, because callbacks may yet ask for a checkpoint.
+        # After an exception `_fit` stays set, because callbacks may yet ask for a checkpoint.
         self._fit = None
         self._healing_state = fit.run.healing_state() if fit.run else fit.saved
         return result

@@ -132,7 +132,8 @@ class TransformersAdapter(Adapter):
     def passes(self, batch: Any, piece: Piece) -> tuple[Tensor | None, Any]:
         trainer, own = self.trainer, self.trainer.accelerator.backward
         batches, num_items = self._window
-        # The trainer's divisor has no effect if it takes the loss for a share of all tokens.
+        # The trainer ignores its divisor when the loss is already divided by the step's count of
+        # tokens. A share that an experiment has determined therefore multiplies the loss.
         factor, divisor = (piece.share, batches) if piece.is_weighed else (1, batches / piece.share)
 
         def backward(loss: Tensor, **kwargs: Any) -> None:

@@ -75,7 +75,7 @@ class Trainer(transformers.Trainer):
         if run and run.driver.is_open:
             run.check()
             if self.args.should_save and not self.args.save_only_model:
-                # First, so that no checkpoint that looks whole is without it.
+                # The healing state is written first, so that no complete checkpoint lacks it.
                 folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
                 folder.mkdir(parents=True, exist_ok=True)
                 save_tensors(folder / FILE, run.healing_state())
