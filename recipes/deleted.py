@@ -8,7 +8,9 @@ from typing import Any
 
 from harness.data.packed import Packed, Rows
 
-NO_FILE = {"file": "", "part": ()}  # A part may be a command, and a checkpoint must run none.
+# Never store or restore these fields. They can hold a shell command, and a checkpoint must not be
+# able to run one.
+NO_FILE = {"file": "", "part": ()}
 
 
 def entry_of(rows: Rows[Any], index: int) -> dict[str, Any]:

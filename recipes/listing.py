@@ -14,7 +14,8 @@ from harness.errors import InputError
 from .locating import Locator, locate
 
 PATH_COLUMNS = ("path", "file", "filename", "filepath")
-ID_COLUMNS = ("image_id", "audio_id", "utt_id", "utterance_id", "file_id", "id")  # Failing those.
+# Used if a table has none of the PATH_COLUMNS.
+ID_COLUMNS = ("image_id", "audio_id", "utt_id", "utterance_id", "file_id", "id")
 KEY_COLUMNS = PATH_COLUMNS + ID_COLUMNS
 GROUP_COLUMNS = ("group", "speaker", "speaker_id", "client_id", "spk_id", "patient", "patient_id")
 TRAIN_NAMES = ("train", "training")
@@ -37,7 +38,8 @@ class Entry(NamedTuple):
     problem: str
     path_column: str | None
     part: tuple[Any, ...] = ()  # Where in the file the sample is, if that is a shard.
-    is_cut_out: bool = False  # Then any times in the row are those in another recording.
+    # The clip is already cut, so any start and end times in its row must not be applied.
+    is_cut_out: bool = False
 
 
 def column_names(configured: str | None, usual: tuple[str, ...]) -> tuple[str, ...]:

@@ -113,7 +113,11 @@ def _add_speech_flags(evaluate: argparse.ArgumentParser, predict: argparse.Argum
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
-    """argparse leaves over the paths that follow a flag, or takes one for the flag's value."""
+    """Parse a command line in which paths may follow flags.
+
+    argparse leaves such paths unparsed, and would take a path after `--timestamps` for that flag's
+    optional value. Both cases are corrected here.
+    """
     for place, (flag, after) in enumerate(itertools.pairwise(argv) if argv[:1] != ["run"] else ()):
         if flag == "--timestamps" and Path(after).exists() and after not in TIMESTAMPS:
             argv = [*argv[:place], "--timestamps=json", *argv[place + 1 :]]
@@ -133,7 +137,8 @@ def main(argv: list[str] | None = None) -> int:
     else:
         options = vars(_parse(argv))
     verb = str(options.pop("verb"))
-    if verb == "run":  # The process is the script's, with its streams and its exceptions.
+    # The user's script owns the process, so leave its streams and exceptions alone.
+    if verb == "run":
         return import_module("harness.cli.run").run(**options)
     if isinstance(sys.stdout, io.TextIOWrapper):  # Names and transcripts come in any script.
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -157,7 +162,8 @@ def _carry_out(verb: str, options: dict[str, Any], is_the_command: bool) -> int:
         discard(sys.stdout)
         return EXIT_FAILED
     except NeedsNewProcess as lost:
-        if is_the_command:  # Otherwise the process belongs to whoever has called this.
+        # Restarting replaces the process, which a program that calls `main` would not expect.
+        if is_the_command:
             restart(lost)
         return EXIT_FAILED
     except InputError as error:

@@ -94,7 +94,8 @@ def _split(text: str) -> list[str]:
 def _quoted(value: str | list[str]) -> str:
     if isinstance(value, list):
         return f"[{','.join(map(_quoted, value))}]"
-    # A name on disk is no interpolation, also where the rest of the path is yet to be made.
+    # If a file or folder really has `${` in its name, escape it so that OmegaConf does not
+    # interpolate it. Only the path up to that name has to exist.
     if (named := re.match(r".*\$\{[^/]*", value)) and os.path.lexists(named[0]):
         value = literal(value)
     return QuotedString(value, Quote.single).with_quotes()

@@ -76,14 +76,15 @@ def build_task(recipe: Recipe, model_node: dict[str, Any], labels: Labels) -> Ta
 def build_for_training(
     config: RunConfig, resumed: dict[str, Any] | None = None
 ) -> tuple[Corpus, Task]:
-    """`resumed` is what the checkpoint that is continued says of its run."""
+    """Read the corpus and build the task. On resume, `resumed` is the checkpoint's metadata."""
     recipe = build_recipe(config.recipe)
     told = vars(recipe)  # A frozen dataclass would refuse an assignment.
     told["resumed_labels"] = resumed and resumed["labels"]
     corpus = _read_corpus(recipe, config.data)
     entries = [each["entry"] for each in set_aside.stored_in(resumed or {}) if each["entry"]]
     if resumed and entries and not set_aside.differs_only_in_those(corpus.train, resumed):
-        told["set_aside"] = entries  # The user may have deleted some.
+        # The user may have deleted quarantined samples. The recipe puts their rows back.
+        told["set_aside"] = entries
         corpus = _read_corpus(recipe, config.data)
     if config.trainer.best_metric == "auto":
         config.trainer.best_metric = corpus.best_metric
@@ -99,7 +100,7 @@ def build_for_training(
 
 
 def by_validation_set(data: DataConfig) -> dict[str, DataConfig]:
-    """A recipe reads one at a time."""
+    """One data config for each validation set, since a recipe reads one set at a time."""
     if not isinstance(data.valid, list):
         return {"valid": data}
     pairs = zip(short_names(data.valid), data.valid, strict=True)

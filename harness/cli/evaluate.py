@@ -165,7 +165,8 @@ def _say_scores(scores: dict[str, Scores], task: Task) -> None:
         lines[name] = {metric: f"{value:.4g}" for metric, value in own.metrics.items()}
         for metric, (low, high) in own.spread.intervals().items():
             lines[name][metric] += f"  (95%: {low:.3g} to {high:.3g}, by {own.spread.units})"
-    _say_lines(under_set_names(lines))  # The first set's plain keys would pass for the total.
+    # Print every metric under its set's name. A bare `wer` would look like the total of all sets.
+    _say_lines(under_set_names(lines))
     if rules := task.rules():
         said = ", ".join(f"{key}={value}" for key, value in rules.items())
         say(f"By recipe.scoring: {said}. The raw scores are on the text as written.")

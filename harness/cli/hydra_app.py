@@ -65,7 +65,11 @@ def config_of(arguments: list[str]) -> RunConfig | None:
 
 
 def _commanded(stored: dict[str, Any], arguments: list[str]) -> list[tuple[str, Any]]:
-    """The stored settings that a command replaces, and all that its choices of groups set."""
+    """The settings that need no --trust, because the user's own command chooses them.
+
+    These are the stored settings that the command overrides, and everything that its config groups
+    (such as `model=...`) set.
+    """
     keys = set(map(key_of, arguments))
     commanded = [(key, value) for key, value in compose.flatten(stored) if key in keys]
     choosing = [

@@ -33,7 +33,11 @@ HYPERPARAMETERS = ("recipe", "model", "optim.name", "optim.lr", "data.batch_size
 
 
 def run_job(config: RunConfig, path: Path, request: Request) -> Summary:
-    """`config` and `path` are the request's, unless this process is a restart."""
+    """Start or resume one run.
+
+    `config` and `path` come from `request`, except after an automatic restart. They then point to
+    the run that has to be resumed.
+    """
     kept: list[str] = []
     if config.resume == "auto" and RunFolder(path).is_used():
         config, kept = _as_it_began(config, RunFolder(path), request)
@@ -59,7 +63,8 @@ def run_job(config: RunConfig, path: Path, request: Request) -> Summary:
     stored = _to_store(config)
     if config.init_from and not (resume and any(folder.checkpoints.glob("step-*.pt"))):
         notes.append(start_from(task, Path(config.init_from)))
-    if not config.trainer.shard:  # Else the device gets this rank's shard alone.
+    # A sharded model stays on the CPU for now, so that the device gets only this rank's shard.
+    if not config.trainer.shard:
         task.model.to(choose_device(config.trainer.device))
     optimizer = make_optimizer(config.optim, task.model, len(task.outputs()))
     unfit = task.screen(corpus.train)
@@ -92,7 +97,10 @@ def run_job(config: RunConfig, path: Path, request: Request) -> Summary:
 def _as_it_began(
     composed: RunConfig, folder: RunFolder, request: Request
 ) -> tuple[RunConfig, list[str]]:
-    """For `resume=auto`. Also gives a note, if a new run would have had other settings."""
+    """The config with which `resume=auto` continues a stored run.
+
+    Also returns a note for the user if the same command would give a new run other settings.
+    """
     stored = folder.read_config()
     if "recipe" not in stored:
         raise InputError(f"{folder.path} comes from a program of your own. Resume it there.")

@@ -71,7 +71,11 @@ def carry_out(request: Request) -> tuple[int, str | None]:
 
 
 def _serve_a_sweep() -> int:
-    """Standard input stays open for as long as the sweep lives."""
+    """Run one job of a sweep, in the subprocess that the sweep has started for it.
+
+    The sweep holds our standard input open. If that pipe closes, the sweep has died, and the job
+    stops itself with SIGTERM.
+    """
     request = Request(**json.loads(sys.argv[1]))
     for name in LAUNCHER_SIGNALS:  # Slurm sends them to every process of the job.
         signal.signal(getattr(signal, name), lambda *_: signal.raise_signal(signal.SIGTERM))

@@ -32,7 +32,7 @@ def continued(
     overrides: Iterable[str],
     choices: dict[str, str | None],
 ) -> RunConfig:
-    """The stored run's config, with what a command with `resume=auto` names in place of its own."""
+    """The stored run's config, overridden by the settings that the command names explicitly."""
     values, own = copy.deepcopy(stored), asdict(composed)
     stored_choices = values.pop("choices", {})
     named = list(OF_ONE_ATTEMPT)
@@ -60,7 +60,10 @@ def differences(kept: RunConfig, composed: RunConfig) -> list[str]:
 
 
 def fitted_to_init_from(config: RunConfig, overrides: Iterable[str]) -> RunConfig:
-    """For a new run, whose model has to take the stored weights that it starts from."""
+    """Copy the model's shape and input settings from the `init_from` run, so its weights fit.
+
+    Settings that the command names explicitly are kept.
+    """
     if not config.init_from:
         return config
     stored, values = peek(find_trained(Path(config.init_from)))["config"], asdict(config)

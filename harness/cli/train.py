@@ -25,7 +25,8 @@ def train(arguments: list[str]) -> int:
         hydra = HydraConfig.get()
         request = Request(
             compose.plain(config),
-            compose.as_written(hydra.runtime)["output_dir"],  # It holds the working folder's name.
+            # Left unresolved: the path includes the working folder, whose name may contain `${`.
+            compose.as_written(hydra.runtime)["output_dir"],
             {group: hydra.runtime.choices.get(group) for group in compose.GROUPS},
             list(hydra.overrides.task),
             trust.FLAG in arguments,

@@ -48,7 +48,8 @@ def require_trust(
 
 
 def note_own_export(file: Path) -> None:
-    with suppress(OSError):  # It then needs the flag, as anyone else's does.
+    # Without the mark, loading this export needs --trust, like an export from elsewhere.
+    with suppress(OSError):
         (mark := _mark_of(file)).parent.mkdir(parents=True, exist_ok=True)
         mark.touch()
 

@@ -1,7 +1,8 @@
-"""The batches of `load_batch`, bit for bit, by the shortcuts that a set of samples allows.
+"""Load the same batches as `load_batch`, bit for bit, but faster.
 
-Seeding the global generators takes longer than loading a small sample, and most data sets draw
-from one of them at most. So those that the first batches leave alone are seeded once for a batch.
+Seeding the global random generators takes longer than loading a small sample, and most data sets
+use at most one of them. So the first batches are watched to see which generators the samples use.
+Afterwards only those are seeded for each sample, and the others once for each batch.
 """
 
 import random
@@ -19,7 +20,8 @@ from harness.devices.seeding import HOST_GENERATORS, host_states, seed_host
 from harness.process.shadowing import shadowed
 
 WATCHED_BATCHES = 32
-# A sample that calls one of these may draw, and put the generator's state back afterwards.
+# A sample may save a generator's state, draw from it, and restore the state. Comparing states would
+# miss that, so a call to one of these functions also counts as using the generator.
 READERS: list[tuple[str, Any, str]] = [
     ("python", random, "getstate"),
     ("numpy", np.random, "get_state"),
@@ -39,7 +41,11 @@ class Fetcher:
         return Batch(layout, list(map(self._part, layout)))
 
     def _part(self, draws: Sequence[Draw]) -> Any:
-        """Collating and the loss go on with the generators as the last sample left them."""
+        """Load and collate one micro-batch.
+
+        Every path leaves the generators as loading the last sample would, because collation and the
+        loss may draw from them next.
+        """
         if (whole := self.samples.load_at_once(samples_of(draws))) is not None:
             seed_host(*position_of(self.seed, draws[-1]))
             return whole
@@ -77,7 +83,11 @@ class Fetcher:
             return self.samples.load_deferred(*draw)
 
     def _load_quickly(self, draws: Sequence[Draw]) -> list[Any]:
-        """If a sample draws from a further generator after all, the batch is loaded again."""
+        """Seed each sample only with the generators that are known to be used.
+
+        If a sample turns out to use another generator, the batch is loaded again with that one
+        seeded too.
+        """
         seeded = frozenset(self._used)
         try:
             with self._noting_draws(draws[-1]):

@@ -1,4 +1,4 @@
-"""What takes a pass over a large corpus to find out, kept in files. It never changes a result."""
+"""A file cache for results that need a pass over a whole corpus. It never changes a result."""
 
 import hashlib
 import logging

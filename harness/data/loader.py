@@ -26,7 +26,9 @@ class BatchLoader:
         self._batches = Fetcher(samples, seed)
         count = default_count(device) if config.workers is None else config.workers
         self.workers = Workers(self._batches, count, config.worker_timeout_s)
-        self._is_on_trial = config.workers is None  # Nobody has said that the data can be forked.
+        # The user did not ask for workers, so check with the first batch that the data works in
+        # them.
+        self._is_on_trial = config.workers is None
         self._crashes: Counter[int] = Counter()
         self._fatal: dict[Draw, str] = {}  # Loading these here would crash the run itself.
 
@@ -51,7 +53,8 @@ class BatchLoader:
         except WorkerError:
             self.workers.give_up(f"the data loads here, but {failure}")
             return own
-        raise failure  # It has passed, so the caller may record it and ask again.
+        # The error was transient. Raise it so that the caller can record it and ask again.
+        raise failure
 
     def sample(self, draw: Draw) -> Any:
         """One sample. A worker tries it first, in case it crashes or hangs its decoder."""
@@ -72,7 +75,11 @@ class BatchLoader:
         self.workers.close()
 
     def _try_workers(self, layout: Layout, upcoming: Iterable[Layout]) -> Batch:
-        """With an open file or GPU tensors in the data set, a worker fails or reads wrongly."""
+        """Load the first batch both here and in a worker, and give up on workers if they disagree.
+
+        A data set that holds an open file or GPU tensors can fail in a forked worker, or silently
+        read the wrong data.
+        """
         own = self.load(layout)
         self._is_on_trial = False
         try:
@@ -89,7 +96,11 @@ class BatchLoader:
                 raise BadSample(why)
 
     def _why_fatal(self, draw: Draw) -> str | None:
-        """A crash with augmentation may come from that alone, such as from a file of noise."""
+        """Why loading this draw crashes workers, or None if it is not known to.
+
+        A crash without augmentation rules out the sample in every epoch. A crash with augmentation
+        rules out only that draw, since the cause may be the augmentation, such as a bad noise file.
+        """
         return self._fatal.get(draw) or self._fatal.get(Draw(draw.sample, None))
 
 

@@ -1,6 +1,6 @@
-"""Find the samples of one split that are another's, resized or encoded anew.
+"""Find samples that are resized or re-encoded copies of samples in another split.
 
-Each sample has a sketch: a short vector that such changes hardly turn.
+Each sample has a sketch: a short unit vector whose direction barely changes under such edits.
 """
 
 from collections.abc import Iterator
@@ -8,9 +8,12 @@ from collections.abc import Iterator
 import numpy as np
 
 SIMILAR, CERTAIN = 0.93, 0.997  # Cosines of two sketches.
-# In a set of look-alikes, such as trousers on white, the second nearest is about as near.
+# A match that is only SIMILAR must be this many times closer than the second nearest sample. That
+# rejects sets of look-alikes, such as trousers on white, where many samples are about as near.
 CLOSER = 5.0
-LEAF, TREES = 4096, 6  # Sketches that are all compared, and the ways of grouping a larger set.
+# Up to LEAF sketches are compared exhaustively. A larger set is split into leaves of that size by
+# each of TREES random projection trees.
+LEAF, TREES = 4096, 6
 
 
 def sketch_of(values: np.ndarray) -> np.ndarray | None:

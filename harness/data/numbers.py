@@ -10,7 +10,7 @@ _TWO_READINGS = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}")
 
 
 def to_number(value: Any, decimal: str | None = None) -> float | None:
-    """None if it is no number, or if that takes the table's `decimal` mark and none is given."""
+    """Parse a cell. None if it is no number, or is ambiguous ("1,250") and `decimal` is None."""
     if type(value) is not str:
         return _float(value)
     if decimal != "," and (number := _float(value)) is not None:

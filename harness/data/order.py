@@ -24,10 +24,10 @@ def draw_by_weight(
 
 
 def by_windows(blocks: np.ndarray, window: int, rng: np.random.Generator) -> np.ndarray:
-    """Sorts shuffled draws, given their `blocks`, so that few blocks are in use at a time.
+    """An order for shuffled draws in which only a few storage blocks are in use at a time.
 
-    The blocks are put in a random row, and that is cut into windows of so many draws. Within a
-    window the draws stay shuffled.
+    `blocks` gives each draw's block. The blocks are lined up in random order, and that sequence is
+    cut into windows of `window` draws. Within a window the draws stay shuffled.
     """
     ranks = rng.permutation(int(blocks.max()) + 1).astype(np.int32)
     windows = np.empty(len(blocks), np.int32)
@@ -36,9 +36,9 @@ def by_windows(blocks: np.ndarray, window: int, rng: np.random.Generator) -> np.
 
 
 def dealt_to_processes(order: np.ndarray, processes: int) -> np.ndarray:
-    """A process takes every nth sample of a batch. Give each a stretch of `order` to itself.
+    """Interleave `order` so that each process reads one contiguous stretch of it.
 
-    Then no two of them read the same block.
+    A process takes every nth sample of a batch. Without this, all of them would read every block.
     """
     dealt = np.empty_like(order)
     for process, stretch in enumerate(np.array_split(order, processes)):

@@ -31,7 +31,7 @@ class Rows(ABC, Generic[T]):
     """A read-only list of named tuples that hold plain values."""
 
     index: IndexCache | None = None  # If the rows are kept in one.
-    key: object = None  # Then this names their content.
+    key: object = None  # Identifies the rows' content in that index.
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -59,7 +59,7 @@ class Rows(ABC, Generic[T]):
         return self, index
 
     def derived(self, name: object, compute: Callable[[], Arrays]) -> Arrays:
-        """What follows from the rows and `name` alone. It is kept for as long as they are."""
+        """Arrays that depend only on these rows and `name`. They are cached if the rows are."""
         return self.index.arrays((self.key, name), compute) if self.index else compute()
 
 

@@ -21,7 +21,8 @@ class Prefetcher:
         self.loader = loader
         self._stream, self._to_device = CopyStream(device), to_device
         self._upcoming: list[Layout] = []
-        self._ahead: Batch | Exception | None = None  # For the first of those.
+        # The prefetched batch for `_upcoming[0]`, or the error that loading it raised.
+        self._ahead: Batch | Exception | None = None
 
     def batch(self, layout: Layout, upcoming: Iterable[Layout]) -> Batch:
         ahead = self._ahead if self._upcoming[:1] == [layout] else None
@@ -34,9 +35,10 @@ class Prefetcher:
         return ahead
 
     def fetch(self) -> None:
-        """For when the device is busy. It takes only a batch that a worker has finished.
+        """Start copying the next batch to the device. Call this while the device is computing.
 
-        Loading here would move the step's generators, and a crash would be put on the wrong step.
+        It takes only a batch that a worker has finished. Loading one in this process would advance
+        the current step's random generators, and a crash would be blamed on the wrong step.
         """
         if self._ahead or not (self._upcoming and self.loader.workers.has_done(self._upcoming[0])):
             return
@@ -50,5 +52,5 @@ class Prefetcher:
             self._ahead = replace(batch, parts=parts)
 
     def drop(self) -> None:
-        """Healing needs the device's memory."""
+        """Discard the prefetched batch, which frees its device memory for healing."""
         self._ahead, self._upcoming = None, []

@@ -29,7 +29,9 @@ class BatchSampler:
         self.accumulate = accumulate
         self.seed = seed
         self.shuffle = shuffle
-        self.processes = processes  # When the run began. A resume keeps its batches.
+        # The number of processes when the run began. A resume on another number keeps the same
+        # batches.
+        self.processes = processes
         self.num_samples = count = len(samples)
         self._sizes, self._limit = samples.sizes, samples.size_limit
         self._blocks, self._window = samples.blocks, samples.window
@@ -121,7 +123,9 @@ class BatchSampler:
         if self._buckets is None:
             dealt = order.dealt_to_processes(windowed, self.processes)
             return dealt, np.arange(len(self._cuts) - 1)
-        # Stretches of their own would drift apart, since each has another number in a bucket.
+        # Batches of similar size are not dealt out, so every process reads every block. Separate
+        # stretches would drift apart, since each holds a different number of samples of each
+        # bucket.
         times = np.argsort(self._buckets[indices[windowed]], kind="stable")
         return windowed[times], np.argsort(times[self._cuts[:-1]])
 

@@ -39,10 +39,11 @@ class Samples(ABC):
     # What each sample adds to a padded batch, such as its frames. With sizes, batches hold
     # samples of similar size, and a batch that runs out of memory is split by size.
     sizes: np.ndarray | None = None
-    size_limit: int | None = None  # On a batch's samples times the largest one's size.
+    # The limit on a batch's padded size: its number of samples times the largest one's size.
+    size_limit: int | None = None
     weights: np.ndarray | None = None  # How often to draw each, in proportion.
-    # For samples in shards: a number for each stretch that is best read at once, and over how
-    # many samples they may be shuffled.
+    # For samples in shards: `blocks` gives each sample's block, a stretch of a file that is best
+    # read at once. Shuffling mixes only `window` samples at a time, so few blocks are in use.
     blocks: np.ndarray | None = None
     window = 1
     group_name = "group"  # What `group` gives.
@@ -92,7 +93,10 @@ class Samples(ABC):
         return ""
 
     def recording(self, index: int) -> str:
-        """What it is cut from. That stands in for the group, unless there are several groups."""
+        """The recording that the sample is cut from.
+
+        It takes the place of `group` unless the set has several groups.
+        """
         return ""
 
     def listing(self) -> Iterator[tuple[str | int, str]]:
@@ -201,7 +205,10 @@ def _is_one_position(key: Any) -> bool:
 
 
 def _is_in_plain_rows(tensor: torch.Tensor) -> bool:
-    """Otherwise indexing and stacking may give different layouts, and so different rounding."""
+    """Whether indexing this tensor gives the same memory layout as stacking its rows.
+
+    A different layout could select other kernels, and so change the rounding.
+    """
     if tensor.dtype in (torch.uint16, torch.uint32, torch.uint64):
         return False  # Not every version of torch can index these.
     is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided
@@ -217,7 +224,10 @@ class Draw(NamedTuple):
 
 
 class Draws(Sequence[Draw]):
-    """The samples of one batch. A healthy step never looks at each, so it makes no `Draw`."""
+    """The draws of one batch, stored as indices and one epoch.
+
+    `Draw` objects are made only on access, which saves their cost in a healthy step.
+    """
 
     def __init__(self, samples: Sequence[int], epoch: int) -> None:
         self.samples = samples
@@ -248,7 +258,10 @@ def samples_of(draws: Sequence[Draw]) -> list[int]:
 
 
 class Share(NamedTuple):
-    """Of one part of a split batch. A step may accumulate several batches."""
+    """The weight of one part of a split batch: within that batch, and within the whole step.
+
+    The two differ when a step accumulates several batches.
+    """
 
     of_its_batch: float
     of_the_step: float
@@ -260,7 +273,8 @@ class Batch:
 
     layout: Layout
     parts: list[Any]
-    origin: int | None = None  # If it was recorded: the step whose generators go with it.
+    # For a recorded batch: the step whose random generator states belong with it.
+    origin: int | None = None
     shares: list[Share] | None = None  # If the parts are not weighted by their samples.
 
     def weight(self, index: int) -> float:

@@ -40,7 +40,10 @@ def read_notes(path: Path) -> dict[int, str]:
 
 
 def with_later_ones(checkpoint: Mapping[str, Any], notes: Path) -> dict[str, Any]:
-    """After a kill, quarantine.jsonl lists samples that no checkpoint knows of."""
+    """The checkpoint, plus the notes on samples that were quarantined after it was saved.
+
+    After a kill, quarantine.jsonl can list samples that no checkpoint knows of.
+    """
     own = {json.loads(line)["index"]: line for line in checkpoint.get("set_aside", ())}
     return {**checkpoint, "set_aside": list((read_notes(notes) | own).values())}
 

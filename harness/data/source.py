@@ -16,7 +16,7 @@ from harness.state import schemas
 class BatchSource(ABC):
     """Says what each step's batch is, and builds it with samples left out or replaced."""
 
-    num_steps: int  # Whose batches are known.
+    num_steps: int  # The number of steps whose batches are known so far.
     steps_per_epoch = 1
     samples_per_step: float
     samples: Samples | None = None  # The data set, if the source has one and can index it.
@@ -24,7 +24,8 @@ class BatchSource(ABC):
     forgets = False  # Whether it can load only the steps that it has kept.
     knows_its_samples = False  # Whether a batch of one is a sample, even without `samples`.
     has_all_samples = False  # Whether this rank can load the other ranks' parts too.
-    axis = 0  # That holds the samples, in a batch that came without a list of them.
+    # The axis that indexes the samples, in a batch that came without a list of its samples.
+    axis = 0
     waited_s = 0.0  # For batches, in this attempt.
 
     @abstractmethod
@@ -71,7 +72,10 @@ class BatchSource(ABC):
         return range(len(self.samples or ()))
 
     def use_axis(self, axis: int, step: int) -> bool:
-        """From this step on. Returns whether the source can: one with a data set need not guess."""
+        """Split batches along `axis` from this step on. Returns whether the source can do so.
+
+        A source with a data set returns False: it builds batches from samples, and needs no axis.
+        """
         return False
 
     def id(self, sample: int) -> str | int:
@@ -85,11 +89,11 @@ class BatchSource(ABC):
         return False
 
     def distinct(self, samples: Iterable[int]) -> list[int]:
-        """Without those that are known to be an earlier one of the quarantine, come again."""
+        """Drop repeats from quarantined samples: one sample may recur under a new number."""
         return list(samples)
 
     def names_of(self, samples: Iterable[int]) -> dict[int, tuple[int, str]]:
-        """For a checkpoint: each one's index and file, where its number does not say them."""
+        """For a checkpoint: each sample's index and file, if its number does not give them."""
         return {}
 
     def recall(self, names: dict[int, tuple[int, str]]) -> None:
@@ -112,12 +116,12 @@ class BatchSource(ABC):
         return None
 
     def seek(self, step: int, position: schemas.Stream) -> str:
-        """Go on from there. Returns a sentence that says how."""
+        """Continue from a saved `position`. Returns a sentence that tells the user how."""
         raise NotImplementedError
 
     @property
     def has_workers(self) -> bool:
-        """Of its own, which it can replace."""
+        """Whether the source has loader workers that `replace_workers` can restart."""
         return False
 
     def replace_workers(self) -> None:

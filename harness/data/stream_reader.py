@@ -1,4 +1,9 @@
-"""Read a user's stream step by step, pass after pass, and get back to a place in it."""
+"""Read a user's stream step by step, pass after pass, and return to a saved position in it.
+
+A stream with `state_dict` returns through that, and is as exact as its own state: `datasets`, for
+one, loses its shuffle buffer. Any other stream is reopened and its items are skipped, which is
+exact only if they come in the same order again.
+"""
 
 import copy
 from collections.abc import Iterable, Iterator

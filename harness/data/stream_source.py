@@ -36,7 +36,7 @@ class StreamSource(BatchSource):
         self.num_steps = self.steps_per_epoch = settings.trainer.max_steps
         self.samples_per_step = self._size = self.batch_size * self.accumulate
         self._reader = StreamReader(stream, self.seed, self._size)
-        self._first = self._unread = 0  # The window holds the steps from one up to the other.
+        self._first = self._unread = 0  # The window holds the steps in range(_first, _unread).
         self._items: dict[int, Any] = {}  # Each sample, or what reading it raised.
         self._bytes: dict[int, int] = {}  # By step.
         self._marks = {0: self._reader.mark()}  # Where the stream stood before each step.
@@ -77,7 +77,9 @@ class StreamSource(BatchSource):
         return sum(size for own, size in self._bytes.items() if own >= step)
 
     def forget_before(self, step: int) -> None:
-        self._read_up_to(step)  # Those of a bad stretch are never loaded.
+        # Healing may have skipped some steps without loading them, so read past their samples
+        # first.
+        self._read_up_to(step)
         for old in range(self._first, step):
             del self._bytes[old], self._marks[old]
             for sample in self.candidates(old):

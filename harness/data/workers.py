@@ -60,7 +60,8 @@ class Workers(Generic[Job, Result]):
         self.function = function
         self.count = count
         self.timeout_s = timeout_s
-        self.warning: str | None = None  # Once it has given up on them.
+        # Says why, once loading has fallen back to the main process.
+        self.warning: str | None = None
         self._pool: list[_Worker] = []
 
     @property

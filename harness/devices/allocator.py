@@ -19,14 +19,22 @@ def _glibc() -> Any:
 
 
 def keep_freed_memory() -> None:
-    """For the command alone. `fit` leaves the user's process as it is."""
+    """Make glibc keep freed blocks for reuse, which saves page faults in every step.
+
+    Memory use then stays near its peak. So only `harness train` calls this, and `fit` leaves the
+    user's process as it is.
+    """
     if glibc := _glibc():
-        glibc.mallopt(M_MMAP_THRESHOLD, 32 * 2**20)  # Smaller blocks use the heap. The maximum.
+        # Blocks below this size come from the heap. 32 MB is the highest value that glibc accepts.
+        glibc.mallopt(M_MMAP_THRESHOLD, 32 * 2**20)
         glibc.mallopt(M_TRIM_THRESHOLD, -1)  # Never shrink the heap.
 
 
 def return_freed_memory() -> None:
-    """For when memory is short. A small block that lives long can keep a large one from reuse."""
+    """Restore glibc's defaults and give freed memory back to the system, when memory is short.
+
+    In a heap that never shrinks, a small long-lived block can prevent the reuse of a large gap.
+    """
     if glibc := _glibc():
         glibc.mallopt(M_MMAP_THRESHOLD, 2**17)  # These two are what glibc begins with.
         glibc.mallopt(M_TRIM_THRESHOLD, 2**17)

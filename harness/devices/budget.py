@@ -60,7 +60,7 @@ class Budget:
             self._add(owner, "held", size)
 
     def copies_that_fit(self, size: int, freed: int) -> int:
-        """In memory and on the disk together, in the place of copies of `freed` bytes."""
+        """How many copies of `size` bytes fit in memory and on disk, after freeing `freed`."""
         limit = self._look()
         from_disk = min(freed, self.mapped)
         in_memory = self.size - self.held + freed - from_disk
@@ -79,7 +79,9 @@ class Budget:
             return None
         with suppress(OSError), tempfile.TemporaryFile(dir=self._folder()) as file:
             file.truncate(size)
-            if hasattr(os, "posix_fallocate"):  # Or a disk that fills would end the process.
+            # Reserve the space now. Writing to a sparse map on a full disk kills the process
+            # (SIGBUS).
+            if hasattr(os, "posix_fallocate"):
                 os.posix_fallocate(file.fileno(), 0, size)
             mapped = mmap.mmap(file.fileno(), size)
             self._add(mapped, "mapped", size)
@@ -98,7 +100,10 @@ class Budget:
         return limit
 
     def _room_on_disk(self, limit: Limit) -> int:
-        """Half of what is free there too. Zero where a mapped file counts against the limit."""
+        """The bytes that mapped files may still take: half of the free disk space.
+
+        Zero if mapping a file would not relieve the limit, as under `ulimit -v` or on a RAM disk.
+        """
         assert self._folder is not None
         folder = self._folder().resolve()
         with suppress(OSError):

@@ -53,7 +53,10 @@ def require_alive(device: torch.device) -> None:
 
 
 def _too_few_gpus() -> str | None:
-    """All ranks have to find this, or those with a GPU would wait for the others in NCCL."""
+    """An error message if this machine has more processes than GPUs.
+
+    Every rank must reach the same answer, or those with a GPU would wait in NCCL for the others.
+    """
     processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if processes == 1 or not 0 < (gpus := torch.cuda.device_count()) < processes:
         return None

@@ -39,12 +39,19 @@ class Determinism:
 
     @contextmanager
     def passes(self) -> Iterator[None]:
-        """Fused attention takes its exact kernel only if inexact operations are errors."""
+        """Surrounds the forward and backward passes, where nondeterministic operations raise.
+
+        Fused attention chooses its deterministic kernel only in that mode, and not if they just
+        warn.
+        """
         with self._mode("warn" if self.inexact else "error"):
             yield
 
     def gives_way_to(self, error: Exception) -> bool:
-        """Whether this is torch's refusal of an operation. If so, such are allowed from now on."""
+        """Whether `error` is torch refusing a nondeterministic operation.
+
+        If so, such operations only warn from now on, and the caller can try again.
+        """
         refusal = REFUSAL.match(str(error)) if self.is_on and not self.inexact else None
         if refusal:
             self.inexact = refusal[1]

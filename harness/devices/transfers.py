@@ -155,7 +155,10 @@ def wait_for(device: torch.device) -> None:
 
 
 def never_free_tensors() -> None:
-    """The device is lost. Freeing pinned memory records an event, which would abort the process."""
+    """Leak every live tensor on purpose, after the device has been lost.
+
+    Freeing pinned memory records a CUDA event, which would now abort the process.
+    """
     tensors = [each for each in gc.get_objects() if issubclass(type(each), Tensor)]
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(tensors))  # It also outlives the interpreter's end.
 

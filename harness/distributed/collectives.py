@@ -72,12 +72,16 @@ class Collectives:
         if self.device.type != "cpu":
             self.collective(dist.reduce_scatter_single, output, whole, group=self.tensors)
             return
-        parts = torch.empty_like(whole)  # gloo's own all-reduces the whole, and so sends it twice.
+        # gloo's reduce-scatter all-reduces the whole tensor, which sends twice the data.
+        parts = torch.empty_like(whole)
         self.collective(dist.all_to_all_single, parts, whole, group=self.tensors)
         torch.sum(parts.view(self.world_size, -1), 0, out=output)
 
     def collective(self, function: Callable[..., T], *arguments: Any, **options: Any) -> T:
-        """Call one of torch's. The others are in it already, so this rank has to get through."""
+        """Call a torch collective, and try once more if it runs out of memory.
+
+        The other ranks are already waiting in it, so this rank cannot back out.
+        """
         try:
             with self.waiting():
                 return function(*arguments, **options)
@@ -96,7 +100,10 @@ class Collectives:
 
     @contextmanager
     def committed(self) -> Iterator[None]:
-        """The others wait in a collective of this block, where nothing can tell them of a fault."""
+        """Mark a block whose collectives the other ranks will enter whatever happens here.
+
+        They cannot be told of an error in the block, so any error ends this rank's part in the run.
+        """
         try:
             yield
         except ProcessLost:
@@ -127,7 +134,8 @@ class Collectives:
 
     def wait_for(self, works: list[Any]) -> None:
         """Those of collectives that were started with `async_op`."""
-        # NCCL's `wait` only holds back the stream. Block here, or the wait would pass for work.
+        # NCCL's `wait` blocks only the stream, and not the host. Synchronize before and after it,
+        # so that time spent waiting for other ranks counts in `waited_s` and not as computation.
         stream = torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
         if stream:
             stream.synchronize()

@@ -48,12 +48,15 @@ class _Request(NamedTuple):
 
 @dataclass
 class DistContext(Collectives):
-    # What a rank may `ask` for. All are called with its arguments, and with `own` if they asked.
+    # The functions that a rank may `ask` for, by name. Every rank calls the function with the
+    # request's arguments. Only the ranks that asked pass their `own` value, and the others None.
     services: dict[str, Callable[..., Any]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.has_made_the_group = False  # Then new processes can make it again.
+        # True if we started the process group, in which case restarted processes can start it
+        # again.
+        self.has_made_the_group = False
         self._status: Callable[[], Any] = lambda: None
         self._statuses: list[Any] = []
         self._plan: deque[_Request] = deque()
@@ -135,10 +138,11 @@ class DistContext(Collectives):
 
     @contextmanager
     def planned(self) -> Iterator[None]:
-        """All ranks enter this block, and leave it once no rank asks for more in it.
+        """A block that all ranks enter together, and leave once no rank has further requests.
 
-        If they all asked alike last time, those requests are the plan, which saves the rounds of
-        asking. Every rank serves the whole plan, whatever it turns out to need itself.
+        If all ranks made the same requests last time, that sequence becomes the plan. They then
+        serve it without announcing each request, which saves a collective for each. Every rank
+        serves the whole plan, even the parts that it turns out not to need.
         """
         self.barrier()
         asked: list[_Request] = []
@@ -195,7 +199,8 @@ class DistContext(Collectives):
         with self.waiting():
             messages = self._mailbox.exchange(pickle.dumps(own))
         pairs = [own if r == self.rank else pickle.loads(m) for r, m in enumerate(messages)]
-        # A request reaches the ranks at different places, so only other rounds count as shared.
+        # During a request the ranks may be at different points of the loop. So keep the statuses
+        # only from rounds without one, which all ranks see at the same point.
         if not any(isinstance(each, _Request) for each, _ in pairs):
             self._statuses = [status for _, status in pairs]
         return [each for each, _ in pairs]

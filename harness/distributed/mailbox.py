@@ -1,7 +1,7 @@
-"""Each rank's bytes to all ranks, in one collective on a small tensor.
+"""Send each rank's bytes to all ranks, in one collective on a small tensor.
 
-`all_gather_object` takes two, and gloo's all-gather passes each message around a ring. Its
-all-to-all sends them all at once.
+`all_gather_object` needs two collectives, and gloo's all-gather passes each message around a ring.
+gloo's all-to-all sends all messages at once, so that is used here.
 """
 
 from typing import Any

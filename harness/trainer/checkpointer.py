@@ -44,7 +44,10 @@ class Checkpointer:
         self._described: dict[int, str] = {}
 
     def save(self, state: Snapshot, has_device: bool = True) -> None:
-        """`state` has been checked: an unchecked one could rotate the good ones away."""
+        """Write a checkpoint of `state`, which must have passed the healer's check.
+
+        Only the newest checkpoints are kept, so saving bad states could push out all the good ones.
+        """
         state = self.module.state.for_disk(state, has_device and not self.is_saved_elsewhere)
         content: schemas.StepCheckpoint = {
             **self._description(),

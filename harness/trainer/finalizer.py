@@ -68,7 +68,8 @@ class Finalizer:
         logged = self.reporter.last_loss, self.reporter.history
         evidence = healer.runner, healer.monitor, healer.snapshots
         with self.module.program.aside():
-            # Its experiments need copies of the state.
+            # `learning_warning` runs experiments on copies of the state, so skip it if memory is
+            # short.
             warnings = [] if healer.snapshots.is_short else [learning_warning(*evidence, *logged)]
             own_failure = failed_backoff(*evidence)
         # This also waits for the other ranks, which may still need this one's shards as they are.
@@ -121,7 +122,10 @@ class Finalizer:
         return cause if cause and (steers or is_likely_bug(cause)) else failed
 
     def _save_last_good(self) -> None:
-        """With several ranks the folder stays as it is, since they may be unable to talk."""
+        """Save the last good state. Only a single process also repairs or moves the run folder.
+
+        With several ranks that takes collectives, which may no longer work after a failure.
+        """
         if self.dist.world_size == 1:
             self.loop.keeper.mend()
             self.loop.keeper.save_at_last(self.checkpointer.save_last_good)

@@ -114,7 +114,7 @@ def fit(
         "worker_timeout_s": worker_timeout_s,
     }
     stored = config_to_continue(named_folder, resume)
-    # Half precision changes what a model can learn, so it is never chosen unasked either.
+    # Half precision changes what a model can learn, so `fit` uses it only if the caller asks.
     trainer.setdefault("precision", stored.get("trainer", {}).get("precision", "fp32"))
     settings = make_settings(seed, data, schedule, clip_of(clip, stored), trainer, heal)
     settings = replace(settings, trackers=trackers or [])
@@ -164,7 +164,10 @@ def _unwrapped(wrapper: nn.parallel.DistributedDataParallel) -> nn.Module:
 
 
 def _given(wrapper: nn.Module, function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    """The user's function still gets their wrapper, which for that call only passes things on."""
+    """Make `function` receive the user's DDP wrapper, as it expects, but bypass DDP itself.
+
+    For the length of the call, the wrapper's `forward` goes straight to the inner model.
+    """
 
     @functools.wraps(function)
     def call(model: nn.Module, batch: Any) -> Any:

@@ -101,7 +101,8 @@ class FolderKeeper:
         if not (failure := attempt()):
             return
         home, claim = RunFolder(self.folder.path), (self._lock, self._locked)
-        self._lock = None  # Home stays claimed, in case nowhere else will do.
+        # Keep the original folder's lock in `claim`, in case no other place works.
+        self._lock = None
         for parent in self.dist.from_main(self._other_parents):
             if path := self.dist.from_main(partial(self._move_into, parent, home.path)):
                 self._follow(path)
@@ -132,7 +133,10 @@ class FolderKeeper:
         self._lock = self._locked = None
 
     def _has_our_lock(self) -> bool:
-        """An open file keeps its inode, so a lock with another one is another run's."""
+        """Whether the folder's lock file is still the one that this run has locked.
+
+        We hold ours open, so its inode cannot be reused. A file with another inode is not ours.
+        """
         with suppress(FileNotFoundError, NotADirectoryError):
             return bool(self._locked and os.path.samestat(self.folder.lock.stat(), self._locked))
         return False
@@ -140,7 +144,8 @@ class FolderKeeper:
     def _is_lost(self) -> bool:
         if not self._lock:
             return False
-        with suppress(OSError):  # An outage, which a new folder would not cure.
+        # Any other OSError is a storage outage, which a new folder would not cure.
+        with suppress(OSError):
             parts = self.folder.config, self.folder.checkpoints
             return not (self._has_our_lock() and all(part.exists() for part in parts))
         return False

@@ -157,7 +157,12 @@ class Loop:
             self.dispatch(self.healer.retry_unreadable())
 
     def _must_step_first(self) -> bool:
-        """A loop may have built this step's graph already, and other weights would spoil it."""
+        """Whether due work has to wait until after the next step.
+
+        A user's loop may already have built that step's autograd graph. With a non-finite state the
+        check would roll back the weights under that graph, which spoils a step that cannot be
+        redone.
+        """
         if self._is_final:
             return False
         is_at_risk = not self.healer.module.can.redo and bool(self.state.non_finite())
@@ -210,7 +215,9 @@ class Loop:
     def _validate(self) -> None:
         self.reporter.flush()
         step, program = self.state.step, self.program
-        # A rollback's replay has already repeated what the validation that it replaces changed.
+        # If a rollback discarded the last validation's result, its replay has already reapplied
+        # that validation's side effects on the user's Python state. Do not apply them a second
+        # time.
         is_repeated = bool(self._validated) and self._validated[-1] not in self.validator.results
         with program.aside() if is_repeated else program.own_gap(step):
             metrics = self.validator.run()
@@ -232,7 +239,8 @@ class Loop:
         if first := not self._begun:
             self._done_to = self._saved_step = step
 
-        def passed(every: int | None) -> bool:  # An adopted trial can pass several at once.
+        # Adopting a trial's result can jump over several steps, so `step % every` would miss some.
+        def passed(every: int | None) -> bool:
             return every is not None and step // every > self._done_to // every
 
         *statuses, needs = zip(*self.dist.statuses(), strict=True)

@@ -26,14 +26,16 @@ class Relief:
     def __post_init__(self) -> None:
         self.memory = self.watch.memory
         self.dist = self.healer.runner.dist
-        self.trainer_is_to_save = False  # Another trainer does that, once it has ended its step.
+        # Asks a third-party trainer to save, once it has finished its current step.
+        self.trainer_is_to_save = False
         self.first_step = 0  # Of this attempt.
         self._is_exhausted = False
 
     def allow_restarts(self) -> None:
-        """The program, if it is run again, will go on where this process has stopped."""
+        """Declare that rerunning the program resumes this run, so it may restart to free memory."""
         can_rejoin = self.dist.world_size == 1 or self.dist.has_made_the_group
-        # A script that has not come back to the run that it was restarted for has other folders.
+        # If this process was restarted for another run folder, the script either trains several
+        # runs or picks new folders each time. Another restart might then not resume this run.
         is_astray = restarted_run() not in (None, str(self.checkpointer.folder.path))
         self.memory.may_restart = self.healer.config.enabled and can_rejoin and not is_astray
 
@@ -55,7 +57,7 @@ class Relief:
         return None
 
     def is_the_cause(self, error: Exception) -> bool:
-        """Whether growth is, as a fresh sample shows."""
+        """Whether memory growth caused `error`, judged by a fresh measurement."""
         self._is_exhausted = self.memory.is_exhausted()
         return self._comes_from_growth(error)
 
@@ -90,7 +92,7 @@ class Relief:
         return is_out_of_memory(raised) or (is_odd and self._is_exhausted)
 
     def _has_saved_progress(self) -> bool:
-        """Otherwise the new process would end up at the same place."""
+        """Whether this attempt has saved a later step. If not, a restart would only repeat it."""
         store = self.checkpointer.store
         newest = max(store.steps(), default=0)
         return self.dist.from_main(lambda: newest > self.first_step and not store.unsaved)

@@ -108,7 +108,8 @@ class Run:
         )
         self.loop.observers += self.keeper.observe, inspector.observe
         self.finalizer = Finalizer(self.loop, folder)
-        self.may_rerun_script = False  # With resume="auto", a script says that this is safe.
+        # Whether the script may be rerun from its top. Passing resume="auto" declares that safe.
+        self.may_rerun_script = False
 
     def train(
         self, resume: bool | str, unfit: dict[int, str] | None = None, readmit: bool = False
@@ -174,7 +175,9 @@ class Run:
                     self.finalizer.complete()
                 return
             except (Interrupted, KeyboardInterrupt, SystemExit) as interrupt:
-                if not isinstance(interrupt, Interrupted):  # The other ranks know nothing of it.
+                # Only this rank saw the interrupt, so it must not wait for the others in a
+                # collective.
+                if not isinstance(interrupt, Interrupted):
                     self.dist.leave()
                 why = str(interrupt) if isinstance(interrupt, Interrupted) else ""
                 self.finalizer.interrupt(why or None)
@@ -282,7 +285,9 @@ class Run:
             if any(view != views[0] for view in views):
                 raise InputError("The processes see different data or settings. Give all the same.")
             if not self.module.sync.is_sharded:
-                own = state.snapshot()  # What was found in this process cannot be sent.
+                # Start all ranks from rank 0's state. The user's Python state (`found`) cannot be
+                # sent, so each rank keeps its own.
+                own = state.snapshot()
                 state.restore(
                     self.dist.from_main(lambda: own | {"found": None}) | {"found": own["found"]}
                 )

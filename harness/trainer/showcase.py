@@ -81,7 +81,10 @@ class Showcase:
         files.write_text(folder.previews, files.to_json(content))
 
     def _can_be_loaded(self) -> Callable[[int], bool]:
-        """Any other sample that was left out may be one that crashes its decoder, or hangs."""
+        """A test for the quarantined samples that are known to load, and so are safe to preview.
+
+        Any other quarantined sample might crash or hang its decoder.
+        """
         incidents = (each for each in self.healer.log.incidents if each["kind"] != Kind.LOAD)
         loaded = {name for each in incidents for name in each["evidence"].get("samples", ())}
 

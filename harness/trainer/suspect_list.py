@@ -39,7 +39,8 @@ def write_suspects(path: Path, samples: Samples, healer: Healer, scorer: Scorer)
 
     def evidence(index: int, score: float) -> float:
         answer = predicted.get(index, {})
-        if "prediction" not in answer:  # It counts only if it fares worse than before any training.
+        # Without a prediction, a sample counts only if its loss ends above the run's first loss.
+        if "prediction" not in answer:
             return score * (losses.last_loss(index) > healer.monitor.baseline.first_loss)
         return score + answer.get("margin", 0)
 

@@ -21,7 +21,7 @@ from harness.tasks.metric_names import minimises
 from harness.tasks.recipe import Row
 from harness.trainer.evaluation_faults import EvaluationFaults, all_raised
 
-# Above this word error rate, a model that says nothing scores best. So the characters decide.
+# Above this WER, a model that outputs nothing would rank best. CER ranks such models instead.
 NO_WORDS_YET = 0.9
 
 
@@ -141,7 +141,7 @@ class Validator:
         return [*of_the_sets, *filter(None, [self._without_workers])]
 
     def adopt(self, course: Course) -> None:
-        """Another trainer has validated. The best is that by the first metric that it goes by."""
+        """Find a third-party trainer's best validation, by the first metric that it monitors."""
         if course.first_step:  # The best may be from before the resume, and those are not known.
             return
         for metric, mode in list(course.chosen.items())[:1]:
@@ -182,7 +182,11 @@ class Validator:
         return len(ranks) - 1 - ranks.index(min(ranks)) >= self.config.patience
 
     def _of_the_training(self) -> dict[int, dict[str, float]]:
-        """A fine-tune often gets worse at first. That is no overfitting, nor a reason to stop."""
+        """The results without our own validation at step 0.
+
+        A fine-tune often gets worse at first, which must not count as overfitting or use up
+        patience.
+        """
         return {step: own for step, own in self.results.items() if step or not self.sets}
 
     def no_gain(self) -> str | None:

@@ -45,10 +45,12 @@ def scan(clips: Rows[Clip], cache: DiskCache) -> np.ndarray:
         each = [cache.get(key, partial(read, chunk)) for key, chunk in keyed]
         return (np.concatenate([np.zeros(0, HEADER), *each]),)
 
-    # A loose file may have changed since the rows were read. A shard is a part of their key.
+    # Cache the headers with the rows only if all clips are in shards, whose fingerprints are part
+    # of the rows' cache key. A loose file can change without changing that key.
     in_shards = all(parts.is_in_a_shard(piece[0].part) for piece in clips.pieces() if piece)
     (headers,) = clips.derived("headers", read_all) if in_shards else read_all()
-    failed = headers["seconds"] == 0  # That may have been the storage, or a missing extra.
+    # Retry cached failures: the cause may have been a storage fault, or a missing optional package.
+    failed = headers["seconds"] == 0
     if failed.any():
         headers[failed] = np.concatenate(list(map(read, clips.select(failed).chunks())))
     return headers
@@ -101,7 +103,10 @@ def _open(clip: Clip, ahead: bool = True) -> soundfile.SoundFile | FfmpegFile:
 
 
 def _with_its_size(file: IO[bytes]) -> io.BytesIO | None:
-    """A recorder that is cut off leaves a size of zero, although its samples follow."""
+    """A copy of a WAV file with its data size repaired, or None if it has no samples.
+
+    A recorder that is interrupted leaves a size of zero in the header, although samples follow.
+    """
     with file:
         header, marker, rest = file.read().partition(b"data\0\0\0\0")
     if not (marker and rest) or rest.startswith(METADATA_CHUNKS):

@@ -152,7 +152,10 @@ def read_unigrams(path: Path) -> list[str]:
 
 @contextmanager
 def _without_stderr() -> Iterator[None]:
-    """KenLM draws a progress bar there, and advises a binary file, which lists no words."""
+    """Silence KenLM, which draws a progress bar and recommends its binary format.
+
+    That advice would mislead: we need the ARPA file's word list for the lexicon.
+    """
     sys.stderr.flush()
     kept = os.dup(2)
     try:

@@ -16,12 +16,18 @@ PROBED_S = 12  # At the usual rates, every usual hop divides this many samples.
 
 
 class ExportedRecogniser(nn.Module):
-    """Its output grows by a frame with every hop, and a few silent clips show where."""
+    """Wraps an exported program, which has no `output_lengths` of its own.
+
+    The output grows by one frame for each hop of input. Running a few silent clips gives the hop,
+    and the input length at which a new frame appears.
+    """
 
     def __init__(self, program: Callable[[Tensor], Tensor], sample_rate: int) -> None:
         super().__init__()
         self.sample_rate = sample_rate
-        self._run = partial(program)  # As a submodule, it would refuse to change its mode.
+        # `partial` keeps the program from becoming a submodule. An exported module refuses
+        # `eval()`.
+        self._run = partial(program)
 
         def frames(samples: int) -> int:
             return len(program(torch.zeros(samples)))

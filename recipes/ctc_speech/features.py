@@ -129,7 +129,8 @@ class Waveform(Frontend):
 
 
 def _pad_to(waveform: Tensor, length: int) -> Tensor:
-    missing: Any = torch.sym_max(0, length - waveform.shape[0])  # An export would fix an `if`.
+    # Not an `if`: torch.export would keep only the branch that its example takes.
+    missing: Any = torch.sym_max(0, length - waveform.shape[0])
     return F.pad(waveform, (0, missing))
 
 

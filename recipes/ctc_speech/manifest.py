@@ -169,7 +169,7 @@ def _text_columns(top: list[listing.Entry]) -> list[str]:
     if any(len(set(cells[c])) > len(top) / 2 and " " in "".join(cells[c]) for c in words):
         words = [
             c for c in words if len(set(cells[c])) > 3 or " " in "".join(cells[c])
-        ]  # No gender.
+        ]  # Drops columns with a few one-word values, such as gender.
 
     def says_the_same(column: str) -> bool:
         pairs = zip(cells[words[0]], cells[column], strict=True)
@@ -177,7 +177,8 @@ def _text_columns(top: list[listing.Entry]) -> list[str]:
 
     if len(words) > 1 and all(map(says_the_same, words)):
         counts = {column: len(" ".join(cells[column]).split()) for column in words}
-        return [c for c in words if counts[c] < 2 * min(counts.values())][-1:]  # Not spelled out.
+        # Pass over a column with twice as many words, which spells the text letter by letter.
+        return [c for c in words if counts[c] < 2 * min(counts.values())][-1:]
     return words
 
 

@@ -1,7 +1,7 @@
-"""How many output frames a second the speech of a corpus needs.
+"""Choose the model's stride from how fast the corpus is spoken.
 
-CTC needs a frame for each token. The silence around fast speech keeps a clip from being refused
-as too short, and yet the model cannot place its tokens where they are said.
+CTC needs a frame for each token. Silence around fast speech gives a clip enough frames in total,
+yet the model cannot emit the tokens where they are spoken. So only the speech is measured.
 """
 
 import statistics

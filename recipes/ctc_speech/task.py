@@ -89,7 +89,7 @@ class SpeechTask(Transcriber):
         written = samples.rows[index].written
         written = (
             written if self.scoring.normalise(written) else "unknown"
-        )  # It has to cost a word.
+        )  # A stand-in word makes an unusable clip count as an error.
         return self.scoring.errors(written, "") | {"written": written}
 
     def metrics(self, rows: list[Row]) -> dict[str, float]:
@@ -190,9 +190,10 @@ class SpeechTask(Transcriber):
         return logits, self.model.output_lengths(batch["lengths"])
 
     def _forward_as_if_alone(self, batch: dict[str, Any]) -> tuple[Tensor, Tensor]:
-        """Each clip has the padding that it would have alone, since many models hear padding.
+        """Run each clip with the padding that it would have alone, so its batch cannot affect it.
 
-        wav2vec2's group norm and the Conformer's convolutions do, and so may a user's own model.
+        Padding changes the output of wav2vec2's group norm and of the Conformer's convolutions, and
+        may change that of a user's own model.
         """
         features, lengths = batch["features"], batch["lengths"]
         groups: dict[int, list[int]] = {}
@@ -233,7 +234,8 @@ class _Recogniser(nn.Module):
     def forward(self, waveform: Tensor) -> Tensor:
         features = self.frontend(waveform)
         lengths = torch.full((1,), features.shape[0])
-        # As in a batch. An export takes a length of one for a special case, and would refuse it.
+        # Pad as in a batch. Otherwise a very short clip could give a dimension of size one, which
+        # torch.export treats as a special case and would refuse.
         padded = F.pad(features, (0, 0, 0, PAD_FRAMES_TO))
         logits = self.model(padded[None], lengths)[0]
         is_real = torch.arange(logits.shape[0]) < self.model.output_lengths(lengths)

@@ -34,7 +34,7 @@ class TextRules:
     form: str = "NFC"  # Unicode's normal form, or "none". Combining marks are always kept.
     lowercase: bool = True
     punctuation: bool = False  # False drops it, apart from apostrophes within words.
-    tags: bool = False  # False drops those such as [noise] and <unk>.
+    tags: bool = False  # False drops tags such as [noise] and <unk>, since nobody says them.
 
     def require_valid(self, key: str) -> None:
         require_choice(f"{key}.form", self.form, ("NFC", "NFD", "NFKC", "NFKD", "none"))

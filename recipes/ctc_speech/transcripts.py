@@ -71,7 +71,8 @@ def _small(tree: Tree, column: str) -> Iterator[Sheet]:
             continue
         top = [_lines(tree, file) for file in itertools.islice(own.values(), 50)]
         lines = [line for each in top for line in each]
-        # The first and last sample may stand before the text. In many lines, that is an alignment.
+        # A line may begin with its first and last audio sample's number, as in TIMIT. Files with
+        # several such lines are word or phone alignments, and not transcripts.
         has_span = all(re.match(r"\d+\s+\d+\s", line) for line in lines)
         if has_span and len(lines) > len(top):
             continue

@@ -35,7 +35,9 @@ class Window(NamedTuple):
     # What lies outside these bounds belongs to a neighbour.
     own_from_s: float = -math.inf
     own_until_s: float = math.inf
-    is_steady: bool = False  # Normalised by itself, mere noise would pass for speech.
+    # Whether it holds only steady noise. Its words are dropped: normalised, noise passes for
+    # speech.
+    is_steady: bool = False
 
 
 class Cut(NamedTuple):
@@ -44,7 +46,10 @@ class Cut(NamedTuple):
 
 
 def windows_of(clip: Clip, copy: Path) -> list[Window]:
-    """Parts of a decoded `copy`, which this writes: some formats are decoded whole at each open."""
+    """Cut a recording into windows. A long one is first decoded into the file `copy`.
+
+    The windows point into that copy, since some formats are decoded in full each time they open.
+    """
     seconds, rate, _ = audio.read_header(clip)
     if seconds <= WHOLE_S:
         return [Window(clip)]

@@ -82,7 +82,9 @@ def indexed(
     if not any(isinstance(source, Shards) for source in sources):
         if sum(file.stat().st_size for file in files if file.is_file()) < INDEXED_FROM_BYTES:
             return Packed(kind, read())
-        key.append(next(iter(read()), None))  # It shows where the table's paths lead today.
+        # The first row goes into the key, so the index lapses if the table's paths resolve
+        # elsewhere.
+        key.append(next(iter(read()), None))
     return Packed.cached(kind, read, IndexCache(data), key)
 
 

@@ -14,9 +14,12 @@ from harness.errors import BadSample, describe, import_extra
 
 Part = tuple[Any, ...]  # Empty for a whole file. Otherwise from one of the next three functions.
 
-TAR_BLOCK_BYTES = 2**22  # A disk takes several times as long to read this as to find it.
-WINDOW_BYTES = 2**28  # Samples are shuffled within this much, from all over the corpus,
-MIN_WINDOW_BLOCKS = 4  # and within at least so many blocks.
+# Large enough that reading a block takes several times as long as seeking to it.
+TAR_BLOCK_BYTES = 2**22
+# Samples are shuffled within a window of this many bytes, made of blocks from all over the corpus.
+# A batch thus comes from at most about 64 tar blocks, so shards sorted by class mix poorly.
+WINDOW_BYTES = 2**28
+MIN_WINDOW_BLOCKS = 4  # A window holds at least this many blocks, however large they are.
 MAX_OPEN_FILES = 100
 REMEMBERED_BLOCKS = 1024
 TORN = "the shard is damaged or cut off"
@@ -126,7 +129,10 @@ class _Reader:
         return content
 
     def held(self, key: Hashable, load: Callable[[], Any]) -> Any:
-        """For what can only be had whole. There is room for two windows, since they overlap."""
+        """An LRU cache for what must be read whole: a Parquet row group, or a command's output.
+
+        It has room for two shuffle windows, since consecutive windows are in use at the same time.
+        """
         if key not in self._held:
             value = load()
             self._held[key] = value, len(value) if isinstance(value, bytes) else value.nbytes

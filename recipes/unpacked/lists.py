@@ -65,7 +65,10 @@ def keyed(tree: Tree, name: str, key: str, records: Records) -> Sheet:
 
 
 def key_of(tree: Tree, records: Records) -> str | None:
-    """The column that names most media. Mere numbers must do so in most rows, or it is chance."""
+    """The column that names the most media files, if any does.
+
+    Plain numbers match file names by chance, so a numeric column must match in most rows.
+    """
     try:
         top = list(itertools.islice(records(), listing.PROBED_ROWS))
     except InputError:

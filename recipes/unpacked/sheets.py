@@ -1,4 +1,4 @@
-"""Whatever says something about a corpus's media, as rows that each have their file."""
+"""Sheets: any source of labels or splits, presented as rows that each belong to a media file."""
 
 import itertools
 import os
@@ -96,7 +96,11 @@ def small_files(tree: Tree) -> dict[str, dict[str, str]]:
 
 
 def without_rivals(sheets: Collection[Sheet], hints: tuple[str, ...]) -> list[Sheet]:
-    """If two say different things of the same media, the first of the `hints` in a name decides."""
+    """Choose among sheets that label the same files.
+
+    A sheet whose name matches an earlier pattern in `hints` wins. If two of equal rank disagree,
+    this raises an InputError that tells the user how to choose.
+    """
 
     def rank(sheet: Sheet) -> list[bool]:
         return [not re.search(hint, os.path.basename(sheet.name), re.IGNORECASE) for hint in hints]

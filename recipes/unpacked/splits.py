@@ -25,7 +25,9 @@ log = logging.getLogger(__name__)
 
 VALID_COLUMNS = ("is_valid",)  # As fastai has it: true or false.
 SPLIT_COLUMNS = ("split", "subset", "subsets", "set", "data_set", "partition", *VALID_COLUMNS)
-MOST_NEIGHBOURS = 4  # Among more folders that are no splits, `train` is a class.
+# A folder named `train` is a split only if at most this many of its siblings are not splits. Among
+# more of them it is a class, such as pictures of trains.
+MOST_NEIGHBOURS = 4
 
 
 def split_column(sheet: Sheet) -> str | None:
@@ -44,7 +46,11 @@ def _split_named(record: Record, column: str | None) -> str:
 
 
 def _reader_of_splits(sheet: Sheet) -> Callable[[Record], str] | None:
-    """If no row says `train`, those with another word, such as a subset's size, are for that."""
+    """A function that gives a row's split, or None if the sheet has no column of splits.
+
+    If no row says `train`, the rows with an unknown word, such as a subset's size, are for
+    training.
+    """
     if not (column := split_column(sheet)):
         return None
 
@@ -216,7 +222,10 @@ def tables_or_search(
     search: Callable[[], tuple[list[Listed], list[Listed]]],
     data: DataConfig,
 ) -> tuple[Sequence[Path | Listed], Sequence[Path | Listed]]:
-    """`entries` reads the first table. If it cannot, that is a list, or its files lie deeper."""
+    """Use `tables` if the first can be read as a manifest, and otherwise `search` the folder.
+
+    `entries` reads that table. It fails if the file is a plain list, or its media lie deeper.
+    """
     try:
         next(entries())
     except InputError:

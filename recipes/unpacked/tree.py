@@ -108,7 +108,11 @@ class Tree:
 
 
 def by_name(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
-    """Files by their stem. Thousands may share one, so those go by their two folders too."""
+    """Index files by their stem.
+
+    Thousands of files may share a stem, so such files are also indexed under their parent folder
+    and under their grandparent folder.
+    """
     index = defaultdict(list)
     for stem, file in pairs:
         index[stem].append(file)

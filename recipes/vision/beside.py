@@ -78,7 +78,7 @@ class Beside:
                 )
 
     def _class_folders(self, train: list[str], media: set[str]) -> Sheet | None:
-        """They begin where the training images' folders part."""
+        """Labels from the class folders, found at the depth where the training paths diverge."""
         paths = [os.path.dirname(self.tree.name(file)).split("/") for file in train]
         depth, names = 0, Counter[str]()
         for depth in range(max(map(len, paths), default=0)):
@@ -105,7 +105,11 @@ class Beside:
         return made_of("the folders' names", self.column, cells)
 
     def _rest(self, folders: Sheet) -> list[Sheet] | None:
-        """For validation images in no class folder. None if only lists can label both splits."""
+        """The sheets that label validation images outside the class folders.
+
+        None if no sheet has the folders' classes, but lists label all of those folders' images. The
+        caller then takes the labels of both splits from the lists.
+        """
         flat = (file for file in self.tree.media if file not in folders.files)
         if not any(self.splits.of(file) == self.splits.valid for file in flat):
             return []
@@ -130,7 +134,7 @@ class Beside:
         return [*found, *self._of_known(classes, set().union(*(sheet.files for sheet in found)))]
 
     def _repeats(self, cells: list[str]) -> bool:
-        """Labels do. Captions and running numbers do not."""
+        """Whether the cells could be labels, which repeat, unlike captions and row numbers."""
         return self.multilabel or 1 < len(set(cells)) < len(cells)
 
     def _labelled(self, sheet: Sheet) -> Sheet | None:
@@ -179,7 +183,10 @@ class Beside:
         return without_rivals(found, HINTS)
 
     def _legends(self, spellings: dict[str, str]) -> Iterator[dict[str, str]]:
-        """From a table that has each class once: what another of its columns calls them."""
+        """Mappings from other names of the classes, such as numbers, to the known class names.
+
+        Each comes from two columns of a table that lists every class once.
+        """
         for table in self.vectors.tables:
             columns = [[_plain(r.text((c,)) or "") for r in table] for c in table[0].header.names]
             for names, others in itertools.permutations(columns, 2):

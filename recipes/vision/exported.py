@@ -17,7 +17,9 @@ class ExportedClassifier(nn.Module):
 
     def __init__(self, program: Callable[[Tensor], Tensor], about: dict[str, Any]) -> None:
         super().__init__()
-        self._run = partial(program)  # As a submodule, it would refuse to change its mode.
+        # `partial` keeps the program from becoming a submodule. An exported module refuses
+        # `eval()`.
+        self._run = partial(program)
         own = {key: about[key] for key in ("size", "crop", "interpolation", "fit") if key in about}
         self.input_spec = InputSpec(mean=(0.0,) * 3, std=(1.0,) * 3, **own)
         # The outputs that share a softmax come first, and add up to 1 for any image.

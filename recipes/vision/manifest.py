@@ -127,7 +127,7 @@ def _class_names(root: Path) -> list[str]:
 
 
 def _lists_the_images(metadata: Path, data: DataConfig) -> bool:
-    """Beside class folders or splits, it may be a stray file."""
+    """Whether a `metadata` table is the manifest, and not a stray file beside class folders."""
     if data.columns.label or data.columns.labels or data.columns.path:
         return True
     folder, files = metadata.parent, (*IMAGE_COLUMNS, *listing.PATH_COLUMNS)

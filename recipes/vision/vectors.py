@@ -17,7 +17,8 @@ from ..unpacked.sheets import Sheet, made_of
 from ..unpacked.tree import Tree
 from . import matlab
 
-MAX_FILES = 50  # More in one folder are one for each image.
+# A folder with more such files than this has one for each image, so they are not tables.
+MAX_FILES = 50
 MAX_BYTES = 2**22  # Of a text file.
 
 
