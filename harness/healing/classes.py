@@ -1,4 +1,4 @@
-"""The classes of samples. Those of a class that the others lack are odd, and not bad."""
+"""Read samples' class labels, so that a rare or new class is not mistaken for bad data."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ Classes = dict[str, int]  # Each single whole number in a sample, by its path.
 
 
 def classes_of(source: BatchSource, step: int, draws: Iterable[Draw]) -> list[Classes]:
-    """A sample that does not load has none."""
+    """The class labels of each draw. A sample that fails to load gets an empty dict."""
     found: list[Classes] = []
     for draw in draws:
         found.append({})

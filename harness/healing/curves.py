@@ -13,8 +13,9 @@ Curve = dict[int, float]  # step: loss
 
 STANDARD_ERRORS = 3.0  # A smaller gap between two curves is noise.
 MARGIN = 0.1  # Two levels that lie within this share of each other count as the same.
-# Leads, as a share of the loss. A short trial flatters a lower LR: a third of a well-tuned rate
-# can show 8% less loss. So that much is no proof against a control that still learns.
+# The next three are leads of one curve over another, as a share of the loss. A short trial favours
+# a lower LR: a third of a well-tuned rate can show 8% less loss. A lead of that size therefore does
+# not justify a cut while the control (the replay at the unchanged LR) still learns.
 BETTER = 0.05
 LASTING_LEAD = 0.12  # Enough against an unstable control, once the trial has been doubled.
 FAR_BETTER = 0.2  # Enough against any control.

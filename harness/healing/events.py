@@ -64,7 +64,7 @@ class EventQueue:
         self._warned.update(log.warnings)
 
     def list_the_quarantine_anew(self, runner: StepRunner) -> None:
-        """Samples have left it."""
+        """Emit the whole quarantine again, because samples have been readmitted from it."""
         samples = list(runner.overrides.quarantine)
         self._emitted = self._emitted[0], len(samples)
         self.add(Quarantined(_rows(runner, samples), samples, is_whole=True))

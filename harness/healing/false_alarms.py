@@ -37,9 +37,10 @@ def dismiss(
 
 
 def dismiss_untried(runner: StepRunner, monitor: Monitor, symptom: Symptom, obstacle: str) -> bool:
-    """A gradual change is no corruption, so without a lower LR a trial could change nothing.
+    """Dismiss a gradual alarm without a trial when the LR may not be cut. Returns whether it did.
 
-    `obstacle` says why the LR may not be cut. Returns whether the alarm is of that kind.
+    A gradual change does not come from a corrupt state, so a lower LR is the only remedy that a
+    trial could find. `obstacle` says why the LR may not be cut.
     """
     of_the_loss = symptom.kind in (Kind.CLIMB, Kind.UNTRAINED) and obstacle == OWN_TARGETS
     if not (of_the_loss or symptom.kind == Kind.RUNAWAY) or monitor.runaway():
@@ -59,7 +60,7 @@ def go_on(runner: StepRunner, symptom: Symptom, note: str) -> None:
 
 
 def withdraw_untried(log: IncidentLog) -> None:
-    """At the end of a run whose loss has fallen since."""
+    """Drop the warnings about loss alarms that got no trial, once the run has ended well."""
     for kind in Kind.SPIKE, Kind.CLIMB, Kind.UNTRAINED:
         if NOT_LOOKED_INTO in log.warnings.get(kind, ""):
             del log.warnings[kind]

@@ -91,9 +91,12 @@ class Healer:
         offer_first_weights(module, self.snapshots)
         self.waiting: PendingTrial | None = None
         self._history: deque[StepResult] = deque(maxlen=HISTORY_STEPS)
-        self._natural_changes_to = -1  # Up to this step, abrupt changes return on replay.
+        # Up to this step, an abrupt change gets no immediate replay: a recent one came back on
+        # replay, so such changes belong to the training and are not corruption.
+        self._natural_changes_to = -1
         self._growth: GrowthBetweenSteps | None = None  # Since the last rewind.
-        self._leaks_too_fast = False  # On any rank, as of the last symptom.
+        # Whether a memory leak leaves any rank too little room for a trial. Set at each symptom.
+        self._leaks_too_fast = False
         self._poll = poll
         self._may_wait = False  # For the running call.
         self._events = events.EventQueue()
@@ -172,7 +175,11 @@ class Healer:
             self.log.mute(kind, self.state.step + TREND_STEPS)  # Pruning causes these.
 
     def needs_snapshot(self) -> bool:
-        """Records go back to the oldest snapshot. Large ones need early snapshots, to drop some."""
+        """Whether to take a snapshot early, to free the memory of recorded batches and settings.
+
+        Records are kept back to the oldest snapshot, and can be dropped only when a newer one
+        replaces it.
+        """
         newest = max(self.snapshots.held, default=self.snapshots.earliest)
         recorded = self.source.bytes_since(newest) + self.module.settings.bytes_since(newest)
         room = budget.for_records(self.config.max_recorded_mb * 2**20)
@@ -278,7 +285,11 @@ class Healer:
         return None
 
     def _wait(self, alarm: Symptom) -> bool:
-        """A short replay shows at once if an abrupt change is corruption. Returns whether so."""
+        """Postpone an alarm's trial until more steps have come. Returns whether it rolled back.
+
+        An abrupt change first gets a short replay, which shows at once whether the state is
+        corrupt.
+        """
         is_new_change = alarm.kind == Kind.ABRUPT_CHANGE and alarm.step > self._natural_changes_to
         if is_new_change and self._may_roll_back(alarm):
             trial = self._trial(alarm)
@@ -429,7 +440,11 @@ class Healer:
         return self.module.can.compare_losses and result.grows_to_its_optimum(self.monitor.baseline)
 
     def _roll_back(self, trial: Trial, result: TrialResult) -> bool:
-        """The symptom is gone on replay. Returns whether that shows the state to be corrupt."""
+        """Adopt a replay in which the symptom is gone. Returns whether it rolled back.
+
+        A user's loop may change the weights on purpose, so after a mere alarm such a change is
+        undone only if it has blown the weights up.
+        """
         doubtful = not (self.module.can.undo_any_change or trial.symptom.is_fault)
         if doubtful and not is_blown_up(self.module.stats.weights, result.branch.state):
             dismiss(self.runner, trial.symptom, result.verdict, OUTSIDE_CHANGE, result.branch)

@@ -59,7 +59,7 @@ def incident(
 
 
 def _is_the_same(old: Incident, new: Incident) -> bool:
-    """The first of its kind may also name an operation, at the end of its message."""
+    """Compares by prefix, since the older message may end with a traced operation's name."""
     return old["step"] == new["step"] and old["message"].startswith(new["message"])
 
 
@@ -75,14 +75,17 @@ class IncidentLog:
     # By kind of alarm. After a false one it is muted, and for a while its threshold is higher.
     muted_until: dict[str, int] = field(default_factory=dict)
     tolerance: dict[str, float] = field(default_factory=dict)
-    rows_are_samples: bool | None = None  # Of recorded batches, once tried. It is not stored.
-    # Nor are these two, which are about a leak in this process.
-    is_outgrown: bool = False  # Whether it has used up the memory.
+    # Whether the rows of a recorded batch are independent samples. None until tested. Not stored.
+    rows_are_samples: bool | None = None
+    # The next two describe a memory leak in this process, and are not stored either.
+    is_outgrown: bool = False  # Whether the growth has taken a large share of the memory.
     steps_of_room: float = math.inf  # How many more steps the memory would last for.
 
     def __post_init__(self) -> None:
         # An index of `incidents`, so that no question costs more as they pile up.
-        self._latest: list[int] = []  # The highest step up to each one. A rollback goes back.
+        # For each incident, the highest step so far. A rollback makes the incidents' own steps go
+        # backwards, but this list stays sorted and can be bisected.
+        self._latest: list[int] = []
         self._counts: Counter[tuple[str, str]] = Counter()  # By cause and kind.
 
     def record(self, new: Incident) -> None:

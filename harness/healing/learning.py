@@ -32,11 +32,16 @@ from harness.step.symptoms import Kind, Symptom
 from harness.tasks.recipe import Task
 from harness.tensors.sharding import is_sharded, local
 
-BRISK_GAIN = 1.5  # Initial norms in 50 steps. No tuned rate of the LR sweep gains so much.
+# A weight that gains this many initial norms in 50 steps hints at too high an LR. No well-tuned run
+# in benchmarks/lr_sweep gains that much.
+BRISK_GAIN = 1.5
 BRISK_OUTPUT_GAIN = 1.9  # The last layer has to grow more, to become sure of its answers.
-# Weights also grow that fast on their way to an easy optimum, but then they settle.
+# Weights also grow that fast towards an easy optimum, but then stop. They count as settled if they
+# end at most this many times larger than they were after their fastest gain.
 SETTLED_GROWTH = 1.7
-WANDERING_GAIN = 0.2  # At the end. No tuned rate of the LR sweep gains so much then.
+# A gain of this many initial norms in the last 50 steps, while the loss has stalled, also hints at
+# too high an LR. No well-tuned run in the sweep gains that much at its end.
+WANDERING_GAIN = 0.2
 DEAD_SHARE = 0.5  # Of a layer's units. Tuned rates leave a third without a gradient.
 DEAD_SAMPLES = 64  # A unit is dead if it is off for this many samples.
 
@@ -52,7 +57,8 @@ def learning_warning(
     losses = monitor.loss
     if len(losses.losses) < LEVEL_STEPS or not runner.module.can.compare_losses:
         return None
-    # A policy gradient's loss has either sign, and only a redo could show that it is no measure.
+    # A loss that goes negative may be a policy gradient's, which does not measure learning. Without
+    # a redo no experiment can check that, so give no warning.
     if not runner.module.can.redo and min(losses.losses) < 0:
         return None
     last = fmean(losses.losses[-LEVEL_STEPS:]) if logged_loss is None else logged_loss
@@ -64,7 +70,11 @@ def learning_warning(
 
 
 def failed_backoff(runner: StepRunner, monitor: Monitor, snapshots: Snapshots) -> Unhealable | None:
-    """A lower LR came too late if the model ends with a constant output, and never was of use."""
+    """The failure for a run whose LR was cut, but whose model still ends with a constant output.
+
+    None if its loss was ever far below that of random weights. The harm may be older than any state
+    that a rollback could reach, or have a cause that no LR cures, such as too much weight decay.
+    """
     can, step = runner.module.can, runner.state.step
     is_suspect = runner.log.count(Cause.DIVERGENCE) and monitor.sizes.has_collapsed()
     if not (is_suspect and can.replay and can.compare_losses):
@@ -140,7 +150,11 @@ def _never_learned(
 def _beats_untrained_weights(
     runner: StepRunner, losses: LossDetector, snapshots: Snapshots
 ) -> bool:
-    """In the last step. A model may begin well, and KL annealing raises the loss over time."""
+    """Whether the trained weights clearly beat untrained ones on the last step's batch.
+
+    The loss curve alone can mislead: a model may start out good, and KL annealing raises the loss
+    over time.
+    """
     if not runner.module.can.replay:
         return False
     untrained = partial(_untrained_loss, runner, snapshots)
@@ -203,7 +217,11 @@ def _rate_looks_high(runner: StepRunner, monitor: Monitor, course: str) -> str |
 
 
 def _dead_layer(runner: StepRunner) -> str | None:
-    """The last step's gradients are still there. Only if they are suspicious, look at more."""
+    """Describe the layer with the most dead units, if at least `DEAD_SHARE` of them are dead.
+
+    The last step's gradients give the candidates for free. Only if there are any do extra forward
+    passes over recent batches confirm them.
+    """
     module, step, kinds = runner.module, runner.state.step, (nn.Linear, nn.Conv1d, nn.Conv2d)
     layers = {name: m for name, m in module.model.named_modules() if isinstance(m, kinds)}
     whole = {name: m.weight for name, m in layers.items() if not is_sharded(m.weight)}

@@ -26,7 +26,11 @@ SLOW_SECONDS = 0.01  # A shorter delay may be the scheduler's.
 
 
 def deserves_a_second_opinion(remedy: Remedy, evidence: Evidence) -> bool:
-    """Memory and storage are known to be a machine's own, and have remedies that cost nothing."""
+    """Whether another rank should try the same samples before this remedy is applied.
+
+    Not for memory or storage faults: those are known to be local to a machine, and their remedies
+    normally lose no data.
+    """
     symptom = evidence.symptom
     is_settled = symptom.kind == Kind.MEMORY or remedy.cause == Cause.STORAGE
     return remedy.action in COSTLY and not (is_settled or is_likely_bug(symptom.error))
@@ -49,7 +53,8 @@ def try_on_other_ranks(
     cleared = set().union(*dist.all_gather(own))
     if not cleared:
         return proposals
-    # With other weights, the witness has not made the same experiment.
+    # If the ranks' weights differ, a clean result on the other rank (the witness) points to a
+    # corrupt state and not to a bad machine.
     is_corrupt = any(dist.all_gather(bool(runner.state.non_finite()))) or replicas.mismatch()
 
     def reconsidered(proposal: Proposal) -> Proposal:

@@ -27,7 +27,8 @@ class Overrides:
     screened: set[int] = field(default_factory=set)  # Those of them that were excluded up front.
     # Of samples that have come back: the steps from which and until which they were out.
     absences: dict[int, list[tuple[int, int]]] = field(default_factory=dict)
-    # By step: quarantined samples to load again from then on. Not stored: a resume has `readmit`.
+    # Quarantined samples to try loading again, by the step at which that is due. Not stored: a
+    # resumed run brings samples back through `readmit`.
     retries: dict[int, list[int]] = field(default_factory=dict)
     size_limits: dict[int, int] = field(default_factory=dict)  # from step: padded micro-batch size
     weighing: Weighing | None = None  # Of the parts of a split batch.
@@ -90,7 +91,7 @@ class Overrides:
             self.absences.setdefault(sample, []).append((start, now))
 
     def retry_later(self, samples: Iterable[int], now: int) -> None:
-        """Each waits as long again as it has been out."""
+        """Schedule another try at loading each sample. The wait doubles with each failed try."""
         for sample in samples:
             due = now + max(TREND_STEPS, now - self.quarantine[sample][0])
             self.retries.setdefault(due - due % TREND_STEPS, []).append(sample)

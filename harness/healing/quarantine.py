@@ -94,7 +94,7 @@ def _are_rare_enough(have_it: list[bool]) -> bool:
 
 
 def _class_in_common(source: BatchSource, bad: Collection[int], log: IncidentLog) -> Iterator[str]:
-    """A recipe knows its labels. Otherwise the incidents hold them."""
+    """The label that all bad samples share, taken from the data set or else from the incidents."""
     labels = {source.samples.label(sample) for sample in bad} if source.samples else {""}
     if labels == {""}:
         evidence = (each["evidence"] for each in log.incidents if "classes" in each["evidence"])

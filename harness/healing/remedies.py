@@ -52,7 +52,8 @@ def propose(remedy: Remedy, evidence: Evidence, runner: StepRunner) -> Proposal:
         facts["classes"] = [list(each.values()) for each in found]
     if evidence.finding:
         facts["operation"] = asdict(evidence.finding)
-    elif remedy.cause in TRACED_CAUSES and not evidence.clean_redo:  # A trace would erase it.
+    elif remedy.cause in TRACED_CAUSES and not evidence.clean_redo:
+        # Tracing runs the step again, which would overwrite the gradients of a clean redo.
         facts |= traced(runner, remedy.cause, evidence.symptom, remedy.cause == Cause.FRAGILE_OP)
     return Proposal(remedy, evidence, facts)
 

@@ -108,7 +108,10 @@ class StepRunner:
             yield before
 
     def bare_passes(self, layout: Layout) -> Callable[[OnPart], Any]:
-        """For an `experiment`: the function that runs the next step, with no check and no undo."""
+        """Load and prepare the next step, and return a function that runs its passes.
+
+        That function checks nothing and undoes nothing, so call both inside `experiment`.
+        """
         batch, conditions = self._load(self.state.step, layout), self.conditions()
         self.module.prepare(batch, conditions)
         return partial(self.module.run_passes, batch, conditions)

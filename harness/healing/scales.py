@@ -1,4 +1,4 @@
-"""The few scales in which all of healing measures. A test uses these before it adds its own."""
+"""The window lengths and thresholds that all of healing shares. Prefer these to a new constant."""
 
 BRIEF_STEPS = 5  # One or two hard batches do not move the median of this many losses.
 LEVEL_STEPS = 20  # The level of a loss is its median over this many steps.

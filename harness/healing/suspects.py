@@ -15,9 +15,9 @@ from harness.healing.scales import FAR, LEVEL_STEPS, MANY
 from harness.step.result import StepResult
 
 # These were chosen on CIFAR-10, Fashion-MNIST and AN4, with up to a tenth of their labels wrong.
-DOUBTFUL, SURE = 6.0, 9.0
-HARD_SHARE = 0.02
-THIN_TAIL = 0.2
+DOUBTFUL, SURE = 6.0, 9.0  # Thresholds on a sample's evidence in `likely_errors`.
+HARD_SHARE = 0.02  # More doubtful samples than this share of the data point to wrong labels.
+THIN_TAIL = 0.2  # So do more sure samples than this share of the doubtful ones.
 
 
 class SampleLosses:

@@ -97,7 +97,9 @@ class Transaction:
                     evidence = diagnose(case) if diagnoses else diagnose_numerics(case)
                 if evidence is None and not module.can.replay:
                     evidence = diagnose_without_a_redo(case)
-        elif undone and (result.has_loss or undone.kind != Kind.LOSS):  # Else it is not gone.
+        elif undone and (result.has_loss or undone.kind != Kind.LOSS):
+            # If the symptom was a NaN loss, a redo that reports no loss has not shown it to be
+            # gone.
             evidence = Evidence(undone, ["Replayed from a snapshot, and redid the step: clean."])
             evidence.clean_redo = None if is_likely_bug(undone.error) else result
         if evidence is None:
@@ -115,7 +117,11 @@ class Transaction:
         return evidence.clean_redo or result, proposal
 
     def _keep_a_late_edit(self) -> None:
-        """No snapshot has it yet. Unless it has broken the model, no replay may undo it."""
+        """Protect an edit that the user's loop made to the model just before this failed step.
+
+        No snapshot holds the edit yet, so a replay would undo it. Take a snapshot now, unless the
+        edit has broken the model. If no snapshot can be taken here, give up replays for this run.
+        """
         program, state = self.runner.module.program, self.runner.state
         if program.edited_before != state.step:
             return
@@ -157,7 +163,8 @@ class Transaction:
 
     def _restore_by_replay(self, failure: Symptom | None) -> Symptom | None:
         """Get back to the start of this step. Returns a symptom that needs a trial instead."""
-        if not self.runner.module.can.replay:  # An experiment's trace is less harm than a replay.
+        if not self.runner.module.can.replay:
+            # Keep whatever the failed attempt changed: an unfaithful replay would do more harm.
             self.runner.state.intact = True
             return None
         # Check first: the replay would erase a corrupt state, and make the fault look transient.

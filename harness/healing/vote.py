@@ -56,7 +56,11 @@ def vote(
 def _without_bystanders(
     proposals: list[Proposal], attempt: int, contagious: Collection[Kind]
 ) -> list[Proposal]:
-    """An exchange inside the passes can give one rank's bad values to all the others."""
+    """Drop the proposals of ranks that only caught another rank's fault.
+
+    A collective inside the passes can spread one rank's NaN to all the others. Those ranks are
+    clean when they redo the step alone.
+    """
 
     def is_clean_alone(proposal: Proposal) -> bool:
         return proposal.remedy.action in KEEPS_THE_REDO

@@ -12,11 +12,13 @@ from harness.tensors.sharding import is_sharded, split_like
 
 NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
 ITERATIONS = 5
-WIDE_ROWS, WIDE_RATIO = 64, 4  # From this many rows, and columns for each, a matrix is wide.
+# A matrix counts as wide if it has at least 64 rows, and 4 times as many columns as rows.
+WIDE_ROWS, WIDE_RATIO = 64, 4
 ADAM_RMS = 0.2  # Updates are scaled to the size of AdamW's, so that one LR serves both.
-# On a device, smaller matrices are padded to join a stack, as long as that has at most
-STACK_ELEMENTS = 2**24  # this many elements,
-FREE_PRODUCTS = 2**32  # and takes this many multiplications for a product, or twice those needed.
+# On an accelerator, matrices are padded with zeros and stacked, to be orthogonalised together.
+STACK_ELEMENTS = 2**24  # The most elements in one stack.
+# A stack's product may cost this many multiplications, or twice what it would without padding.
+FREE_PRODUCTS = 2**32
 
 
 def orthogonalise(matrix: Tensor) -> Tensor:
@@ -173,7 +175,7 @@ class Muon(torch.optim.Optimizer):
             self._adamw_at(step, group, own)
 
     def _adamw_at(self, step: float, group: dict[str, Any], params: list[Any]) -> None:
-        """torch's own would read each parameter's count of steps by itself, and twice."""
+        """AdamW for parameters with the same step count. torch's would read each count twice."""
         lr, (beta1, beta2) = float(group["lr"]), group["betas"]
         grads = [param.grad for param in params]
         means, squares = ([self.state[p][key] for p in params] for key in ("mean", "square"))

@@ -11,4 +11,6 @@ class Capabilities(NamedTuple):
     compare_losses: bool = True  # False if a lower loss is no better model: a GAN's, or none.
     shrink_batches: bool = True  # If not, another sample replaces one that is left out.
     return_nothing: bool = True  # False if the caller expects a value from every step.
-    undo_any_change: bool = True  # False if a change that a replay lacks may be on purpose.
+    # False if a change that a replay does not reproduce may be a deliberate edit by the user's
+    # loop.
+    undo_any_change: bool = True

@@ -73,8 +73,11 @@ class FunctionModule(TrainModule):
         )
         if function.updates_by_hand:
             program.savepoint.hold(optimized)
-        self._strangers: WeakSet[Optimizer] = WeakSet()  # They have updated, but were not found.
-        self._updated: set[frozenset[Tensor]] = set()  # The weights of each that has.
+        # Optimizers that were seen to step, but that the search for the program's state did not
+        # find.
+        self._strangers: WeakSet[Optimizer] = WeakSet()
+        # The weights of each known optimizer that has stepped.
+        self._updated: set[frozenset[Tensor]] = set()
         self._has_updated: set[Optimizer] = set()
         self._gradients = Gradients(all_parameters(self.model, self.optimizers))
         self.state.register(objects=function.objects, gradients=self._gradients)
@@ -201,9 +204,10 @@ class FunctionModule(TrainModule):
         )
 
     def _check_own_skip(self, symptom: Symptom, conditions: Conditions) -> Symptom | None:
-        """The call has met a NaN loss, and has left the weights and their gradients alone.
+        """Handle a call that met a NaN loss and skipped its own update.
 
-        That is its own affair, unless it does so again and again: its weights may be to blame.
+        That is normally no fault. After several skips in a row the weights may be to blame, so the
+        symptom is reported, at doubling intervals, to have the state checked.
         """
         step = conditions.step
         self._has_skipped = True
@@ -224,7 +228,8 @@ class FunctionModule(TrainModule):
             # Optimizers that follow different gradients may be adversaries.
             together = hooks.one_backward and (len(updated) > 1 or bool(self.function.scalers))
             self._adversarial |= not (together and is_single_loss(output))
-        # The loop may hold a returned tensor against its own batch, row by row.
+        # The user's loop may match a returned tensor to its own batch row by row. Such a batch must
+        # not be split or shrunk.
         returns_rows = any(math.prod(array.shape) > 1 for array in arrays_in(output))
         returns_rows |= bool(nest.leaves(output, lambda v: type(v) is list and len(v) == rows > 2))
         self._can = self._can._replace(
@@ -234,7 +239,10 @@ class FunctionModule(TrainModule):
         )
 
     def _meet(self, optimizer: Optimizer) -> None:
-        """An optimizer that a call makes and drops, as for an inner loop, needs no restoring."""
+        """Note an optimizer that has stepped. Give up redos if an unknown one steps in two calls.
+
+        An optimizer that lives for one call only, as in an inner loop, has no state to restore.
+        """
         if optimizer in self.optimizers:
             self._has_updated.add(optimizer)
             self._updated.add(frozenset(optimized_parameters(optimizer)))
@@ -270,7 +278,8 @@ class FunctionModule(TrainModule):
         if result.num_samples:
             result.output = self.function.committed(result.output)
         for scaler in self.function.scalers:
-            # Its update raises the version of only one, so the other would have to be compared.
+            # `scaler.update` raises the version counter of only one of the scaler's two tensors.
+            # Raise both, so that a change shows without comparing their values.
             torch.autograd.graph.increment_version(tensors_of_a_scaler(scaler))
 
     def finish_scaler_steps(self) -> None:

@@ -277,10 +277,11 @@ class TrainModule(ABC):
     def _check_loss(
         self, loss: float, norm: float, batch: Batch, conditions: Conditions, has_updated: bool
     ) -> Symptom | None:
-        """Only gradients reach the weights. If those are finite, a NaN loss is only a reading.
+        """The symptom of a non-finite loss, unless that loss is harmless.
 
-        Before the update, a loss still counts if it is infinite, if the batch holds NaN, or if
-        there is nothing to learn from.
+        Only gradients reach the weights, so a step with finite gradients is kept even if its loss
+        is NaN. If the update has not happened yet, the loss is still a fault when it is infinite,
+        when the batch holds NaN or infinity, or when all gradients are zero.
         """
         if math.isfinite(loss) or not math.isfinite(norm) or not self.keeps_harmless_steps:
             return check_loss(conditions.step, loss)

@@ -102,5 +102,5 @@ def run_passes(
 
 
 def _times(loss: Tensor, factor: float) -> Tensor:
-    """In a short step, even a multiplication by one and its backward pass show."""
+    """Skip a factor of one: its multiplication and backward pass measurably slow a short step."""
     return loss if factor == 1 else loss * factor

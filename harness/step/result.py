@@ -16,7 +16,8 @@ class StepResult:
     batch_bytes: int = 0  # Of this rank's tensors.
     loss: float = math.nan  # NaN without a symptom: the step reports no loss.
     terms: dict[str, float] = field(default_factory=dict)  # The loss's named parts.
-    # If the loss gives one for each sample. Results are kept, so the monitor takes these two out.
+    # The next two are set if the loss is per sample. The monitor reads and then empties them,
+    # because results are kept for many steps.
     samples: list[int] = field(default_factory=list)
     sample_losses: list[float] = field(default_factory=list)
     grad_norm: float = math.nan

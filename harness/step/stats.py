@@ -74,7 +74,7 @@ class _SpreadHook:
                 self.spreads.append(rows.float().std(0).mean())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A step may copy or pickle its model. That one's hook has a reading, so it is idle."""
+        """If a step copies or pickles its model, the copied hook idles on a dummy reading."""
         return _SpreadHook, ([torch.zeros(())],)
 
 

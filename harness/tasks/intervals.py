@@ -82,7 +82,7 @@ class Spread:
         return cls(units, pairing, {name: values[name] for name in parts}, parts, bounds)
 
     def intervals(self) -> dict[str, list[float]]:
-        """A metric on which all units agree has none: nothing shows how it might vary."""
+        """Each metric's confidence interval. A metric that is the same for all units gets none."""
         found = {}
         for name, value in self.values.items():
             parts, bounds = np.array(self.parts[name]), self.bounds[name]
@@ -109,7 +109,11 @@ class Spread:
 
 
 def _units(samples: "Samples") -> tuple[str, list[str]]:
-    """The largest that there are several of. A sample without one is a unit by itself."""
+    """The unit to resample, in words, and each sample's key for it.
+
+    The unit is the coarsest of group, recording and sample that divides the data in several parts.
+    A sample without a group or recording is a unit by itself.
+    """
     indices = range(len(samples))
     for name, unit in (samples.group_name, samples.group), ("recording", samples.recording):
         known = list(map(unit, indices))
@@ -154,7 +158,7 @@ def _resample(value: float, parts: np.ndarray, bounds: list[float]) -> np.ndarra
     drawn = random.choice(parts, noise.shape) + noise * parts.std(ddof=1) / math.sqrt(count)
     scaled, slope = _scaled(value + drawn.mean(1), bounds)
     own = abs(scaled - _scaled(value, bounds)[0]) / (slope * drawn.std(1, ddof=1))
-    # A few units may hide the tails, so Student's t is the least that is allowed for.
+    # A few units may miss the distribution's tails, so never go below Student's t quantiles.
     return np.maximum(np.sort(own), np.sort(abs(noise.mean(1)) / noise.std(1, ddof=1)))
 
 

@@ -20,7 +20,7 @@ def checksum(tensor: Tensor) -> Tensor:
 
 
 class JointChecksums:
-    """Of many tensors in a few calls. They have to keep their addresses."""
+    """Checksums of many tensors in few kernel calls. The tensors must keep their storage."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         self._groups: list[list[Tensor]] = []

@@ -36,7 +36,9 @@ EXPERIMENTS = (
 def diagnose(case: Case) -> Evidence | None:
     """None if the failed attempt could not be undone: the state must first be restored."""
     log, patience, first = case.runner.log, case.patience, case.symptom
-    if first.is_handled:  # A plain run would go on, so only a state that has exploded counts.
+    if first.is_handled:
+        # The user's step skipped its own update, and would train on without the harness. Intervene
+        # only if the state is broken or has exploded.
         case.evidence.state_at_fault = check_state(case) or case.monitor.is_unsound()
         case.evidence.is_tolerable = not case.evidence.state_at_fault
         return case.evidence
@@ -46,7 +48,9 @@ def diagnose(case: Case) -> Evidence | None:
     case.evidence = evidence
     spare_the_rows(case)
     blame_the_program(case)
-    if patience.gave_up_on:  # Any experiment may have failed for that reason alone.
+    if patience.gave_up_on:
+        # The storage never came back, which alone could have made any experiment fail. Discard what
+        # the experiments found.
         case.module.reject()
         evidence = Evidence(evidence.symptom, evidence.tried, unreadable=evidence.unreadable)
         evidence.storage_is_down = True
@@ -83,8 +87,8 @@ def _experiment(case: Case) -> Evidence | None:
         return case.evidence if state.intact else None
     with state.preserved() as before:  # A forward pass may write to the weights.
         any(experiment(case) for experiment in EXPERIMENTS)
-    # Redo it once more: had a run of transient faults ended meanwhile, whichever experiment came
-    # next would look like the cure.
+    # Redo the step once more. If a series of transient faults ended during the experiments, the
+    # next experiment would have passed and been mistaken for the cure.
     found = case.evidence
     if found.fitting_loss_scale is None and case.symptom.is_fault:
         case.evidence = Evidence(case.symptom, found.tried, kernel_fallback=found.kernel_fallback)

@@ -32,13 +32,15 @@ def examine_batch(case: Case) -> bool:
 
 
 def blame_the_operation(case: Case) -> bool:
-    """For a fault that the first weights do not have: has the model become too good for its loss?
+    """Blame an operation if the fault is absent with untrained weights and lies at a domain's edge.
 
-    A lower LR would only put that off, so it must not pass for a divergence.
+    For example, `log(1 - p)` fails once the model is confident. A lower LR would only delay such a
+    fault, so it must not be diagnosed as a divergence.
     """
     evidence, finding = case.evidence, case.trace()
     pattern, named = (finding.pattern, finding.samples) if finding else (UNKNOWN.pattern, [])
-    # A check that refuses finite values, such as a distribution's, also guards a domain's edge.
+    # An exception of no known pattern counts too: a check that rejects finite values, such as a
+    # distribution's argument validation, also marks the edge of a domain.
     if not (pattern in AT_AN_EDGE or (case.symptom.error and pattern == UNKNOWN.pattern)):
         return False
     rows = [draw.sample for draw in case.draws if case.source.id(draw.sample) in named]
@@ -62,7 +64,11 @@ def has_single_samples(case: Case) -> bool:
 
 
 def try_earlier_inputs(case: Case) -> None:
-    """A recorded batch may hold more than samples, or samples that mix with no others."""
+    """Test whether an earlier step's whole batch is clean in this step's place.
+
+    This is for batches recorded from a user's loop, where swapping single samples may not work: the
+    batch may hold other inputs too, or samples that cannot be collated with another batch's.
+    """
     if not case.source.samples:
         _try_earlier_batch(case)
 
@@ -75,7 +81,10 @@ def _try_earlier_batch(case: Case) -> None:
 
 
 def _is_too_small(case: Case) -> bool:
-    """BatchNorm refuses a single sample, and some code any size but the one it was written for."""
+    """Whether the batch fails only because it has too few samples.
+
+    BatchNorm rejects a batch of one, and some code works only with one fixed batch size.
+    """
     evidence, draws = case.evidence, case.draws
     size = len(flatten(case.source.layout(case.symptom.step)))
     if len(case.layout) > 1:
@@ -96,7 +105,11 @@ def _is_too_small(case: Case) -> bool:
 
 
 def _blame_the_batch(case: Case) -> None:
-    """Blame the whole batch if an earlier one is clean. With none yet, allow a few on suspicion."""
+    """Blame the whole batch if an earlier batch is clean in its place.
+
+    If no batch has trained yet, there is none to compare with, and up to `REPEATS` batches may be
+    blamed without proof.
+    """
     _try_earlier_batch(case)
     passed_over = case.runner.log.count(Cause.BAD_BATCH, since=case.symptom.step - REPEATS)
     if case.source.samples or recent_layouts(case.runner) or passed_over >= REPEATS:

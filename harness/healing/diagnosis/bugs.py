@@ -6,14 +6,19 @@ from harness.healing.scales import MANY
 from harness.step.symptoms import NON_FINITE, Kind
 from harness.tracing.patterns import ENLARGE_THE_LAYER, MASKED_TOO_LATE
 
-# Indices just beyond a layer are scattered mistakes, unless there are `MANY`, in this share.
+# An index that is slightly too large for a layer counts as a bad sample. The layer is blamed
+# instead once at least `MANY` samples, and this share of all samples seen, fail that way.
 MANY_SHARE = 0.01
 OF_THE_DATA = Cause.BAD_SAMPLE, Cause.BAD_BATCH
 
 
 def samples_beyond_a_layer(log: IncidentLog) -> int:
-    """How many have been set aside for that. Only while it is so are such incidents traced."""
-    if sum(map(log.count, OF_THE_DATA)) > 10 * MANY:  # They are scattered, then.
+    """How many samples were set aside because an index was too large for a layer.
+
+    While the count is above zero, further such incidents are traced too, to keep counting them.
+    """
+    if sum(map(log.count, OF_THE_DATA)) > 10 * MANY:
+        # So many incidents have not shown the layer to be too small, so stop tracing them.
         return 0
     found = (each["evidence"] for each in log.incidents if each["cause"] in OF_THE_DATA)
     beyond = (each for each in found if each.get("operation", {}).get("fix") == ENLARGE_THE_LAYER)
@@ -28,7 +33,10 @@ def blame_the_program(case: Case) -> None:
 
 
 def _blame_a_late_mask(case: Case) -> None:
-    """A step that looks for NaN in its batch expects it there, so those samples are sound."""
+    """Report a bug if the step masks missing values only after computing the loss.
+
+    A step that looks for NaN in its batch expects NaN there, so those samples are not bad data.
+    """
     evidence, log = case.evidence, case.runner.log
     is_first = not log.has(Cause.BAD_SAMPLE, case.symptom.kind)
     if is_first and not evidence.clean_redo and evidence.holds_non_finite:

@@ -27,9 +27,9 @@ class Evidence:
     holds_non_finite: bool = False  # Whether any of the samples does.
     guilty: dict[int, str] = field(default_factory=dict)  # They fail whatever the weights.
     may_load_later: list[int] = field(default_factory=list)  # Those of them that did not load.
-    bug: str = ""  # If their fault is the program's all the same: what is wrong with that.
+    bug: str = ""  # Set if the program, and not the failing samples, is at fault: what is wrong.
     fragile: list[int] = field(default_factory=list)  # They fail only with these weights.
-    fragile_step: bool = False  # So many do that no part of the batch is worth training on.
+    fragile_step: bool = False  # So many samples are fragile that the whole step should be skipped.
     bad_batch: str = ""  # Why the batch as a whole seems to be at fault, if it does.
     of_the_variables: bool = False  # It is not the samples, but the program's variables.
     surplus: list[int] = field(default_factory=list)  # The bad batch is clean without these.
@@ -38,7 +38,8 @@ class Evidence:
     kernel_fallback: str | None = None  # If a fast kernel ran: `KernelLog.fallback`.
     storage_wait_s: float | None = None  # If the storage failed: for how long.
     storage_is_down: bool = False
-    unreadable: list[int] = field(default_factory=list)  # It is down for these alone.
+    # The samples that stay unreadable while the rest of the batch loads.
+    unreadable: list[int] = field(default_factory=list)
     fitting_loss_scale: float | None = None
     fitting_size: int | None = None
     fitting_parts: int = 1
@@ -48,7 +49,8 @@ class Evidence:
     state_at_fault: bool = False
     is_tolerable: bool = False  # The step is odd, and the model is no worse for it.
     has_run_once: bool = False  # The step may not run again, so there were no experiments.
-    left_a_trace: bool = False  # It had raised, so it was run again although it may not be.
+    # The step raised, so it was run again although its side effects cannot all be undone.
+    left_a_trace: bool = False
     stand_in: int | None = None  # A rank on which the same samples are clean.
 
     @property
@@ -93,7 +95,8 @@ class Case:
     def probe(self, layout: Layout, batch_of: int | None = None, **changes: Any) -> StepResult:
         """Compute the step with these samples and changed conditions, and undo it."""
         result = self.runner.probe(layout, batch_of, **changes)
-        # Other company or fp32 may need more memory than the step, which is no evidence.
+        # A probe with other samples, or in fp32, may need more memory than the original step.
+        # Running out of memory then says nothing about the fault, so retry in smaller parts.
         lacks_room = result.symptom and result.symptom.kind == Kind.MEMORY != self.symptom.kind
         if lacks_room and self.module.can.split and (halves := _halved(layout)) != layout:
             return self.probe(halves, batch_of, **changes)

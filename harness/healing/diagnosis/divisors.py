@@ -28,7 +28,10 @@ def guesses(fields: dict[str, Tensor]) -> Iterator[Weighing]:
 
 
 def is_a_guess(weighing: Weighing) -> bool:
-    """`LossWatch` has read the others from a call, with its class weights or with None."""
+    """Whether `guesses` proposed this weighing from the batch's fields alone.
+
+    A weighing that `LossWatch` read from a real loss call always has the key "class_weights".
+    """
     return "field" in weighing and "class_weights" not in weighing
 
 

@@ -111,7 +111,11 @@ class Reference:
 
 
 class _SameNoise(TorchFunctionMode):
-    """Every row of every draw gets the numbers of the first such row, and nothing drops out."""
+    """Removes noise from a comparison: dropout is off, and all samples get the same random numbers.
+
+    Each random tensor is filled with the first row that was ever drawn with that function and
+    shape.
+    """
 
     def __init__(self, axis: int) -> None:
         """`axis` holds the samples. Any before it gets the same numbers too."""
@@ -174,7 +178,8 @@ def _recording(module: TrainModule, outcomes: list[Outcome]) -> Iterator[None]:
         raw[param] = _elements(param, param.grad)
 
     def before_update(optimizer: Optimizer, *_: Any) -> None:
-        # A part that is abandoned raises after this hook, so it is the last part's that stays.
+        # For a split batch this hook runs once per part, and every part but the last is then
+        # abandoned. Each call overwrites the record, which leaves the last part's values.
         by_optimizer[optimizer] = settings()
         final.update({p: _elements(p, p.grad) for p in optimized_parameters(optimizer)})
 
@@ -191,7 +196,7 @@ def _recording(module: TrainModule, outcomes: list[Outcome]) -> Iterator[None]:
 
 
 def _elements(param: Tensor, values: Tensor | None) -> Tensor:
-    """Of a weight or its gradient: evenly spread, and scaled so that their norm is that of all."""
+    """An evenly spaced sample of a weight or its gradient, scaled to estimate the whole's norm."""
     size = local(param).numel()
     stride = size // ELEMENTS + 1
     if values is None:
@@ -201,7 +206,10 @@ def _elements(param: Tensor, values: Tensor | None) -> Tensor:
 
 
 def _largest_distance(these: list[Tensor], those: list[Tensor]) -> float:
-    """For each weight, so that a large term of the loss cannot hide a small one."""
+    """The largest relative distance between two gradients of the same weight.
+
+    Weights are compared one by one, so that a large term of the loss cannot hide a small one.
+    """
     floor = SAME_GRADIENT * float(torch.cat(these).norm())
     # Against the norms' geometric mean. Otherwise a gradient that is mostly noise favours zero.
     return max(

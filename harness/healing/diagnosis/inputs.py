@@ -47,7 +47,9 @@ def inspect_inputs(case: Case) -> bool:
         case.note(tried, f"{len(guilty)} failed each time, and the batch is clean without them")
         evidence.guilty = guilty
         return True
-    evidence.finding = None  # It came from a batch of our making, and so is no use to the search.
+    # Any trace so far came from a batch that was put together here, so it does not describe the
+    # real one.
+    evidence.finding = None
     return False
 
 
@@ -100,7 +102,10 @@ def _tensors(case: Case, draw: Draw) -> dict[str, Tensor]:
 
 
 def _fails_now(case: Case, layout: Layout, from_nan: bool) -> bool:
-    """The first incident of its kind gets traced, so let this pass serve for that too."""
+    """Whether `layout` fails with the current weights in the way that the step did.
+
+    If the incident will need a trace, this pass runs under the tracer, which saves a second pass.
+    """
     log = case.runner.log
     is_known = log.has(Cause.BAD_SAMPLE, case.symptom.kind) and not samples_beyond_a_layer(log)
     if case.evidence.finding or is_known:
@@ -113,7 +118,10 @@ def _fails_now(case: Case, layout: Layout, from_nan: bool) -> bool:
 
 
 def _fails_at_first(case: Case, draw: Draw, good: list[Draw]) -> bool:
-    """Beside a whole good batch, so that it displaces no sample that the loss may need."""
+    """Whether the sample also fails with the weights of step 0.
+
+    It is added to a full batch of good samples, since the loss may need any sample it replaced.
+    """
     with case.first_weights():
         symptom = case.probe([[draw, *good[: len(case.layout[0])]]]).symptom
         # The extra sample may have broken a fixed batch size, so try the usual one.
@@ -129,7 +137,7 @@ def _is_alike(one: Symptom | None, other: Symptom) -> bool:
 
 
 def _is_clean_without(case: Case, samples: dict[int, str]) -> bool:
-    """If so, that attempt stays in place as the step."""
+    """Whether the batch is clean without `samples`. If so, that attempt is kept for the commit."""
     layout = case.without(samples)
     if not layout:  # An empty step would prove nothing, so good samples have to be clean.
         good = next(good_samples(case.runner, case.draws), None)

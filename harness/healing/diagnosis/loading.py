@@ -11,7 +11,8 @@ from harness.healing.scales import REPEATS
 from harness.step.symptoms import Kind
 
 WITNESSES = 32  # Samples that were read before. If two of them fail now, the storage is down.
-# Shares of the patience, for what may just be missing files: most of a batch, or a few.
+# When files seem to be missing, wait for these shares of `heal.max_storage_wait_s`: the first if
+# most of a batch is missing, the second if only a few samples are.
 WAIT_FOR_MOST = 0.2
 WAIT_FOR_A_FEW = 0.025
 
@@ -38,10 +39,11 @@ def reload_samples(case: Case) -> bool:
 
 
 def _lasting_errors(case: Case) -> dict[Draw, Exception]:
-    """Loading waits by itself if the error shows a fault of the storage.
+    """The errors of the samples that still fail to load after any outage has been waited out.
 
-    A disk that has been unmounted looks like missing files, and a busy store may raise anything.
-    So that takes an experiment.
+    The loader already retries errors that clearly come from the storage. But an unmounted disk
+    looks like missing files, and a busy store may raise anything. To detect those outages, this
+    reloads samples that loaded in earlier steps (the witnesses).
     """
     patience, overrides, size = case.patience, case.runner.overrides, len(case.draws)
     failed = _errors(case, case.draws)

@@ -44,7 +44,7 @@ def judge_outliers(
 
 
 def _is_a_rare_class(case: Case, search: SampleSearch, places: list[int]) -> bool:
-    """Then the large value may be what marks that class."""
+    """Whether an outlier is of a rare class. Its large values may be what identifies that class."""
     source, step = case.source, case.symptom.step
     earlier = (draw for layout in recent_layouts(case.runner).values() for draw in flatten(layout))
     others = classes_of(source, step, {*earlier, *search.good})
@@ -74,7 +74,8 @@ def _is_harmless(case: Case, search: SampleSearch) -> bool:
 
     case.runner.probe(case.layout, observer=saving)
     usual = case.probe(good).loss
-    # With infinite variances the model sees nothing. If that costs nothing, the loss cannot tell.
+    # Infinite variances erase the layers' inputs. If even that does not raise the loss, the loss
+    # cannot show whether the new statistics do harm.
     loss, blind = (case.runner.probe(good, observer=partial(using, b)).loss for b in (False, True))
     case.note("Normalised good samples by the new statistics", f"loss {usual:.3g} to {loss:.3g}")
     return has_fallen(blind, usual) and loss - usual < MARGIN * (blind - usual)

@@ -1,4 +1,9 @@
-"""Do the parts of a batch add up to the whole, and with which weights? Tried on ones that fit."""
+"""Test whether a split batch gives the whole batch's gradient, and how to weight its parts.
+
+The batch that ran out of memory cannot be computed whole, so the test uses smaller batches that
+fit. A loss that compares samples with each other, such as a contrastive one, fails it and is not
+split.
+"""
 
 import math
 from collections.abc import Sequence
@@ -61,7 +66,8 @@ def _try_the_parts(runner: StepRunner, layout: Layout) -> Split:
     split = _compare(runner, cuts, is_shuffled, known)
     if split.obstacle == NO_SUM_OF_PARTS and (padded := _with_equal_padding(runner, cuts)):
         split = _compare(runner, padded, is_shuffled, known)
-    # No cut of so few samples keeps their padding, so a mismatch proves nothing.
+    # Parts of fewer than four samples cannot be cut so that both halves keep their padding. A
+    # mismatch may then come from the padding alone, and does not rule out a split.
     is_undecided = split.obstacle in (NO_PAIR_FITS, NO_SUM_OF_PARTS) and max(map(len, layout)) < 4
     return Split() if is_undecided and _takes_no_mean(runner, layout[0][0]) else split
 
@@ -109,7 +115,7 @@ def _size(runner: StepRunner, draw: Draw) -> int:
 
 
 def _takes_no_mean(runner: StepRunner, draw: Draw) -> bool:
-    """Whether the loss leaves the mean to the harness or a trainer, as one for each sample does."""
+    """Whether the loss is per sample or per token, and leaves the averaging to its caller."""
     if not runner.module.has_a_loss_per_sample:
         return False
     once = Reference(runner, [[draw]])
@@ -144,7 +150,11 @@ def _compare(
 
 
 def _sum_over_rows(runner: StepRunner, whole: Reference, cut: Layout) -> str | None:
-    """A step that makes its own update keeps only the last part's numbers. A mean stays near."""
+    """The name of a value that the step sums over its samples and a split would falsify, if any.
+
+    A step function runs once per part, and only the last call's values are kept. A mean stays about
+    right, but a sum would be too small.
+    """
     if not (whole.outcome and any(map(math.isfinite, whole.outcome.amounts.values()))):
         return None
     once, twice = (Reference(runner, [[*cut[0]] * times]).outcome for times in (1, 2))
@@ -160,7 +170,7 @@ def _sum_over_rows(runner: StepRunner, whole: Reference, cut: Layout) -> str | N
 
 
 def _mixed(cut: Layout) -> list[Draw]:
-    """In an order that no pairing of rows survives."""
+    """The cut's samples, reordered to expose a loss that pairs up rows by their position."""
     draws = flatten(cut)
     return draws[1::2] + draws[::2]
 

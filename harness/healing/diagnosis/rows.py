@@ -23,7 +23,10 @@ def spare_the_rows(case: Case) -> None:
 
 
 def _shuffle_the_rows(case: Case) -> None:
-    """Those of the latest sound batch, or else the others of this one."""
+    """Test whether shuffling a batch's rows changes its gradient, and record the answer.
+
+    The test uses the latest batch that trained, or else this batch without the blamed rows.
+    """
     _discard_the_redo(case)
     recent = recent_layouts(case.runner)
     step = max(recent, default=None)

@@ -32,7 +32,8 @@ def swap_samples(case: Case) -> bool:
         _find_fragile(case, search)
     else:
         _find_guilty(case, search)
-    if case.monitor.non_finite():  # It broke during these probes, so they prove nothing.
+    if case.monitor.non_finite():
+        # The state broke during these probes, so their failures say nothing about the samples.
         evidence.guilty, evidence.fragile, evidence.bad_batch = {}, [], ""
         evidence.fragile_step = False
     evidence.state_at_fault = not (evidence.culprits or evidence.bad_batch or evidence.fragile_step)
@@ -69,7 +70,8 @@ def _find_guilty(case: Case, search: SampleSearch) -> None:
         else:
             suspects.append(place)
         if len(acquitted) == REPEATS:  # The loss couples the samples, so a search finds nothing.
-            suspects = []  # The others have not been shown to pass without them.
+            # The search ends early, so nothing shows that the batch is clean without the suspects.
+            suspects = []
             break
     found = f"{len(suspects)} fail in every company, and {len(acquitted)} only in some"
     case.note("Searched among known-good samples", found)
@@ -119,6 +121,9 @@ def _find_outliers(case: Case, search: SampleSearch, baseline: StepResult) -> No
 
 
 def _hints(case: Case) -> list[int]:
-    """The places whose own loss is not finite, unless one has spoilt all the others."""
+    """The positions of the samples whose own loss is not finite.
+
+    Empty if that holds for all of them, since one NaN can spread through the whole batch.
+    """
     places = [place for place, loss in enumerate(case.sample_losses) if not math.isfinite(loss)]
     return places if len(places) < len(case.sample_losses) == len(case.draws) else []

@@ -84,7 +84,8 @@ class SampleSearch:
     def is_clean_elsewhere(self, place: int, may_lack_targets: bool) -> bool:
         """Whether the sample passes in any of a few batches of good ones."""
         draw, good = self.draws[place], self.good[: len(self.layout[0])]
-        # In the second one it displaces no sample that the loss may need, such as the only target.
+        # The second batch adds the sample to all the good ones instead of replacing any, since the
+        # loss may need a replaced sample, such as the only one with a target.
         companies: list[Layout] = [among([draw], good[::-1], self.layout), [[draw, draw, *good]]]
         if may_lack_targets and len(good) < LARGE_COMPANY:
             companies.append([[draw, *itertools.islice(itertools.cycle(good), LARGE_COMPANY)]])

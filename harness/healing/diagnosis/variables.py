@@ -19,7 +19,11 @@ def runaway_variables(runner: StepRunner) -> str:
 
 
 def reset_runaway_variables(case: Case) -> bool:
-    """Then no sample is to blame. A trial has to show whether the LR has driven them there."""
+    """Whether the step is clean once the variables that grew hugely have their first values.
+
+    If so, no single sample is to blame. Unless the variables only carry this step's data, a trial
+    then has to show whether a high LR made them grow.
+    """
     if not (names := runaway_variables(case.runner) if case.symptom.is_fault else ""):
         return False
     case.note(f"Ran it with the first values of {names}", None)
@@ -34,9 +38,13 @@ def reset_runaway_variables(case: Case) -> bool:
 
 
 def move_variables_on(case: Case) -> bool:
-    """After the failed attempt's changes, the same batch meets the next step's values."""
+    """Whether the same batch is clean with the next step's values of the program's variables.
+
+    The probe gets those values by repeating the changes that the failed attempt made.
+    """
     names = case.module.program.progress_in(case.symptom.step)
-    # An error at some value of a counter is a bug, or is meant. One in drawn data is neither.
+    # An exception at a certain value of a counter is a bug or is deliberate, and must not be
+    # skipped. In a step without samples, though, the variables may choose bad data.
     is_the_programs_own = case.symptom.error and has_single_samples(case)
     if is_the_programs_own or not (names and case.symptom.is_fault):
         return False

@@ -22,13 +22,18 @@ from harness.healing.trials.replays import (
 )
 from harness.step.symptoms import Kind
 
-# Kernels that are not deterministic never give so many equal gradient norms.
+# Replay counts as exact if this many gradient norms in a row are equal bit for bit, which
+# nondeterministic kernels do not achieve.
 EXACT_STEPS = LEVEL_STEPS - BRIEF_STEPS
 MORE_CONTROLS = REPEATS - 1
 
 
 def run_first_control(replays: Replays) -> Requests[None]:
-    """Whatever struck the run may strike its control too. So an abrupt symptom has to repeat."""
+    """Replay past the symptom at the unchanged LR, and again if the result may be an accident.
+
+    The random fault that hit the run, such as a bit flip, may hit the control too. A control whose
+    symptoms differ from the run's is therefore repeated if they are abrupt or replay seems exact.
+    """
     context = replays.context
     control = yield from replays.run_control(context.past(context.symptom.step), note=False)
     earlier = context.original
@@ -45,7 +50,10 @@ def run_first_control(replays: Replays) -> Requests[None]:
 
 
 def run_unstruck_control(replays: Replays) -> Requests[Measurement]:
-    """Where replay is exact, a fault in a step that the run itself got past came by chance."""
+    """Run the control to the trial's end, and start a new one if it meets a random fault.
+
+    Where replay is exact, a fault in a step that the run itself passed must have been random.
+    """
     context = replays.context
     control = yield from replays.run_control(context.end)
     is_exact = _equal_steps(control, context.original) > 1
@@ -65,7 +73,11 @@ def run_new_control(replays: Replays, until: int, note: bool = True) -> Requests
 
 
 def explain_absence(replays: Replays) -> Requests[Verdict | None]:
-    """The control lacks the symptom. None: it is real after all, and the trial goes on."""
+    """The verdict for a control that does not show the symptom.
+
+    Returns None if the trial should go on: another control shows the symptom, or the symptom is an
+    alarm and the run differs from its replays by no more than their noise.
+    """
     context, first = replays.context, replays.control
     original, kinds = context.original, [context.symptom.kind, *UNSTABLE]
     yield from replays.run_control(first.step)
@@ -94,7 +106,11 @@ def explain_absence(replays: Replays) -> Requests[Verdict | None]:
 
 
 def is_repeatable(branch: Measurement, original: Measurement) -> bool:
-    """A replay's first step has the run's own weights, so neither noise nor the LR changes it."""
+    """Whether the branch's first step went about as it did in the run.
+
+    That step starts from the run's own weights, so neither noise nor the LR can make it fail. If it
+    fails or explodes anyway, state that no snapshot holds has changed.
+    """
     start = branch.start
     if start not in original.grad_norms:  # The run itself did not get through it.
         return True

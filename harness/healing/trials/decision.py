@@ -49,7 +49,10 @@ def _conclude(replays: Replays) -> Requests[Verdict]:
 
 
 def _was_an_easy_start(replays: Replays) -> Requests[bool]:
-    """The alarm knows the untrained model's loss on one batch only. This measures a few more."""
+    """Whether the untrained model's loss only looked low because the first batch was easy.
+
+    The alarm compares with that one batch. This measures a few more batches at an LR of zero.
+    """
     context = replays.context
     request = ReplayRequest("untrained", context.start, context.past(context.start), 0.0)
     highest = max((yield from replays.ask(request)).losses.values(), default=math.inf)
@@ -74,7 +77,8 @@ def _find_cause(replays: Replays) -> Requests[Verdict]:
         found = yield from controls.explain_absence(replays)
         return found or replace(verdict, branch=replays.control_name)
 
-    # Data that has changed makes any lower rate look better. It only counts against instability.
+    # After a change in the data, any lower rate looks better. Lower rates are therefore tried in
+    # that case only if the control is also unstable.
     data = (yield from find_stretch(replays)) if control.shows([context.symptom.kind]) else None
     if data and (data.conclusion == Conclusion.BAD_STRETCH or not control.shows(UNSTABLE)):
         return data

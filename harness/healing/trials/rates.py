@@ -26,7 +26,10 @@ CLIMB_BACK_STEPS = 200  # Stable steps before the LR returns, and steps that mus
 def scale_for_the_peak(
     scale: float, lr: Callable[[int], float], start: int, compared_to: int, last_step: int
 ) -> float:
-    """A trial early in a warm-up has only shown the rate that it reached to be safe."""
+    """Lower `scale` so that the warm-up peaks at the highest LR that the trial has tested.
+
+    A trial early in a warm-up says nothing about the higher rates that come later.
+    """
     peak = max(map(lr, range(start, last_step, last_step // 200 + 1)))
     reached = max(map(lr, range(start, compared_to)))
     return scale * reached / peak if 0 < reached < 0.9 * peak else scale
@@ -71,7 +74,8 @@ class RateSearch:
             has_spiked = branch.shows(stop_on) and not branch.shows(UNSTABLE)
             spike = branch.step if has_spiked and branch.step > LEVEL_STEPS else None
             if spike and (stable or spike == spiked_at):
-                # It has not moved with the rate, or a higher one lacks it, so the data causes it.
+                # The data causes this spike: it came at the same step with the previous rate, or a
+                # higher rate did not have it. Ignore spikes, and retry the rates that it ruled out.
                 stop_on = UNSTABLE
                 scale /= self.factor if stable else self.factor**2
                 continue
@@ -89,7 +93,8 @@ class RateSearch:
                 if zero.shows([Kind.SPIKE]):  # The first batch was an unusually easy one.
                     stop_on = UNSTABLE
         if len(stable) > 2 and self.best.losses and not replays.has_learned(self.best):
-            # None has learned much yet. The lowest only stands still, so the lowest loss wins.
+            # No rate has learned much yet, and ties have favoured the lowest, which barely moves
+            # the weights. Choose by the loss instead.
             winner = min(stable, key=lambda branch: curves.level(branch.losses))
             if winner is not self.best:
                 replays.best = f"x{winner.lr_scale} again"
@@ -145,7 +150,11 @@ class RateSearch:
         return gain > BETTER or not replays.has_learned(branch)
 
     def _beats_control(self) -> Requests[bool]:
-        """On a plateau the two look alike, so both may run on, twice as far each time."""
+        """Whether the best lower rate beats the control by enough to justify a cut.
+
+        On a plateau the two look alike, so both may be extended up to `REPEATS` times, doubling
+        their length each time.
+        """
         replays, baseline = self.replays, self.context.baseline
         for doubling in range(REPEATS + 1):
             control, lower = replays.control, self.best
@@ -168,7 +177,11 @@ class RateSearch:
         return ahead and curves.is_stalled(control.losses)
 
     def _beats_standing_still(self) -> Requests[bool]:
-        """Where a model makes its own targets, as in Q-learning, learning less lowers the loss."""
+        """Whether the best lower rate also beats an LR of zero.
+
+        Where a model makes its own targets, as in Q-learning, less learning gives a lower loss. A
+        rate that wins only for that reason is no cure.
+        """
         replays, best = self.replays, self.best
         first, level = self.context.baseline.first_loss, curves.level(best.losses)
         if level < first - FAR_BETTER * abs(first):
@@ -197,9 +210,11 @@ class RateSearch:
                 break
 
     def _clears_control(self, end: int) -> Requests[bool]:
-        """If the best rate is the very next one and has the same alarm, the alarm proves nothing.
+        """Whether the run should keep its LR after all.
 
-        A control that goes on learning is then left alone, even if it starts more slowly.
+        If the best rate is just one cut lower and raises the same alarm, the alarm does not show
+        that the LR is too high. A control that goes on learning is then kept, even if it starts
+        more slowly.
         """
         replays, context = self.replays, self.context
         is_next = self.best.lr_scale > 0.99 * context.original.lr_scale * self.factor
@@ -233,7 +248,10 @@ class RateSearch:
         return replays.lead(lower, control) > (-BETTER if control.shows(UNSTABLE) else BETTER)
 
     def _is_worth_running_on(self, lower: Measurement) -> bool:
-        """Not if the control keeps up, still learns, and has only grown towards its optimum."""
+        """Whether to extend the comparison between an unstable control and the lower rate.
+
+        That is pointless if the control keeps up, still learns, and its weights have not grown far.
+        """
         control = self.replays.control
         if not (control.shows(UNSTABLE) and self._is_promising(lower)):
             return False

@@ -26,7 +26,8 @@ from harness.state.registry import Snapshot
 from harness.step.result import StepResult
 from harness.step.symptoms import Kind, Symptom
 
-MAX_DEPTH = 3  # Of `Snapshots.target`.
+# The most times that a trial may move its start further back. See `Snapshots.target`.
+MAX_DEPTH = 3
 
 
 @dataclass
@@ -52,7 +53,7 @@ class Trial:
         self.tried = list(symptom.tried)
         self.has_own_targets = False  # As in `TrialContext`.
         self._history = history
-        # A symptom soon after a rollback means that it was too short.
+        # A symptom soon after a rollback suggests that the rollback did not go back far enough.
         recent = self.runner.log.rollbacks(since=symptom.step - TREND_STEPS)
         self.depth = min(recent // 2, MAX_DEPTH)
 

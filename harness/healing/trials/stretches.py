@@ -91,9 +91,11 @@ def find_harmless_rise(replays: Replays) -> Requests[Verdict | None]:
     frozen = (yield from replays.ask(request, note=False)).losses
     if not frozen.keys() >= {*before, *steps}:
         return None
-    leads = [frozen[step] - own[step] for step in before]  # Of the run, over the earlier weights.
+    # How much better the run did than the earlier weights on the batches before the rise.
+    leads = [frozen[step] - own[step] for step in before]
     least = fmean(leads) - curves.STANDARD_ERRORS * stdev(leads) - _rise(baseline)
-    if before[-1] >= symptom.start:  # The rise began with them, so they show no usual lead.
+    if before[-1] >= symptom.start:
+        # The rise had already begun in those batches, so their lead is no reliable baseline.
         least = max(least, -_rise(baseline))
     usual = fmean(frozen[step] for step in before)
     if any(frozen[s] - own[s] < least - max(frozen[s] - usual, 0) / 2 for s in frozen):
@@ -177,9 +179,11 @@ def _odd_steps(frozen: Curve, freeze: int, baseline: Baseline) -> range:
 
 
 def _can_be_learned(replays: Replays, steps: range, frozen: Curve) -> Requests[bool]:
-    """Train on its batches and on ordinary ones in turn, and then on some unseen ones of each.
+    """Whether the model can learn the stretch's batches beside ordinary ones.
 
-    A new class gets easy, and costs the rest nothing. Noise stays hard. Wrong labels do harm.
+    It trains on the two kinds in turn, and then measures unseen batches of each. The loss of a new
+    class falls without raising that of the ordinary batches. The loss of noise stays high, and
+    wrong labels raise the ordinary batches' loss.
     """
     context, baseline = replays.context, replays.context.baseline
     if len(steps) < REPEATS:
@@ -200,7 +204,9 @@ def _can_be_learned(replays: Replays, steps: range, frozen: Curve) -> Requests[b
     )
     left = max(UNLEARNED_SHARE * median(_within(frozen, steps)), 1.5 * baseline.first_loss)
     if median(_within(losses, seen)) > left:
-        return True  # At this LR it has hardly adapted to those that it saw, so nothing is shown.
+        # At this LR the model has hardly fitted even the batches that it trained on. The test is
+        # inconclusive, so the data stays in.
+        return True
     unlearned = baseline.best_level + UNLEARNED_SHARE * (baseline.first_loss - baseline.best_level)
     return own < unlearned and rest < median(_within(frozen, after)) + _rise(baseline)
 

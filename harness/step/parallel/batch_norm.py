@@ -58,8 +58,9 @@ class SyncNorms:
             return values.clone()
         # A gradient that crosses to another rank has to keep the weight of the one it came from.
         weight = self.weight() if is_backward else 1.0
-        # The copy to the host is no node of the graph: autograd would run one on another thread,
-        # and the layers would then ask in an order that differs between the ranks.
+        # Copy to the host here, where autograd does not record it. Autograd would run a recorded
+        # copy's backward on another thread, and the ranks could then ask for their layers' sums in
+        # different orders.
         total = self.dist.ask(SERVICE, index, is_backward, values.shape, own=values.cpu() * weight)
         return total.to(values.device) / weight
 

@@ -23,8 +23,9 @@ from harness.step.result import StepResult
 from harness.tensors import nest
 from harness.tensors.checksums import checksum
 
-# The link is idle until the first bucket is full, and the device from the last one on. So aim for
-# this many, within limits: each collective has a fixed cost, and the largest size is DDP's own.
+# The network is idle until the first bucket is full, and the device is idle while the last one is
+# sent, so more buckets overlap better. Aim for this many, within size limits: each collective has a
+# fixed cost, and the upper limit is DDP's default.
 BUCKETS = 8
 MIN_BUCKET_MB, MAX_BUCKET_MB = 4, 25
 
@@ -78,7 +79,10 @@ class DdpSync(GradientSync):
 
     @contextmanager
     def aborting(self, is_first: bool) -> Iterator[None]:
-        """The others may be in their next backward pass, or may never begin it."""
+        """Match the other ranks' all-reduces while the run aborts, so that none of them hangs.
+
+        The other ranks may already be in their next backward pass, or may never begin it.
+        """
         if is_first:
             self._send_the_rest()
         yield

@@ -244,7 +244,11 @@ class FsdpSync(GradientSync):
 
     @contextmanager
     def _alone_on_the_device(self) -> Iterator[None]:
-        """FSDP2 works on several streams, whose order a helper's tensors are no part of."""
+        """Synchronize the device before and after serving another rank's collective.
+
+        FSDP2 orders its own work across several streams, and knows nothing of the tensors used
+        here.
+        """
         backend = torch.get_device_module(self.dist.device)
         backend.synchronize()
         yield

@@ -117,7 +117,7 @@ class GradientSync(ReplicaSync):
                 self.together = False
 
     def _joint(self) -> AbstractContextManager:
-        """This rank's passes may end early. It then does its share of what the others' need."""
+        """Wraps passes that all ranks run. A rank that ends early keeps serving the others."""
         return self.dist.planned() if self._asks else nullcontext()
 
     def _late(self) -> list[Tensor]:

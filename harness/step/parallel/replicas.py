@@ -14,7 +14,9 @@ from harness.step.stats import ModelStats
 from harness.step.symptoms import Kind, Symptom
 
 REPLICA_TOLERANCE = 1e-3  # Different hardware may round the same norm differently.
-BY_FAR = 10.0  # Training moves a norm too, and a fault may move it back.
+# A rank is blamed only if its norm moved this many times as far as any other's. A smaller margin
+# proves nothing, since training moves every norm and a fault may move one back.
+BY_FAR = 10.0
 
 
 class Abandoned(BaseException):

@@ -169,7 +169,8 @@ class UsersDdpSync(ReplicaSync):
             if pending := [param for param in pending if param.requires_grad]:
                 zero_from(pending).backward()
             self._reached.difference_update(self._params[ddp])
-            # A collective, once. Left to DDP, it would run in the next forward pass: a probe's.
+            # Rebuilding the buckets is a collective that happens once. DDP would start it in the
+            # next forward pass, which may be a probe that only one rank runs.
             ddp.reducer._rebuild_buckets()
 
     def _exchange(self, merged: StepResult, results: list[StepResult]) -> None:
