@@ -1,5 +1,6 @@
 """What each way in adds to a step of 10 or 20 ms, against the plain loop or the stock trainer."""
 
+import atexit
 import gc
 import math
 import tempfile
@@ -106,6 +107,7 @@ def job(way: str, step_ms: int) -> Result:
     with silence():
         parts[2].data.batch_size = batch_size_for(theirs, step_ms)
         gc.freeze()  # A full collection would add 0.3 s to whichever trainer happens to set it off.
+        atexit.register(gc.unfreeze)
         seconds = take_turns({"ours": partial(train, ours), "theirs": partial(train, theirs)})
     starts = range(WARM_UP_STEPS + 1, last, BLOCK_STEPS)
     return {kind: [sum(s[i : i + BLOCK_STEPS]) for i in starts] for kind, s in seconds.items()}

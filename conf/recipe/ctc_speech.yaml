@@ -14,13 +14,15 @@ recipe:
     punctuation: true # false drops it, apart from apostrophes within words.
     tags: false # false drops those such as [noise] and <unk>.
     characters: null # The alphabet. null: that of the training transcripts.
-    subwords: null # How many SentencePiece pieces to learn from them. null: characters.
+    # How many SentencePiece pieces to learn. null: characters, which do better on a small corpus.
+    subwords: null
   scoring: # What counts as an error in wer and cer. wer/raw and cer/raw have no rules.
     form: NFC
     lowercase: true
     punctuation: false
     tags: false
     spaces: false # Whether cer counts those in a script that needs none, such as Chinese.
+  # `speech`: one level for all bands, from the frames with speech, so silence changes nothing.
   features: {sample_rate: 16000, mel_bands: 40, window_ms: 25, hop_ms: 10, normalise: speech}
   augment:
     stretch: 0.2
@@ -42,6 +44,6 @@ optim:
   lr: 6e-3
   weight_decay: 0.1
 trainer:
-  max_epochs: ${if_sample:15,50}
+  max_epochs: ${if_sample:15,50} # Twice as many gained little on 90 minutes of Czech.
   validate_every_epochs: 5
   best_metric: auto # wer, or cer for a script without spaces.

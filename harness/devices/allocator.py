@@ -5,6 +5,7 @@
 
 import ctypes
 import platform
+import sys
 from functools import cache
 from typing import Any
 
@@ -39,6 +40,11 @@ def return_freed_memory() -> None:
         glibc.mallopt(M_MMAP_THRESHOLD, 2**17)  # These two are what glibc begins with.
         glibc.mallopt(M_TRIM_THRESHOLD, 2**17)
         glibc.malloc_trim(0)
+
+
+def all_in_use() -> int:
+    """The heap, and an estimate for Python's small objects, which do not lie on it."""
+    return heap_in_use() + 64 * sys.getallocatedblocks()
 
 
 def heap_in_use() -> int:

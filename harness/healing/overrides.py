@@ -31,7 +31,7 @@ class Overrides:
     # resumed run brings samples back through `readmit`.
     retries: dict[int, list[int]] = field(default_factory=dict)
     size_limits: dict[int, int] = field(default_factory=dict)  # from step: padded micro-batch size
-    weighing: Weighing | None = None  # Of the parts of a split batch.
+    _weighing: list[Weighing] = field(default_factory=list)  # A list, so that forks share it.
     # step: {rank: the one that computes its part}. Not stored: a resume may bring other machines.
     stand_ins: dict[int, dict[int, int]] = field(default_factory=dict)
     # Decisions that depend on the weights, so that each branch of a trial has its own.
@@ -43,6 +43,15 @@ class Overrides:
     fp32_from: int | None = None
     reference_kernels_from: int | None = None
     refill_from: int | None = None  # Repeats of other samples replace those that are left out.
+
+    @property
+    def weighing(self) -> Weighing | None:
+        """Of the parts of a split batch."""
+        return next(iter(self._weighing), None)
+
+    @weighing.setter
+    def weighing(self, weighing: Weighing | None) -> None:
+        self._weighing[:] = [weighing] if weighing else []
 
     def apply(self, step: int, layout: Layout, sizes: np.ndarray | None) -> Layout:
         """Take samples out of a step's fixed batches, and split those that would not fit."""
@@ -140,7 +149,7 @@ class Overrides:
         holds from `lr_from`, or else from `start`.
         """
         facts: list[Any] = [self.quarantine, self.screened, self.absences, self.retries]
-        facts += self.size_limits, self.stand_ins
+        facts += self.size_limits, self._weighing, self.stand_ins
         shared: dict[int, Any] = {id(fact): fact for fact in facts}
         fork = copy.deepcopy(self, shared)
         fork.left_out = {step: out for step, out in fork.left_out.items() if step < start}

@@ -60,8 +60,6 @@ def _name(source: BatchSource, sample: int) -> str:
 
 def in_common(source: BatchSource, reasons: Mapping[int, str], log: IncidentLog) -> str:
     """What bad samples share, beginning with their most common reason."""
-    if len(reasons) == 1:
-        return next(iter(reasons.values())).rstrip(".") + "."
     patterns = {sample: pattern_of(text) for sample, text in reasons.items()}
     pattern, count = Counter(patterns.values()).most_common(1)[0]
     sample = next(s for s, p in patterns.items() if p == pattern)
@@ -119,7 +117,9 @@ def describe_left_out(source: BatchSource, overrides: Overrides, log: IncidentLo
     lines = []
     if reasons := {s: overrides.quarantine[s][1] for s in source.distinct(overrides.quarantine)}:
         how = "for good" if source.samples else "each time"
-        lines.append(f"{name_samples(source, reasons)}, {how}. {in_common(source, reasons, log)}")
+        first, *others = reasons.values()
+        why = in_common(source, reasons, log) if others else f"{first.rstrip('.')}."
+        lines.append(f"{name_samples(source, reasons)}, {how}. {why}")
     causes = (
         Cause.BAD_BATCH,
         Cause.FRAGILE_OP,

@@ -112,7 +112,7 @@ def _replay(bundle: Bundle, task: Task, device: torch.device, debug: bool) -> Re
         finding = conclude(tracer)
         if tracer.culprit and not same and manifest["kind"] == Kind.GRADIENT:
             same = not observed.startswith("loss")
-            observed = "a non-finite gradient outside the model"
+            observed = "a non-finite gradient outside the model" if same else observed
         if debug and finding:
             trace_passes(model, prepare, manifest["batch"], tracer.stop_number)
     if manifest["finding"] and (manifest["advice"] or manifest["cause"] == Cause.BAD_UPDATE):

@@ -7,7 +7,6 @@ change its state.
 import itertools
 import os
 import re
-import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,7 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from harness.data.fetching import Fetcher
 from harness.data.samples import DatasetSamples, Draw, Samples
 from harness.data.workers import Workers
-from harness.devices.allocator import heap_in_use
+from harness.devices.allocator import all_in_use, heap_in_use
 from harness.resources import holders
 from harness.resources.bounds import Bound, name_in
 from harness.resources.holders import Variable
@@ -62,20 +61,16 @@ def _look(samples: Samples, trainer: int) -> Leak | None:
     def load() -> None:
         Fetcher(samples, 0)([list(itertools.islice(draws, BATCH_SIZE))])
 
-    def used() -> int:
-        """Small Python objects are not on the heap."""
-        return heap_in_use() + 64 * sys.getallocatedblocks()
-
     roots = [Variable("dataset", getattr(samples, "dataset", samples)), Variable("data", samples)]
-    looking = look(Subject(roots, used, ENOUGH_BYTES, heap_in_use), is_thorough=True)
+    looking = look(Subject(roots, all_in_use, ENOUGH_BYTES, heap_in_use), is_thorough=True)
     load()
-    highest, end = used(), time.monotonic() + LOOK_S
+    highest, end = all_in_use(), time.monotonic() + LOOK_S
     try:
         while time.monotonic() < end:
             next(looking)
             load()
-            if used() > highest + ENOUGH_BYTES:
-                highest, end = used(), time.monotonic() + LOOK_S
+            if all_in_use() > highest + ENOUGH_BYTES:
+                highest, end = all_in_use(), time.monotonic() + LOOK_S
     except StopIteration as done:
         return done.value
     looking.close()

@@ -3,14 +3,13 @@
 import inspect
 import math
 import mmap
-import sys
 import traceback
 from contextlib import suppress
 from enum import Flag, auto
 from pathlib import Path
 
 from harness.checks.finding import Finding
-from harness.devices.allocator import heap_in_use, return_freed_memory
+from harness.devices.allocator import all_in_use, heap_in_use, return_freed_memory
 from harness.devices.budget import budget
 from harness.devices.limits import ADDRESSES, DATA, Limits
 from harness.healing.healer import Healer
@@ -137,7 +136,7 @@ class MemoryWatch:
 
     def _mind_the_pool(self) -> None:
         """Growth that is not in use is the allocator's, which can be told to give it back."""
-        in_use = heap_in_use() - budget.held + 64 * sys.getallocatedblocks()
+        in_use = all_in_use() - budget.held
         self._first_heap = in_use if self._first_heap is None else self._first_heap
         unused = self.own.size - (in_use - self._first_heap)
         self._is_mostly_pool = unused > 3 / 4 * self.own.size

@@ -158,7 +158,7 @@ class SlowdownWatch:
                     steps += 1
         finally:
             self.is_profiling = False
-        window.profile = {line: seconds / steps for line, seconds in meter.rises.items()}
+        window.profile = {line: seconds / max(steps, 1) for line, seconds in meter.rises.items()}
         window.loading = meter.loading
 
     def _hooks(self) -> Look:

@@ -100,7 +100,8 @@ class JointStore(CheckpointStore):
                 super()._store(path, content)
             except (OSError, RuntimeError) as error:
                 problem = describe(error.__context__ or error)
-                shutil.rmtree(self.folder / str(name), ignore_errors=True)
+                if name:
+                    shutil.rmtree(self.folder / name, ignore_errors=True)
         if problem := self._from_main(problem):
             raise OSError(problem)
 

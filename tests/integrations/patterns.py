@@ -290,12 +290,13 @@ def output_from_inside_the_step(protect):
     handler.emit = lambda record: messages.append(record.getMessage())
     Path("more.txt").write_text("")
     with open("log.txt", "w") as file, open("log.csv", "w", newline="") as table:
-        writer = csv.writer(table)
+        writer, rows = csv.DictWriter(table, ["loss"]), csv.writer(table)
 
         def train_step(x, y):
             loss = descend(optimizer, F.cross_entropy(model(x), y)).item()
             print(loss, file=file)
-            writer.writerow([loss])
+            writer.writerow(rowdict={"loss": loss})
+            rows.writerow([loss])
             logger.warning("%s", loss)
             with open("more.txt", "a") as more:
                 more.write(f"{loss}\n")

@@ -16,6 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from harness.loops.scripts.session import is_under_the_harness, tell
 from harness.loops.stored_step import StoredStep
 from harness.process.code_owners import owner_of
+from harness.state.parts import optimized_parameters
 
 if TYPE_CHECKING:
     from harness.loops.scripts.session import Session
@@ -89,7 +90,7 @@ class Watch:
             tell(text)
 
     def _check(self, optimizer: Optimizer) -> None:
-        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        weights: list[Any] = optimized_parameters(optimizer)
         # The norm of a shard would take a collective.
         plain = (each for each in weights if type(each.grad) is torch.Tensor)
         grads = [each.grad for each in plain if not each.grad.is_sparse]

@@ -166,7 +166,11 @@ class _HeldCalls:
 
     def __getattr__(self, name: str) -> Any:
         own = getattr(self._owner, name)
-        return (lambda *args: self._calls.append(Addition(own, *args))) if callable(own) else own
+
+        def hold(*args: Any, **kwargs: Any) -> None:
+            self._calls.append(Addition(own, *args, **kwargs))
+
+        return hold if callable(own) else own
 
 
 class _TextFile(io.StringIO):

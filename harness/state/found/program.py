@@ -395,13 +395,12 @@ class Program:
 
     def load_state_dict(self, saved: Saved | schemas.FoundState) -> None:
         self._untouched = None
+        self._look(is_thorough=True)
         if not isinstance(saved, Saved):
-            self._look(is_thorough=True)
             stored_heap.from_disk(self.search, saved)
             self._cursor = Cursor()
             self._log = []
             return
-        self._look(is_thorough=True)
         self.heap.write(saved.copies.items())
         self.heap.watch_as_new(saved.newest)
         self.tensors.restore(saved.tensors)
