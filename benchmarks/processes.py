@@ -1,7 +1,6 @@
 """Step time against stock DDP and stock FSDP2, and a rank's memory under each engine.
 
 python -m benchmarks.processes step      two ranks on loopback
-python -m benchmarks.processes link      two network namespaces and a slow link (needs root)
 python -m benchmarks.processes memory    four ranks, and 100 million parameters
 """
 
@@ -15,7 +14,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -36,7 +34,6 @@ from harness.step.parallel.splitting import blocks
 WARM_UP = 10
 # Multiples of 50, so that they hold their share of snapshots, with those checks and checksums.
 STEPS = {"CNN": 300, "Transformer": 50}
-ADDRESSES = "192.0.2.1", "192.0.2.2"  # Reserved for examples.
 
 
 class Transformer(nn.Module):
@@ -121,27 +118,6 @@ def compare(subject: str, shard: bool) -> str:
     return f"{subject}: {ratio:.3f} ± {error:.3f} times the {step_ms:.0f} ms of a {engine} step"
 
 
-def balance(subject: str) -> str:
-    """What the link has been chosen for."""
-    model, data, size = _set_up(subject, 1)
-    batch, flat = (
-        next(iter(DataLoader(data, size))),
-        nn.utils.parameters_to_vector(model.parameters()),
-    )
-
-    def seconds(prepare: Callable[[], Callable[[], object]]) -> float:
-        def once() -> float:
-            action, start = prepare(), time.perf_counter()
-            action()
-            return time.perf_counter() - start
-
-        return statistics.median(once() for _ in range(5))
-
-    backward = seconds(lambda: _loss(model, batch).backward)
-    exchange = seconds(lambda: partial(dist.all_reduce, flat.detach()))
-    return f"{subject}: backward pass {1000 * backward:.0f} ms, exchange {1000 * exchange:.0f} ms"
-
-
 def _megabytes(field: str) -> float:
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(int(line.split()[1]) / 1024 for line in lines if line.startswith(field))
@@ -174,9 +150,6 @@ def as_a_rank(what: str) -> None:
     lines: Iterator[str]
     if what in ("replicated", "sharded"):
         lines = map(memory, [what == "sharded"])
-    elif what == "link":
-        runs = (compare("Transformer", shard) for shard in (False, True))
-        lines = itertools.chain([balance("Transformer")], runs)
     else:
         keep_freed_memory()
         lines = itertools.starmap(compare, itertools.product(["CNN", "Transformer"], [False, True]))
@@ -186,43 +159,21 @@ def as_a_rank(what: str) -> None:
     dist.destroy_process_group()
 
 
-@contextmanager
-def namespaces(megabits: int) -> Iterator[list[str]]:
-    names = [f"harness{os.getpid()}-{side}" for side in "ab"]
-    commands = [f"ip netns add {name}" for name in names]
-    commands += [f"ip link add link0 netns {names[0]} type veth peer name link0 netns {names[1]}"]
-    for name, address in zip(names, ADDRESSES, strict=True):
-        commands += [f"ip -n {name} address add {address}/24 dev link0"]
-        commands += [f"ip -n {name} link set {device} up" for device in ("link0", "lo")]
-        limit = f"tbf rate {megabits}mbit burst 512kb latency 100ms"
-        commands += [f"tc -n {name} qdisc add dev link0 root {limit}"]
-    try:
-        for command in commands:
-            subprocess.run(command.split(), check=True)
-        yield names
-    finally:
-        for name in names:
-            subprocess.run(["ip", "netns", "delete", name], check=False)
-
-
 def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
 
 
-def launch(what: str, ranks: int, inside: list[str] | None = None) -> None:
+def launch(what: str, ranks: int) -> None:
     port = free_port()
     with tempfile.TemporaryDirectory() as runs:
         common = {"WORLD_SIZE": str(ranks), "MASTER_PORT": str(port), "OMP_NUM_THREADS": "1"}
-        common |= {"MASTER_ADDR": ADDRESSES[0] if inside else "127.0.0.1", "RUNS": runs}
-        common |= {"GLOO_SOCKET_IFNAME": "link0" if inside else socket.if_nameindex()[0][1]}
+        common |= {"MASTER_ADDR": "127.0.0.1", "RUNS": runs}
+        common |= {"GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1]}
         command = [sys.executable, "-m", "benchmarks.processes", what]
         processes = [
-            subprocess.Popen(
-                ["ip", "netns", "exec", inside[rank], *command] if inside else command,
-                env=os.environ | common | {"RANK": str(rank)},
-            )
+            subprocess.Popen(command, env=os.environ | common | {"RANK": str(rank)})
             for rank in range(ranks)
         ]
         for process in processes:
@@ -233,13 +184,8 @@ def main() -> None:
     if "RANK" in os.environ:
         return as_a_rank(sys.argv[1])
     parser = argparse.ArgumentParser("python -m benchmarks.processes")
-    parser.add_argument("what", choices=["step", "link", "memory"])
-    parser.add_argument("--megabits", type=int, default=1000, help="a second, on the slow link")
-    arguments = parser.parse_args()
-    if arguments.what == "link":
-        with namespaces(arguments.megabits) as names:
-            launch("link", 2, names)
-    for what in {"step": ["step"], "memory": ["replicated", "sharded"]}.get(arguments.what, ()):
+    parser.add_argument("what", choices=["step", "memory"])
+    for what in {"step": ["step"], "memory": ["replicated", "sharded"]}[parser.parse_args().what]:
         launch(what, 2 if what == "step" else 4)
     return None
 

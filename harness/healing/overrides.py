@@ -9,7 +9,7 @@ import copy
 import itertools
 import random
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -52,6 +52,10 @@ class Overrides:
     @weighing.setter
     def weighing(self, weighing: Weighing | None) -> None:
         self._weighing[:] = [weighing] if weighing else []
+
+    def trying(self, weighing: Weighing | None) -> "Overrides":
+        """The same decisions with another weighing, which neither the run nor a fork sees."""
+        return replace(self, _weighing=[weighing] if weighing else [])
 
     def apply(self, step: int, layout: Layout, sizes: np.ndarray | None) -> Layout:
         """Take samples out of a step's fixed batches, and split those that would not fit."""

@@ -91,7 +91,7 @@ class Reference:
     ) -> Outcome | None:
         """None if the step fails, or has no gradient. Each `draw` has other random numbers."""
         runner, module = self.runner, self.runner.module
-        runner = replace(runner, overrides=replace(runner.overrides, weighing=weighing))
+        runner = replace(runner, overrides=runner.overrides.trying(weighing))
         outcomes: list[Outcome] = []
 
         @contextmanager
