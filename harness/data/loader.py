@@ -48,6 +48,7 @@ class BatchLoader:
         except WorkerError as error:
             failure = error
         own = self.load(layout)  # This raises a lasting error with its own type and traceback.
+        self.workers.close()  # A new worker may succeed where one has run out of memory or files.
         try:
             self.workers.result(layout, upcoming)
         except WorkerError:

@@ -19,6 +19,7 @@ from harness.state import schemas
 from harness.step.result import StepResult
 from harness.step.stats import VARIANCE_FLOOR, ModelStats
 from harness.step.symptoms import Kind, Symptom
+from harness.tensors import nest
 
 SPIKE_SHARE = 0.5  # A spike gives back this share of all that the loss has fallen.
 CLIMB_SHARE = 0.2  # And a climb this share.
@@ -100,15 +101,16 @@ class SizeDetector:
         self._factors = np.array(
             [ABRUPT_FACTOR] * len(weights) + [FAR**2] * len(layers), np.float32
         )
-        self.history: dict[int, Tensor] = {}  # step: norms
-        self.initial = torch.empty(0)
+        self.history: dict[int, np.ndarray] = {}  # step: norms
+        self.initial = np.empty(0, np.float32)
         self.spreads: list[float] = []
         self.widest = 0.0
         # The largest gain so far, with its step, its weight's index and that weight's norm then.
         self.fastest = 0.0, 0, 0, 0.0
 
-    def floored(self, norms: list[float]) -> Tensor:
-        return torch.from_numpy(np.maximum(np.array(norms, np.float32), self._floors))
+    @np.errstate(all="ignore")
+    def floored(self, norms: list[float]) -> np.ndarray:
+        return np.maximum(np.array(norms, np.float32), self._floors)
 
     def begin(self, norms: list[float]) -> None:
         """The norms before step 0. Those in its result are read after the forward pass."""
@@ -130,7 +132,7 @@ class SizeDetector:
         if gain > self.fastest[0]:
             self.fastest = gain, step, index, float(sizes[index])
         if gain > RUNAWAY_GAIN * tolerance.get(Kind.RUNAWAY, 1):
-            growth = sizes[index] / self.initial[index]
+            growth = float(sizes[index]) / float(self.initial[index])
             text = f"runaway weights ({self.names[index]} has grown {growth:.3g}-fold)"
             yield Symptom(Kind.RUNAWAY, step, text, onset=since)
         for spread in filter(math.isfinite, readings["spread"]):
@@ -144,30 +146,35 @@ class SizeDetector:
         """Whether the output has become the same for all samples."""
         return max(self.spreads, default=math.inf) * tolerance < self.widest / FAR**2
 
+    @np.errstate(all="ignore")
     def latest_gain(self) -> tuple[float, int]:
         """The most initial norms that a weight has gained in the last steps, and its index."""
         if not len(self.initial):
             return 0.0, 0
         gains = self.history[max(self.history)] - self.history[min(self.history)]
         # Divide by the initial norm: in a slow warm-up, a recent norm would hide the growth.
-        gain, index = (gains / self.initial)[: self.num_weights].max(0)
-        return float(gain), int(index)
+        return self._largest(gains / self.initial)
 
+    @np.errstate(all="ignore")
     def growth(self) -> float:
         if not len(self.initial):
             return 1.0
-        return float((self.history[max(self.history)] / self.initial)[: self.num_weights].max())
+        return self._largest(self.history[max(self.history)] / self.initial)[0]
 
+    @np.errstate(all="ignore")
     def recent_growth(self, norms: list[float]) -> tuple[float, str, int]:
         """The most that a weight has grown since the oldest reading: ratio, name and that step."""
         if not (self.history and self.num_weights):
             return 1.0, "", 0
         since = min(self.history)
-        largest = (
-            torch.stack([*self.history.values(), self.floored(norms)]).nan_to_num(0, 0).amax(0)
-        )
-        ratio, index = (largest / self.history[since])[: self.num_weights].max(0)
-        return float(ratio), self.names[index], max(0, since)
+        sizes = np.nan_to_num([*self.history.values(), self.floored(norms)], posinf=0)
+        ratio, index = self._largest(sizes.max(0) / self.history[since])
+        return ratio, self.names[index], max(0, since)
+
+    def _largest(self, values: np.ndarray) -> tuple[float, int]:
+        """Among those of the weights, with its index."""
+        index = int(values[: self.num_weights].argmax())
+        return float(values[index]), index
 
     def abrupt_change(
         self, step: int, norms: list[float], tolerance: Mapping[str, float]
@@ -180,7 +187,7 @@ class SizeDetector:
         # Within step 0, a layer may initialise itself from the data. That is no blow-up.
         limits = self._factors if last >= 0 else self._factors.clip(FAR)
         with np.errstate(all="ignore"):
-            change = self.floored(norms).numpy() / self.history[last].numpy()
+            change = self.floored(norms) / self.history[last]
             excess = np.maximum(change, 1 / change) / limits
         index = excess.argmax()
         if excess[index] > tolerance.get(Kind.ABRUPT_CHANGE, 1):
@@ -188,7 +195,9 @@ class SizeDetector:
             yield Symptom(Kind.ABRUPT_CHANGE, step, text, onset=max(0, last))
 
     def state_dict(self) -> schemas.SizeDetector:
-        return schemas.to_stored(schemas.SizeDetector, self)
+        state = schemas.to_stored(schemas.SizeDetector, self)
+        return nest.map_leaves(torch.from_numpy, state, lambda leaf: isinstance(leaf, np.ndarray))
 
     def load_state_dict(self, state: schemas.SizeDetector) -> None:
-        schemas.from_stored(schemas.SizeDetector, state, self)
+        arrays = nest.map_leaves(lambda tensor: tensor.numpy().copy(), state, torch.is_tensor)
+        schemas.from_stored(schemas.SizeDetector, arrays, self)

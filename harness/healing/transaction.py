@@ -126,6 +126,8 @@ class Transaction:
         if program.edited_before != state.step:
             return
         program.edited_before = None
+        if self.runner.module.stats.is_broken():
+            return
         if state.intact and self.runner.dist.world_size == 1:
             if not state.non_finite():
                 self.snapshots.forget_up_to(state.step, is_another_model=False)

@@ -74,25 +74,31 @@ class WorkerGauge:
         pause_s = min(self._cost_s * every, self._unit_s)
         if waited_s < max(pause_s, self._cost_s * GROWING_EVERY):
             return None
-        start, levels, own = time.thread_time(), {}, list[Limit]()
+        start, levels, own = time.thread_time(), {}, {}
         for child in children:
             with suppress(psutil.Error):
                 process = psutil.Process(child.pid)
-                levels[process] = process.memory_full_info()
-                own += own_limits(process)
+                levels[process], own[process] = process.memory_full_info(), own_limits(process)
         self._first = {process: self._first.get(process, now) for process, now in levels.items()}
         self.count = len(levels)
         self._free = shared.free
         self._cost_s = time.thread_time() - start
         self._read_at = time.perf_counter()
-        taken = sum(now.uss - self._first[each].uss for each, now in levels.items())
+        grown = {each: now.uss - self._first[each].uss for each, now in levels.items()}
+        taken = sum(grown.values())
         self._unit_s = min(waited_s * unit / max(taken - self._taken, 1), 2 * self._unit_s)
         self._taken = taken
         self._is_first = is_new
         allocated = sum(now.vms - self._first[each].vms for each, now in levels.items())
         if allocated < taken / 2:  # A copied page does not count against a process's own limits.
-            own = []
-        return taken, min([shared, *(each._replace(free=each.free * self.count) for each in own)])
+            return taken, shared
+        # Workers grow at different rates: a validation's may not grow at all. So each one's room
+        # is converted to what all of them will have taken when that one is full.
+        factors = {each: max(taken / max(size, 1), 1) for each, size in grown.items()}
+        rooms = (
+            one._replace(free=int(one.free * factors[each])) for each in own for one in own[each]
+        )
+        return taken, min([shared, *rooms])
 
 
 def read_device(device: torch.device) -> tuple[int, Limit, int] | None:
