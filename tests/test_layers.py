@@ -2,6 +2,7 @@
 
 import ast
 import re
+from functools import cache
 
 from tests.helpers import ROOT
 
@@ -40,6 +41,7 @@ def test_only_the_healer_writes_to_the_overrides():
     assert writers == {f"healing/{name}.py" for name in own}
 
 
+@cache
 def defined_in(package, kind):
     trees = (ast.parse(path.read_text()) for n, path in sources().items() if n.startswith(package))
     return [node for tree in trees for node in ast.walk(tree) if isinstance(node, kind)]

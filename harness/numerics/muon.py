@@ -1,7 +1,9 @@
 """Muon (Jordan and others, 2024): momentum, made orthogonal, for the matrices of hidden layers."""
 
+import math
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -59,21 +61,18 @@ def _all_iterations(gram: Tensor) -> Tensor:
 class _Stack:
     """Matrices that a device makes orthogonal together. Padding with zeros changes none of them."""
 
-    def __init__(self, params: list[Tensor]) -> None:
-        device, sides = params[0].device, list(map(_sides, params))
-        has_bf16 = choose_precision("auto", device) == "bf16"
-        options: dict[str, Any] = {"device": device}
-        options["dtype"] = torch.bfloat16 if has_bf16 else torch.float32
+    def __init__(self, params: list[Tensor], workspace: Tensor) -> None:
+        sides, shape = list(map(_sides, params)), _padded_shape(params)
         self.params = params
-        self._matrices = torch.zeros(len(params), *map(max, zip(*sides, strict=True)), **options)
-        self._sizes = torch.tensor([[[ADAM_RMS * long**0.5]] for _, long in sides], **options)
+        self._matrices = workspace[: math.prod(shape)].view(shape)
+        self._sizes = workspace.new_tensor([[[ADAM_RMS * long**0.5]] for _, long in sides])
         self._views = []  # Each has its parameter's shape.
         for param, padded, (short, long) in zip(params, self._matrices, sides, strict=True):
             matrix = padded[:short, :long] if len(param) == short else padded[:short, :long].T
             self._views.append(matrix.unflatten(1, param.shape[1:]))
 
     def orthogonalise(self, directions: list[Tensor]) -> list[Tensor]:
-        """The updates, at the size of AdamW's. The next call overwrites them."""
+        """The updates, at the size of AdamW's. The next call of any stack overwrites them."""
         a, b, c = NEWTON_SCHULZ
         self._matrices.zero_()  # A NaN would stay in the padding.
         foreach("copy_", self._views, directions)
@@ -92,11 +91,17 @@ def _sides(param: Tensor) -> tuple[int, int]:
     return short, long
 
 
+def _padded_shape(params: list[Tensor]) -> tuple[int, int, int]:
+    short, long = map(max, zip(*map(_sides, params), strict=True))
+    return len(params), short, long
+
+
 def _in_stacks(params: list[Tensor]) -> list[_Stack]:
+    """They take turns in one workspace, so a large model pays only for its largest stack."""
+
     def fit_together(members: list[Tensor]) -> bool:
-        sides = list(map(_sides, members))
-        short, long = map(max, zip(*sides, strict=True))
-        elements, needed = len(sides) * short * long, sum(m * m * n for m, n in sides)
+        count, short, long = _padded_shape(members)
+        elements, needed = count * short * long, sum(m * m * n for m, n in map(_sides, members))
         return elements <= STACK_ELEMENTS and elements * short <= max(FREE_PRODUCTS, 2 * needed)
 
     groups: list[list[Tensor]] = []
@@ -104,7 +109,14 @@ def _in_stacks(params: list[Tensor]) -> list[_Stack]:
         if not (groups and fit_together([*groups[-1], param])):
             groups.append([])
         groups[-1].append(param)
-    return list(map(_Stack, groups))
+    device, size = params[0].device, max(math.prod(_padded_shape(each)) for each in groups)
+    dtype = torch.bfloat16 if choose_precision("auto", device) == "bf16" else torch.float32
+    workspace = torch.empty(size, dtype=dtype, device=device)
+    return [_Stack(each, workspace) for each in groups]
+
+
+# By optimizer and group. As an attribute they would count as state, which a rollback keeps alive.
+_stacks: WeakKeyDictionary["Muon", dict[int, tuple[Any, list[_Stack]]]] = WeakKeyDictionary()
 
 
 class Muon(torch.optim.Optimizer):
@@ -148,7 +160,7 @@ class Muon(torch.optim.Optimizer):
     def _in_few_calls(self, group: dict[str, Any], params: list[Any]) -> None:
         """A device takes longer to start these small operations than to compute them."""
         lr, momentum = float(group["lr"]), group["momentum"]
-        known = vars(self).setdefault("_stacks", {})  # A copy of an optimizer lacks it.
+        known = _stacks.setdefault(self, {})
         place = id(group["params"][0])  # Loading a state replaces the groups themselves.
         key = params[0].device, *map(id, params)
         if known.get(place, [None])[0] != key:
