@@ -76,7 +76,8 @@ class BatchStasher:
             return False
         original, copy = self._latest[id(tensor)]
         is_alike = original() is tensor and _may_be_shared(tensor) and _form(tensor) == _form(copy)
-        return is_alike and torch.equal(bits_of(tensor), bits_of(copy))
+        # NumPy compares several times as fast as torch does.
+        return is_alike and np.array_equal(bits_of(tensor).numpy(), bits_of(copy).numpy())
 
 
 def _form(tensor: Tensor) -> tuple[Any, ...]:
