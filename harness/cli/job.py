@@ -1,5 +1,6 @@
 """From a typed config to a finished run."""
 
+import glob
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -129,6 +130,14 @@ def _first_sizes(samples: Samples, folder: RunFolder, resume: bool) -> np.ndarra
     return sizes if sizes is not None and sizes.shape == (len(samples),) else samples.sizes
 
 
+def _is_outside(pattern: str, corpora: list[str]) -> bool:
+    """Whether it fits files from the working folder, and none in a corpus, which come first."""
+    if Path(pattern).is_absolute() or not glob.glob(pattern):
+        return False
+    inside = (glob.iglob(f"**/{pattern}", root_dir=each, recursive=True) for each in corpora)
+    return ".." in Path(pattern).parts or not any(map(any, inside))
+
+
 def _make_paths_absolute(config: RunConfig) -> None:
     """So that the run resumes from anywhere."""
     keys = [(config.data, key) for key in DATA_PATHS]
@@ -136,6 +145,8 @@ def _make_paths_absolute(config: RunConfig) -> None:
         if names := as_list(getattr(owner, key)):
             paths = [str(Path(name).expanduser().absolute()) for name in names]
             setattr(owner, key, paths if len(paths) > 1 else paths[0])
+    if (pattern := config.data.label_files) and _is_outside(pattern, as_list(config.data.train)):
+        config.data.label_files = str(Path(glob.escape(str(Path.cwd())), pattern))
     if (name := str(config.model.get("name", ""))) and Path(name).expanduser().is_dir():
         config.model["name"] = str(Path(name).expanduser().absolute())
     augment = config.recipe.get("augment")

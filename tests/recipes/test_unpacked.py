@@ -13,7 +13,8 @@ from harness.recipes.ctc_speech.text import TextConfig
 from scipy.io import savemat
 
 from harness import InputError
-from tests.helpers import TINY_SPEECH, TINY_VISION, built, class_folders, clip, train
+from harness.cli import main
+from tests.helpers import TINY_SPEECH, TINY_VISION, built, class_folders, clip, summary_of, train
 from tests.recipes import layouts
 from tests.recipes.layouts import add, picture, records
 
@@ -247,6 +248,17 @@ def test_rival_lists_are_all_offered():
     assert (coarse, odd) == ("data.label_files=coarse_*.txt", "data.label_files=odd_*.txt")
     pairs = list(expected.items())
     assert by_id(*VISION, fine) == (dict(pairs[:9]), dict(pairs[9:]))
+
+
+@pytest.mark.parametrize("table", ["lists/labels.txt", "c/more/labels.txt"])
+def test_a_run_finds_its_label_files_from_another_folder(table, monkeypatch):
+    for n, label in enumerate(pictures("images/x{n}.png").values()):
+        add(Path(table), f"x{n} {label}")
+    train(*VISION, "data.train=c", f"data.label_files={table}", "trainer.max_steps=2")
+    run = Path("run").absolute()
+    monkeypatch.chdir("c/images")
+    main(["train", f"resume={run}", "trainer.max_steps=3"])
+    assert summary_of(run)["steps"] == 3
 
 
 def test_matlab_structs_label_two_folders_with_the_same_names(monkeypatch):
