@@ -167,7 +167,7 @@ class Muon(torch.optim.Optimizer):
             known[place] = key, _in_stacks(params)
         foreach("mul_", params, 1 - lr * group["weight_decay"])
         for stack in known[place][1]:
-            grads = [param.grad for param in stack.params]
+            grads: list[Any] = [param.grad for param in stack.params]
             averages = [self.state[param]["momentum"] for param in stack.params]
             foreach("lerp_", averages, grads, 1 - momentum)
             updates = stack.orthogonalise([*foreach("lerp", grads, averages, momentum)])
