@@ -15,7 +15,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from harness.config import (
     DataConfig,
 )
-from harness.data.samples import Batch, DatasetSamples, Draw, load_batch
+from harness.data.own_generators import SeededDataset
+from harness.data.samples import Batch, Draw, load_batch
 from harness.data.source import BatchSource
 from harness.data.stream_source import StreamSource
 from harness.devices.limits import collect_if_tight
@@ -130,13 +131,15 @@ def fit(
         _materialise(task, functools.partial(source.load, 0, source.layout(0)[:1]))
         module = make_module(task, optimizer, source, settings, dist, function)
     else:
-        samples = DatasetSamples(dataset, collate_fn)
+        samples = SeededDataset(dataset, collate_fn, settings.seed)
         draws = [Draw(index, None) for index in range(min(len(samples), settings.data.batch_size))]
         _materialise(task, lambda: load_batch(samples, settings.seed, [draws]))
         module, source = module_and_source(
             task, optimizer, samples, settings, dist, function, bool(shuffle)
         )
-    valid_samples = {} if valid is None else {"valid": DatasetSamples(valid, collate_fn)}
+    valid_samples = (
+        {} if valid is None else {"valid": SeededDataset(valid, collate_fn, settings.seed)}
+    )
     shown = {"batch_size": settings.data.batch_size, "seed": settings.seed}
     used = settings.only(
         "seed", "clip", "trainer", "heal", "processes", "trackers", *(f"data.{k}" for k in data)
