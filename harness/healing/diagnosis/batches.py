@@ -117,4 +117,4 @@ def _blame_the_batch(case: Case) -> None:
     if case.symptom.kind in NON_FINITE and holding_non_finite(case):
         case.evidence.bad_batch = " with a batch that holds NaN or infinity"
     elif case.module.can.return_nothing:
-        case.evidence.bad_batch = ", for no known reason: no other batch has trained yet"
+        case.evidence.bad_batch = ", with no earlier batch to compare"
