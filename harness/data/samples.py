@@ -299,6 +299,8 @@ def has_samples(layout: Layout, samples: Sequence[int]) -> bool:
     """Whether it has exactly these, in this order."""
     if len(layout) == 1 and isinstance(layout[0], Draws) and layout[0].samples is samples:
         return True
+    if sum(map(len, layout)) != len(samples):
+        return False
     return [draw.sample for draw in flatten(layout)] == [*samples]
 
 

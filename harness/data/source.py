@@ -40,6 +40,10 @@ class BatchSource(ABC):
     def sample(self, step: int, draw: Draw) -> Any:
         """One sample by itself. Raises if it cannot be loaded."""
 
+    def may_be_non_finite(self, step: int, part: Sequence[Draw]) -> Sequence[Draw]:
+        """The micro-batch without those samples that a quick look shows to be finite."""
+        return part
+
     @abstractmethod
     def identity(self) -> dict[str, Any]:
         """What a resumed run must share with this one, by name."""

@@ -8,7 +8,7 @@ from harness.healing.monitor import Monitor
 from harness.healing.runner import StepRunner
 from harness.healing.scales import TREND_STEPS
 from harness.healing.trials.branches import Branch
-from harness.healing.trials.replays import Verdict
+from harness.healing.trials.replays import Conclusion, Verdict
 from harness.step.symptoms import Kind, Symptom
 
 OWN_TARGETS = "the model makes its own targets, so no loss can show that a lower LR is better"
@@ -27,12 +27,17 @@ def dismiss(
         log.mute(kind, reached + TREND_STEPS, factor=2)
     if symptom.kind == Kind.UNTRAINED:  # It would only ask the same question again.
         log.mute(symptom.kind, 0, factor=math.inf)
+    # If weights grow at every rate in a replay that starts at the loop's edit, they grew by that.
+    edit = None
+    if control and symptom.kind == Kind.RUNAWAY and verdict.conclusion == Conclusion.NOTHING_HELPS:
+        edit = runner.module.program.obstacles.edit_before(control.start)
     if warning:
-        go_on(runner, symptom, warning)
+        go_on(runner, symptom, f"{warning} {edit}, and no edit is undone." if edit else warning)
     runner.overrides.tolerated_steps.add(symptom.step)
     log.false_alarms.append(
         {"step": symptom.step, "symptom": symptom.text, "tried": [*symptom.tried, *verdict.tried]}
         | {"note": "" if warning else verdict.note, "rate_is_cleared": verdict.rate_is_cleared}
+        | ({"edit": edit} if edit else {})
     )
 
 

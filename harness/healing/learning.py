@@ -187,7 +187,9 @@ def _rate_looks_high(runner: StepRunner, monitor: Monitor, course: str) -> str |
     matrices = [name for name, weight in module.stats.weights.items() if weight.ndim > 1]
     cleared = any(alarm.get("rate_is_cleared") for alarm in runner.log.false_alarms)
     is_output = sizes.names[index] == matrices[-1]
-    if gain > (BRISK_OUTPUT_GAIN if is_output else BRISK_GAIN) and not (is_output and cleared):
+    is_edited = any("edit" in alarm for alarm in runner.log.false_alarms)
+    is_explained = is_edited or (is_output and cleared)
+    if gain > (BRISK_OUTPUT_GAIN if is_output else BRISK_GAIN) and not is_explained:
         final = sizes.history[max(sizes.history)][index]
         near_misses = [alarm["note"] for alarm in runner.log.false_alarms if alarm.get("note")]
         if unsolved or final > SETTLED_GROWTH * norm or near_misses:

@@ -27,6 +27,7 @@ from harness.data.samples import (
     Share,
     behind_subsets,
     checksums,
+    flatten,
     has_samples,
 )
 from harness.data.set_aside import DATA
@@ -38,10 +39,12 @@ from harness.loops.origins import Origin, origins
 from harness.loops.reloader import Reloader
 from harness.loops.rows import columns_of, count_rows, row_shapes, with_rows
 from harness.state.stash import BatchStasher, Stash, arrays_in, unstash, with_arrays
+from harness.tensors import nest
 
 # Without indices, a sample's number is batch x SLOTS + row + 1, or batch x SLOTS for a whole batch.
 SLOTS = 2**32
 RANK_SLOTS = 2**20  # Each rank's numbers begin this far after those of the rank before.
+ROWS_AT_ONCE = 64  # In the search for NaN among the rows of a large batch.
 
 
 @dataclass
@@ -186,6 +189,16 @@ class RecordedSource(BatchSource):
             return self.reloader.sample(draw)
         numbers = self._numbers(step)
         return self._load(numbers[_place(numbers, [draw], 0)], [[draw]])[0]
+
+    def may_be_non_finite(self, step: int, part: Sequence[Draw]) -> Sequence[Draw]:
+        if self.reloader or len(part) <= ROWS_AT_ONCE:
+            return part
+        numbers = self._numbers(step)
+        number = numbers[_place(numbers, part, 0)]
+        runs = (part[first : first + ROWS_AT_ONCE] for first in range(0, len(part), ROWS_AT_ONCE))
+        return flatten(
+            [run for run in runs if nest.non_finite(nest.as_tensors(self._rebuild(number, run)))]
+        )
 
     def can_replace(self, step: int, draw: Draw) -> bool:
         return bool(self.reloader) or all(self._mixes(n, draw) for n in self._numbers(step))

@@ -7,7 +7,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import fmean
-from unittest.mock import Mock
+from unittest.mock import Mock, create_autospec
 
 import numpy as np
 import pytest
@@ -17,6 +17,7 @@ from torch import nn
 
 import harness
 from harness.data.samples import Draw
+from harness.loops.recorded_source import RecordedSource
 from harness.state.objects import version
 from tests.helpers import in_a_process, log_of, strict_json, summary_of
 from tests.integrations import loops
@@ -143,6 +144,46 @@ def test_what_the_loop_does_on_purpose_is_not_undone(kind):
         "completed",
         kind(lr=0.03).run(unprotected).weights,
     )
+
+
+@pytest.mark.further
+@pytest.mark.parametrize(("first", "second", "warnings"), [(20, 40, 1), (55, 60, 0)])
+def test_growth_from_the_loops_second_edit_is_not_blamed_on_the_rate(first, second, warnings):
+    def edit(it):
+        if it == first:
+            program.model[0].weight.data[:2] = 0
+        if it == second:
+            program.model[4].weight.data[0, 0] = 1e3
+
+    program = Program()
+    said = also_after(program, edit).run().summary.warnings
+    assert len(said) == warnings
+    assert all(f"Your loop had changed `4.weight` before step {second + 1}" in w for w in said)
+
+
+def test_nan_rows_of_a_large_batch_are_found_without_loading_each_row(monkeypatch, tmp_path):
+    model, x = nn.Linear(2, 1), torch.randn(1000, 2)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    broken = x.clone()
+    broken[[0, 700, 999], 1] = math.nan
+    monkeypatch.setattr(
+        RecordedSource,
+        "sample",
+        spy := create_autospec(RecordedSource.sample, side_effect=RecordedSource.sample),
+    )
+
+    def train(x):
+        optimizer.zero_grad()
+        (loss := model(x).square().mean()).backward()
+        optimizer.step()
+        return loss
+
+    with harness.protect(train, run_dir=tmp_path / "run") as step:
+        for batch in x, x, x, broken, x:
+            step(batch)
+    rows = [line["id"].split()[-1] for line in log_of(tmp_path / "run", "quarantine")]
+    assert rows == ["0", "700", "999"]
+    assert spy.call_count < 200
 
 
 def test_a_rising_metric_is_no_climbing_loss():

@@ -10,7 +10,7 @@ from collections.abc import Collection
 
 from torch import Tensor
 
-from harness.data.samples import Draw, Layout
+from harness.data.samples import Draw, Layout, flatten
 from harness.healing.diagnosis.bugs import samples_beyond_a_layer
 from harness.healing.diagnosis.case import Case
 from harness.healing.diagnosis.search import among, good_samples, recent_layouts
@@ -54,7 +54,8 @@ def inspect_inputs(case: Case) -> bool:
 
 
 def holding_non_finite(case: Case) -> list[Draw]:
-    return [draw for draw in case.draws if nest.non_finite(_tensors(case, draw))]
+    parts = [case.source.may_be_non_finite(case.symptom.step, part) for part in case.layout]
+    return [draw for draw in flatten(parts) if nest.non_finite(_tensors(case, draw))]
 
 
 def _pools(case: Case, suspects: Collection[Draw]) -> list[list[Draw]]:

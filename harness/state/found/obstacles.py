@@ -65,10 +65,16 @@ class Obstacles:
         """
         if not self._edits or self._edits[-1] <= step:
             return []
+        return [f"{self._latest_edit()}, and the replay did not repeat that."]
+
+    def edit_before(self, step: int) -> str | None:
+        """A clause for the user, if the loop made its latest edit just before `step`."""
+        return self._latest_edit() if self._edits and self._edits[-1] == step else None
+
+    def _latest_edit(self) -> str:
         first, *others = self._edited
         what = f"{first} and {len(others)} more" if others else first
-        when = f"before step {self._edits[-1]}"
-        return [f"Your loop had changed {what} {when}, and the replay did not repeat that."]
+        return f"Your loop had changed {what} before step {self._edits[-1]}"
 
     def watch_old_graphs(self) -> None:
         """A step begins. It cannot run twice if its backward pass frees a graph from before it."""
