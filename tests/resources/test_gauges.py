@@ -1,5 +1,7 @@
 """What the gauges read from real processes."""
 
+import gc
+import mmap
 import multiprocessing
 import resource
 import sys
@@ -14,12 +16,15 @@ MB = 2**20
 
 
 def grow_on_request(pipe):
+    """Grow by new pages alone. Those of the parent's heap would not count against the limit."""
+    gc.disable()
     size = psutil.Process().memory_info().data + 100 * MB
     resource.setrlimit(resource.RLIMIT_DATA, (size, resource.RLIM_INFINITY))
     kept = []
     while True:
         pipe.send("ready")
-        kept.append(b"x" * pipe.recv())
+        for _ in range(pipe.recv()):
+            kept.append(mmap.mmap(-1, MB, mmap.MAP_PRIVATE | mmap.MAP_POPULATE))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the limits")
@@ -38,7 +43,7 @@ def test_the_workers_room_ends_when_the_first_of_them_is_full(growths, room, mon
             ours.recv()
         gauge.read(MB)
         for growth, (ours, _) in zip(growths, pipes, strict=True):
-            ours.send(growth * MB)
+            ours.send(growth)
             ours.recv()
         _, limit = gauge.read(MB)
     finally:
