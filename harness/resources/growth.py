@@ -49,6 +49,7 @@ class Growth:
         self._since_a_record = 0  # In samples.
         self._looking: Look | None = None
         self._looked_at = 0.0  # The growth at the last look's start.
+        self._forgot_at = 0  # The last step at which marks of earlier steps were dropped.
 
     @property
     def size(self) -> float:
@@ -80,6 +81,19 @@ class Growth:
         fits = leak.when_full is not None and leak.when_full * self.copies < self.room
         return leak.bound == Bound.SURE or fits
 
+    @property
+    def has_stopped(self) -> bool:
+        """Whether the memory has been level for half as long as it had grown.
+
+        One more record does not count, since a few bytes may be all that it lacked. A gap where
+        marks were dropped is no sign of level memory.
+        """
+        if not self.marks or (self.leak and self.leak.is_certain):
+            return False
+        floor = self.marks[-1].level - 2 * self.unit
+        since = max(next(mark.step for mark in self.marks if mark.level > floor), self._forgot_at)
+        return self.now.step - since > (since - self.marks[0].step) / 2
+
     def add(self, step: int, level: float, limit: Limit) -> bool:
         """Returns whether the sample sets a record."""
         rise = level - self.now.level
@@ -104,10 +118,15 @@ class Growth:
     def drop_to(self, level: float) -> None:
         """Forget the marks above `level`, after the allocator has given memory back.
 
-        Otherwise new growth would go unnoticed until it passed the old records.
+        Otherwise new growth would go unnoticed until it passed the old records. What is left may
+        be a record itself, and it is the only one of a program that refills the pool in each step.
         """
         self.now = Mark(self.now.step, level)
+        if any(mark.level > level and mark.step < self.now.step for mark in self.marks):
+            self._forgot_at = self.now.step
         self.marks[1:] = [mark for mark in self.marks[1:] if mark.level <= level]
+        if level >= self.marks[-1].level + self.unit:
+            self.marks.append(self.now)
 
     def fits(self, steps_left: int | None) -> bool:
         """Whether the run will end before the memory does."""
@@ -126,6 +145,7 @@ class Growth:
 
     def investigate(self, steps_left: int | None) -> list[Finding]:
         """Begin a look if one is due, or go on with it. Then judge, if the memory still grows."""
+        self.is_named = self.is_named and not self.has_stopped  # It may begin again.
         if self.is_named:
             return []
         if self._looking is None and self._is_due():
@@ -136,7 +156,7 @@ class Growth:
                 next(self._looking)
             except StopIteration as done:
                 self._looking, self.leak = None, done.value
-        is_growing = self.marks[-1:] == [self.now]
+        is_growing = self.marks[-1:] == [self.now] and not self.has_stopped
         # Wait for a look that is under way, unless memory is getting short. In that case, judge by
         # the result of the previous look.
         can_wait = self._looking and self.share < LATE_SHARE
@@ -173,6 +193,7 @@ class Growth:
         if (fits := self.fits(steps_left)) and not is_a_leak:
             return []
         self.is_named = True
+        self.stop()
         end = int(float(f"{then.step + free / rate:.2g}"))
         reaches, limit = "would reach" if fits else "reaches", in_words(self.limit.size)
         text = (
@@ -181,10 +202,7 @@ class Growth:
         )
         first = self.marks[0]
 
-        def has_stopped() -> bool:
-            """Whether no record has been set for half as long as the growth had lasted."""
-            if leak.is_certain or self.marks[:1] != [first]:
-                return False
-            return self.now.step - self.marks[-1].step > (then.step - first.step) / 2
+        def is_refuted() -> bool:
+            return self.marks[:1] == [first] and self.has_stopped
 
-        return [Finding("memory_growth", text, is_refuted=has_stopped)]
+        return [Finding("memory_growth", text, is_refuted=is_refuted)]

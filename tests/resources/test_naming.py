@@ -18,6 +18,7 @@ import harness
 from harness.devices.allocator import keep_freed_memory, return_freed_memory
 from harness.devices.limits import GROUP, Limit, Limits
 from harness.resources import leaks
+from harness.resources.growth import Growth
 from harness.resources.lines import LineMeter
 from tests.helpers import Blobs, fit, loss_fn, make_model
 from tests.resources.leaky import native
@@ -130,6 +131,43 @@ def test_a_tensor_that_is_joined_to(hole_mb):
         joined = torch.cat([joined, block()])  # here
 
     assert_named(protected(after), "`joined` holds")
+
+
+def warnings_that_stand(held_mb, has_a_pool=False):
+    """The pool is as large as what is held, and is trimmed in every step. A fall is a trim too."""
+
+    def look(is_thorough):
+        yield
+        return leaks.Leak("`joined` holds it.")
+
+    growth, found, was_named = Growth("memory", look), [], False
+    for step, megabytes in enumerate(held_mb):
+        held = megabytes * MB
+        growth.add(step, held * (1 + has_a_pool), Limit(ROOM - held, ROOM, GROUP))
+        if has_a_pool or held < growth.marks[-1].level:
+            growth.drop_to(held)
+        found = [each for each in found if not each.is_refuted()] + growth.investigate(None)
+        was_named |= bool(found)
+    assert was_named
+    return found
+
+
+def test_a_leak_counts_though_the_pool_is_trimmed_in_every_step():
+    assert warnings_that_stand(range(200), has_a_pool=True)
+    assert not warnings_that_stand([*range(110), *[110] * 90], has_a_pool=True)
+
+
+def test_a_trim_of_much_of_the_growth_is_not_its_end():
+    assert warnings_that_stand([*range(100), 30, 31])
+    assert not warnings_that_stand([*range(100), *[30] * 60])
+
+
+def test_a_creep_to_one_more_record_keeps_no_warning_alive():
+    assert not warnings_that_stand([*range(112), *[111.9] * 90, 112])
+
+
+def test_a_warning_comes_back_with_the_growth():
+    assert warnings_that_stand([*range(112), *[111.9] * 90, *range(112, 124)])
 
 
 def test_what_is_kept_from_each_validation():
