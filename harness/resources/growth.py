@@ -100,9 +100,7 @@ class Growth:
         self.now, self.limit = Mark(step, level), limit
         if self.marks and level < self.marks[0].level - self.unit:  # The program has freed much.
             self.start_afresh()
-        is_a_record = not self.marks or level >= self.marks[-1].level + self.unit
-        if is_a_record:
-            self.marks.append(self.now)
+        is_a_record = self._mark_a_record()
         if len(self.marks) > MAX_POINTS:
             del self.marks[1:-LASTING_MARKS:2]
         self._since_a_record = 0 if is_a_record else self._since_a_record + 1
@@ -125,8 +123,7 @@ class Growth:
         if any(mark.level > level and mark.step < self.now.step for mark in self.marks):
             self._forgot_at = self.now.step
         self.marks[1:] = [mark for mark in self.marks[1:] if mark.level <= level]
-        if level >= self.marks[-1].level + self.unit:
-            self.marks.append(self.now)
+        self._mark_a_record()
 
     def fits(self, steps_left: int | None) -> bool:
         """Whether the run will end before the memory does."""
@@ -170,6 +167,13 @@ class Growth:
     def describe(self) -> str:
         left = f"{in_words(max(self.limit.free, 0))} is left of {self.limit.name}"
         return f"{self.subject} has grown by {in_words(self.size)}, and {left}"
+
+    def _mark_a_record(self) -> bool:
+        """Make the latest sample a mark if it sets a record. Returns whether it does."""
+        is_a_record = not self.marks or self.now.level >= self.marks[-1].level + self.unit
+        if is_a_record:
+            self.marks.append(self.now)
+        return is_a_record
 
     def _thorough_from(self) -> float:
         """A little before a verdict may be due."""
