@@ -39,6 +39,7 @@ class Leak:
     bound: Bound = Bound.UNSURE
     is_certain: bool = False  # No program keeps such things on purpose.
     when_full: float | None = None  # Its bytes with an entry for each sample, if it may be a cache.
+    stands_at: tuple[str, int] | None = None  # The holder's path and count, if it stood still.
 
 
 Look = Generator[None, None, Leak | None]
@@ -65,6 +66,18 @@ def roots_of(module: TrainModule, source: BatchSource) -> list[Variable]:
 
 def look(subject: Subject, is_thorough: bool) -> Look:
     """A thorough look also searches the libraries, and then the lines that allocate."""
+    leak = yield from _search(subject, is_thorough)
+    if leak and leak.stands_at:
+        # The holder is either full or seldom added to, and the next growth tells which. That may
+        # never come, so the wait is here, where no reference keeps the holder alive.
+        path, count = leak.stands_at
+        yield from _grow(subject)
+        if holders.census(subject.roots, is_thorough).get(path) == count:
+            return None
+    return leak
+
+
+def _search(subject: Subject, is_thorough: bool) -> Look:
     allocated = subject.allocated
     for with_libraries in (False, True) if is_thorough else (False,):
         before = holders.census(subject.roots, with_libraries)
@@ -148,7 +161,8 @@ def _name(holder: Holder, subject: Subject) -> Look:
     before = changes()
     with LineMeter(changes) as meter:
         growth = yield from _grow(subject, lambda: meter.is_on and not meter.highest())
-    if growth >= subject.enough and changes() == before:  # It is full, and something else grows.
+    stands_still = changes() == before
+    if stands_still and growth >= subject.enough:  # It is full, and something else grows.
         return None
     line = meter.highest() or bounds.only_line_that_adds(name, _users_files())
     bound = bounds.bound_in_the_code(line, variable.path) if line else Bound.UNSURE
@@ -161,6 +175,8 @@ def _name(holder: Holder, subject: Subject) -> Look:
     leak = Leak(text, line and str(line), bound, holder.has_graphs and bound != Bound.SURE)
     if is_keyed and bound == Bound.UNSURE and holder.count <= (rows := _rows(subject.roots)):
         leak.when_full = rows * holder.weight / holder.added
+    if stands_still:
+        leak.stands_at = variable.path, holder.count
     return leak
 
 

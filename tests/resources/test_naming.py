@@ -6,6 +6,7 @@ import linecache
 import logging.handlers
 import re
 import sys
+import weakref
 from collections import OrderedDict, deque
 
 import numpy as np
@@ -17,7 +18,7 @@ from torch.utils.data import DataLoader, Dataset
 import harness
 from harness.devices.allocator import keep_freed_memory, return_freed_memory
 from harness.devices.limits import GROUP, Limit, Limits
-from harness.resources import leaks
+from harness.resources import leaks, lines
 from harness.resources.growth import Growth
 from harness.resources.lines import LineMeter
 from tests.helpers import Blobs, fit, loss_fn, make_model
@@ -310,12 +311,41 @@ def test_the_hook_makes_a_compiled_step_compile_nothing_more():
     assert meter.highest() and torch._dynamo.utils.counters["frames"]["total"] == count
 
 
-def test_a_container_that_has_stopped_growing_is_not_blamed_for_what_else_grows():
-    ring, level = [block()], [0]
-    looking = leaks.look(leaks.Subject([], lambda: level[0], MB), is_thorough=False)
+def a_look_at_a_ring(adds_in):
+    """The memory grows by a quarter of `enough` in each turn, whatever the ring does."""
+    ring, level = [block()], 0
+    looking = leaks.look(leaks.Subject([], lambda: level, 4 * MB), is_thorough=False)
     with pytest.raises(StopIteration) as done:
-        for turn in range(20):
+        for turn in range(40):
             next(looking)
-            ring += [block()] * (turn < 2)
-            level[0] += MB
-    assert done.value.value is None
+            ring += [block() for _ in range(4 * (turn in adds_in))]
+            level += MB
+    return done.value.value
+
+
+@pytest.mark.parametrize("events", [lines.MAX_EVENTS, 1])
+def test_a_container_that_has_stopped_growing_is_not_blamed_for_what_else_grows(
+    monkeypatch, events
+):
+    monkeypatch.setattr(lines, "MAX_EVENTS", events)
+    assert a_look_at_a_ring(adds_in=[1]) is None
+
+
+def test_a_container_that_grows_too_seldom_to_be_watched_is_still_blamed(monkeypatch):
+    monkeypatch.setattr(lines, "MAX_EVENTS", 1)
+    assert "`ring` holds" in a_look_at_a_ring(adds_in=[1, 8]).text
+
+
+def test_a_look_that_waits_for_more_growth_keeps_nothing_alive(monkeypatch):
+    monkeypatch.setattr(lines, "MAX_EVENTS", 1)
+    ring, level = [block()], 0
+    looking = leaks.look(leaks.Subject([], lambda: level, MB), is_thorough=False)
+    for turn in range(10):
+        next(looking)
+        if turn < 2:
+            ring.append(block())
+            level += MB
+    first, ring = weakref.ref(ring[0]), None
+    locals()  # This refreshes the copy of the variables that the look has made Python keep.
+    gc.collect()
+    assert first() is None
