@@ -24,6 +24,7 @@ LINE = 1 + next(n for n, text in enumerate(SOURCE.read_text().splitlines()) if "
 
 
 def run(*command, leaks=True):
+    """It needs `new_interpreters`, since a fork could leak into the free heap that it inherits."""
     environment = os.environ | {"LEAK": "1" * leaks, "PYTHONPATH": f"{ROOT}:."}
     return subprocess.run(
         [sys.executable, *command], env=environment, capture_output=True, text=True, timeout=HANG_S
@@ -61,6 +62,7 @@ def test_a_script_that_may_resume_goes_on_in_a_new_process(script, way):
     assert "in a new process" in output and "[memory_growth]" in output
 
 
+@pytest.mark.new_interpreters
 def test_a_loop_under_protect_is_saved_and_never_restarted(script):
     """It might come back at another step, and then repeat some."""
     done = run("mine.py", "protect", "run", "auto")
@@ -82,11 +84,13 @@ def test_all_ranks_go_on_in_new_processes(recipe):
     assert_healed(*torchrun, "-m", "harness", "train", *recipe)
 
 
+@pytest.mark.new_interpreters
 def test_workers_that_have_grown_are_replaced(recipe):
     slow = "data.workers=2", "trainer.max_steps=900"
     assert "new process" not in assert_healed("-m", "harness", "train", *recipe, *slow)
 
 
+@pytest.mark.new_interpreters
 @pytest.mark.parametrize("way", ["fit", "between steps"])
 def test_any_other_script_is_saved_in_time_and_its_post_mortem_has_the_curve(script, way):
     done = run("mine.py", way, "run", "no")
