@@ -106,8 +106,10 @@ def choose_remedy(
             return stop("This step cannot be run again, so no experiment could find the cause.")
         return affordable(Remedy(Action.PASS_OVER, Cause.UNKNOWN), "max_fragile_steps")
     if evidence.clean_redo:
-        if memory or evidence.storage_wait_s is not None:
-            return Remedy(Action.KEEP_REDO, Cause.OUT_OF_MEMORY if memory else Cause.STORAGE)
+        if memory or lacks_memory:
+            return Remedy(Action.KEEP_REDO, Cause.OUT_OF_MEMORY)
+        if evidence.storage_wait_s is not None:
+            return Remedy(Action.KEEP_REDO, Cause.STORAGE)
         if evidence.left_a_trace:  # The redo may have drawn other data.
             return affordable(Remedy(Action.KEEP_REDO, Cause.UNKNOWN), "max_fragile_steps")
         recurs = log.count(Cause.TRANSIENT) and symptom.kind in NON_FINITE

@@ -104,9 +104,10 @@ def overflowing_gradient(params: Iterable[Tensor]) -> float | None:
 def is_out_of_memory(error: BaseException) -> bool:
     host, mps = ("can't allocate memory", "bad_alloc"), "Invalid buffer size"
     libraries = "_ALLOC_FAILED", "_ALLOCATION_FAILED"  # cuBLAS, cuFFT and cuDNN.
-    phrases = "out of memory", *libraries, *host, mps
+    # A loader worker's error arrives as an OSError that quotes it.
+    phrases = "out of memory", "MemoryError: ", *libraries, *host, mps
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
-        isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
+        isinstance(error, RuntimeError | OSError) and any(each in str(error) for each in phrases)
     )
 
 

@@ -75,19 +75,27 @@ def test_data_that_loads_only_outside_the_workers_blames_no_sample_or_device():
     assert "Loading without workers" in run.warnings[-1]
 
 
-def test_a_worker_that_can_load_no_more_is_replaced():
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        (OSError("too many open files"), "transient"),
+        (RuntimeError("DefaultCPUAllocator: can't allocate memory"), "out_of_memory"),
+        (MemoryError(), "out_of_memory"),
+    ],
+)
+def test_a_worker_that_can_load_no_more_is_replaced(error, cause):
     loaded = []
 
     def worn_out(x, y):
         if multiprocessing.parent_process():
             loaded.append(1)
         if len(loaded) > 100:
-            raise OSError("too many open files")
+            raise error
         return x, y
 
     run = fit(data=Blobs(spoil=dict.fromkeys(range(320), worn_out)), workers=1, max_steps=9)
     assert run.weights_sha256 == fit(max_steps=9).weights_sha256
-    assert not run.quarantined and not run.warnings
+    assert list(run.incidents) == [cause] and not run.quarantined and not run.warnings
 
 
 def test_a_validation_sample_that_takes_down_its_worker_is_tried_in_one_validation_only():
