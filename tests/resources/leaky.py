@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import multiprocessing
 import os
 import resource
 import sys
@@ -52,6 +53,8 @@ class Points(harness.Samples):
     def load(self, index, augment):
         if self.leaked_mb:
             leak(self.leaked_mb)
+        if kept and multiprocessing.parent_process():
+            time.sleep(0.001)  # Workers are read by the clock, so no machine may fill them at once.
         x = torch.tensor([index / 32 - 1, (index % 8) / 4 - 1])
         return x + 0.01 * augment * torch.randn(2), (2 * x[0] - x[1])[None]
 

@@ -86,7 +86,8 @@ def test_all_ranks_go_on_in_new_processes(recipe):
 
 @pytest.mark.new_interpreters
 def test_workers_that_have_grown_are_replaced(recipe):
-    slow = "data.workers=2", "trainer.max_steps=900"
+    """The rate is so low that no alarm begins a trial, whose steps would leak too."""
+    slow = "data.workers=2", "trainer.max_steps=600", "optim.lr=1e-3"
     assert "new process" not in assert_healed("-m", "harness", "train", *recipe, *slow)
 
 
